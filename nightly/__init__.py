@@ -1,0 +1,1 @@
+"""Turns moving upstream git heads into tested, dated container images. The interface is the command line."""
