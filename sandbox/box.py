@@ -1,0 +1,63 @@
+"""The engine, the registry and the git server, started and stopped together."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from sandbox import busybox, gitserver, registry, relay
+from sandbox.engine import Engine
+from sandbox.gitserver import Repo
+from sandbox.process import SandboxError, run
+
+
+class Sandbox:
+    """All state is in `folder`, and is there again when the same folder is reopened."""
+
+    engine: Engine
+    registry: str
+    """Host and port."""
+    env: dict[str, str]
+    """The whole environment for a subprocess that should use the sandbox."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+
+    def __enter__(self) -> Self:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(self.folder / "sandbox.lock", timeout=0))
+            except Timeout:
+                raise SandboxError(f"another sandbox is running in {self.folder}") from None
+            self.engine = stack.enter_context(Engine(self.folder / "engine"))
+            self.registry = stack.enter_context(registry.serve(self.folder / "registry"))
+            self._git = stack.enter_context(gitserver.serve(self.folder / "git"))
+            self.env = dict(self.engine.env)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def docker(self, *args: str, check: bool = True) -> str:
+        """Standard output of the docker CLI."""
+        return run("docker", *args, env=self.env, check=check)
+
+    def repo(self, name: str) -> Repo:
+        """Create or reopen a repository on the git server."""
+        repo = Repo(self.folder / "git" / name, f"{self._git}/{name}")
+        if not (repo.path / ".git").exists():
+            repo.create()
+        return repo
+
+    def busybox(self, name: str = "base/busybox:1", marker: str = "") -> str:
+        """Push a busybox image and return its reference. Another `marker` gives another digest."""
+        return registry.push(self.registry, name, busybox.rootfs(marker))
+
+    def remote_builder(self, name: str, engine: Engine) -> None:
+        """Register `engine` as a buildx builder of the `remote` driver, until the sandbox stops."""
+        address = self._stack.enter_context(relay.buildkit_socket(engine))
+        self.docker("buildx", "create", "--name", name, "--driver", "remote", address)
+        self._stack.callback(self.docker, "buildx", "rm", "--force", name, check=False)
