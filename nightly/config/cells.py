@@ -1,0 +1,58 @@
+"""Turns each variant's matrix into named cells."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from nightly.config.matrix import MAX_CELLS, Expansion, Values, expand, find_key, leaves
+from nightly.config.project import Project
+from nightly.config.template import Cell, TemplateError
+from nightly.config.values import NAME
+from nightly.config.yamlfile import Address
+from nightly.support.errors import unknown
+
+
+def add_cells(project: Project) -> Iterator[tuple[Address, str]]:
+    """Fills in the project's cells, and yields the mistakes met on the way."""
+    if not project.config.variants:
+        project.cells.append(Cell("default", "default", {}))
+    named: dict[str, Cell] = {}
+    for name, variant in project.config.variants.items():
+        here = ("variants", name)
+        found = Expansion(cells=[{}])
+        if variant.matrix is not None:
+            for key in set(variant.drop) - {*variant.matrix, "include", "exclude"}:
+                yield (*here, "drop"), unknown("matrix key", key, variant.matrix)
+            found = expand({key: value for key, value in variant.matrix.items() if key not in variant.drop})
+        yield from (((*here, "matrix", *address), message) for address, message in found.errors)
+        project.warnings += [project.locate((*here, "matrix", *address), text) for address, text in found.warnings]
+        if len(project.cells) + len(found.cells) > MAX_CELLS:
+            yield here, f"the variants together have more than the limit of {MAX_CELLS:,} cells"
+            return
+        clash_reported = False
+        for values, cell_name in zip(found.cells, _default_names(name, found), strict=True):
+            if variant.cell:
+                try:
+                    cell_name = project.names(None, Cell("", name, values)).render(variant.cell, (*here, "cell"))
+                except TemplateError as error:
+                    yield from error.mistakes
+            cell = Cell(cell_name, name, values)
+            if not NAME.fullmatch(cell_name):
+                yield (*here, "cell"), f"{cell_name[:80]!r} cannot name a cell; use up to 200 of A-Z a-z 0-9 - _ ."
+            elif named.setdefault(cell_name, cell) != cell and not clash_reported:
+                clash_reported = True
+                yield (*here, "cell"), f"two cells are named {cell_name!r}; set `cell` to tell them apart"
+            project.cells.append(cell)
+
+
+def _default_names(variant: str, found: Expansion) -> list[str]:
+    def name(values: Values) -> str:
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", "-".join([variant, *leaves(values)]))
+
+    def on_axes(cell: Values) -> Values:
+        return {key: cell[key] for axis in found.axes if (key := find_key(cell, axis))}
+
+    # Cells that includes made can agree on every axis; then their other values tell them apart.
+    short = [name(on_axes(cell) or cell) for cell in found.cells]
+    uses = Counter(short)
+    return [text if uses[text] == 1 else name(cell) for text, cell in zip(short, found.cells, strict=True)]

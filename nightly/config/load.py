@@ -1,0 +1,174 @@
+"""Finds, merges and validates the configuration files, and reports all their mistakes at once."""
+
+import os
+import typing
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from nightly.config import validate, yamlfile
+from nightly.config.cells import add_cells
+from nightly.config.model import Config
+from nightly.config.project import Project
+from nightly.config.yamlfile import Address, Node
+from nightly.support import secrets
+from nightly.support.errors import UsageError, nearest, unknown
+
+DEFAULT_FILES = (Path("nightly.yml"), Path("configurations/nightly.yml"))
+_PATHS = (
+    "images.*.context",
+    "images.*.dockerfile",
+    "images.*.checks.*.files",
+    "images.*.benchmarks.*.files",
+    "build.secrets.*.file",
+)
+_EXPECTED = {
+    "dict_type": "expected a mapping",
+    "model_type": "expected a mapping",
+    "string_type": "expected one value",
+    "tuple_type": "expected a list",
+    "int_parsing": "expected a whole number",
+    "bool_parsing": "expected true or false",
+}
+
+Relocate = Callable[[Path], Path]
+
+
+def find(given: Sequence[Path]) -> list[Path]:
+    if given:
+        return list(given)
+    if named := os.environ.get("NIGHTLY_CONFIG"):
+        return [Path(part) for part in named.split(os.pathsep) if part]
+    for path in DEFAULT_FILES:
+        if path.exists():
+            return [path]
+    raise UsageError("no nightly.yml or configurations/nightly.yml here; name a file with -c, or run `nightly init`")
+
+
+def load(files: Sequence[Path], relocate: Relocate = lambda path: path) -> Project:
+    """`relocate` redirects every file that is read, to load the project as another revision has it."""
+    problems: list[str] = []
+    root = _merge(files, relocate, problems)
+    _anchor_paths(root, relocate, problems)
+    if config := _validate(root, problems):
+        project = Project(config, root)
+        mistakes = [*validate.links(config), *add_cells(project)]
+        mistakes += validate.templates(project)
+        # One mistake in a template shows in every cell, and a few examples are enough.
+        shown: Counter[Address] = Counter()
+        for address, message in dict.fromkeys(mistakes):
+            shown[address] += 1
+            if shown[address] <= 3:
+                problems.append(project.locate(address, message))
+        if not problems:
+            return project
+    raise UsageError("\n".join(dict.fromkeys(problems)))
+
+
+def _merge(files: Sequence[Path], relocate: Relocate, problems: list[str]) -> Node:
+    root = None
+    readable = True
+    for path in files:
+        try:
+            node = yamlfile.read(relocate(path), problems)
+            if node.value is None and len(files) > 1:
+                continue
+            if not isinstance(node.value, dict):
+                raise UsageError(f"{node.where}: expected a mapping with keys such as sources, variants and images")
+            kept = {key: child for key, child in node.value.items() if not key.startswith("x-")}
+            root = yamlfile.overlay(root, replace(node, value=kept))
+        except UsageError as error:
+            problems.append(str(error))
+            readable = False
+    if not (root and readable):
+        raise UsageError("\n".join(problems or [f"{files[0]}:1: the configuration is empty"]))
+    return root
+
+
+def _texts(node: Node, pattern: str) -> Iterator[tuple[dict[str, Node], str, str]]:
+    """Each text at a dotted pattern, with the mapping that holds it and its key there."""
+    first, _, rest = pattern.partition(".")
+    if isinstance(node.value, dict):
+        for key, child in list(node.value.items()):
+            if first in ("*", key) and rest:
+                yield from _texts(child, rest)
+            elif first == key and isinstance(child.value, str):
+                yield node.value, key, child.value
+
+
+def _anchor_paths(root: Node, relocate: Relocate, problems: list[str]) -> None:
+    """Makes each path absolute from the file that holds it, and reads the matrix files."""
+
+    def beside(node: Node, text: str) -> Path:
+        return Path(os.path.abspath(node.file.parent.resolve() / os.path.expanduser(text)))
+
+    for pattern in _PATHS:
+        for holder, key, text in _texts(root, pattern):
+            holder[key] = replace(holder[key], value=str(relocate(beside(holder[key], text))))
+    for holder, key, text in _texts(root, "sources.*.git"):
+        secrets.without_credentials(text)
+        if ":" not in text:
+            holder[key] = replace(holder[key], value=str(beside(holder[key], text)))
+    for holder, key, text in _texts(root, "variants.*.matrix"):
+        path = relocate(beside(holder[key], text))
+        try:
+            matrix = yamlfile.read(path, problems)
+            holder[key] = replace(matrix, value={}) if matrix.value is None else matrix
+        except UsageError as error:
+            raise UsageError("\n".join([*problems, f"{holder[key].where}: in this matrix: {error}"])) from None
+
+
+def _validate(root: Node, problems: list[str]) -> Config | None:
+    """Reports each wrong key or value, then mends or drops it, so that the later checks can still run."""
+    while True:
+        try:
+            return Config.model_validate(root.plain())
+        except ValidationError as failure:
+            errors = failure.errors()
+        misspelt = [error for error in errors if error["type"] == "extra_forbidden"]
+        repaired = False
+        for error in misspelt or errors:
+            address = tuple(step for step in error["loc"] if step != "[key]")
+            key, holder, where = str(address[-1]), root.at(address[:-1]).value, root.at(address).where
+            name = ".".join(map(str, address))
+            if misspelt and isinstance(holder, dict) and key in holder:
+                known = _keys_at(address[:-1])
+                problems.append(f"{where}: {unknown('key', key, known)}")
+                node = holder.pop(key)
+                if meant := nearest(key, known):
+                    holder.setdefault(meant, node)
+                repaired = True
+            elif error["type"] == "missing":
+                problems.append(f"{where}: {name} is required")
+            else:
+                message = _EXPECTED.get(error["type"], error["msg"].removeprefix("Value error, "))
+                problems.append(f"{where}: {name}: {message}")
+                if isinstance(holder, dict) and key in holder and _keys_at(address[:-1]).get(key):
+                    del holder[key]
+                    repaired = True
+        if not repaired:
+            return None
+
+
+def _keys_at(address: Address) -> dict[str, bool]:
+    """The keys of the section at that address, and for each whether nothing else depends on it."""
+    kind: Any = Config
+    for step in address:
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            field = kind.model_fields.get(str(step).replace("-", "_"))
+            kind = field.annotation if field else None
+            if type(None) in typing.get_args(kind):
+                kind = typing.get_args(kind)[0]
+        else:
+            kind = next((arg for arg in reversed(typing.get_args(kind)) if arg is not ...), None)
+    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+        return {}
+    depended_on = {"git", "pypi", "matrix", "vars", "sources", "variants", "images", "checks", "lanes"}
+    return {
+        name.replace("_", "-"): not field.is_required() and name not in depended_on
+        for name, field in kind.model_fields.items()
+    }

@@ -1,0 +1,111 @@
+"""Expands a matrix by GitHub Actions' rules, on scalars that kept their typed text."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nightly.config.yamlfile import Address
+from nightly.support.errors import unknown
+
+MAX_CELLS = 10_000
+# Each include and exclude is tried on every cell, so their product bounds the time.
+MAX_COMPARISONS = 5_000_000
+
+Values = dict[str, Any]
+
+
+@dataclass
+class Expansion:
+    axes: list[str] = field(default_factory=list)
+    cells: list[Values] = field(default_factory=list)
+    errors: list[tuple[Address, str]] = field(default_factory=list)
+    warnings: list[tuple[Address, str]] = field(default_factory=list)
+
+
+def find_key(mapping: Values, key: str) -> str | None:
+    """Keys compare ignoring case."""
+    if key in mapping:
+        return key
+    return next((name for name in mapping if name.lower() == key.lower()), None)
+
+
+def matches(pattern: Any, value: Any) -> bool:
+    """Only the leaves that the pattern names are compared; what is missing counts as null, and null as empty."""
+    if isinstance(pattern, dict):
+        inner = value if isinstance(value, dict) else {}
+        return all(matches(part, inner.get(find_key(inner, key) or key)) for key, part in pattern.items())
+    if isinstance(pattern, list):
+        items = value if isinstance(value, list) else []
+        return all(matches(part, items[i] if i < len(items) else None) for i, part in enumerate(pattern))
+    return not isinstance(value, dict | list) and (pattern or "").lower() == (value or "").lower()
+
+
+def leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from leaves(part)
+    elif value:
+        yield value
+
+
+def expand(matrix: Values) -> Expansion:
+    found = Expansion()
+    axes: dict[str, list[Any]] = {}
+    for name, values in matrix.items():
+        if name in ("include", "exclude"):
+            continue
+        if twin := find_key(axes, name):
+            found.errors.append(((name,), f"{name!r} repeats the axis {twin!r}; case does not count"))
+        elif values is None or values == []:
+            found.errors.append(((name,), f"the axis {name!r} is empty; give it a value or remove it"))
+        axes[name] = values if isinstance(values, list) else [values]
+    found.axes = list(axes)
+    excludes, includes = _entries(matrix, "exclude", found), _entries(matrix, "include", found)
+    for address, entry in excludes:
+        for key in entry:
+            if not find_key(axes, key):
+                found.errors.append(((*address, key), "exclude names an " + unknown("axis", key, axes)))
+    count = math.prod(map(len, axes.values())) if axes else 0
+    if not axes and not matrix.get("include"):
+        found.errors.append(((), "the matrix is empty; give it an axis or an include"))
+    elif count > MAX_CELLS:
+        found.errors.append(((), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells"))
+    elif count * (len(includes) + len(excludes)) > MAX_COMPARISONS:
+        found.errors.append(((), f"cells times includes and excludes is over the limit of {MAX_COMPARISONS:,}"))
+    if found.errors:
+        return found
+
+    product = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())] if axes else []
+    excluded: set[int] = set()
+    for address, entry in excludes:
+        hit = {index for index, cell in enumerate(product) if matches(entry, cell)}
+        if not hit:
+            found.warnings.append((address, "this exclude matches no cell"))
+        excluded |= hit
+    kept = [cell for index, cell in enumerate(product) if index not in excluded]
+    found.cells = kept + [entry for _, entry in includes if not _extend(kept, entry, axes)]
+    if not found.cells:
+        found.errors.append((("exclude",), "every cell is excluded; remove an exclude, or the variant"))
+    return found
+
+
+def _entries(matrix: Values, key: str, found: Expansion) -> list[tuple[Address, Values]]:
+    listed = matrix.get(key) or []
+    entries: list[tuple[Address, Values]] = []
+    for index, entry in enumerate(listed if isinstance(listed, list) else [listed]):
+        if isinstance(entry, dict) and entry:
+            entries.append(((key, index), entry))
+        else:
+            found.errors.append(((key, index), f"each {key} must be a mapping with at least one key"))
+    return entries
+
+
+def _extend(cells: list[Values], include: Values, axes: Values) -> bool:
+    """Adds an include's other keys to the cells that its axis keys match, and says whether there was one."""
+    pattern = {key: value for key, value in include.items() if find_key(axes, key)}
+    matching = [cell for cell in cells if matches(pattern, cell)]
+    for cell in matching:
+        cell.update({find_key(cell, key) or key: value for key, value in include.items() if key not in pattern})
+    return bool(matching)

@@ -1,0 +1,167 @@
+"""What a configuration may say. The descriptions reach editors through the JSON Schema."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from nightly.config.values import Command, Count, Duration, GitRef, Many, Name, Share, Size, Text
+
+DEFAULT_LANE = "default"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-"), defer_build=True
+    )
+
+    def _exactly_one(self, *names: str) -> Self:
+        if sum(getattr(self, name.replace("-", "_")) is not None for name in names) != 1:
+            raise ValueError(f"give either {' or '.join(names)}")
+        return self
+
+
+class Pin(Section):
+    source: str = Field(description="The git source that holds the pin.")
+    file: str = Field(description="The file in it that names a commit, tag or branch.")
+
+
+class Source(Section):
+    git: str | None = Field(None, description="The repository's URL or path.")
+    ref: GitRef | None = Field(None, description="A branch, tag or commit. Default: the remote's HEAD.")
+    version_file: str | None = Field(None, description="A file in the repository that holds its version.")
+    pinned_by: Pin | None = Field(None, description="Take the commit from a file in another source.")
+    pypi: Name | None = Field(None, description="A project on the package index; its sdist is the context.")
+    index: str | None = Field(None, description="The simple index's URL. Default: pip's.")
+    version: Text | None = Field(None, description="A version, or a range such as >=1,<2. Default: the newest.")
+    pre: bool = Field(False, description="Admit pre-releases.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        self._exactly_one("git", "pypi")
+        foreign = {"index", "version", "pre"} if self.git else {"ref", "version_file", "pinned_by"}
+        if wrong := sorted(foreign & self.model_fields_set):
+            raise ValueError(f"{wrong[0].replace('_', '-')} does not go with {'git' if self.git else 'pypi'}")
+        return self
+
+
+class Variant(Section):
+    matrix: dict[str, Any] | None = Field(None, description="A file, or the mapping itself; GitHub Actions' rules.")
+    drop: Many[str] = Field((), description="Keys of the matrix to ignore.")
+    cell: Text | None = Field(None, description="Each cell's name. Default: the variant and its axis values.")
+    vars: dict[Name, Text] = Field({}, description="Add to, or replace, the top-level vars.")
+    after: Many[str] = Field((), description="Variants that must pass before this one starts.")
+
+
+class Check(Section):
+    run: Command = Field(description="A string runs in sh, a list as it is.")
+    files: str | None = Field(None, description="A folder or file that appears at /checks.")
+    env: dict[str, Text] = Field({}, description="Environment variables.")
+    lane: str = Field(DEFAULT_LANE, description="The lane to run in.")
+    after: Many[str] = Field((), description="Checks of this image that must pass first.")
+    timeout: Duration = Field(1800, description="Default: 30m.")
+    required: bool = Field(True, description="Whether a failure rejects the image.")
+    allow_skip: bool = Field(False, description="Tag the image even when this cannot run, as with no GPU.")
+    ok_exit_codes: Many[int] = Field((), description="Exit codes that pass, besides 0.")
+    caches: Many[Name] = Field((), description="Caches kept between checks and nights.")
+
+
+class Benchmark(Check):
+    required: bool = Field(False, description="Whether a failure or regression rejects the image.")
+    rounds: Count = Field(10, description="Runs of each image; up to three times as many settle a doubt.")
+    threshold: Share = Field(0.1, description="The smallest slowdown that counts. Default: 10%.")
+
+
+class Image(Section):
+    context: str = Field(description="The build context's folder.")
+    dockerfile: str | None = Field(None, description="Default: Dockerfile in the context.")
+    target: Text | None = Field(None, description="The stage to build.")
+    platforms: Many[str] = Field((), description="Default: Linux on the processor type that runs nightly.")
+    labels: dict[str, Text] = Field({}, description="Labels to add.")
+    variants: Many[str] = Field((), description="The variants that make this image. Default: all.")
+    timeout: Duration = Field(43200, description="For one build. Default: 12h.")
+    bases: dict[Name, Text] = Field({}, description="Context names and the images behind them.")
+    sources: Many[str] = Field((), description="Sources, each a context of its name.")
+    needs: Many[str] = Field((), description="Other images of the cell, each a context of its name.")
+    args: dict[str, Text] = Field({}, description="Build arguments.")
+    caches: Many[Name] = Field((), description="Ids of the Dockerfile's cache mounts to carry between builders.")
+    tags: Many[Text] = Field((), description="Tags that name one image for good.")
+    moving_tags: Many[Text] = Field((), description="Tags that follow the newest image that passed.")
+    checks: dict[Name, Check] = Field({}, description="Commands that the image must pass.")
+    benchmarks: dict[Name, Benchmark] = Field({}, description="Commands that write $NIGHTLY_OUT/benchmark.json.")
+
+
+class Secret(Section):
+    file: str | None = Field(None, description="A file that holds the value.")
+    env: str | None = Field(None, description="An environment variable that holds the value.")
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        return self._exactly_one("file", "env")
+
+
+class Builder(Section):
+    name: Name = Field(description="The name that `docker buildx ls` shows.")
+    slots: Count = Field(1, description="Builds that it runs at once.")
+    platforms: Many[str] = Field((), description="What it builds natively. Default: its own platform.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class BuildSettings(Section):
+    network: Literal["default", "host", "none"] = Field("default", description="For build steps and checks.")
+    secrets: dict[Name, Secret] = Field({}, description="BuildKit secrets, by id.")
+    builders: Many[Builder] = Field((), description="A pool of buildx builders. Default: the current one.")
+    jobs: Count | None = Field(None, description="Builds at once. Default: 2, or all of a pool's slots.")
+    provenance: bool = Field(False, description="Have BuildKit attach provenance.")
+    sbom: bool = Field(False, description="Have BuildKit attach an SBOM.")
+
+
+class Lane(Section):
+    slots: Count | None = Field(None, description="Checks at once. Default: one for each GPU, else 2.")
+    gpus: Many[Text] = Field((), description="`all`, or GPU indexes or UUIDs. A check gets one to itself.")
+    cpus: float | None = Field(None, gt=0, description="The most cores that a check may use.")
+    low_priority: bool = Field(False, description="Give way to other containers when cores are short.")
+
+
+class Cache(Section):
+    max_size: Size = Field(5 * 10**9, description="The oldest entries go first. Default: 5GB.")
+    path: str | None = Field(None, pattern="^/.", description="Where checks find it. Default: /cache/ID.")
+
+
+class Retention(Section):
+    keep_last: Count | None = Field(None, description="Good images to keep for each cell.")
+    keep_days: Count | None = Field(None, description="Keep every night younger than this.")
+
+
+class Webhook(Section):
+    url: str | None = Field(None, description="Where to post.")
+    url_env: str | None = Field(None, description="An environment variable that holds the URL.")
+    format: Literal["json", "slack"] = Field("json", description="The form of the message.")
+
+    @model_validator(mode="after")
+    def _one_address(self) -> Self:
+        return self._exactly_one("url", "url-env")
+
+
+class Config(Section):
+    name: str = Field(
+        "nightly",
+        pattern="^[a-z0-9]+(-[a-z0-9]+)*$",
+        description="Starts the names of the record and cache repositories.",
+    )
+    registry: str | None = Field(None, description="Host and namespace. With none, images go to the local engine.")
+    sources: dict[Name, Source] = Field({}, description="Upstreams that move.")
+    vars: dict[Name, Text] = Field({}, description="Named templates.")
+    variants: dict[Name, Variant] = Field({}, description="Matrices. With none, there is one cell, `default`.")
+    images: dict[str, Image] = Field({}, description="What each cell makes, published as REGISTRY/NAME.")
+    build: BuildSettings = Field(default_factory=lambda: BuildSettings(), description="How BuildKit is driven.")
+    lanes: dict[Name, Lane] = Field({}, description="Where checks and benchmarks run.")
+    caches: dict[Name, Cache] = Field({}, description="Settings of the caches that images and checks list.")
+    retention: Retention = Field(default_factory=lambda: Retention(), description="What `nightly prune` keeps.")
+    notify: Many[Webhook] = Field((), description="Told when a cell starts failing or recovers.")
+
+    def cache(self, name: str) -> Cache:
+        return self.caches.get(name) or Cache()

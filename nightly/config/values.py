@@ -1,0 +1,69 @@
+"""The kinds of value in a configuration, and how each is read from the text that was typed."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+
+T = TypeVar("T")
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"\d+(?:\.\d+)?"
+_SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
+
+
+def parse_duration(value: object) -> float:
+    text = str(value).replace(" ", "").lower()
+    text += "s" if re.fullmatch(_NUMBER, text) else ""
+    if re.fullmatch(rf"(?:{_NUMBER}[smhd])+", text) and (
+        seconds := sum(float(count) * _SECONDS[unit] for count, unit in re.findall(rf"({_NUMBER})(\w)", text))
+    ):
+        return seconds
+    raise ValueError(f"{value!r} is not a duration; write it like 90s, 10m, 1h30m or 2d")
+
+
+def _size(value: object) -> int:
+    found = re.fullmatch(rf"({_NUMBER}) ?(?:([kmgt])(i?))?b?", str(value).lower())
+    if not found:
+        raise ValueError(f"{value!r} is not a size; write it like 500MB or 5GiB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def _share(value: object) -> float:
+    found = re.fullmatch(rf"({_NUMBER}) ?(%?)", str(value))
+    if not found or (not found[2] and float(found[1]) >= 1):
+        raise ValueError(f"{value!r} is not a share; write it like 10% or 0.1")
+    return float(found[1]) / (100 if found[2] else 1)
+
+
+def _name(value: str) -> str:
+    if not NAME.fullmatch(value):
+        raise ValueError(f"{value!r} is not a name; use letters, digits, '-', '_' and '.', starting with no sign")
+    return value
+
+
+def git_ref(value: str) -> str:
+    """Admits a branch, tag or commit, and nothing that git would read as an option, a range or a refspec."""
+    if not re.fullmatch(r"\w[\w./+@#=-]{0,254}", value) or ".." in value:
+        raise ValueError(f"{value[:80]!r} is not a branch, tag or commit")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _command(value: Any) -> Any:
+    return ["sh", "-c", value] if isinstance(value, str) else value
+
+
+Text = Annotated[str, _SCALAR]
+Name = Annotated[str, AfterValidator(_name)]
+GitRef = Annotated[str, AfterValidator(git_ref), _SCALAR]
+Count = Annotated[int, Field(ge=1)]
+Duration = Annotated[float, BeforeValidator(parse_duration), _SCALAR]
+Size = Annotated[int, BeforeValidator(_size), _SCALAR]
+Share = Annotated[float, BeforeValidator(_share), _SCALAR]
+Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Command = Annotated[tuple[Text, ...], BeforeValidator(_command), Field(min_length=1)]

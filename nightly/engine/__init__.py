@@ -1,0 +1,1 @@
+"""Drives Docker: builds through buildx, checks through the SDK."""

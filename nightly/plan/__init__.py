@@ -1,0 +1,1 @@
+"""A configuration and a lock to a graph of builds with keys."""

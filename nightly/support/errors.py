@@ -1,0 +1,37 @@
+"""The errors that users see, each with its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NightlyError(Exception):
+    """Something went wrong that a message explains better than a traceback."""
+
+    exit_code = 3
+
+
+class UsageError(NightlyError):
+    """A wrong call or configuration."""
+
+    exit_code = 2
+
+
+class TransientError(NightlyError):
+    """A fault that may pass, so the call is worth repeating."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), list(known), n=1)), None)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Words a wrong name, with the nearest right one or else a list of them."""
+    names = sorted(known)
+    if match := nearest(name, names):
+        return f"unknown {kind} {name!r}; did you mean {match!r}?"
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return f"unknown {kind} {name!r}; " + (f"choose from {listed}" if names else "there are none")

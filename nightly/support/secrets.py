@@ -1,0 +1,35 @@
+"""Keeps credentials out of whatever is printed or stored."""
+
+import re
+from urllib.parse import unquote
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]+@")
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+# Masking anything shorter would shred the logs, and show the value by what goes missing.
+SHORTEST = 4
+_known: list[str] = []
+
+
+def register(secret: str) -> None:
+    """Masks this value from now on; line by line, since logs put a prefix before each line."""
+    lines = {line.strip() for line in _CERTIFICATE.sub("", secret).splitlines()}
+    _known[:] = sorted({*_known, *(line for line in lines if len(line) >= SHORTEST)}, key=len, reverse=True)
+
+
+def without_credentials(url: str) -> str:
+    """The URL as it may be stored. The user name of an ssh URL is an address, not a secret."""
+    found = _USERINFO.search(url)
+    if not found:
+        return url
+    user, _, password = found[0][:-1].partition(":")
+    if url.startswith("ssh://") and not password:
+        return url
+    register(password or user)
+    register(unquote(password or user))
+    return url.replace(found[0], "", 1)
+
+
+def redact(text: str) -> str:
+    for secret in _known:
+        text = text.replace(secret, "***")
+    return _USERINFO.sub("***@", text) if "://" in text else text

@@ -1,0 +1,89 @@
+"""Cooperative shutdown: a signal sets one flag, and every wait looks at it."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+TICK = 0.1
+_received: list[int] = []
+
+
+class Interrupted(Exception):
+    """SIGINT or SIGTERM arrived."""
+
+
+def handle_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _frame: _received.append(received))
+
+
+def requested() -> bool:
+    return bool(_received)
+
+
+def exit_code() -> int:
+    return 128 + _received[0]
+
+
+def check() -> None:
+    if _received:
+        raise Interrupted
+
+
+def sleep(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    check()
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, TICK))
+        check()
+
+
+def spawn(work: Callable[[], R]) -> Future[R]:
+    """Runs work in a daemon thread, so that a stalled socket cannot hold up the exit."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def result(future: Future[R], timeout: float = float("inf")) -> R:
+    """Waits for a future, but not past a signal or the timeout."""
+    end = time.monotonic() + timeout
+    while not wait([future], TICK).done:
+        check()
+        if time.monotonic() > end:
+            raise TimeoutError
+    return future.result()
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T], width: int = 8) -> list[R]:
+    """Like `map`, on a few threads. The first error, in the order of the threads, is raised."""
+    todo = list(enumerate(items))[::-1]
+    done: dict[int, R] = {}
+
+    def drain() -> None:
+        while True:
+            try:
+                index, item = todo.pop()
+            except IndexError:
+                return
+            done[index] = work(item)
+
+    try:
+        for worker in [spawn(drain) for _ in range(min(width, len(todo)))]:
+            result(worker)
+    finally:
+        todo.clear()
+    return [done[index] for index in range(len(done))]

@@ -1,0 +1,39 @@
+"""Small conversions between values and text."""
+
+import hashlib
+import json
+import re
+
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Drops colour codes and control characters, which could drive a terminal."""
+    return _ESCAPES.sub("", text)
+
+
+def fingerprint(value: object, length: int = 32) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def slug(*parts: str) -> str:
+    """A name fit for a tag or a file: readable, at most 64 characters, and different for different parts."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", "-".join(parts))[:55] + "-" + fingerprint(parts, 8)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d{hours % 24:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if abs(count) < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
