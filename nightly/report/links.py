@@ -6,7 +6,7 @@ from nightly.config.lock import LockedSource
 
 # So few characters are admitted that a link needs no escaping in Markdown or HTML.
 _HOST = r"(?P<host>[a-z0-9][a-z0-9.-]*)"
-_PATH = r"(?P<path>[\w.-]+(?:/[\w.-]+)+?)(?:\.git)?/?"
+_PATH = r"(?P<path>[\w.-]+(?:/[\w.-]+?)+)(?:\.git)?/?"
 _FORMS = [
     re.compile(form, re.ASCII | re.IGNORECASE)
     for form in (
