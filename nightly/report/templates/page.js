@@ -1,0 +1,27 @@
+"use strict";
+
+async function copy(button) {
+  const command = button.previousElementSibling;
+  try {
+    await navigator.clipboard.writeText(command.textContent);
+    button.textContent = "Copied";
+  } catch {
+    // A page served over plain HTTP has no clipboard.
+    getSelection().selectAllChildren(command);
+    button.textContent = "Selected";
+  }
+  setTimeout(() => (button.textContent = "Copy"), 2000);
+}
+
+// Not every browser opens the folds round a link's target.
+function reveal(hash) {
+  const target = document.getElementById(hash.slice(1));
+  for (let fold = target?.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
+  target?.scrollIntoView();
+}
+
+addEventListener("click", ({ target }) => {
+  if (target.matches(".command button")) copy(target);
+  if (target.matches(".grid a")) reveal(target.hash);
+});
+reveal(location.hash);
