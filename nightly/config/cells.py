@@ -21,7 +21,7 @@ def add_cells(project: Project) -> Iterator[tuple[Address, str]]:
         here = ("variants", name)
         found = Expansion(cells=[{}])
         if variant.matrix is not None:
-            for key in set(variant.drop) - {*variant.matrix, "include", "exclude"}:
+            for key in sorted(set(variant.drop) - {*variant.matrix, "include", "exclude"}):
                 yield (*here, "drop"), unknown("matrix key", key, variant.matrix)
             found = expand({key: value for key, value in variant.matrix.items() if key not in variant.drop})
         yield from (((*here, "matrix", *address), message) for address, message in found.errors)

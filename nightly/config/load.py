@@ -53,8 +53,9 @@ def load(files: Sequence[Path], relocate: Relocate = lambda path: path) -> Proje
     """`relocate` redirects every file that is read, to load the project as another revision has it."""
     problems: list[str] = []
     root = _merge(files, relocate, problems)
-    _anchor_paths(root, relocate, problems)
-    if config := _validate(root, problems):
+    _anchor_paths(root, relocate)
+    readable = _read_matrices(root, relocate, problems)
+    if (config := _validate(root, problems)) and readable:
         project = Project(config, root)
         mistakes = [*validate.links(config), *add_cells(project)]
         mistakes += validate.templates(project)
@@ -80,6 +81,8 @@ def _merge(files: Sequence[Path], relocate: Relocate, problems: list[str]) -> No
             if not isinstance(node.value, dict):
                 raise UsageError(f"{node.where}: expected a mapping with keys such as sources, variants and images")
             kept = {key: child for key, child in node.value.items() if not key.startswith("x-")}
+            if root is None and "variants" in kept:
+                _keep_blanks(kept["variants"])
             root = yamlfile.overlay(root, replace(node, value=kept))
         except UsageError as error:
             problems.append(str(error))
@@ -87,6 +90,17 @@ def _merge(files: Sequence[Path], relocate: Relocate, problems: list[str]) -> No
     if not (root and readable):
         raise UsageError("\n".join(problems or [f"{files[0]}:1: the configuration is empty"]))
     return root
+
+
+def _keep_blanks(variants: Node) -> None:
+    """The first file has nothing to remove, so there a blank variant or axis is empty, and must not vanish."""
+    named = variants.value if isinstance(variants.value, dict) else {}
+    for name, variant in named.items():
+        if variant.value is None:
+            named[name] = replace(variant, value={})
+        elif isinstance(variant.value, dict) and (matrix := variant.value.get("matrix")):
+            axes = matrix.value if isinstance(matrix.value, dict) else {}
+            axes.update({key: replace(axis, value=[]) for key, axis in axes.items() if axis.value is None})
 
 
 def _texts(node: Node, pattern: str) -> Iterator[tuple[dict[str, Node], str, str]]:
@@ -100,26 +114,37 @@ def _texts(node: Node, pattern: str) -> Iterator[tuple[dict[str, Node], str, str
                 yield node.value, key, child.value
 
 
-def _anchor_paths(root: Node, relocate: Relocate, problems: list[str]) -> None:
-    """Makes each path absolute from the file that holds it, and reads the matrix files."""
+def _beside(node: Node, text: str) -> Path:
+    return Path(os.path.abspath(node.file.parent.resolve() / os.path.expanduser(text)))
 
-    def beside(node: Node, text: str) -> Path:
-        return Path(os.path.abspath(node.file.parent.resolve() / os.path.expanduser(text)))
 
+def _anchor_paths(root: Node, relocate: Relocate) -> None:
+    """Makes each path absolute from the file that holds it."""
     for pattern in _PATHS:
         for holder, key, text in _texts(root, pattern):
-            holder[key] = replace(holder[key], value=str(relocate(beside(holder[key], text))))
+            holder[key] = replace(holder[key], value=str(relocate(_beside(holder[key], text))))
     for holder, key, text in _texts(root, "sources.*.git"):
         secrets.without_credentials(text)
         if ":" not in text:
-            holder[key] = replace(holder[key], value=str(beside(holder[key], text)))
+            holder[key] = replace(holder[key], value=str(_beside(holder[key], text)))
+    for _, _, text in _texts(root, "sources.*.index"):
+        secrets.without_credentials(text)
+
+
+def _read_matrices(root: Node, relocate: Relocate, problems: list[str]) -> bool:
+    """Puts each matrix file in the place of its name, and says whether all could be read."""
+    readable, values = True, 0
     for holder, key, text in _texts(root, "variants.*.matrix"):
-        path = relocate(beside(holder[key], text))
+        named = holder[key]
         try:
-            matrix = yamlfile.read(path, problems)
-            holder[key] = replace(matrix, value={}) if matrix.value is None else matrix
+            matrix = yamlfile.read(relocate(_beside(named, text)), problems)
         except UsageError as error:
-            raise UsageError("\n".join([*problems, f"{holder[key].where}: in this matrix: {error}"])) from None
+            problems.append(f"{named.where}: in this matrix: {error}")
+            readable, matrix = False, replace(named, value=None)
+        holder[key] = replace(matrix, value={}) if matrix.value is None else matrix
+        if (values := values + matrix.size()) > yamlfile.MAX_VALUES:
+            raise UsageError(f"{named.where}: the matrices together pass the limit of {yamlfile.MAX_VALUES:,} values")
+    return readable
 
 
 def _validate(root: Node, problems: list[str]) -> Config | None:

@@ -1,5 +1,6 @@
 """Expands a matrix by GitHub Actions' rules, on scalars that kept their typed text."""
 
+import difflib
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from nightly.config.yamlfile import Address
 from nightly.support.errors import unknown
 
 MAX_CELLS = 10_000
-# Each include and exclude is tried on every cell, so their product bounds the time.
-MAX_COMPARISONS = 5_000_000
+MAX_KEYS = 100
+# Every cell holds each axis and meets each include and exclude, so their product bounds time and memory.
+MAX_COMPARISONS = 2_000_000
 
 Values = dict[str, Any]
 
@@ -52,17 +54,22 @@ def leaves(value: Any) -> Iterator[str]:
 
 def expand(matrix: Values) -> Expansion:
     found = Expansion()
+    excludes, includes = _entries(matrix, "exclude", found), _entries(matrix, "include", found)
+    if len({*matrix, *(key for _, entry in excludes + includes for key in entry)}) > MAX_KEYS:
+        found.errors.append(((), f"the matrix has more than the limit of {MAX_KEYS} different keys"))
+        return found
     axes: dict[str, list[Any]] = {}
     for name, values in matrix.items():
         if name in ("include", "exclude"):
             continue
-        if twin := find_key(axes, name):
+        if _is_misspelt_list(name, values, matrix):
+            found.errors.append(((name,), unknown("key", name, ["include", "exclude"])))
+        elif twin := find_key(axes, name):
             found.errors.append(((name,), f"{name!r} repeats the axis {twin!r}; case does not count"))
         elif values is None or values == []:
             found.errors.append(((name,), f"the axis {name!r} is empty; give it a value or remove it"))
         axes[name] = values if isinstance(values, list) else [values]
     found.axes = list(axes)
-    excludes, includes = _entries(matrix, "exclude", found), _entries(matrix, "include", found)
     for address, entry in excludes:
         for key in entry:
             if not find_key(axes, key):
@@ -72,8 +79,8 @@ def expand(matrix: Values) -> Expansion:
         found.errors.append(((), "the matrix is empty; give it an axis or an include"))
     elif count > MAX_CELLS:
         found.errors.append(((), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells"))
-    elif count * (len(includes) + len(excludes)) > MAX_COMPARISONS:
-        found.errors.append(((), f"cells times includes and excludes is over the limit of {MAX_COMPARISONS:,}"))
+    elif count * (len(axes) + _weight([entry for _, entry in excludes + includes])) > MAX_COMPARISONS:
+        found.errors.append(((), f"cells times the values to compare is over the limit of {MAX_COMPARISONS:,}"))
     if found.errors:
         return found
 
@@ -89,6 +96,19 @@ def expand(matrix: Values) -> Expansion:
     if not found.cells:
         found.errors.append((("exclude",), "every cell is excluded; remove an exclude, or the variant"))
     return found
+
+
+def _is_misspelt_list(name: str, values: Any, matrix: Values) -> bool:
+    """`excludes:` would pass for an axis of mappings, and multiply the cells that it was meant to remove."""
+    entries = values if isinstance(values, list) else [values]
+    names_an_axis = any(key in matrix for entry in entries if isinstance(entry, dict) for key in entry)
+    return names_an_axis and bool(difflib.get_close_matches(name.lower(), ["include", "exclude"], cutoff=0.8))
+
+
+def _weight(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_weight, value.values() if isinstance(value, dict) else value)) or 1
+    return 1
 
 
 def _entries(matrix: Values, key: str, found: Expansion) -> list[tuple[Address, Values]]:

@@ -45,6 +45,7 @@ class Names:
     lock: Lock | None = None
     cell: Cell | None = None
     _values: dict[str, str] = field(default_factory=dict)
+    _broken: dict[str, TemplateError] = field(default_factory=dict)
     _open: list[str] = field(default_factory=list)
 
     def render(self, text: str, address: Address) -> str:
@@ -64,14 +65,18 @@ class Names:
                 return value
             except ValueError as error:
                 mistakes.append((address, str(error)))
-                return ""
+            except TemplateError as error:
+                mistakes.extend(error.mistakes)
+            return ""
 
         rendered = _LOOKUP.sub(replace, text)
         if mistakes:
-            raise TemplateError(mistakes)
+            raise TemplateError(list(dict.fromkeys(mistakes)))
         return rendered
 
     def var(self, name: str) -> str:
+        if name in self._broken:
+            raise TemplateError(self._broken[name].mistakes)
         if name not in self._values:
             if name not in self.vars:
                 raise ValueError(unknown("name", f"vars.{name}", (f"vars.{known}" for known in self.vars)))
@@ -83,6 +88,9 @@ class Names:
             self._open.append(name)
             try:
                 self._values[name] = self.render(text, address)
+            except TemplateError as error:
+                self._broken[name] = error
+                raise
             finally:
                 self._open.pop()
         return self._values[name]

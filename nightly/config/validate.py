@@ -12,11 +12,16 @@ from nightly.support.reference import REPOSITORY, TAG, Reference
 
 Mistakes = Iterator[tuple[Address, str]]
 OWN_TAG_PREFIX = "nightly-key-"
+MAX_IMAGES = 50_000
 
 
 def links(config: Config) -> Mistakes:
     pins = {name: [source.pinned_by.source] if source.pinned_by else [] for name, source in config.sources.items()}
     yield from _graph("source", pins, ("sources",), "pinned-by")
+    for name, source in config.sources.items():
+        for key in ("git", "index", "version", "version-file"):
+            if "${{" in (getattr(source, key.replace("-", "_")) or ""):
+                yield ("sources", name, key), "a source cannot use ${{ }}; write it out, or override it with -c"
     for name, holders in pins.items():
         if holders and holders[0] in config.sources and not config.sources[holders[0]].git:
             yield ("sources", name, "pinned-by"), "only a git source can hold a pin"
@@ -66,6 +71,9 @@ def _graph(kind: str, edges: Mapping[str, Iterable[str]], address: Address, key:
 
 def templates(project: Project) -> Mistakes:
     """Fills in every cell from a stand-in lock, so that no mistake waits for the network."""
+    if len(project.cells) * len(project.config.images) > MAX_IMAGES:
+        yield ("images",), f"cells times images is over the limit of {MAX_IMAGES:,}"
+        return
     lock = project.stand_in_lock()
     for cell in [None, *project.cells]:
         names = project.names(lock, cell)

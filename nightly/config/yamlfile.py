@@ -51,9 +51,14 @@ class Node:
                 node = node.value[str(step)]
             elif isinstance(node.value, list) and isinstance(step, int) and step < len(node.value):
                 node = node.value[step]
-            else:
+            elif step != 0:  # one value may stand for a list of one
                 break
         return node
+
+    def size(self) -> int:
+        if isinstance(self.value, dict):
+            return 1 + sum(child.size() for child in self.value.values())
+        return 1 + sum(child.size() for child in self.value) if isinstance(self.value, list) else 1
 
 
 def overlay(base: Node | None, top: Node) -> Node:
@@ -155,6 +160,8 @@ class _Reader:
         self.deepest = depth
         self.count(here.where, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
+            if re.search(r"[\0\ud800-\udfff]", event.value):
+                raise UsageError(f"{here.where}: a backslash escape here gives no character; use single quotes")
             is_null = event.value in _NULLS and not event.style and not event.tag
             node = here if is_null else replace(here, value=event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
