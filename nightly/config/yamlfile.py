@@ -18,6 +18,7 @@ MAX_TEXT = 16 << 20
 
 Address = tuple[str | int, ...]
 _NULLS = ("", "~", "null", "Null", "NULL")
+_LAYOUT = re.compile(r"[ \xa0-]*(?:[\w.-]+:[ \xa0]*)?")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -97,9 +98,17 @@ def decode(data: bytes) -> str:
     return data.decode(encoding)
 
 
+def _tidy(line: str) -> str:
+    """Text pasted from a web page has no-break spaces where YAML needs plain ones; those in a value stay."""
+    line = line.rstrip(" \t\xa0")
+    if "\xa0" in line and (layout := _LAYOUT.match(line)):
+        return layout[0].replace("\xa0", " ") + line[layout.end() :]
+    return line
+
+
 def read(path: Path, problems: list[str]) -> Node:
     """Parses one file. Mistakes that leave it readable go to `problems`; the others are raised."""
-    lines = [line.rstrip(" \t") for line in re.split(r"\r\n|\r|\n", read_text(path))]
+    lines = [_tidy(line) for line in re.split(r"\r\n|\r|\n", read_text(path))]
     text = "\n".join(lines)
     try:
         return _Reader(path, text, problems).document()
@@ -113,6 +122,8 @@ def read(path: Path, problems: list[str]) -> Node:
             raise UsageError(
                 "\n".join(f"{path}:{n + 1}: YAML allows no tab here; use spaces" for n in tabbed)
             ) from None
+        if lines[index].startswith("```"):
+            raise UsageError(f"{path}:{index + 1}: remove the Markdown fence (```) round the YAML") from None
         hint = "; inside [ ] or { }, put quotes round a value with ${{ }}" if "${{" in lines[index] else ""
         context = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
         raise UsageError(f"{path}:{index + 1}: not valid YAML: {error.problem}{context}{hint}") from None

@@ -30,11 +30,12 @@ def read(tmp_path_factory):
         *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         codecs.BOM_UTF16_BE + CLEAN.replace("\n", "\r\n").encode("utf-16-be"),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", " \t\n")),
+        CLEAN.replace(" ", "\xa0"),
         f"---\n{CLEAN}",
         f"# note\n---\n{CLEAN}...\n",
         f"{CLEAN}---\n",
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_files_as_people_save_them(read, saved):
     assert read(saved).plain() == {"name": "café", "list": ["3.10"], "run": "one\ntwo\n"}
@@ -68,6 +69,7 @@ def test_duplicate_keys_are_all_reported(read):
     [
         ("a:\n\tb: 1\nc:\n\td: 1\n", r"f.yml:2: .*no tab.*\n.*f.yml:4: .*no tab"),
         ("a: 1\nb: [${{ date }}]\n", r"f.yml:2: .*put quotes round"),
+        ("```yaml\na: 1\n```\n", r"f.yml:1: remove the Markdown fence"),
         ("a: 1\n---\nb: 2\n", r"f.yml:3: a second YAML document"),
         ("a: 1\nb: *c\n", r"f.yml:2: no finished anchor"),
         ("a: &a [*a]\n", r"f.yml:1: no finished anchor"),
