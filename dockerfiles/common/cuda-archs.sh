@@ -1,0 +1,22 @@
+#!/bin/bash
+# Usage: nvcc --list-gpu-code | cuda-archs.sh "8.0 9.0a 12.0"
+# Prints those of the wanted architectures that the toolkit knows, as a TORCH_CUDA_ARCH_LIST.
+# The newest also gets PTX, so that later GPUs can run the image.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+
+known=$(cat)
+kept=()
+for arch in $(tr -s '; ' '\n' <<<"${1//+PTX/}" | sort --version-sort --unique); do
+    if grep --quiet --line-regexp "sm_${arch//[.a]/}" <<<"$known"; then
+        kept+=("$arch")
+    else
+        echo "note: this CUDA toolkit cannot compile for $arch, which is left out" >&2
+    fi
+done
+if ((${#kept[@]} == 0)); then
+    echo "error: this CUDA toolkit knows none of CUDA_ARCHS ($1)" >&2
+    exit 1
+fi
+IFS=';'
+echo "${kept[*]}+PTX"

@@ -1,0 +1,57 @@
+"""Usage: pip_install.py (WHEEL | pyproject.toml | FILE.txt | REQUIREMENT)...
+
+Installs wheels with what they require, a project's build requirements, or plain requirements, and never takes
+torch or its companions from an index. Left alone pip would: to it, 2.15.0a0+git... is older than 2.15.0.
+"""
+
+import email
+import importlib.metadata
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+import zipfile
+from pathlib import Path
+
+OURS = {"torch", "torchvision", "torchaudio", "triton", "pytorch-triton"}
+
+
+def name_of(requirement):
+    return re.match(r"[\w.-]*", requirement)[0].lower().replace("_", "-")
+
+
+def listed_in(argument):
+    if argument.endswith(".whl"):
+        with zipfile.ZipFile(argument) as wheel:
+            metadata = next(name for name in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+            return email.message_from_bytes(wheel.read(metadata)).get_all("Requires-Dist", [])
+    if argument.endswith(".toml"):
+        return tomllib.loads(Path(argument).read_text()).get("build-system", {}).get("requires", [])
+    if argument.endswith(".txt"):
+        return [line.partition("#")[0].strip() for line in Path(argument).read_text().splitlines()]
+    return [argument]
+
+
+def requirements(arguments):
+    found = (requirement for argument in arguments for requirement in listed_in(argument))
+    return [item for item in found if item and name_of(item) not in OURS and not re.search(r";.*\bextra\b", item)]
+
+
+def pip_install(*arguments):
+    if code := subprocess.call([sys.executable, "-m", "pip", "install", *arguments]):
+        sys.exit(code)
+
+
+def main(arguments):
+    if wheels := [argument for argument in arguments if argument.endswith(".whl")]:
+        pip_install("--no-deps", *wheels)
+    if wanted := requirements(arguments):
+        installed = [found for found in importlib.metadata.distributions() if name_of(found.name) in OURS]
+        with tempfile.NamedTemporaryFile("w") as constraints:
+            print(*(f"{found.name}=={found.version}" for found in installed), sep="\n", file=constraints, flush=True)
+            pip_install("--constraint", constraints.name, *wanted)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,32 @@
+#!/bin/bash
+# Usage: linked-packages.sh WHEEL...
+# Prints the system packages whose libraries the wheels link. A list kept by hand goes stale whenever
+# upstream links something new.
+set -euo pipefail
+source "$(dirname "$0")/../common/env.sh"
+
+unpacked=$(mktemp --directory)
+trap 'rm -rf "$unpacked"' EXIT
+for wheel in "$@"; do python -m zipfile --extract "$wheel" "$unpacked"; done
+
+libraries() {
+    { find "$unpacked" -type f -name '*.so*' -exec ldd {} + 2>/dev/null || true; } |
+        awk -v own="$unpacked" '$3 ~ /^\// && index($3, own) != 1 { print $3 }' | xargs realpath | sort --unique
+}
+
+owners() {
+    local library
+    for library in $(libraries); do
+        # dpkg may know /usr/lib/x as /lib/x. What it does not know at all, such as HPC-X, came with the base.
+        dpkg-query --search "$library" "${library#/usr}" 2>/dev/null | cut --delimiter : --fields 1 || true
+    done | sort --unique
+}
+
+for package in $(owners); do
+    case $package in
+    cuda-compat-*) ;; # The driver comes from the host.
+    # NVIDIA keeps old versions, and its newest may be for another CUDA. The distribution keeps only its newest.
+    cuda-* | libcu[bdfrs]*-* | libnccl* | libnpp* | libnv*) dpkg-query --show --showformat '${Package}=${Version}\n' "$package" ;;
+    *) echo "$package" ;;
+    esac
+done
