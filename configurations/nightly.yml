@@ -1,0 +1,136 @@
+# PyTorch from the heads of its repositories. Name a registry with --registry or NIGHTLY_REGISTRY.
+
+sources:
+  pytorch:
+    git: https://github.com/pytorch/pytorch
+    version-file: version.txt
+  triton:
+    git: https://github.com/triton-lang/triton
+    pinned-by: { source: pytorch, file: .ci/docker/ci_commit_pins/triton.txt }
+  torchvision:
+    git: https://github.com/pytorch/vision
+    version-file: version.txt
+  torchaudio:
+    git: https://github.com/pytorch/audio
+    version-file: version.txt
+  deepspeed:
+    pypi: deepspeed
+  apex:
+    git: https://github.com/NVIDIA/apex
+  xformers:
+    pypi: xformers
+
+vars:
+  version-string: torch${{ sources.pytorch.version }}-vision${{ sources.torchvision.version }}-audio${{ sources.torchaudio.version }}
+  # What torch must be built with. The build fails if one is left out.
+  features: cuda cudnn nccl lapack
+  # Each cell compiles for those that its toolkit knows.
+  cuda-archs: 7.5 8.0 8.6 8.9 9.0 10.0 12.0
+  deepspeed-ops: cpu_adam fused_adam async_io
+
+variants:
+  base:
+    matrix: torch-base.yml
+    cell: base-cuda${{ matrix.cuda }}-${{ matrix.os }}
+    vars:
+      devel: nvidia/cuda:${{ matrix.cuda }}-cudnn-devel-${{ matrix.os }}
+      runtime: nvidia/cuda:${{ matrix.cuda }}-base-${{ matrix.os }}
+      tag: base-${{ date }}-cuda${{ matrix.cuda }}-${{ matrix.os }}-${{ vars.version-string }}
+  nccl:
+    matrix: torch-nccl.yml
+    cell: nccl-cuda${{ matrix.cuda }}-${{ matrix.os }}
+    vars:
+      devel: ghcr.io/coreweave/nccl-tests:${{ matrix.cuda }}-devel-${{ matrix.os }}-nccl${{ matrix.nccl }}-${{ matrix.nccl-tests-hash }}
+      runtime: ${{ vars.devel }}
+      tag: nccl-${{ date }}-cuda${{ matrix.cuda }}-${{ matrix.os }}-nccl${{ matrix.nccl }}-${{ vars.version-string }}
+
+lanes:
+  gpu:
+    gpus: all
+
+caches:
+  ccache:
+    max-size: 20GB
+
+x-on-gpu: &on-gpu
+  files: checks
+  lane: gpu
+  # A builder without a GPU still publishes, and shows the skip. Remove this to insist on the GPU.
+  allow-skip: true
+  timeout: 20m
+  caches: [triton, inductor]
+  env:
+    TRITON_CACHE_DIR: /cache/triton
+    TORCHINDUCTOR_CACHE_DIR: /cache/inductor
+
+images:
+  nightly-triton:
+    context: ../dockerfiles
+    dockerfile: ../dockerfiles/triton/Dockerfile
+    bases:
+      # Only the OS matters to triton. With the CUDA version fixed, all cells of an OS share one build.
+      os: nvidia/cuda:13.2.1-base-${{ matrix.os }}
+    sources: [triton]
+    args:
+      TRITON_COMMIT: ${{ sources.triton.commit }}
+    caches: [ccache]
+    tags: ["${{ date }}-${{ matrix.os }}-${{ sources.triton.short }}"]
+    moving-tags: ["${{ matrix.os }}"]
+
+  nightly-torch:
+    context: ../dockerfiles
+    dockerfile: ../dockerfiles/torch/Dockerfile
+    bases:
+      devel: ${{ vars.devel }}
+      runtime: ${{ vars.runtime }}
+    sources: [pytorch, torchvision, torchaudio]
+    needs: [nightly-triton]
+    args:
+      FEATURES: ${{ vars.features }}
+      CUDA_ARCHS: ${{ vars.cuda-archs }}
+      TORCH_COMMIT: ${{ sources.pytorch.commit }}
+      VISION_COMMIT: ${{ sources.torchvision.commit }}
+      AUDIO_COMMIT: ${{ sources.torchaudio.commit }}
+    caches: [ccache]
+    tags: ["${{ vars.tag }}"]
+    moving-tags: ["${{ cell }}"]
+    checks:
+      cpu:
+        run: python /checks/cpu.py
+        files: checks
+        timeout: 10m
+        env:
+          FEATURES: ${{ vars.features }}
+          LOCKED: >-
+            torch=${{ sources.pytorch.version }}+git${{ sources.pytorch.commit }}
+            torchvision=${{ sources.torchvision.version }}+git${{ sources.torchvision.commit }}
+            torchaudio=${{ sources.torchaudio.version }}+git${{ sources.torchaudio.commit }}
+            triton=*+git${{ sources.triton.commit }}
+      gpu:
+        <<: *on-gpu
+        run: python /checks/gpu.py
+        after: [cpu]
+    benchmarks:
+      speed:
+        <<: *on-gpu
+        run: python /checks/benchmark.py
+
+  nightly-torch-extras:
+    context: ../dockerfiles
+    dockerfile: ../dockerfiles/torch-extras/Dockerfile
+    bases:
+      devel: ${{ vars.devel }}
+    # To leave an extra out, take it off this list.
+    sources: [deepspeed, apex, xformers]
+    needs: [nightly-torch]
+    args:
+      CUDA_ARCHS: ${{ vars.cuda-archs }}
+      DEEPSPEED_OPS: ${{ vars.deepspeed-ops }}
+    caches: [ccache]
+    tags: ["${{ vars.tag }}"]
+    moving-tags: ["${{ cell }}"]
+    checks:
+      cpu:
+        run: python /checks/extras.py
+        files: checks
+        timeout: 10m
