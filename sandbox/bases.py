@@ -1,0 +1,142 @@
+"""Base images for the shipped recipes, made without a hub: Debian, and Debian with the real nvcc."""
+
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import requests
+from filelock import FileLock
+
+from sandbox import debian, registry
+from sandbox.box import Sandbox
+from sandbox.process import run
+
+_SUITE, _PYTHON = "bookworm", "3.11"
+# All that the recipes ask apt and pip for, so that building the miniatures needs no network.
+_PACKAGES = (
+    *("ca-certificates", "ccache", "g++", "git", "python3-dev", "python3-venv"),
+    *("libaio-dev", "libjpeg-dev", "libopenblas-dev", "libpng-dev", "libxml2-dev", "zlib1g-dev"),
+)
+_TOOLS = ("build", "cmake>=3.31,<4", "ninja", "scikit-build-core>=1,<2", "setuptools>=77", "typing-extensions")
+_NVCC = tuple(f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm"))
+# A third of the bytes, and nothing here uses them.
+_UNUSED = (
+    *(f"/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")),
+    *(f"/usr/lib/*/lib{name}*" for name in ("asan", "tsan", "lsan", "ubsan", "hwasan", "icu")),
+    *(f"/usr/lib/*/lib{name}*.a" for name in ("openblas", "blas", "lapack", "python", "xml2")),
+    *("/usr/lib/git-core/*", "/usr/bin/*lto-dump*"),
+)
+
+
+def cpu(box: Sandbox) -> str:
+    """Push Debian with a compiler, Python and an offline folder of build tools, and return its reference."""
+    steps = "COPY . /usr/share/wheels\nENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/usr/share/wheels"
+    return _extend(box, "base/cpu:1", plain(box), steps, wheels(*_TOOLS))
+
+
+def cuda(box: Sandbox) -> str:
+    """The same with nvcc and the CUDA runtime, but no cuDNN or NCCL."""
+    steps = "COPY . /usr/local/cuda\nENV PATH=/usr/local/cuda/bin:$PATH"
+    return _extend(box, "base/cuda:1", cpu(box), steps, _cached("nvcc", _NVCC, _unpack_toolkit))
+
+
+def without_blas(box: Sandbox) -> str:
+    """A runtime base that lacks a library which torch links."""
+    with tempfile.TemporaryDirectory() as empty:
+        return _extend(box, "base/no-blas:1", cpu(box), "RUN apt-get purge -y 'libopenblas*'", Path(empty))
+
+
+def online(box: Sandbox, certificates: Path | None) -> str:
+    """Debian whose pip trusts the same certificates as this machine's, as a company's base image would."""
+    if certificates is None:
+        return plain(box)
+    with tempfile.TemporaryDirectory() as context:
+        shutil.copy(certificates, Path(context, "pip.pem"))
+        steps = "COPY pip.pem /etc/ssl/\nENV PIP_CERT=/etc/ssl/pip.pem"
+        return _extend(box, "base/online:1", plain(box), steps, Path(context))
+
+
+def plain(box: Sandbox) -> str:
+    """Debian with the recipes' system packages."""
+    name = "base/debian:1"
+    if debian.release() is None:
+        # mmdebstrap needs Debian's apt, so other systems start from the official image.
+        steps = f"RUN apt-get update && apt-get install -y --no-install-recommends {' '.join(_PACKAGES)}"
+        with tempfile.TemporaryDirectory() as empty:
+            return _extend(box, name, f"debian:{_SUITE}-slim", steps, Path(empty))
+    if not _pushed(box, name):
+        folder = _cached("debian", _PACKAGES + _UNUSED, _bootstrap)
+        registry.push(box.registry, name, (folder / "root.tar").read_bytes())
+    return f"{box.registry}/{name}"
+
+
+def wheels(*arguments: str) -> Path:
+    """A folder of wheels for the images' Python, fetched with this machine's pip."""
+
+    def download(folder: Path) -> None:
+        target = ["--only-binary=:all:", f"--python-version={_PYTHON}"]
+        run(sys.executable, "-m", "pip", "download", *target, "--dest", folder, *arguments)
+
+    return _cached("wheels", arguments, download)
+
+
+def _cached(kind: str, inputs: tuple[str, ...], fill: Callable[[Path], None]) -> Path:
+    folder = debian.CACHE / f"{kind}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:8]}"
+    debian.CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            print(f"sandbox: preparing {folder}", file=sys.stderr)
+            with tempfile.TemporaryDirectory(dir=debian.CACHE) as name:
+                work = Path(name, "content")
+                work.mkdir()
+                fill(work)
+                work.rename(folder)
+    return folder
+
+
+def _bootstrap(folder: Path) -> None:
+    options = [
+        *("--variant=apt", f"--include={','.join(_PACKAGES)}", "--dpkgopt=force-unsafe-io"),
+        *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNUSED),
+    ]
+    program = debian.unpacked("mmdebstrap") / "usr/bin/mmdebstrap"
+    run(program, *options, _SUITE, folder / "root.tar", f"deb {debian.mirror()} {_SUITE} main")
+
+
+def _unpack_toolkit(folder: Path) -> None:
+    for wheel in wheels(*_NVCC).glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder / "wheels")
+    for part in (folder / "wheels/nvidia/cu13").iterdir():
+        part.rename(folder / part.name)
+    shutil.rmtree(folder / "wheels")
+    (folder / "lib/libnvvm.so.4").unlink()
+    for program in folder.glob("**/bin/*"):
+        program.chmod(0o755)
+    # What the installed toolkit has, and a wheel cannot hold.
+    os.symlink("lib", folder / "lib64")
+    os.symlink("libcudart.so.13", folder / "lib/libcudart.so")
+
+
+def _pushed(box: Sandbox, name: str) -> bool:
+    repository, _, tag = name.partition(":")
+    url = f"http://{box.registry}/v2/{repository}/tags/list"
+    with requests.Session() as http:
+        http.trust_env = False  # no proxy for loopback
+        return tag in (http.get(url).json().get("tags") or [])
+
+
+def _extend(box: Sandbox, name: str, parent: str, steps: str, context: Path) -> str:
+    reference = f"{box.registry}/{name}"
+    if not _pushed(box, name):
+        with tempfile.NamedTemporaryFile("w") as dockerfile:
+            print(f"FROM {parent}\n{steps}", file=dockerfile, flush=True)
+            output = f"type=image,name={reference},push=true,compression=gzip,compression-level=1"
+            options = ["--network=host", "--provenance=false", "--file", dockerfile.name, "--output", output]
+            box.docker("buildx", "build", *options, str(context))
+    return reference

@@ -1,0 +1,1 @@
+FLAGS = ["-march=native", "-D__AVX512__"]

@@ -1,0 +1,24 @@
+#include <Python.h>
+
+const char* cuda_architectures();
+extern "C" void dgesv_();
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
+
+PyMODINIT_FUNC PyInit__C() {
+  PyObject* module = PyModule_Create(&definition);
+  PyModule_AddStringConstant(module, "version", VERSION);
+#ifdef USE_LAPACK
+  PyModule_AddIntConstant(module, "lapack", reinterpret_cast<long>(dgesv_));
+#endif
+#ifdef USE_CUDA
+  PyModule_AddStringConstant(module, "cuda", cuda_architectures());
+#endif
+#ifdef USE_CUDNN
+  PyModule_AddIntConstant(module, "cudnn", 1);
+#endif
+#ifdef USE_NCCL
+  PyModule_AddIntConstant(module, "nccl", 1);
+#endif
+  return module;
+}

@@ -1,0 +1,3 @@
+from triton import _C
+
+__version__ = _C.version

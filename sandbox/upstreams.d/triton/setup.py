@@ -1,0 +1,7 @@
+import os
+
+from setuptools import Extension, setup
+
+version = "3.9.0" + os.environ.get("TRITON_WHEEL_VERSION_SUFFIX", "")
+extension = Extension("triton._C", ["extension.cpp"], define_macros=[("NAME", "_C"), ("VERSION", version)])
+setup(name="triton", version=version, package_dir={"": "python"}, packages=["triton"], ext_modules=[extension])

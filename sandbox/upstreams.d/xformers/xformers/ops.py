@@ -1,0 +1,1 @@
+"""A miniature of xFormers, which is pure Python upstream too."""
