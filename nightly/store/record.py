@@ -173,13 +173,15 @@ def lane_times(results: Iterable[Result]) -> dict[str, float]:
 
 
 def merge(lock: Lock, runs: Iterable[Record]) -> Record:
-    """The latest word on each place wins, but an interrupted or repeated run erases nothing finished."""
+    """The latest word on each place wins, but an interrupted or repeated run of the same key erases nothing."""
     ordered = sorted(runs, key=lambda run: run.updated)
     results: dict[Place, Result] = {result.place: result for run in ordered for result in run.images}
-    ended = [result for run in ordered for result in run.images if result.finished]
+    ended = [r for run in ordered for r in run.images if r.finished and r.key == results[r.place].key]
     latest: dict[Place, Result] = {}
     for result in sorted(ended, key=lambda result: result.finished or lock.time):
         earlier = latest.get(result.place)
+        if earlier and (earlier.status, result.status) == ("failed", "blocked"):
+            continue  # the failure says more
         if earlier and earlier.digest == result.digest and earlier.spans and not result.spans:
             result = _with_build_of(earlier, result)
         latest[result.place] = result

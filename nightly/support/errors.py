@@ -25,7 +25,8 @@ class TransientError(NightlyError):
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name.lower(), list(known), n=1)), None)
+    spellings = {candidate.lower(): candidate for candidate in known}
+    return next((spellings[match] for match in difflib.get_close_matches(name.lower(), spellings, n=1)), None)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

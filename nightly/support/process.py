@@ -23,11 +23,11 @@ def follow(process: "subprocess.Popen[bytes]", timeout: float, sinks: Mapping[IO
             for pipe, sink in sinks.items():
                 if pipe:
                     selector.register(pipe, selectors.EVENT_READ, sink)
-            while selector.get_map():
+            while selector.get_map() or process.poll() is None:
                 stop.check()
                 if time.monotonic() > deadline:
                     raise TimeoutError
-                ready = selector.select(stop.TICK)
+                ready = selector.select(stop.TICK if selector.get_map() else 0.001)
                 if not ready and process.poll() is not None and not selector.select(0):
                     break  # a daemon that it left behind, such as ssh's, holds the pipes
                 for key, _ in ready:

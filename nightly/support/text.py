@@ -18,7 +18,7 @@ def fingerprint(value: object, length: int = 32) -> str:
 
 def slug(*parts: str) -> str:
     """A name fit for a tag or a file: readable, at most 64 characters, and different for different parts."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", "-".join(parts))[:55] + "-" + fingerprint(parts, 8)
+    return re.sub(r"[^A-Za-z0-9-]+", "_", "-".join(parts))[:55] + "-" + fingerprint(parts, 8)
 
 
 def duration(seconds: float) -> str:
@@ -33,7 +33,7 @@ def duration(seconds: float) -> str:
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB"):
-        if abs(count) < 1000:
+        if abs(count) < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
-    return f"{count:.3g} GB"
+    return f"{count:.3g} GB" if abs(count) < 999.5 else f"{count:,.0f} GB"

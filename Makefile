@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: test lint demo example kernel-caches bench chaos browser
+
+test: $(READY) browser
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(TESTS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	git ls-files 'dockerfiles/*Dockerfile' | xargs $(BIN)/hadolint
+	git ls-files '*.sh' .ci/run | xargs $(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR
+
+demo example bench chaos: $(READY)
+	$(BIN)/python -m sandbox.$@ $(ARGS)
+
+kernel-caches: $(READY)
+	$(BIN)/python -m sandbox.kernel_caches
+
+browser:
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium; } || \
+		{ echo "The tests of the report page need Chromium on PATH; install it." >&2; exit 1; }
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,98 @@
+"""The command line: a module a command, each of which parses, calls and prints.
+
+Commands import their machinery when they run, so that `--help` and completion stay quick.
+"""
+
+import errno
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from nightly.cli import (
+    bake,
+    bisect,
+    build,
+    diff,
+    doctor,
+    init,
+    logs,
+    matrix,
+    prune,
+    report,
+    resolve,
+    schema,
+    status,
+    verdict,
+)
+from nightly.report import console
+from nightly.support import stop
+from nightly.support.errors import NightlyError
+
+app = typer.Typer(
+    name="nightly",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name, _command, _help, _example in (
+    ("init", init.init, "Write a configuration and Dockerfiles to start from.", "--github"),
+    ("doctor", doctor.doctor, "Try all that a night needs from this machine.", "--registry ghcr.io/acme/ml"),
+    ("matrix", matrix.matrix, "List the cells. Needs no network and no engine.", "--where os=ubuntu24.04"),
+    ("resolve", resolve.resolve, "Freeze sources and bases into a lock.", "--ref pytorch=v2.14.1 -o lock.json"),
+    ("plan", build.build, "Say what `build` would do and why, and change nothing.", "--changed-since origin/main"),
+    ("build", build.build, "Run the night: resolve, build, check and tag.", "--night 26122505 --cell 'base-*'"),
+    ("verdict", verdict.verdict, "Judge a night that several jobs built.", "--lock lock.json"),
+    ("status", status.status, "Show cells by recent nights, and their last good images.", "--max-age 36h"),
+    ("logs", logs.logs, "Print a cell's logs.", "base-cuda13.2.1-ubuntu24.04 --failed-step"),
+    ("diff", diff.diff, "Compare two nights.", "26122405 26122505"),
+    ("bisect", bisect.bisect, "Find the upstream commit that broke a cell.", "--cell base-cuda13.2.1-ubuntu24.04"),
+    ("report", report.report, "Write recent nights as one HTML page.", "-o site/index.html"),
+    ("prune", prune.prune, "List old images, caches, records and logs; delete them with --yes.", "--keep-last 7"),
+    ("bake", bake.bake, "Print the plan as a `docker buildx bake` file.", "> docker-bake.json"),
+    ("schema", schema.schema, "Print the configuration's JSON Schema.", "> nightly.schema.json"),
+):
+    app.command(_name, help=_help, short_help=_help, epilog=f"\b\nExample:\n  nightly {_name} {_example}")(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        console.out(f"nightly {version('nightly')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Turn moving upstream git heads into tested, dated container images."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    stop.handle_signals()
+    try:
+        app(prog_name="nightly")
+    except stop.Interrupted:
+        _fail("interrupted", stop.exit_code())
+    except NightlyError as error:
+        _fail(str(error), error.exit_code)
+    except OSError as error:
+        advice = "; free some space, or move the state folder with --state" if error.errno == errno.ENOSPC else ""
+        _fail(f"{error.filename or 'system error'}: {error.strerror or error}{advice}", 3)
+
+
+def _fail(message: str, code: int) -> None:
+    from nightly.report import github
+
+    console.err("\n".join(f"error: {line}" for line in message.split("\n")))
+    github.annotate(message)
+    if "--json" in sys.argv:
+        console.out_json({"format": 1, "error": console.safe(message)})
+    sys.exit(code)

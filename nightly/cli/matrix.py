@@ -1,0 +1,53 @@
+import json
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+from nightly.cli import options as o
+from nightly.report import console
+from nightly.support.errors import UsageError
+
+GITHUB_JOBS = 256
+
+
+class Format(StrEnum):
+    table = "table"
+    github = "github"
+
+
+def matrix(
+    config: o.Configs = None,
+    state: o.StateFolder = o.DEFAULT_STATE,
+    registry: o.Registry = None,
+    cell: o.Cells = None,
+    where: o.Where = None,
+    changed_since: o.ChangedSince = None,
+    form: Annotated[
+        Format, Option("--format", help="`github` is a job matrix, with outputs `matrix` and `any`.")
+    ] = Format.table,
+    as_json: o.Json = False,
+) -> None:
+    from nightly.cli.workspace import Workspace
+    from nightly.report import github
+
+    space = Workspace(config, state, registry)
+    names = space.cells(cell, where, changed_since)
+    cells = [cell for cell in space.project.cells if cell.name in names]
+    if form is Format.github:
+        if len(names) > GITHUB_JOBS:
+            raise UsageError(f"{len(names)} cells, and GitHub runs at most {GITHUB_JOBS} jobs; split them with --where")
+        # Names only: GitHub drops an output that holds any secret's text, such as a registry's user name.
+        jobs = {"include": [{"cell": name} for name in dict.fromkeys(cell.name for cell in cells)]}
+        github.write_outputs({"matrix": json.dumps(jobs), "any": json.dumps(bool(cells))})
+        console.out(json.dumps(jobs))
+    elif as_json:
+        console.out_json([{"cell": cell.name, "variant": cell.variant, "matrix": cell.matrix} for cell in cells])
+    else:
+        console.table(
+            ("CELL", "VARIANT", "MATRIX"), ((cell.name, cell.variant, _values(cell.matrix)) for cell in cells)
+        )
+
+
+def _values(values: dict[str, object]) -> str:
+    return " ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items())

@@ -1,0 +1,36 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+DEFAULT_STATE = Path(".nightly")
+
+Configs = Annotated[
+    list[Path] | None,
+    Option("-c", "--config", metavar="FILE", help="Later ones override earlier ones. Also NIGHTLY_CONFIG."),
+]
+StateFolder = Annotated[Path, Option("--state", envvar="NIGHTLY_STATE", metavar="DIR", help="For logs and checkouts.")]
+Registry = Annotated[str | None, Option(envvar="NIGHTLY_REGISTRY", metavar="HOST/PATH", help="Replaces `registry`.")]
+NoPush = Annotated[bool, Option("--no-push", help="Use the local engine and the state folder, not the registry.")]
+Scope = Annotated[
+    str | None,
+    Option(envvar="NIGHTLY_SCOPE", metavar="NAME", help="Keep apart from the real nights. In a pull request: pr-N."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+Cells = Annotated[list[str] | None, Option("--cell", metavar="GLOB", help="Only these cells.")]
+Where = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only cells with this matrix value or variant.")]
+ImageNames = Annotated[list[str] | None, Option("--image", metavar="NAME", help="Only this image and its needs.")]
+ChangedSince = Annotated[
+    str | None, Option(metavar="REF", help="Only cells whose builds or checks differ from that revision's.")
+]
+
+LockFile = Annotated[Path | None, Option("--lock", metavar="FILE", help="Use this lock.")]
+Night = Annotated[str | None, Option(metavar="DATE", help="Use that night's lock; DATE is YYMMDDHH.")]
+Refs = Annotated[list[str] | None, Option("--ref", metavar="SOURCE=REF", help="A branch, tag, commit or version.")]
+Date = Annotated[str | None, Option(metavar="ISO-TIME", help="The night's time. Default: now; no zone means UTC.")]
+LockOutput = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the lock here.")]
+NoBases = Annotated[bool, Option("--no-bases", help="Leave base digests out of the lock; a build looks them up.")]
+Summary = Annotated[Path | None, Option(metavar="FILE", help="Write the result as Markdown, sized for a comment.")]

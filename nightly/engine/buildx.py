@@ -1,0 +1,132 @@
+"""Asks about buildx builders, and runs one `docker buildx build`."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nightly.engine.progress import Diagnosis, Progress
+from nightly.support import process, stop
+from nightly.support.errors import NightlyError
+from nightly.support.log import Lines
+from nightly.support.text import duration
+
+MIN_BUILDX = (0, 12)
+MIN_BUILDKIT = (0, 12)
+
+
+@dataclass(frozen=True)
+class Builder:
+    name: str
+    driver: str
+    version: str
+    platforms: tuple[str, ...]  # its own first
+    exports_cache: bool
+
+
+class BuildFailed(Exception):
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        super().__init__(diagnosis.summary)
+        self.diagnosis = diagnosis
+
+
+def _too_old(text: str, minimum: tuple[int, int]) -> bool:
+    found = re.search(r"\bv?(\d+)\.(\d+)", text)
+    # Distributions' builds call themselves v0.0.0+unknown, which says nothing.
+    return bool(found and (0, 0) < (int(found[1]), int(found[2])) < minimum)
+
+
+def version() -> str:
+    code, output = process.capture(["docker", "buildx", "version"])
+    if code:
+        raise NightlyError("docker has no buildx; install the docker-buildx-plugin (or docker-buildx) package")
+    if _too_old(output, MIN_BUILDX):
+        raise NightlyError(f"buildx is too old ({output}); nightly needs {MIN_BUILDX[0]}.{MIN_BUILDX[1]} or newer")
+    return output.split()[1]
+
+
+def engine_builder() -> str:
+    """The builder inside the engine, the only kind that sees and keeps local images."""
+    code, output = process.capture(["docker", "context", "show"])
+    return "default" if code else output.splitlines()[-1]
+
+
+def inspect(name: str | None, timeout: float = 180) -> Builder:
+    """Starts the builder if need be. Without a name it is the current one."""
+    snapshotter = stop.spawn(lambda: process.capture(["docker", "info", "--format", "{{.DriverStatus}}"])[1])
+    code, output = process.capture(["docker", "buildx", "inspect", "--bootstrap", *([name] if name else [])], timeout)
+    fields: dict[str, str] = {}
+    for key, value in re.findall(r"^(\w[\w ]*): +(.*)$", output, re.MULTILINE):
+        fields.setdefault(key.lower(), value)
+    if code or fields.get("status") != "running":
+        why = fields.get("error") or output.rpartition("\n")[2]
+        raise NightlyError(
+            f"the builder {name or 'in use'} cannot be reached: {why}\n"
+            "Start Docker, or see DOCKER_HOST and `docker buildx ls`"
+        )
+    buildkit = fields.get("buildkit version") or fields.get("buildkit", "")
+    if _too_old(buildkit, MIN_BUILDKIT):
+        raise NightlyError(
+            f"the builder {fields['name']} has BuildKit {buildkit}; nightly needs 0.12 (Docker 25) or newer"
+        )
+    platforms = [
+        platform.strip(" *") for row in re.findall(r"^Platforms: +(.*)$", output, re.M) for platform in row.split(",")
+    ]
+    exports_cache = fields["driver"] != "docker" or "containerd.snapshotter" in stop.result(snapshotter)
+    return Builder(fields["name"], fields["driver"], buildkit, tuple(platforms), exports_cache)
+
+
+def options(**values: str) -> str:
+    """buildx reads these lists as CSV, so a comma in a path needs quotes."""
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(f"{key.replace('_', '-')}={value}" for key, value in values.items())
+    return row.getvalue()
+
+
+@dataclass(frozen=True)
+class Request:
+    builder: Builder
+    platform: str
+    context: Path
+    dockerfile: Path
+    output: str
+    timeout: float
+    contexts: Mapping[str, str] = field(default_factory=dict)
+    args: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    flags: Sequence[str] = ("--provenance=false",)
+
+    def command(self) -> list[str]:
+        command = ["docker", "buildx", "build", "--progress=plain", f"--builder={self.builder.name}"]
+        command += [f"--platform={self.platform}", f"--file={self.dockerfile}", f"--output={self.output}"]
+        for flag, values in (("build-context", self.contexts), ("build-arg", self.args), ("label", self.labels)):
+            command += [f"--{flag}={name}={value}" for name, value in values.items()]
+        return [*command, *self.flags, str(self.context)]
+
+
+def build(
+    request: Request, log: Callable[[str], object] = lambda _: None, on_step: Callable[[str], None] = lambda _: None
+) -> Progress:
+    progress = Progress(on_step)
+
+    def take(text: str) -> None:
+        log(text)
+        progress.feed(text)
+
+    # Through these, the caller's environment and checkout would change the image behind the key's back.
+    env = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
+    env |= {"BUILDX_GIT_INFO": "0", "BUILDX_GIT_LABELS": "0", "DOCKER_CLI_HINTS": "false"}
+    lines = Lines(take)
+    try:
+        code = process.stream(request.command(), lines.feed, request.timeout, env)
+    except TimeoutError:
+        summary = f"stopped after {duration(request.timeout)}; raise the image's `timeout` if it needs longer"
+        raise BuildFailed(progress.timed_out(summary)) from None
+    finally:
+        lines.close()
+    if code:
+        raise BuildFailed(progress.diagnose())
+    return progress

@@ -1,0 +1,126 @@
+"""Follows buildx's plain progress, and works out what failed and why."""
+
+import re
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from nightly.support.text import printable
+
+Cause = Literal["step", "network", "memory", "disk", "timeout", "login", "other"]
+
+_CONTEXT_LINES = 8
+_TAIL_LINES = 25
+_WIDTH = 400
+_STEP_LINE = re.compile(r"#(\d+) (\d+\.\d+ )?")
+_COMPILER_ERROR = re.compile(
+    r"[\d)]: (?:fatal |internal compiler |catastrophic )?error[: ]|(?:cc1\w*|\+\+|gcc|cc|lld?): (?:fatal )?error:"
+    r"|undefined reference to|^CMake Error|^error\[E\d+\]|(?:nvcc|ptxas|nvlink) (?:fatal|error)|ld: cannot find"
+)
+_MEMORY = re.compile(
+    r"killed signal terminated|exit code: 137|cannot allocate memory|out of memory|memory exhausted|signal 9 \(kill",
+    re.IGNORECASE,
+)
+_DISK = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
+_LOGIN = re.compile(
+    r"401 unauthorized|403 forbidden|insufficient_scope|authorization failed|denied:|unauthorized:", re.I
+)
+_NETWORK = re.compile(
+    r"temporary failure (?:in name resolution|resolving)|could not resolve|no such host|network is unreachable"
+    r"|connection (?:refused|reset|timed out|broken|failed|aborted)|(?:failed|unable|can't|could not) (?:to )?connect"
+    r"|i/o timeout|read timed out|handshake timeout|hash sum mismatch|too ?many ?requests|bad gateway|rpc failed"
+    r"|service unavailable|gateway time-?out|500 internal server error|returned error: (?:429|5\d\d)|incompleteread",
+    re.IGNORECASE,
+)
+# Only of BuildKit's own transfers: in a step's output these words mean other things.
+_TRANSFER = re.compile(r"\bEOF\b|broken pipe|blob upload|closed network|closed idle|\b(?:429|50[0234]) |short read")
+
+
+class Diagnosis(NamedTuple):
+    cause: Cause
+    step: str
+    summary: str
+    excerpt: str
+
+
+@dataclass
+class _Step:
+    name: str
+    first_error: list[str] = field(default_factory=list)
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL_LINES))
+    error: str = ""
+
+
+class Progress:
+    def __init__(self, on_step: Callable[[str], None]) -> None:
+        self._on_step = on_step
+        self._steps: dict[str, _Step] = {}
+        self._rest: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._final = ""
+
+    def feed(self, text: str) -> None:
+        for line in text.split("\n")[:-1]:
+            if not (found := _STEP_LINE.match(line)):
+                if line:
+                    self._rest.append(line[:_WIDTH])
+                if line.startswith(("ERROR: ", "error: ")):
+                    self._final = line[7:]
+            elif not (step := self._steps.get(found[1])):
+                step = self._steps[found[1]] = _Step(printable(line[found.end() :])[:_WIDTH])
+                if re.match(r"\[.*\d+/\d+\]|exporting", step.name):
+                    self._on_step(step.name)
+            elif found[2]:
+                self._output(step, line[found.end() :])
+            elif line.startswith("ERROR: ", found.end()):
+                step.error = line[found.end() + 7 :]
+
+    def _output(self, step: _Step, line: str) -> None:
+        step.tail.append(line[:_WIDTH])
+        if step.first_error:
+            if len(step.first_error) < _CONTEXT_LINES:
+                step.first_error.append(line[:_WIDTH])
+        elif "rror" in line or "fatal" in line or "undefined" in line or "cannot find" in line:
+            line = printable(line)
+            if found := _COMPILER_ERROR.search(line):
+                step.first_error.append(line[max(0, found.start() - _WIDTH // 2) :][:_WIDTH])
+
+    def output(self) -> list[str]:
+        return [line for step in self._steps.values() for line in step.tail]
+
+    def cache_export_error(self) -> str | None:
+        return next((s.error for s in self._steps.values() if s.error and s.name.startswith("exporting cache")), None)
+
+    def timed_out(self, summary: str) -> Diagnosis:
+        step = next(reversed(self._steps.values()), _Step(""))
+        return Diagnosis("timeout", step.name, summary, printable("\n".join(step.tail)))
+
+    def diagnose(self) -> Diagnosis:
+        failed = [s for s in self._steps.values() if s.error and not re.match(r"(im|ex)porting cache", s.name)]
+        step = next((s for s in failed if s.error in self._final), failed[0] if failed else _Step(""))
+        message = step.error or self._final or " ".join(self._rest) or "docker buildx ended without a word"
+        tail = list(step.tail)
+        shown = (
+            [*step.first_error, "...", *tail[-10:]] if step.first_error and step.first_error[0] not in tail else tail
+        )
+        excerpt = printable("\n".join(shown) or message[-2000:])
+        evidence = "\n".join([*step.first_error, *tail, re.sub(r'process ".*" did', "", message)])
+        exit_code = re.search(r"did not complete successfully: (.*)", message)
+        summary = f"{exit_code[1]}" if exit_code else message[-_WIDTH:]
+        cause: Cause = "step" if exit_code else "other"
+        if _DISK.search(evidence):
+            cause, summary = "disk", "the builder's disk is full; free it (`docker buildx prune`) or lower --jobs"
+        elif _MEMORY.search(evidence):
+            cause, summary = (
+                "memory",
+                "killed for lack of memory; lower --jobs, or the recipe's compile jobs (MAX_JOBS)",
+            )
+        elif step.first_error:
+            summary = step.first_error[0].strip()
+        elif not exit_code and _LOGIN.search(message):
+            cause = "login"
+        elif _NETWORK.search(evidence) or (not exit_code and _TRANSFER.search(message)):
+            cause, summary = "network", f"network error: {summary}"
+        elif last := next((line.strip() for line in reversed(tail) if line.strip()), None):
+            summary = f"{last} ({summary})"
+        return Diagnosis(cause, step.name, printable(summary), excerpt)

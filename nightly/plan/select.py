@@ -1,0 +1,85 @@
+"""Chooses cells and images."""
+
+import fnmatch
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from nightly.config import load
+from nightly.config.matrix import matches
+from nightly.config.template import Cell, matrix_value
+from nightly.plan.model import Plan
+from nightly.plan.planner import Planner
+from nightly.resolve.git import Git
+from nightly.support.errors import NightlyError, UsageError, unknown
+
+
+def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[str]) -> list[Cell]:
+    """A cell must fit one of the globs, and one of the values given for each key."""
+    for glob in globs:
+        if not any(fnmatch.fnmatchcase(cell.name, glob) for cell in cells):
+            raise UsageError("--cell: " + unknown("cell", glob, (cell.name for cell in cells)))
+    chosen = [cell for cell in cells if not globs or any(fnmatch.fnmatchcase(cell.name, glob) for glob in globs)]
+    wanted: dict[str, list[str]] = {}
+    for condition in where:
+        key, equals, value = condition.partition("=")
+        if not equals:
+            raise UsageError(f"--where takes KEY=VALUE, not {condition!r}")
+        wanted.setdefault(key.removeprefix("matrix."), []).append(value)
+    for key, values in wanted.items():
+        if all(_value(cell, key) is None for cell in cells):
+            raise UsageError("--where: " + unknown("key", key, {"variant", *(k for c in cells for k in c.matrix)}))
+        chosen = [cell for cell in chosen if any(matches(value, _value(cell, key)) for value in values)]
+    if not chosen:
+        raise UsageError(f"no cell fits --where {' '.join(where)}; `nightly matrix` lists the cells")
+    return chosen
+
+
+def _value(cell: Cell, key: str) -> object:
+    try:
+        return matrix_value(cell.matrix, key)
+    except KeyError:
+        return cell.variant if key == "variant" else None
+
+
+def changed_cells(plan: Plan, files: Sequence[Path], ref: str, state: Path) -> set[str]:
+    """The cells that differ from a revision's. `plan` is offline, so what upstreams did meanwhile plays no part."""
+    git = Git(files[0].resolve().parent)
+    try:
+        top = Path(git("rev-parse", "--show-toplevel")).resolve()
+        commit = git("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+    except NightlyError as error:
+        raise UsageError(
+            f"--changed-since: cannot find {ref!r} in the configuration's repository ({error}); fetch it first"
+        ) from None
+    # An override file that git does not know is this machine's, and applies to both sides.
+    tracked = {top / name for name in Git(top)("ls-files", "-z").split("\0")}
+    untracked = {file.resolve() for file in files[1:]} - tracked
+    with tempfile.TemporaryDirectory(prefix="nightly-") as scratch:
+        then = Path(scratch).resolve() / "tree"
+        git = Git(top)
+        git.env["GIT_INDEX_FILE"] = f"{scratch}/index"
+        git("read-tree", commit)
+        git("checkout-index", "--all", f"--prefix={then}/")
+
+        def relocate(path: Path) -> Path:
+            path = path.resolve()
+            moves = path.is_relative_to(top) and path not in untracked
+            return then / path.relative_to(top) if moves else path
+
+        try:
+            before = _signatures(Planner(load.load(files, relocate), state).offline())
+        except UsageError:  # no valid configuration then, so all is new
+            before = {}
+    return {cell for cell, signature in _signatures(plan).items() if before.get(cell) != signature}
+
+
+def _signatures(plan: Plan) -> dict[str, dict[str, object]]:
+    cells: dict[str, dict[str, object]] = {}
+    for job in plan.jobs.values():
+        probes = {
+            (probe.is_benchmark, probe.name): (probe.definition, probe.spec.model_dump(exclude={"files"}))
+            for probe in job.probes
+        }
+        cells.setdefault(job.cell.name, {})[job.name] = job.build and job.build.key, probes
+    return cells

@@ -1,0 +1,70 @@
+"""A plan as a `docker buildx bake` file."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from nightly.config.lock import LockedSource
+from nightly.plan.model import Build, Job, Plan
+from nightly.run.inputs import secret_options
+from nightly.store.store import Store
+
+
+def bake_file(plan: Plan, jobs: Sequence[Job], store: Store) -> dict[str, Any]:
+    targets: dict[str, dict[str, Any]] = {}
+    helpers: dict[str, dict[str, Any]] = {}
+    for job in jobs:
+        if build := job.build:
+            target = targets.setdefault(_name(build.name, build.key), _target(plan, build, store, helpers))
+            tags = (f"{store.images.name(job.name)}:{store.public_tag(tag)}" for tag in job.tags + job.moving_tags)
+            target["tags"] = list(dict.fromkeys([*target.get("tags", []), *tags]))
+    # --push fails on a target that has no tag. Such a one is still built for those that need it.
+    wanted = [name for name, target in targets.items() if target["tags"]] or list(targets)
+    return {"group": {"default": {"targets": wanted}}, "target": _literal(targets | helpers)}
+
+
+def _name(image: str, key: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', image)}-{key[:8]}"
+
+
+def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    image, settings = build.image, plan.project.config.build
+    contexts = {name: f"docker-image://{base}" for name, base in build.bases.items()}
+    contexts |= {name: f"target:{_name(name, key)}" for name, key in build.inputs.needs.items()}
+    contexts |= {name: _source(name, plan.lock.sources[name], helpers) for name in build.sources}
+    layers = [reference for platform in build.platforms for reference in store.layer_caches(build.line(platform))]
+    target = {
+        "context": image.context,
+        "dockerfile": image.dockerfile or "Dockerfile",
+        "target": image.target,
+        "platforms": list(build.platforms),
+        "contexts": contexts,
+        "args": image.args,
+        "labels": dict(build.labels),
+        "secret": secret_options(settings),
+        "network": settings.network if settings.network != "default" else None,
+        "cache-from": [f"type=registry,ref={reference}" for reference in layers],
+        "attest": [
+            f"type={kind},disabled={str(not getattr(settings, kind)).lower()}" for kind in ("provenance", "sbom")
+        ],
+    }
+    return {key: value for key, value in target.items() if value}
+
+
+def _source(name: str, source: LockedSource, helpers: dict[str, dict[str, Any]]) -> str:
+    if source.git:
+        # BuildKit takes an HTTP URL for git only by its ending.
+        url = re.sub(r"(\.git)?/?$", ".git", source.git, count=1) if source.git.startswith("http") else source.git
+        return f"{url}#{source.commit}"
+    helper = _name(f"sdist-{name}", source.commit)
+    helpers[helper] = {"context": source.url, "dockerfile-inline": "FROM scratch\nCOPY * /\n"}
+    return f"target:{helper}"
+
+
+def _literal(value: Any) -> Any:
+    """bake reads every string as an HCL template."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("${", "$${").replace("%{", "%%{") if isinstance(value, str) else value

@@ -1,0 +1,64 @@
+"""Prints text as text: no secret, no control character, and nothing that a CI runner would obey."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from nightly.support.secrets import redact
+from nightly.support.text import printable
+
+COLOURS = {
+    **dict.fromkeys(("built", "reused", "reuse", "passed", "ok"), "green"),
+    **dict.fromkeys(("failed", "rejected", "regressed", "stale"), "red"),
+    **dict.fromkeys(("blocked", "cancelled", "skipped", "build"), "yellow"),
+}
+
+
+def on_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def safe(text: str) -> str:
+    text = printable(redact(text))
+    if on_github():
+        text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", text.replace("##[", "## ["))
+    return text
+
+
+def out(text: str = "") -> None:
+    print(safe(text), flush=True)
+
+
+def err(text: str) -> None:
+    with contextlib.suppress(OSError):  # a night outlives the terminal that started it
+        sys.stderr.write(safe(text) + "\n")
+
+
+def out_json(document: object) -> None:
+    print(json.dumps(document, indent=2).replace("##[", "#\\u0023["), flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Never cuts or wraps a value, so that it can be copied."""
+    lines = [[safe(" ".join(value.split("\n"))) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    padded = [
+        [value.ljust(width) for value, width in zip(line[:-1], widths, strict=False)] + line[-1:] for line in lines
+    ]
+    if not is_terminal(sys.stdout) or os.environ.get("NO_COLOR"):
+        print("\n".join("  ".join(line).rstrip() for line in padded), flush=True)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+    for number, line in enumerate(padded):
+        console.print(Text("  ").join(Text(v, COLOURS.get(v.strip(), "") if number else "bold") for v in line))

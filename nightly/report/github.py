@@ -1,0 +1,51 @@
+"""Outputs, step summaries and annotations of GitHub Actions."""
+
+import os
+import sys
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from nightly.config.lock import Lock
+from nightly.report import console, markdown, terminal
+from nightly.store.record import Record
+
+SUMMARY_LIMIT = 1 << 20  # over this, GitHub shows none of it
+COMMENT_LIMIT = 65_000
+
+
+def _append(variable: str, text: Callable[[Path], str]) -> None:
+    if name := os.environ.get(variable):
+        try:
+            with Path(name).open("a", encoding="utf-8") as file:
+                file.write(text(Path(name)))
+        except OSError as error:
+            console.err(f"warning: cannot write {variable}: {error}")
+
+
+def write_outputs(values: Mapping[str, str]) -> None:
+    def entry(name: str, value: str) -> str:
+        end = uuid.uuid4().hex
+        return f"{name}<<{end}\n{value}\n{end}\n" if "\n" in value or "\r" in value else f"{name}={value}\n"
+
+    _append("GITHUB_OUTPUT", lambda _: "".join(entry(*item) for item in values.items()))
+
+
+def publish_lock(lock: Lock) -> None:
+    values = dict(lock.vars)
+    for name, source in lock.sources.items():
+        values |= {f"{name}-commit": source.commit, f"{name}-version": source.version or ""}
+    write_outputs(values | {"date": lock.date})
+    _append("GITHUB_STEP_SUMMARY", lambda path: markdown.of_lock(lock, SUMMARY_LIMIT - path.stat().st_size))
+
+
+def publish_record(record: Record) -> None:
+    _append("GITHUB_STEP_SUMMARY", lambda path: markdown.of_record(record, SUMMARY_LIMIT - path.stat().st_size))
+    for title, excerpt, _ in terminal.problems(record):
+        annotate(f"{title}\n{excerpt}".strip())
+
+
+def annotate(message: str) -> None:
+    if console.on_github():
+        escaped = console.safe(message)[:4000].replace("%", "%25").replace("\n", "%0A")
+        sys.stderr.write(f"::error title=nightly::{escaped}\n")

@@ -1,0 +1,99 @@
+"""Reads logs back, from this machine or from the registry."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from nightly.report import console
+from nightly.run.retention import PRESUMED_DEAD
+from nightly.store.record import Place, Result, now
+from nightly.store.records import Records
+from nightly.support import stop
+from nightly.support.errors import NightlyError
+
+Log = tuple[str, Iterable[str]]
+_POLL = 10
+
+
+def _lines(path: str | None, stored: str | None, records: Records, otherwise: str) -> Iterator[str]:
+    try:
+        if path and Path(path).is_file():
+            with Path(path).open(encoding="utf-8", errors="replace") as file:
+                yield from file
+        elif stored:
+            yield from records.log(stored).decode(errors="replace").splitlines(keepends=True)
+        else:
+            yield otherwise or "the log is only on the machine that ran this"
+    except NightlyError as error:
+        yield f"cannot read the log: {error}"
+
+
+def only_step(lines: Iterable[str], step: str) -> Iterator[str]:
+    """BuildKit interleaves steps, and marks each line with its step's number."""
+    marks: set[str] = set()
+    for line in lines:
+        if found := re.match(r"((?:\S+/\S+ )?#\d+ )(.*)", line):
+            if found[2].startswith(step):
+                marks.add(found[1])
+            if found[1] in marks:
+                yield line
+
+
+def logs_of(result: Result, records: Records, failed_only: bool) -> Iterator[Log]:
+    failure = result.failure
+    if failure or (result.log and not failed_only):
+        lines = _lines(result.log, result.stored_log, records, (failure.excerpt or result.reason) if failure else "")
+        whole = not (
+            failed_only and failure and failure.step and (result.stored_log or Path(result.log or "").is_file())
+        )
+        yield f"{result.image}: {result.status}", lines if whole or not failure else only_step(lines, failure.step)
+    for outcome in result.outcomes:
+        if outcome.status in ("failed", "regressed") or (outcome.log and not failed_only):
+            lines = _lines(outcome.log, outcome.stored_log, records, outcome.excerpt or outcome.reason)
+            yield f"{result.image} {outcome.name}: {outcome.status}", lines
+
+
+def print_logs(logs: Iterable[Log]) -> None:
+    for title, lines in logs:
+        console.out(f"==> {title} <==")
+        for line in lines:
+            stop.check()
+            console.out(line.removesuffix("\n"))
+
+
+def follow(folder: Path, image: str | None, running: Callable[[], bool]) -> None:
+    """Prints what a cell's logs gain, until the run ends."""
+    offsets: dict[Path, int] = {}
+    current = None
+    last_look = False
+    while not last_look:
+        last_look = not running()
+        for path in sorted(
+            folder.glob(f"{image.replace('/', '_')}.*log" if image else "*.log"), key=lambda p: p.stat().st_mtime
+        ):
+            with path.open("rb") as file:
+                file.seek(offsets.get(path, 0))
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        break
+                    if path != current:
+                        current = path
+                        console.out(f"==> {path.name} <==")
+                    console.out(line[:-1].decode(errors="replace"))
+                    offsets[path] = offsets.get(path, 0) + len(line)
+        stop.sleep(0 if last_look else 0.2)
+
+
+def follow_records(records: Records, date: str, cell: str, image: str | None) -> None:
+    shown: set[Place] = set()
+    while True:
+        night = records.night(date)
+        over = not night.running or now() - night.updated > PRESUMED_DEAD
+        waiting = [r for r in night.by_cell()[cell] if image in (None, r.image) and r.place not in shown]
+        for result in waiting:
+            if over or (result.finished and (result.stored_log or not result.log)):
+                shown.add(result.place)
+                print_logs(logs_of(result, records, failed_only=False))
+        if all(result.place in shown for result in waiting):
+            return
+        stop.sleep(_POLL)

@@ -1,0 +1,82 @@
+"""Locks and records as Markdown, for step summaries and pull request comments."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from nightly.config.lock import Lock
+from nightly.report import terminal
+from nightly.report.links import commit_url
+from nightly.store.record import Record
+from nightly.support.secrets import redact
+from nightly.support.text import duration, printable
+
+_MARKS = {"built": "✅", "reused": "✅", "failed": "❌", "rejected": "❌"}
+_CUT = "\n\n*Cut to fit. `nightly report` and `nightly logs` have the rest.*\n"
+
+
+def escape(text: str) -> str:
+    plain = " ".join(printable(redact(text)).split())
+    return re.sub(r"[&<>\[\]`*|\\~$#@!]|(?<!\w)_|_(?!\w)|:(?=//)", lambda found: f"&#{ord(found[0])};", plain)
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"\n{fence}text\n{printable(redact(text))}\n{fence}\n\n"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}\n"
+    yield from (f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _fitted(parts: Iterable[str], limit: int) -> str:
+    """Whole parts only, so that a cut leaves no code block open."""
+    kept: list[str] = []
+    room = limit - len(_CUT)
+    for part in parts:
+        if (room := room - len(part.encode())) < 0:
+            return "".join(kept) + _CUT
+        kept.append(part)
+    return "".join(kept)
+
+
+def _sources(lock: Lock) -> Iterator[str]:
+    rows = []
+    for name, source in lock.sources.items():
+        url = commit_url(source)
+        rows.append((escape(name), escape(source.version or ""), f"[{source.short}]({url})" if url else source.commit))
+    if rows:
+        yield from _table(("Source", "Version", "Commit"), rows)
+    yield from (f"\n⚠️ {escape(error)}\n" for error in lock.errors.values())
+
+
+def of_lock(lock: Lock, limit: int) -> str:
+    return _fitted([f"## Night {lock.date}\n", *_sources(lock)], limit)
+
+
+def of_record(record: Record, limit: int) -> str:
+    def parts() -> Iterator[str]:
+        yield f"## Night {record.lock.date}: {terminal.tally(record)}\n"
+        for title, excerpt, hints in terminal.problems(record):
+            details = "\n".join(filter(None, [excerpt, *hints]))
+            yield f"\n**{escape(title)}**\n" + (_fenced(details) if details else "")
+        rows = (
+            (
+                *map(escape, result.place),
+                f"{_MARKS.get(result.status, '⚠️')} {result.status}",
+                duration(result.seconds) if result.seconds else "",
+                terminal.cache_text(result),
+                escape(terminal.checks_text(result)),
+                escape(result.reason[:300]),
+            )
+            for result in sorted(record.images, key=lambda result: result.good)
+        )
+        if record.images:
+            yield from _table(("Cell", "Image", "Status", "Time", "ccache", "Checks", "Why"), rows)
+        yield from _sources(record.lock)
+        yield "\n"
+        yield from (f"- {escape(note)}\n" for note in (*terminal.notes(record), *record.warnings))
+        if tags := dict.fromkeys(tag for result in record.images for tag in result.tags):
+            yield _fenced("\n".join(tags))
+
+    return _fitted(parts(), limit)

@@ -1,0 +1,199 @@
+"""Finds what broke a cell between its last good night and a bad one."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from nightly.config.lock import Lock
+from nightly.plan.planner import Planner
+from nightly.plan.reasons import differences
+from nightly.resolve.lock import with_sources
+from nightly.resolve.upstream import Commit, commits_between
+from nightly.run.search import Verdict, first_bad, to_blame
+from nightly.run.trial import Symptom, Trials
+from nightly.store.record import Result
+from nightly.store.records import Records
+from nightly.support.errors import UsageError
+
+Kind = Literal["commit", "range", "release", "base", "recipe", "combination", "unconfirmed"]
+
+
+class Sighting(NamedTuple):
+    lock: Lock
+    result: Result
+
+
+@dataclass
+class Blame:
+    kind: Kind
+    message: str
+    lock: Lock  # one with which it fails
+    source: str | None = None
+    commit: Commit | None = None
+    inputs: list[str] = field(default_factory=list)
+    candidates: list[str] = field(default_factory=list)
+
+
+def _sightings(records: Records, cell: str) -> Iterator[list[Sighting]]:
+    """The cell's finished results, run by run, newest first."""
+    for date in reversed(records.dates()):
+        for run in sorted(records.runs(date), key=lambda run: run.updated, reverse=True):
+            yield [Sighting(run.lock, result) for result in run.images if result.cell == cell and result.finished]
+
+
+def _symptoms(result: Result) -> Iterator[Symptom]:
+    if result.status == "failed" and result.key and not result.digest:
+        yield Symptom(result.place)
+    for is_benchmark, outcomes in ((False, result.checks), (True, result.benchmarks)):
+        for outcome in sorted(outcomes, key=lambda outcome: not outcome.rejects):
+            if outcome.status in ("failed", "regressed"):
+                yield Symptom(result.place, outcome.name, is_benchmark, outcome.status)
+
+
+def history(
+    records: Records, cell: str, image: str | None, check: str | None, bad_date: str | None, good_date: str | None
+) -> tuple[Symptom, list[Sighting]]:
+    """The newest failure, and what the records know of that image from its last good night up to then."""
+    for date in filter(None, (bad_date, good_date)):
+        records.lock(date)
+    runs = _sightings(records, cell)
+    failures = (
+        (symptom, seen)
+        for run in runs
+        for seen in sorted(run, key=lambda seen: seen.result.good)
+        for symptom in _symptoms(seen.result)
+        if bad_date in (None, seen.lock.date) and image in (None, seen.result.image) and check in (None, symptom.probe)
+    )
+    symptom, bad = next(failures, (None, None))
+    if not (symptom and bad):
+        raise UsageError(f"the records show no such failure in {cell}, so there is nothing to bisect")
+    found = [bad]
+    for seen in (seen for run in runs for seen in run if seen.result.place == symptom.place):
+        found.insert(0, seen)
+        outcome = symptom.outcome(seen.result)
+        passed = seen.result.good and (not outcome or outcome.status in ("passed", "skipped"))
+        if seen.lock.date == good_date or (not good_date and (passed if symptom.probe else seen.result.digest)):
+            return symptom, found
+    raise UsageError(f"{symptom.place[1]} in {cell} has no good night before {bad.lock.date} to start from")
+
+
+class Bisection:
+    def __init__(self, planner: Planner, trials: Trials, symptom: Symptom) -> None:
+        self._sources = planner.project.config.sources
+        self._trials, self._symptom = trials, symptom
+
+    def blame(self, nights: Sequence[Sighting]) -> Blame:
+        trials = self._trials
+        # What the older nights' configuration did not have yet stands still.
+        newest = nights[-1].lock
+        locks = [
+            lock.model_copy(update={"sources": newest.sources | lock.sources, "bases": newest.bases | lock.bases})
+            for lock, _ in nights
+        ]
+        if trials.test(locks[0], f"night {locks[0].date}") != "good":
+            return self._good_end_fails(nights[0].result, locks[0])
+        if self._symptom.status == "regressed":
+            trials.baseline = trials.trial(locks[0]).reference
+
+        def without_building(position: int) -> Verdict:
+            lock, result = locks[position + 1], nights[position + 1].result
+            if trials.exists(lock):
+                return trials.test(lock, f"night {lock.date}")
+            newest_failure = nights[-1].result.failure
+            same = result.failure and newest_failure and result.failure.step == newest_failure.step
+            return "bad" if same and not self._symptom.probe else "skip"
+
+        good, bad = (locks[position + 1] for position in first_bad(len(locks) - 1, without_building))
+        if trials.test(bad, f"night {bad.date}") != "bad":
+            message = f"night {bad.date} does not fail that way again: the fault comes and goes, or is mended here"
+            return Blame("unconfirmed", message, bad)
+        trials.failing_step = trials.trial(bad).step
+        return self._among_inputs(good, bad)
+
+    def _good_end_fails(self, then: Result, lock: Lock) -> Blame:
+        changes = []
+        for job in self._trials.run_for(lock).jobs:
+            if job.build and job.place == then.place:
+                changes = differences(then.inputs, job.build.inputs)
+        start = f"no upstream commit is to blame: even the commits of the good night {lock.date} fail now"
+        if changes:
+            kind: Kind = "base" if all(change.startswith("base moved") for change in changes) else "recipe"
+            return Blame(kind, f"{start}, and since then: {'; '.join(changes)}", lock, inputs=changes)
+        if self._symptom.probe:
+            return Blame("recipe", f"{start}, in the same image: the check or the machine has changed", lock)
+        return Blame("unconfirmed", f"{start}: look at what the build downloads, which no lock holds", lock)
+
+    def _followers(self, name: str) -> list[str]:
+        """The sources whose pins lie in this one, directly or not."""
+        pinned = [
+            other for other, source in self._sources.items() if source.pinned_by and source.pinned_by.source == name
+        ]
+        return [follower for other in pinned for follower in (other, *self._followers(other))]
+
+    def _moved(self, good: Lock, bad: Lock) -> list[str]:
+        builds = [job.build for job in self._trials.run_for(bad).jobs if job.build]
+        used = {name for build in builds for name in build.inputs.sources}
+        digests = {digest for build in builds for digest in build.inputs.bases.values()}
+        changed = [name for name in self._sources if good.sources.get(name) != bad.sources.get(name)]
+        following = {follower for name in changed for follower in self._followers(name)}
+        sources = [name for name in changed if name not in following and used & {name, *self._followers(name)}]
+        return sources + [ref for ref, digest in bad.bases.items() if digest in digests and good.bases[ref] != digest]
+
+    def _move(self, start: Lock, end: Lock, inputs: Sequence[str]) -> Lock:
+        names = [moved for name in inputs if name in self._sources for moved in (name, *self._followers(name))]
+        sources = start.sources | {name: end.sources[name] for name in names if name in end.sources}
+        bases = start.bases | {name: end.bases[name] for name in inputs if name in end.bases}
+        return start.model_copy(update={"sources": sources, "bases": bases})
+
+    def _among_inputs(self, good: Lock, bad: Lock) -> Blame:
+        if not (moved := self._moved(good, bad)):
+            return Blame("unconfirmed", f"no source or base differs between {good.date} and {bad.date}", bad)
+        blamed, scaffolding = to_blame(
+            moved, lambda some: self._trials.test(self._move(good, bad, some), f"only {', '.join(some)} moved")
+        )
+        start = self._move(good, bad, scaffolding)
+        end = self._move(start, bad, blamed)
+        if len(blamed) > 1:
+            return Blame(
+                "combination", f"no single commit: it takes {' and '.join(blamed)} moving together", end, inputs=blamed
+            )
+        if (name := blamed[0]) not in self._sources:
+            message = f"a base, not a commit: {name} moved from {good.bases[name]} to {bad.bases[name]}"
+            return Blame("base", message, end, inputs=blamed)
+        return self._in_source(name, start, end)
+
+    def _in_source(self, name: str, good: Lock, bad: Lock) -> Blame:
+        old, new = good.sources[name], bad.sources[name]
+        commits = commits_between(self._sources[name].git or "", old.commit, new.commit) if old.git and new.git else []
+        if not commits:
+            return Blame(
+                "release", f"{name} going from {old.label} to {new.label} is to blame", bad, name, inputs=[name]
+            )
+
+        @functools.cache
+        def lock_at(position: int) -> Lock:
+            if position in (-1, len(commits) - 1):
+                return good if position < 0 else bad
+            moving = (name, *self._followers(name))
+            others = {other: source for other, source in good.sources.items() if other not in moving}
+            definitions = {other: self._sources[other] for other in moving}
+            return with_sources(good.model_copy(update={"sources": others}), definitions, {name: commits[position].id})
+
+        last_good, first = first_bad(
+            len(commits), lambda position: self._trials.test(lock_at(position), f"{name} {commits[position].id[:7]}")
+        )
+        before, after = lock_at(last_good), lock_at(first)
+        for pinned in self._followers(name):
+            if before.sources.get(pinned) != after.sources.get(pinned):
+                repinned = self._move(before, after, [pinned])
+                if self._trials.test(repinned, f"only the pin of {pinned} moved") == "bad":
+                    blame = self._in_source(pinned, before, repinned)
+                    blame.message += f" (pinned by {name} {commits[first].id[:7]})"
+                    return blame
+        if len(suspects := [commit.id for commit in commits[last_good + 1 : first + 1]]) > 1:
+            message = f"one of {len(suspects)} commits of {name}; all but the last cannot be tested"
+            return Blame("range", message, after, name, inputs=[name], candidates=suspects)
+        return Blame(
+            "commit", f"the first bad commit is {name} {commits[first].id}", after, name, commits[first], [name]
+        )

@@ -1,0 +1,117 @@
+"""The builders of a run, and their slots."""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+
+from nightly.config import model
+from nightly.engine import buildx
+from nightly.run.context import Run
+from nightly.run.schedule import Wish, assign
+from nightly.support import stop
+from nightly.support.errors import NightlyError
+
+DEFAULT_JOBS = 2
+# Builds that become ready together should compete by priority, not by which thread came first.
+_GATHER = 0.05
+
+
+class NoBuilder(NightlyError):
+    pass
+
+
+class Pool:
+    def __init__(self, run: Run) -> None:
+        """Reaches every builder. One that does not answer is left out, as long as another does."""
+        settings = run.config.build
+        members = settings.builders if run.store.registry else ()
+        self.limit = run.options.jobs or settings.jobs or sum(member.slots for member in members) or DEFAULT_JOBS
+        self.builders: dict[str, buildx.Builder] = {}
+        self.slots: dict[str, int] = {}
+        self._platforms: dict[str, Collection[str]] = {}
+        version = stop.spawn(buildx.version)
+        try:
+            if members:
+                self._add_members(run, members)
+            else:
+                builder = buildx.inspect(None if run.store.registry else buildx.engine_builder())
+                self._add(builder, self.limit, builder.platforms)
+        finally:
+            stop.result(version)  # a missing buildx explains any other error
+        self._free = dict(self.slots)
+        self._running = 0
+        self._waiting: dict[Wish, Future[str]] = {}
+        self._lock = threading.Lock()
+        for builder in self.builders.values():
+            if run.store.registry and not builder.exports_cache:
+                run.warn(
+                    f"the builder {builder.name} cannot export a layer cache; turn on Docker's containerd image "
+                    "store, or run `docker buildx create --use`"
+                )
+
+    def _add(self, builder: buildx.Builder, slots: int, platforms: Collection[str]) -> None:
+        self.builders[builder.name] = builder
+        self.slots[builder.name] = min(slots, self.limit)
+        self._platforms[builder.name] = platforms
+
+    def _add_members(self, run: Run, members: Collection[model.Builder]) -> None:
+        def reach(member: model.Builder) -> buildx.Builder | NightlyError:
+            try:
+                return buildx.inspect(member.name)
+            except NightlyError as error:
+                return error
+
+        answers = stop.in_parallel(reach, members)
+        if all(isinstance(answer, NightlyError) for answer in answers):
+            raise NightlyError("\n".join(map(str, answers)))
+        for member, answer in zip(members, answers, strict=True):
+            if isinstance(answer, NightlyError):
+                run.warn(str(answer).partition("\n")[0])
+            else:
+                self._add(answer, member.slots, member.platforms or answer.platforms[:1])
+
+    def able(self, platform: str) -> list[str]:
+        names = [name for name in list(self.builders) if platform.removesuffix("/v8") in self._platforms[name]]
+        if not names:
+            raise NoBuilder(f"no working builder builds {platform}; add one under build.builders, with its `platforms`")
+        return names
+
+    @contextlib.contextmanager
+    def slot(self, platform: str, priority: float, warm: Collection[str]) -> Iterator[buildx.Builder]:
+        granted: Future[str] = Future()
+        with self._lock:
+            known = dict(self.builders)
+            self._waiting[Wish(priority, self.able(platform), warm)] = granted
+        stop.sleep(_GATHER)
+        self._dispatch()
+        name = stop.result(granted)
+        try:
+            yield known[name]
+        finally:
+            with self._lock:
+                self._running -= 1
+                self._free[name] += 1
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        with self._lock:
+            if self._running < self.limit:
+                free = {name: self._free[name] for name in self.builders}
+                for wish, name in assign(list(self._waiting), free, self.limit - self._running).items():
+                    self._running += 1
+                    self._free[name] -= 1
+                    self._waiting.pop(wish).set_result(name)
+
+    def drop_if_dead(self, builder: buildx.Builder) -> bool:
+        try:
+            buildx.inspect(builder.name, timeout=30)
+            return False
+        except NightlyError:
+            with self._lock:
+                self.builders.pop(builder.name, None)
+                for wish in [wish for wish in self._waiting if not set(wish.able) & set(self.builders)]:
+                    self._waiting.pop(wish).set_exception(
+                        NoBuilder(f"the builder {builder.name} died, and none is left")
+                    )
+            return True

@@ -1,0 +1,48 @@
+"""The searches of a bisection, as pure functions of a test."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+Verdict = Literal["good", "bad", "skip"]
+
+
+def first_bad(count: int, test: Callable[[int], Verdict]) -> tuple[int, int]:
+    """The last good and the first bad position, given that -1 is good and `count - 1` is bad.
+
+    Whatever lies between the two could not be tested.
+    """
+    good, bad = -1, count - 1
+    skipped: set[int] = set()
+    while untried := [position for position in range(good + 1, bad) if position not in skipped]:
+        # Commits that do not build come in runs, so take the middle of the longest stretch that is still open.
+        walls = sorted({good, bad, *(position for position in skipped if good < position < bad)})
+        low, high = max(itertools.pairwise(walls), key=lambda pair: pair[1] - pair[0])
+        position = min(untried, key=lambda candidate: abs(2 * candidate - low - high))
+        verdict = test(position)
+        if verdict == "skip":
+            skipped.add(position)
+        elif verdict == "good":
+            good = position
+        else:
+            bad = position
+    return good, bad
+
+
+def to_blame(moved: Sequence[T], test: Callable[[Sequence[T]], Verdict]) -> tuple[list[T], list[T]]:
+    """Of inputs that are bad when all have moved: those to blame, and those that must move with them just to build."""
+    good, bad = first_bad(len(moved), lambda position: test(moved[: position + 1]))
+    last, needed = moved[bad], list(moved[:bad])
+    if not needed or test([last]) == "bad":
+        return [last], []
+    partners, scaffolding = [], []
+    for other in list(needed):
+        verdict = test([*(name for name in needed if name != other), last])
+        if verdict == "bad":
+            needed.remove(other)
+        elif verdict == "skip" and other in moved[: good + 1]:
+            scaffolding.append(other)
+        else:
+            partners.append(other)
+    return [*partners, last], scaffolding

@@ -1,0 +1,52 @@
+"""Deletion on GHCR, whose registry API has none: it goes through GitHub's Packages API."""
+
+import functools
+import json
+import os
+from urllib.parse import quote
+
+from nightly.store.credentials import find_login
+from nightly.support import secrets, web
+from nightly.support.retry import retrying
+
+
+class Package:
+    def __init__(self, repository: str) -> None:
+        owner, _, name = repository.partition("/")
+        api = os.environ.get("GITHUB_API_URL", "https://api.github.com")
+        path = f"{owner}/packages/container/{quote(name, safe='')}/versions"
+        self._candidates = [f"{api}/orgs/{path}", f"{api}/users/{path}"]
+        token = os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN")
+        self._token = token or getattr(find_login("ghcr.io"), "password", "")
+        secrets.register(self._token)
+        self._versions: dict[str, str] = {}  # digest to URL
+
+    @staticmethod
+    @functools.cache
+    def named(repository: str) -> "Package":
+        return Package(repository)
+
+    def _call(self, method: str, url: str) -> web.Reply:
+        headers = {"Authorization": f"Bearer {self._token}", "Accept": "application/vnd.github+json"}
+        return retrying(lambda: web.send(method, url, headers=headers))
+
+    def _list(self, digest: str) -> web.Reply:
+        """Pages through the versions, newest first, until it has met the digest."""
+        for url in self._candidates:
+            reply = self._call("GET", f"{url}?per_page=100")
+            while reply.ok:
+                self._versions |= {version["name"]: f"{url}/{version['id']}" for version in json.loads(reply.body)}
+                if digest in self._versions or not reply.next_page:
+                    return reply
+                reply = self._call("GET", reply.next_page)
+        return reply
+
+    def delete(self, digest: str) -> str | None:
+        """Says why, if GitHub refuses."""
+        if digest not in self._versions and not (listing := self._list(digest)).ok:
+            return f"{listing}; set GH_TOKEN to a token with read:packages and delete:packages"
+        if url := self._versions.pop(digest, None):
+            reply = self._call("DELETE", url)
+            if not reply.ok and reply.status != 404:
+                return f"{reply}; the token needs delete:packages and admin rights on the package"
+        return None

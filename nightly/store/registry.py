@@ -1,0 +1,204 @@
+"""Manifests, blobs and tags in one repository of an OCI registry."""
+
+import functools
+import hashlib
+import io
+import json
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urljoin
+
+from nightly.store.session import Session
+from nightly.support import web
+from nightly.support.errors import NightlyError, TransientError
+from nightly.support.reference import DIGEST, Reference
+from nightly.support.retry import retrying
+
+OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+OCI_INDEX = "application/vnd.oci.image.index.v1+json"
+DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
+_ACCEPT = {"Accept": ", ".join((OCI_INDEX, OCI_MANIFEST, DOCKER_LIST, DOCKER_MANIFEST))}
+# Registries say any of these of a repository that does not exist yet.
+_ABSENT = (401, 403, 404)
+_MAX_PAGES = 10_000
+
+Descriptor = dict[str, Any]
+_session = functools.cache(Session)
+
+
+class DeletionRefused(NightlyError):
+    pass
+
+
+def digest_of(content: bytes | Path) -> str:
+    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    media_type: str
+    body: bytes
+
+    @classmethod
+    def of(cls, media_type: str, **fields: Any) -> "Manifest":
+        return cls(media_type, json.dumps({"schemaVersion": 2, "mediaType": media_type, **fields}).encode())
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.body)
+
+    @functools.cached_property
+    def fields(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.body))
+        except (ValueError, TypeError):
+            raise NightlyError(f"the manifest {self.digest} is not JSON") from None
+
+    @property
+    def children(self) -> list[Descriptor]:
+        return list(self.fields.get("manifests", []))
+
+
+class Repository:
+    def __init__(self, name: str) -> None:
+        reference = Reference.parse(name)
+        self.name, self.host, self.path = name, reference.host, reference.repository
+        self._session = _session(self.host)
+        self._manifests: dict[str, Manifest] = {}
+
+    def _expect(self, reply: web.Reply, action: str) -> web.Reply:
+        if reply.ok:
+            return reply
+        hint = ""
+        if reply.status in _ABSENT:
+            hint = f". Run `docker login {self.host}` as one who may push, or create the repository first"
+        if reply.status == 412 or b"immutable" in reply.body.lower():
+            hint = ". The tag is immutable; moving tags, records and caches need tags that can change"
+        raise NightlyError(f"cannot {action} {self.name}: {reply}{hint}")
+
+    def digest(self, tag: str) -> str | None:
+        reply = self._session.call("HEAD", self.path, f"manifests/{tag}", _ACCEPT)
+        if reply.status in _ABSENT:
+            return None
+        told = self._expect(reply, f"look up {tag} in").headers.get("Docker-Content-Digest", "")
+        if DIGEST.fullmatch(told):
+            return told
+        manifest = self.manifest(tag)
+        return manifest.digest if manifest else None
+
+    def manifest(self, tag: str) -> Manifest | None:
+        if tag in self._manifests:
+            return self._manifests[tag]
+        reply = self._session.call("GET", self.path, f"manifests/{tag}", _ACCEPT)
+        if reply.status in _ABSENT:
+            return None
+        manifest = Manifest(self._expect(reply, f"read {tag} in").headers.get("Content-Type", ""), reply.body)
+        if manifest.digest == tag:
+            self._manifests[tag] = manifest
+        return manifest
+
+    def existing(self, digest: str) -> Manifest:
+        if manifest := self.manifest(digest):
+            return manifest
+        raise NightlyError(f"{self.name}@{digest} is gone from the registry")
+
+    def put_manifest(self, tag: str, manifest: Manifest) -> None:
+        def put() -> None:
+            headers = {"Content-Type": manifest.media_type}
+            reply = self._session.request("PUT", self.path, f"manifests/{tag}", manifest.body, headers)
+            # An immutable tag refuses a repeat, also that of a PUT whose answer was lost.
+            if not reply.ok and self.digest(tag) != manifest.digest:
+                self._expect(reply, f"write the tag {tag} to")
+
+        retrying(put)
+
+    def put_blob(self, content: bytes | Path, media_type: str) -> Descriptor:
+        digest = digest_of(content)
+
+        def upload() -> None:
+            location = self._start_upload()
+            url = f"{location}{'&' if '?' in location else '?'}digest={digest}"
+            reply = self._session.request("PUT", self.path, url, content, {"Content-Type": "application/octet-stream"})
+            self._expect(reply, "upload to")
+
+        retrying(upload)
+        size = content.stat().st_size if isinstance(content, Path) else len(content)
+        return {"mediaType": media_type, "digest": digest, "size": size}
+
+    def _start_upload(self) -> str:
+        reply = self._expect(self._session.request("POST", self.path, "blobs/uploads/"), "push to")
+        return urljoin(reply.url, reply.headers.get("Location", ""))
+
+    def check_push_access(self) -> None:
+        """Starts an upload and leaves it: a token alone may grant less than was asked."""
+        retrying(self._start_upload)
+
+    def _get_blob(self, digest: str, into: IO[bytes] | None) -> web.Reply:
+        reply = self._session.request("GET", self.path, f"blobs/{digest}", into=into)
+        if not reply.ok:
+            raise NightlyError(f"cannot read {self.name}@{digest}: {reply}")
+        return reply
+
+    def blob(self, digest: str) -> bytes:
+        def get() -> bytes:
+            body = self._get_blob(digest, None).body
+            if digest_of(body) != digest:
+                raise TransientError(f"{self.name}@{digest} is damaged")
+            return body
+
+        return retrying(get)
+
+    def download(self, digest: str, path: Path) -> None:
+        with path.open("wb") as file:
+            retrying(lambda: self._get_blob(digest, file))
+        if digest_of(path) != digest:
+            raise NightlyError(f"{self.name}@{digest} is damaged")
+
+    def tags(self) -> list[str]:
+        found: list[str] = []
+        page = "tags/list?n=1000"
+        for _ in range(_MAX_PAGES):
+            reply = self._session.call("GET", self.path, page)
+            if reply.status in _ABSENT and not found:
+                return []
+            try:
+                found += json.loads(self._expect(reply, "list the tags of").body).get("tags") or []
+            except ValueError:
+                raise NightlyError(f"{self.host} does not answer as a registry does; check the address") from None
+            if not reply.next_page:
+                return found
+            page = urljoin(reply.url, reply.next_page)
+        raise NightlyError(f"the tag list of {self.name} does not end")
+
+    def delete(self, digest: str) -> None:
+        """Removes a manifest, and with it every tag that names it."""
+        self._manifests.pop(digest, None)
+        if self.host == "ghcr.io":
+            from nightly.store.ghcr import Package
+
+            refusal = Package.named(self.path).delete(digest)
+        else:
+            reply = self._session.call("DELETE", self.path, f"manifests/{digest}")
+            refusal = None if reply.ok or reply.status == 404 else str(reply)
+        if refusal:
+            raise DeletionRefused(f"{self.host} refuses deletion ({refusal})")
+
+    def untag(self, tag: str) -> None:
+        """Drops one tag and keeps its image, by moving the tag to a throw-away manifest and deleting that."""
+        original = self.manifest(tag)
+        empty = self.put_blob(b"{}", "application/vnd.oci.image.config.v1+json")
+        dummy = Manifest.of(OCI_MANIFEST, config=empty, layers=[empty], annotations={"nightly.untag": uuid.uuid4().hex})
+        # First without a tag, so that a registry that cannot delete is found out before the tag has moved.
+        self.put_manifest(dummy.digest, dummy)
+        self.delete(dummy.digest)
+        self.put_manifest(tag, dummy)
+        try:
+            self.delete(dummy.digest)
+        except BaseException:
+            if original:
+                self.put_manifest(tag, original)
+            raise

@@ -1,0 +1,101 @@
+"""Requests to one registry, with its login, its tokens and retries."""
+
+import base64
+import json
+import re
+import threading
+from pathlib import Path
+from typing import IO
+from urllib.parse import urljoin, urlsplit
+
+from nightly.store.credentials import Login, find_login
+from nightly.support import web
+from nightly.support.errors import NightlyError, TransientError
+from nightly.support.reference import HUB, is_loopback
+from nightly.support.retry import retrying
+
+
+class Session:
+    def __init__(self, host: str) -> None:
+        self.host = host
+        scheme = "http" if is_loopback(host) else "https"
+        self.root = f"{scheme}://{'registry-1.docker.io' if host == HUB else host}"
+        self._authorization: dict[str, str] = {}
+        self._renewing = threading.Lock()
+        self._width = threading.Semaphore(10)
+
+    def request(
+        self,
+        method: str,
+        repository: str,
+        path: str,
+        body: bytes | Path | None = None,
+        headers: dict[str, str] | None = None,
+        into: IO[bytes] | None = None,
+    ) -> web.Reply:
+        """One try; `path` is below the repository, or a whole URL."""
+        url = urljoin(f"{self.root}/v2/{repository}/", path)
+        deletes = method == "DELETE" and path.startswith("manifests/")
+        actions = "pull" if method in ("GET", "HEAD") else "pull,push,delete" if deletes else "pull,push"
+        scope = f"repository:{repository}:{actions}"
+        ours = url.startswith(self.root + "/")
+
+        def send(authorization: str | None) -> web.Reply:
+            sent = (headers or {}) | ({"Authorization": authorization} if authorization and ours else {})
+            with self._width:
+                if isinstance(body, Path):
+                    with body.open("rb") as file:
+                        return web.send(method, url, headers=sent, data=file)
+                return web.send(method, url, into, headers=sent, data=body)
+
+        used = self._authorization.get(scope)
+        reply = send(used)
+        # A 401 is the first challenge or an expired token. Only one given to a brand-new token is a refusal.
+        fresh = False
+        while reply.status == 401 and ours and not fresh:
+            with self._renewing:
+                if fresh := self._authorization.get(scope) == used:
+                    self._authorization[scope] = self._authorize(reply.headers.get("WWW-Authenticate", ""), scope)
+                if used == self._authorization[scope]:
+                    break
+                used = self._authorization[scope]
+            reply = send(used)
+        if reply.status == 401 and "invalid_token" in reply.headers.get("WWW-Authenticate", ""):
+            raise TransientError(f"{self.host} keeps rejecting its own tokens: {reply}")
+        return reply
+
+    def call(self, method: str, repository: str, path: str, headers: dict[str, str] | None = None) -> web.Reply:
+        return retrying(lambda: self.request(method, repository, path, headers=headers))
+
+    def _authorize(self, challenge: str, scope: str) -> str:
+        login = find_login(self.host)
+        if not challenge.lower().startswith("bearer"):
+            if not login:
+                raise self._refused()
+            return _basic(login)
+        fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
+        realm = fields.get("realm", "")
+        if not (realm.startswith("https://") or (is_loopback(self.host) and is_loopback(urlsplit(realm).netloc))):
+            raise NightlyError(f"{self.host} wants the login sent to {realm!r}, which is not HTTPS")
+        query = {"service": fields.get("service", ""), "scope": fields.get("scope", scope)}
+        if login and login.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": login.identity_token, "client_id": "nightly"}
+            reply = web.send("POST", realm, data=query | grant)
+        else:
+            reply = web.send("GET", realm, params=query, headers={"Authorization": _basic(login)} if login else {})
+        if reply.status in (403, 404):  # said of a repository that does not exist yet, too
+            return ""
+        if not reply.ok:
+            raise self._refused()
+        try:
+            answer = json.loads(reply.body)
+            return f"Bearer {answer.get('token') or answer['access_token']}"
+        except (ValueError, KeyError, AttributeError):
+            raise TransientError(f"{self.host}'s token service gave no token") from None
+
+    def _refused(self) -> NightlyError:
+        return NightlyError(f"{self.host} refused the login; run `docker login {self.host}`")
+
+
+def _basic(login: Login) -> str:
+    return "Basic " + base64.b64encode(f"{login.username}:{login.password}".encode()).decode()

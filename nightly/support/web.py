@@ -1,0 +1,89 @@
+"""One HTTP request with a deadline. Whatever may pass is raised as a TransientError."""
+
+import contextlib
+import email.utils
+import io
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+from urllib.parse import urlsplit
+
+import requests
+
+from nightly.support import stop
+from nightly.support.errors import NightlyError, TransientError
+from nightly.support.reference import is_loopback
+from nightly.support.text import printable
+
+CONNECT_TIMEOUT = 15
+SILENCE_TIMEOUT = 60
+REPLY_TIMEOUT = 300
+DOWNLOAD_TIMEOUT = 3600
+MAX_REPLY = 256 << 20
+
+_direct = requests.Session()
+_direct.trust_env = False  # as in Docker, loopback goes through no proxy
+_outside = requests.Session()
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    url: str
+    next_page: str | None
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def __str__(self) -> str:
+        return f"HTTP {self.status} {' '.join(printable(self.body[:300].decode(errors='replace')).split())}".strip()
+
+
+def send(method: str, url: str, into: IO[bytes] | None = None, **options: Any) -> Reply:
+    """A successful reply's body goes to `into`, if that is given. The options are those of `requests`."""
+    host = urlsplit(url).netloc.rpartition("@")[2]
+    if "Authorization" in options.get("headers", {}):
+        options["auth"] = lambda request: request  # or ~/.netrc would replace the header
+    deadline = time.monotonic() + (DOWNLOAD_TIMEOUT if into else REPLY_TIMEOUT)
+    body = io.BytesIO()
+    try:
+        session = _direct if is_loopback(host) else _outside
+        with session.request(method, url, timeout=(CONNECT_TIMEOUT, SILENCE_TIMEOUT), stream=True, **options) as got:
+            sink = into if into and got.ok else body
+            sink.seek(0)
+            sink.truncate()
+            for chunk in got.iter_content(1 << 16):
+                sink.write(chunk)
+                if into:
+                    stop.check()
+                if time.monotonic() > deadline or body.tell() > MAX_REPLY:
+                    raise TransientError(f"{host} did not finish its answer")
+    except requests.exceptions.SSLError as error:
+        if "CERTIFICATE" in str(error):
+            raise NightlyError(f"{host}'s certificate is not trusted; name your CA in REQUESTS_CA_BUNDLE") from None
+        raise TransientError(f"cannot reach {host} over TLS: {_root_cause(error)}") from None
+    except requests.RequestException as error:
+        raise TransientError(f"cannot reach {host}: {_root_cause(error)}") from None
+    reply = Reply(got.status_code, got.headers, body.getvalue(), got.url, got.links.get("next", {}).get("url"))
+    if reply.status in (408, 429, 500, 502, 503, 504):
+        raise TransientError(f"{host} answered {reply}", _retry_after(got.headers.get("Retry-After", "")))
+    return reply
+
+
+def _root_cause(error: BaseException) -> str:
+    # The outer messages repeat the URL, whose path can be a secret.
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return getattr(error, "strerror", None) or type(error).__name__
+
+
+def _retry_after(header: str) -> float:
+    with contextlib.suppress(ValueError):
+        return max(0, float(header))
+    with contextlib.suppress(ValueError):
+        return max(0, email.utils.parsedate_to_datetime(header).timestamp() - time.time())
+    return 0
