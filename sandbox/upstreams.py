@@ -49,6 +49,10 @@ def override(box: Sandbox) -> dict[str, Any]:
     sources: dict[str, dict[str, str | None]] = {name: {"git": repository(box, name).url} for name in _SOURCES}
     sources["deepspeed"]["pypi"] = sources["xformers"]["pypi"] = None
     cpu, cuda = bases.cpu(box), bases.cuda(box)
+    images: dict[str, Any] = {"nightly-triton": {"bases": {"os": cpu}}}
+    if shutil.which("nvidia-smi"):
+        # Here these would not be skipped, and the miniature torch cannot pass them.
+        images["nightly-torch"] = {"checks": {"gpu": None}, "benchmarks": None}
     return {
         "registry": f"{box.registry}/ml",
         "sources": sources,
@@ -58,6 +62,6 @@ def override(box: Sandbox) -> dict[str, Any]:
             "base": {"matrix": {"cuda": ["13.0"], "os": ["debian12"]}, "vars": {"devel": cuda, "runtime": cpu}},
             "nccl": {"matrix": {"cuda": ["13.0"], "os": ["debian12"], "nccl": ["2.30.4-1"]}, "vars": {"devel": cuda}},
         },
-        "images": {"nightly-triton": {"bases": {"os": cpu}}},
+        "images": images,
         "build": {"network": "none"},
     }

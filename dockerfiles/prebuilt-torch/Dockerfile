@@ -8,6 +8,6 @@ ENV PATH=/opt/venv/bin:$PATH
 RUN --mount=source=common,target=/recipe /recipe/make-venv.sh && touch /opt/venv/system-packages.txt
 
 ARG TORCH_VERSION OTHER_WHEELS
-# hadolint ignore=SC2086
+# hadolint ignore=DL3013,SC2086
 RUN --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     SOURCE_DATE_EPOCH=315532800 pip install --no-cache-dir "torch==${TORCH_VERSION}" ${OTHER_WHEELS}
