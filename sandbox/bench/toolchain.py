@@ -9,6 +9,7 @@ from sandbox import Sandbox, busybox, debian, registry
 
 _PACKAGES = """
     g++-12 gcc-12 cpp-12 libstdc++-12-dev libgcc-12-dev libc6-dev linux-libc-dev ccache
+    tar libacl1 libselinux1 libpcre2-8-0
     binutils binutils-common libbinutils libctf0 libctf-nobfd0
     libc6 libstdc++6 libgcc-s1 libgmp10 libisl23 libmpc3 libmpfr6 libzstd1 zlib1g libjansson4 libhiredis0.14
 """

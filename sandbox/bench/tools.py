@@ -54,13 +54,13 @@ class Nightly(Tool):
         (self.folder.parent / f"nightly-{time:%y%m%d%H}.json").write_text(record)
 
     def _config(self) -> dict[str, object]:
-        def image(target: str, flags: str) -> dict[str, object]:
+        def image(target: str, flags: str, **args: str) -> dict[str, object]:
             return {
                 "context": str(RECIPE),
-                "target": target,
+                "target": f"{target}-image",
                 "bases": dict(self.bases),
                 "sources": [f"{target}-source"],
-                "args": {f"{target.upper()}_FLAGS": flags},
+                "args": {f"{target.upper()}_FLAGS": flags, **args},
                 "caches": ["ccache"],
                 "tags": ["${{ cell }}-${{ date }}"],
                 "moving-tags": ["${{ cell }}"],
@@ -78,7 +78,8 @@ class Nightly(Tool):
             "variants": {"all": {"matrix": matrix, "cell": "cuda${{ matrix.cuda }}-os${{ matrix.os }}"}},
             "images": {
                 "triton": image("triton", "-DOS=${{ matrix.os }} -DCUDA=0"),
-                "torch": image("torch", "-DOS=${{ matrix.os }} -DCUDA=${{ matrix.cuda }}") | {"needs": ["triton"]},
+                "torch": image("torch", "-DOS=${{ matrix.os }} -DCUDA=${{ matrix.cuda }}", TRITON="triton")
+                | {"needs": ["triton"]},
             },
             "build": {"network": "host"},
         }
@@ -113,7 +114,7 @@ class BuildPerCell(_Peer):
     ccache_server: str | None = None
 
     def night(self, time: datetime) -> None:
-        shared = ["--target=torch", "--push", "--provenance=false", "--network=host", f"--secret={self.secret()}"]
+        shared = ["--target=torch-image", "--push", "--provenance=false", "--network=host", f"--secret={self.secret()}"]
         shared += [f"--build-context={name}={value}" for name, value in self.contexts().items()]
         # Without a server, ccache could only slow A down: all its nights are on an empty builder.
         ccache = f"CCACHE_REMOTE_STORAGE={self.ccache_server}" if self.ccache_server else "LAUNCHER=env"
@@ -135,7 +136,7 @@ class Bake(_Peer):
     """Peer B. Triton's flags name only the OS, so BuildKit compiles it once for each."""
 
     def night(self, time: datetime) -> None:
-        shared = {"context": ".", "target": "torch", "contexts": self.contexts(), "secret": [self.secret()]}
+        shared = {"context": ".", "target": "torch-image", "contexts": self.contexts(), "secret": [self.secret()]}
         targets = {
             cell.name: shared
             | {
