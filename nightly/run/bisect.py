@@ -11,12 +11,12 @@ from nightly.plan.reasons import differences
 from nightly.resolve.lock import with_sources
 from nightly.resolve.upstream import Commit, commits_between
 from nightly.run.search import Verdict, first_bad, to_blame
-from nightly.run.trial import Symptom, Trials
+from nightly.run.trial import NOT_THE_CODE, Symptom, Trials, position
 from nightly.store.record import Result
 from nightly.store.records import Records
 from nightly.support.errors import UsageError
 
-Kind = Literal["commit", "range", "release", "base", "recipe", "combination", "unconfirmed"]
+Kind = Literal["commit", "range", "release", "base", "recipe", "check", "combination", "unconfirmed"]
 
 
 class Sighting(NamedTuple):
@@ -43,12 +43,13 @@ def _sightings(records: Records, cell: str) -> Iterator[list[Sighting]]:
 
 
 def _symptoms(result: Result) -> Iterator[Symptom]:
-    if result.status == "failed" and result.key and not result.digest:
-        yield Symptom(result.place)
+    seen = str(result.finished)
+    if result.failure and result.failure.cause not in NOT_THE_CODE and result.key and not result.digest:
+        yield Symptom(result.place, seen=seen)
     for is_benchmark, outcomes in ((False, result.checks), (True, result.benchmarks)):
         for outcome in sorted(outcomes, key=lambda outcome: not outcome.rejects):
             if outcome.status in ("failed", "regressed"):
-                yield Symptom(result.place, outcome.name, is_benchmark, outcome.status)
+                yield Symptom(result.place, outcome.name, is_benchmark, outcome.status, seen)
 
 
 def history(
@@ -67,7 +68,7 @@ def history(
     )
     symptom, bad = next(failures, (None, None))
     if not (symptom and bad):
-        raise UsageError(f"the records show no such failure in {cell}, so there is nothing to bisect")
+        raise UsageError(f"nothing to bisect: the records show no such failure in {cell} that code could cause")
     found = [bad]
     for seen in (seen for run in runs for seen in run if seen.result.place == symptom.place):
         found.insert(0, seen)
@@ -91,37 +92,40 @@ class Bisection:
             lock.model_copy(update={"sources": newest.sources | lock.sources, "bases": newest.bases | lock.bases})
             for lock, _ in nights
         ]
-        if trials.test(locks[0], f"night {locks[0].date}") != "good":
-            return self._good_end_fails(nights[0].result, locks[0])
+        then = nights[0].result
         if self._symptom.status == "regressed":
-            trials.baseline = trials.trial(locks[0]).reference
+            # The image of that night, since one built today would have a slower recipe in it too.
+            trials.baseline = then.reference if trials.is_kept(then) else trials.trial(locks[0]).reference
+        if trials.test(locks[0], f"night {locks[0].date}") != "good":
+            return self._good_end_fails(then, locks[0])
 
-        def without_building(position: int) -> Verdict:
-            lock, result = locks[position + 1], nights[position + 1].result
+        def without_building(index: int) -> Verdict:
+            lock, result = locks[index + 1], nights[index + 1].result
             if trials.exists(lock):
                 return trials.test(lock, f"night {lock.date}")
-            newest_failure = nights[-1].result.failure
-            same = result.failure and newest_failure and result.failure.step == newest_failure.step
+            same = any(_symptoms(result)) and position(result.failure) == position(nights[-1].result.failure)
             return "bad" if same and not self._symptom.probe else "skip"
 
-        good, bad = (locks[position + 1] for position in first_bad(len(locks) - 1, without_building))
+        good, bad = (locks[index + 1] for index in first_bad(len(locks) - 1, without_building))
         if trials.test(bad, f"night {bad.date}") != "bad":
             message = f"night {bad.date} does not fail that way again: the fault comes and goes, or is mended here"
             return Blame("unconfirmed", message, bad)
         trials.failing_step = trials.trial(bad).step
-        return self._among_inputs(good, bad)
+        blame = self._among_inputs(good, bad)
+        # If nothing has passed today, the world may have changed, and the first commit would take the blame for it.
+        if not trials.witnessed_good and trials.test(good, f"night {good.date}, afresh", afresh=True) != "good":
+            return self._good_end_fails(nights[locks.index(good)].result, good)
+        return blame
 
     def _good_end_fails(self, then: Result, lock: Lock) -> Blame:
-        changes = []
-        for job in self._trials.run_for(lock).jobs:
-            if job.build and job.place == then.place:
-                changes = differences(then.inputs, job.build.inputs)
+        build = self._trials.run_for(lock).jobs[-1].build
+        changes = differences(then.inputs, build.inputs) if build else []
         start = f"no upstream commit is to blame: even the commits of the good night {lock.date} fail now"
         if changes:
             kind: Kind = "base" if all(change.startswith("base moved") for change in changes) else "recipe"
             return Blame(kind, f"{start}, and since then: {'; '.join(changes)}", lock, inputs=changes)
         if self._symptom.probe:
-            return Blame("recipe", f"{start}, in the same image: the check or the machine has changed", lock)
+            return Blame("check", f"{start}, in the same image: the check or the machine has changed", lock)
         return Blame("unconfirmed", f"{start}: look at what the build downloads, which no lock holds", lock)
 
     def _followers(self, name: str) -> list[str]:
@@ -172,16 +176,16 @@ class Bisection:
             )
 
         @functools.cache
-        def lock_at(position: int) -> Lock:
-            if position in (-1, len(commits) - 1):
-                return good if position < 0 else bad
+        def lock_at(index: int) -> Lock:
+            if index in (-1, len(commits) - 1):
+                return good if index < 0 else bad
             moving = (name, *self._followers(name))
             others = {other: source for other, source in good.sources.items() if other not in moving}
             definitions = {other: self._sources[other] for other in moving}
-            return with_sources(good.model_copy(update={"sources": others}), definitions, {name: commits[position].id})
+            return with_sources(good.model_copy(update={"sources": others}), definitions, {name: commits[index].id})
 
         last_good, first = first_bad(
-            len(commits), lambda position: self._trials.test(lock_at(position), f"{name} {commits[position].id[:7]}")
+            len(commits), lambda index: self._trials.test(lock_at(index), f"{name} {commits[index].id[:7]}")
         )
         before, after = lock_at(last_good), lock_at(first)
         for pinned in self._followers(name):
