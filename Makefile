@@ -1,19 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+ACTIONLINT := .venv/actionlint/bin/actionlint
 
 .PHONY: test lint demo example kernel-caches bench chaos browser
 
 test: $(READY) browser
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(TESTS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
 
-lint: $(READY)
+lint: $(READY) $(ACTIONLINT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	git ls-files 'dockerfiles/*Dockerfile' | xargs $(BIN)/hadolint
 	git ls-files '*.sh' .ci/run | xargs $(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR
+	$(ACTIONLINT) -shellcheck $(BIN)/shellcheck workflows/nightly.yml
+
+$(ACTIONLINT): | $(READY)
+	@command -v micromamba >/dev/null || \
+		{ echo "Install micromamba, which fetches actionlint; or: make lint ACTIONLINT=/path/to/actionlint" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/actionlint --channel conda-forge 'actionlint>=1.7.12'
 
 demo example bench chaos: $(READY)
 	$(BIN)/python -m sandbox.$@ $(ARGS)
