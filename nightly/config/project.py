@@ -12,6 +12,7 @@ from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Config, Image
 from nightly.config.template import Cell, Names, NeedsCell, TemplateError, Unresolved
 from nightly.config.yamlfile import Address, Node
+from nightly.support.secrets import redact
 from nightly.support.text import fingerprint
 
 
@@ -48,7 +49,7 @@ class Project:
         names, values = self.names(lock, None), {}
         for name in self.config.vars:
             with contextlib.suppress(NeedsCell, Unresolved):
-                values[name] = names.var(name)
+                values[name] = redact(names.var(name))
         return values
 
     def stand_in_lock(self) -> Lock:

@@ -54,6 +54,7 @@ def _git_tree(source: Source, locked: LockedSource, folder: Path) -> None:
     upstream.fetch(git, locked.commit)
     git("checkout", "--quiet", "--force", "--detach", locked.commit, timeout=CHECKOUT_TIMEOUT)
     git("clean", "-ffdxq")
+    git("-c", "gc.auto=6700", "-c", "gc.autoDetach=false", "gc", "--auto", "--quiet", timeout=CHECKOUT_TIMEOUT)
     if (folder / ".gitmodules").exists():
         git("submodule", "sync", "--quiet", "--recursive")
         update = ("submodule", "update", "--quiet", "--init", "--force", "--recursive", "--checkout", "--jobs=8")

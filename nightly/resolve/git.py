@@ -22,6 +22,8 @@ _TRANSIENT = re.compile(
     re.IGNORECASE,
 )
 _FINAL = re.compile(r"not our ref|couldn't find remote ref|unadvertised object|authentication failed", re.IGNORECASE)
+# Inside a git hook these name the user's repository, which a forced checkout would then overwrite.
+_ELSEWHERE = ("env", *(f"-uGIT_{name}" for name in ("DIR", "WORK_TREE", "INDEX_FILE", "OBJECT_DIRECTORY", "COMMON_DIR")))
 _SETTINGS = {
     "credential.interactive": "false",
     "core.askPass": "",
@@ -38,6 +40,8 @@ class Git:
     """Git in one folder. A URL's credentials travel in the environment, for that host alone."""
 
     def __init__(self, folder: Path, url: str = "") -> None:
+        for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):  # set when a git hook calls nightly
+            os.environ.pop(name, None)
         self.folder = folder
         self.url = without_credentials(url)
         settings = dict(_SETTINGS)
@@ -55,6 +59,8 @@ class Git:
     def create(cls, folder: Path, url: str, *options: str) -> "Git":
         folder.mkdir(parents=True, exist_ok=True)
         git = cls(folder, f"file://{url}" if url.startswith("/") else url)  # a plain path ignores --depth
+        # Whatever happens to this folder, git must never act on the user's repository round it.
+        git.env["GIT_CEILING_DIRECTORIES"] = str(folder.parent)
         git("init", "--quiet", "--template=", *options)
         git("config", "remote.origin.url", git.url)
         return git
@@ -75,7 +81,7 @@ class Git:
         err: list[bytes] = []
         # GitPython's own timeout spares git's children, so the process is followed here.
         started: Any = git.Git(self.folder).execute(
-            ["git", *arguments], as_process=True, env=self.env, start_new_session=True, umask=0o022
+            [*_ELSEWHERE, "git", *arguments], as_process=True, env=self.env, start_new_session=True, umask=0o022
         )
         try:
             code = process.follow(started.proc, timeout, {started.stdout: out.append, started.stderr: err.append})
@@ -86,6 +92,6 @@ class Git:
         said = redact(" ".join(printable(b"".join(err).decode(errors="replace")).split()))[-500:]
         if _TRANSIENT.search(said) and not _FINAL.search(said):
             raise TransientError(said)
-        if "terminal prompts disabled" in said:
+        if re.search("terminal prompts disabled|unable to get password from user", said):
             said = f"{self.url} does not exist or is private; check the URL, or give git a credential helper"
         raise NightlyError(said or f"git {arguments[0]} failed")
