@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tempfile
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
@@ -52,6 +53,10 @@ class Nightly(Tool):
         options = ["--registry", self.namespace, "--date", time.isoformat(), "--jobs", str(JOBS)]
         record = run(*cli.command("build", self.folder, self._config(), *options), env=self.box.env)
         (self.folder.parent / f"nightly-{time:%y%m%d%H}.json").write_text(record)
+        for entry in json.loads(record)["images"]:
+            # A cache that fails to travel is only a warning, and would pass here for slowness.
+            if entry["status"] == "built" and not entry["cache"]:
+                print(f"warning: no ccache counts for {entry['image']} in {entry['cell']}", file=sys.stderr)
 
     def _config(self) -> dict[str, object]:
         def image(target: str, flags: str, **args: str) -> dict[str, object]:
