@@ -39,7 +39,7 @@ def logs(
         raise UsageError("--image: " + unknown("image", image or "", names))
     if follow and record.running:
         if space.state.is_held():
-            return reader.follow(space.state.night_logs(records.scope, date) / cell, image, space.state.is_held)
+            return reader.follow(space.state.night_logs(records.scope, date), record, cell, image, space.state.is_held)
         console.err("the night runs on another machine; its logs come as each image ends")
         return reader.follow_records(records, date, cell, image)
     found = [

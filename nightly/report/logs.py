@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nightly.report import console
 from nightly.run.retention import PRESUMED_DEAD
-from nightly.store.record import Place, Result, now
+from nightly.store.record import Place, Record, Result, now
 from nightly.store.records import Records
 from nightly.support import stop
 from nightly.support.errors import NightlyError
@@ -29,14 +29,21 @@ def _lines(path: str | None, stored: str | None, records: Records, otherwise: st
 
 
 def only_step(lines: Iterable[str], step: str) -> Iterator[str]:
-    """BuildKit interleaves steps, and marks each line with its step's number."""
-    marks: set[str] = set()
+    """BuildKit interleaves steps, and numbers them anew for each platform and each try."""
+    tries: list[list[str]] = []
+    current: dict[tuple[str, str], list[str]] = {}
     for line in lines:
-        if found := re.match(r"((?:\S+/\S+ )?#\d+ )(.*)", line):
-            if found[2].startswith(step):
-                marks.add(found[1])
-            if found[1] in marks:
-                yield line
+        if not (found := re.match(r"((?:\S+/\S+ )?)#(\d+) (.*)", line)):
+            continue
+        platform, number, text = found.groups()
+        if text.startswith("building with "):
+            current = {mark: kept for mark, kept in current.items() if mark[0] != platform}
+        elif text.startswith(step) and (platform, number) not in current:
+            tries.append(current.setdefault((platform, number), []))
+        current.get((platform, number), []).append(line)
+    failed = [kept for kept in tries if any(re.match(r"(\S+ )?#\d+ ERROR", line) for line in kept)]
+    for kept in failed or tries:  # a step that ran out of time has no error line
+        yield from kept
 
 
 def logs_of(result: Result, records: Records, failed_only: bool) -> Iterator[Log]:
@@ -61,16 +68,17 @@ def print_logs(logs: Iterable[Log]) -> None:
             console.out(line.removesuffix("\n"))
 
 
-def follow(folder: Path, image: str | None, running: Callable[[], bool]) -> None:
-    """Prints what a cell's logs gain, until the run ends."""
+def follow(folder: Path, night: Record, cell: str, image: str | None, running: Callable[[], bool]) -> None:
+    """Prints what a cell's logs gain, until the run ends. A shared build logs under whichever cell came first."""
+    keys = {result.key for result in night.by_cell()[cell] if image in (None, result.image)}
+    patterns = [f"{r.cell}/{r.image.replace('/', '_')}.*.log" for r in night.images if r.key in keys]
     offsets: dict[Path, int] = {}
     current = None
     last_look = False
     while not last_look:
         last_look = not running()
-        for path in sorted(
-            folder.glob(f"{image.replace('/', '_')}.*log" if image else "*.log"), key=lambda p: p.stat().st_mtime
-        ):
+        paths = {path for pattern in patterns for path in folder.glob(pattern)}
+        for path in sorted(paths, key=lambda path: path.stat().st_mtime):
             with path.open("rb") as file:
                 file.seek(offsets.get(path, 0))
                 for line in file:
