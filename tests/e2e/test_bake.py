@@ -1,0 +1,39 @@
+import subprocess
+import tarfile
+
+from sandbox.httpd import Answer, serve
+from tests.lab import DOCKERFILE
+
+CHILD = """\
+FROM app
+ARG TEXT
+RUN --network=none --mount=from=extra,target=/extra cat /version.txt /extra/pkg/word > /seen && echo "$TEXT" >> /seen
+"""
+
+
+def test_buildx_bake_builds_the_exported_file(lab):
+    lab.cells(1, 2)
+    # Old releases of buildx ignore a bake file's `network`, and the sandbox has no bridge.
+    lab.write("app/Dockerfile", DOCKERFILE.replace("RUN", "RUN --network=none"))
+    child = lab.add_child()
+    lab.write("child/Dockerfile", CHILD)
+    child |= {"sources": ["extra"], "args": {"TEXT": "${HOME} %{ if }"}}
+    lab.write("sdist/pkg/word", "released\n")
+    lab.write("sdist/setup.py", "")
+    with tarfile.open(lab.folder / "extra.tar.gz", "w:gz") as archive:
+        archive.add(lab.folder / "sdist", "extra-1.0")
+
+    def index(request):
+        page = b'<a href="extra-1.0.tar.gz">extra-1.0.tar.gz</a>'
+        return Answer(body=page if request.path.endswith("/") else (lab.folder / "extra.tar.gz").read_bytes())
+
+    with serve(index) as host:
+        lab.config["sources"]["extra"] = {"pypi": "extra", "index": f"http://{host}"}
+        lab.write("docker-bake.json", lab.run("bake", "--date", lab.next_date()).stdout)
+        lab.up.commit({"version.txt": "too late\n"})
+        command = ["docker", "buildx", "bake", "--push", "--progress=plain"]
+        baked = subprocess.run(command, cwd=lab.folder, env=lab.env, capture_output=True, text=True)
+
+    assert baked.returncode == 0, baked.stderr
+    assert lab.tags("app") == lab.tags("child") == ["v-1", "v-1-26010105", "v-2", "v-2-26010105"]
+    assert lab.read(f"{lab.registry}/child:v-2", "/seen") == "1.0\nreleased\n${HOME} %{ if }"
