@@ -16,8 +16,10 @@ def judge(plan: Plan, jobs: Sequence[Job], records: Records) -> Record:
     reported = {result.place: result for result in night.images if result.finished}
     silent = [blank_result(job) for job in jobs if job.place not in reported]
     for result in silent:
-        result.status, result.reason = "failed", "never reported: its job was cancelled, died or did not start"
-        result.failure, result.finished = Failure(cause="builder"), now()
+        # A job that lacks a source for all its images stops before it writes a record.
+        error = plan.jobs[result.place].error
+        result.status, result.reason = "failed", error or "never reported: its job was cancelled, died or did not start"
+        result.failure, result.finished = Failure(cause="input" if error else "builder"), now()
     if silent:  # so that `status` shows them and `--failed` takes them up
         records.write(f"run-{lock.date}-{uuid.uuid4().hex[:8]}-0", Record(lock=lock, images=silent))
         if lock.date not in records.dates():

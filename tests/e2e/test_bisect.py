@@ -180,6 +180,19 @@ def test_a_remembered_pass_is_not_taken_for_a_good_end(lab):
     assert (found["kind"], found["commit"]) == ("check", None)
 
 
+def test_trials_start_from_the_nights_caches_even_without_a_registry(lab):
+    del lab.config["registry"]
+    lab.app["caches"] = ["objects"]
+    mounts = "--mount=from=up,target=/src --mount=type=cache,id=objects,target=/objects"
+    lab.write("app/Dockerfile", f"FROM base\nRUN {mounts} sh /src/build.sh\n")
+    lab.up.commit({"build.sh": "touch /objects/warm\n"})
+    lab.night()
+    lab.up.commit({"build.sh": "test -e /objects/warm\n"})
+    culprit = lab.up.commit(BROKEN)
+    lab.night(code=1)
+    assert bisect(lab)["commit"] == culprit
+
+
 def test_it_resumes_after_an_interruption(lab):
     lab.night()
     lab.up.commit({"build.sh": "sleep 3\n"})  # the interruption comes while this one is tried

@@ -131,6 +131,13 @@ def test_a_cell_that_never_reported_fails_the_verdict(lab, actions):
     assert [list(cell["nights"].values()) for cell in lab.json("status")["cells"]] == [["built"], ["failed"]]
 
 
+def test_the_verdict_names_an_upstream_that_is_down(lab, actions):
+    shutil.rmtree(lab.up.path)
+    assert actions.passing("resolve")["any"] == "true"
+    code, _, text = actions.job("verdict")
+    assert code == 1 and "app in v-1 failed: cannot resolve up" in text, text
+
+
 def test_a_pull_request_that_changes_no_cell_passes(actions):
     actions.event = {"GITHUB_EVENT_NAME": "pull_request", "GITHUB_REF": "refs/pull/8/merge"}
     actions.base = actions.repo.git("rev-parse", "HEAD")
