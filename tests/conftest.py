@@ -3,7 +3,10 @@ import uuid
 
 import pytest
 
+from nightly.support import stop
 from sandbox import Sandbox
+from sandbox.faults import FaultyRegistry
+from sandbox.steps import counting
 from tests.lab import Lab
 
 
@@ -26,3 +29,28 @@ def lab(box, tmp_path):
     made = Lab(box, tmp_path, f"t{uuid.uuid4().hex[:8]}")
     yield made
     made.end_processes()
+
+
+@pytest.fixture
+def proxy(lab):
+    """Puts the lab's own repositories behind a registry that can misbehave. Its base stays where it is."""
+    with FaultyRegistry(lab.box.registry) as faulty:
+        lab.config["registry"] = lab.registry = f"{faulty.address}/{lab.name}"
+        yield faulty
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Retries inside this process do not wait, and list what they would have waited."""
+    asked = []
+    monkeypatch.setattr(stop, "sleep", asked.append)
+    return asked
+
+
+@pytest.fixture
+def steps(lab):
+    """Each real run of the lab's compile step lists its cell's `n` in `ran`."""
+    with counting() as counter:
+        lab.config["build"]["network"] = "host"
+        lab.up.commit({"build.sh": counter.call("$N")})
+        yield counter
