@@ -6,7 +6,7 @@ from typer import Option
 
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.errors import NightlyError, UsageError
+from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError
 
 if TYPE_CHECKING:
     from nightly.run.prune import Deletion
@@ -47,21 +47,27 @@ def prune(
 
 
 def _delete(deletions: "list[Deletion]") -> "set[Deletion]":
-    """Stops asking the registry at its first refusal, which keeps the records of what is still there."""
+    """After any failure the records stay: they alone show that what is left is nightly's."""
     from nightly.engine.containers import Containers
+    from nightly.store.registry import DeletionRefused
     from nightly.support import stop
 
     done: set[Deletion] = set()
-    refused = False
+    failed = hopeless = False
     for deletion in deletions:
         stop.check()
-        if not refused or deletion.kind == "logs":
-            try:
-                deletion.do()
-                done.add(deletion)
-            except NightlyError as error:
-                refused = True
+        if (hopeless and deletion.kind != "logs") or (failed and deletion.kind == "record"):
+            continue
+        try:
+            deletion.do()
+            done.add(deletion)
+        except NightlyError as error:
+            hopeless = isinstance(error, DeletionRefused | LoginRefused | TransientError)
+            if hopeless:
                 console.err(f"error: {error}; the rest stays, and the registry's own retention rules can remove it")
+            elif not failed:
+                console.err(f"error: {error}; going on with what can be deleted")
+            failed = True
     if copies := [copy for deletion in done for copy in deletion.engine_copies]:
         with contextlib.suppress(NightlyError):
             engine = Containers("prune")

@@ -18,13 +18,16 @@ _COMPILER_ERROR = re.compile(
     r"[\d)]: (?:fatal |internal compiler |catastrophic )?error[: ]|(?:cc1\w*|\+\+|gcc|cc|lld?): (?:fatal )?error:"
     r"|undefined reference to|^CMake Error|^error\[E\d+\]|(?:nvcc|ptxas|nvlink) (?:fatal|error)|ld: cannot find"
 )
+# Compilers quote the source, and that can hold any words: "CUDA out of memory", say.
+_QUOTED_CODE = re.compile(r"\s*\d+ \| ")
 _MEMORY = re.compile(
     r"killed signal terminated|exit code: 137|cannot allocate memory|out of memory|memory exhausted|signal 9 \(kill",
     re.IGNORECASE,
 )
 _DISK = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
 _LOGIN = re.compile(
-    r"401 unauthorized|403 forbidden|insufficient_scope|authorization failed|denied:|unauthorized:", re.I
+    r"401 unauthorized|403 forbidden|insufficient_scope|authorization failed|(?<!permission )denied:|unauthorized:",
+    re.IGNORECASE,
 )
 _NETWORK = re.compile(
     r"temporary failure (?:in name resolution|resolving)|could not resolve|no such host|network is unreachable"
@@ -104,7 +107,8 @@ class Progress:
             [*step.first_error, "...", *tail[-10:]] if step.first_error and step.first_error[0] not in tail else tail
         )
         excerpt = printable("\n".join(shown) or message[-2000:])
-        evidence = "\n".join([*step.first_error, *tail, re.sub(r'process ".*" did', "", message)])
+        said = [line for line in (*step.first_error, *tail) if not _QUOTED_CODE.match(line)]
+        evidence = "\n".join([*said, re.sub(r'process ".*" did', "", message)])
         exit_code = re.search(r"did not complete successfully: (.*)", message)
         summary = f"{exit_code[1]}" if exit_code else message[-_WIDTH:]
         cause: Cause = "step" if exit_code else "other"

@@ -23,7 +23,10 @@ _TRANSIENT = re.compile(
 )
 _FINAL = re.compile(r"not our ref|couldn't find remote ref|unadvertised object|authentication failed", re.IGNORECASE)
 # Inside a git hook these name the user's repository, which a forced checkout would then overwrite.
-_ELSEWHERE = ("env", *(f"-uGIT_{name}" for name in ("DIR", "WORK_TREE", "INDEX_FILE", "OBJECT_DIRECTORY", "COMMON_DIR")))
+_ELSEWHERE = (
+    "env",
+    *(f"-uGIT_{name}" for name in ("DIR", "WORK_TREE", "INDEX_FILE", "OBJECT_DIRECTORY", "COMMON_DIR")),
+)
 _SETTINGS = {
     "credential.interactive": "false",
     "core.askPass": "",

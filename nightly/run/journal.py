@@ -67,7 +67,7 @@ class Journal:
     def close(self) -> Record:
         self._closed.set()
         self._changed.set()
-        last = stop.spawn(self._write)
+        last = stop.spawn(stop.shielded()(self._write))
         with contextlib.suppress(stop.Interrupted, NightlyError, OSError):
             stop.result(last)
         if not wait([last], _LAST_WRITE).done or last.exception():

@@ -16,6 +16,7 @@ from nightly.run.retention import Sorting, sort_out
 from nightly.store.caches import Archive
 from nightly.store.record import now
 from nightly.store.records import pass_prefix, split_scope
+from nightly.store.registry import placeholder
 from nightly.store.state import State
 from nightly.store.store import Store
 from nightly.support import stop
@@ -67,7 +68,7 @@ class Pruner:
                     dropped_keys.add(result.key)
                     for reference in set(result.tags) - kept_tags - set(() if scope else result.moving_tags):
                         tag = reference.rpartition(":")[2]
-                        if digests.get(tag) == result.digest:  # or someone has made it theirs
+                        if digests.get(tag) in (result.digest, placeholder(tag).digest):  # or someone made it theirs
                             doomed[tag] = why
         for tag in digests:
             if (own := _OWN_TAG.fullmatch(tag)) and own["key"] not in self._kept_keys:

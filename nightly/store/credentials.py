@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nightly.support import secrets, stop
 from nightly.support.errors import NightlyError
@@ -18,18 +18,23 @@ class Login(NamedTuple):
 
 def find_login(host: str) -> Login | None:
     from docker import auth, errors
+    from docker.utils.config import load_general_config
+
+    def look_in(settings: dict[str, Any]) -> Any:
+        # The SDK drops an entry with a plain username and password, which Docker accepts.
+        written = settings.get("auths") or {}
+        auths = {name: parsed or written[name] for name, parsed in auth.parse_auth(written).items()}
+        return auth.AuthConfig(settings | {"auths": auths}).resolve_authconfig(host)
 
     def ask() -> dict[str, str]:
-        inline = os.environ.get("DOCKER_AUTH_CONFIG")
-        found = auth.AuthConfig({"auths": auth.parse_auth(json.loads(inline).get("auths", {}))}) if inline else None
-        entry = (found and found.resolve_authconfig(host)) or auth.load_config().resolve_authconfig(host)
+        entry = look_in(json.loads(os.environ.get("DOCKER_AUTH_CONFIG") or "{}")) or look_in(load_general_config())
         return {key.lower(): value for key, value in (entry or {}).items()}
 
     try:
         entry = stop.result(stop.spawn(ask), HELPER_TIMEOUT)
     except TimeoutError:
         raise NightlyError(f"Docker's credential helper for {host} gave no answer in {HELPER_TIMEOUT} s") from None
-    except (errors.DockerException, ValueError, KeyError, AttributeError) as error:
+    except (errors.DockerException, ValueError, KeyError, AttributeError, TypeError) as error:
         raise NightlyError(
             f"cannot read Docker's credentials for {host}: {error}. A credential helper must be on PATH, under cron too"
         ) from None

@@ -13,7 +13,7 @@ from nightly.support.retry import retrying
 class Package:
     def __init__(self, repository: str) -> None:
         owner, _, name = repository.partition("/")
-        api = os.environ.get("GITHUB_API_URL", "https://api.github.com")
+        self._api = api = os.environ.get("GITHUB_API_URL", "https://api.github.com").rstrip("/")
         path = f"{owner}/packages/container/{quote(name, safe='')}/versions"
         self._candidates = [f"{api}/orgs/{path}", f"{api}/users/{path}"]
         token = os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN")
@@ -31,12 +31,12 @@ class Package:
         return retrying(lambda: web.send(method, url, headers=headers))
 
     def _list(self, digest: str) -> web.Reply:
-        """Pages through the versions, newest first, until it has met the digest."""
+        """Pages through the versions, newest first, until it has met the digest. The token goes to no other host."""
         for url in self._candidates:
             reply = self._call("GET", f"{url}?per_page=100")
             while reply.ok:
                 self._versions |= {version["name"]: f"{url}/{version['id']}" for version in json.loads(reply.body)}
-                if digest in self._versions or not reply.next_page:
+                if digest in self._versions or not (reply.next_page and reply.next_page.startswith(self._api + "/")):
                     return reply
                 reply = self._call("GET", reply.next_page)
         return reply

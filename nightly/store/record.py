@@ -1,6 +1,6 @@
 """What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -191,9 +191,16 @@ def merge(lock: Lock, runs: Iterable[Record]) -> Record:
         images=images,
         lanes=lane_times(images),
         warnings=list(dict.fromkeys(warning for run in ordered for warning in run.warnings)),
-        running=any(run.running for run in ordered),
+        # A killed run never says that it has ended; it has once others have finished its work.
+        running=any(run.running and not _overtaken(run, latest) for run in ordered),
         updated=ordered[-1].updated if ordered else lock.time,
     )
+
+
+def _overtaken(run: Record, latest: Mapping[Place, Result]) -> bool:
+    open_places = [result.place for result in run.images if not result.finished]
+    ends = [latest[place].finished if place in latest else None for place in open_places]
+    return bool(ends) and all(end and end > run.updated for end in ends)
 
 
 def _with_build_of(earlier: Result, later: Result) -> Result:

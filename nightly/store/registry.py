@@ -4,15 +4,14 @@ import functools
 import hashlib
 import io
 import json
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urljoin
 
 from nightly.store.session import Session
-from nightly.support import web
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support import stop, web
+from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.reference import DIGEST, Reference
 from nightly.support.retry import retrying
 
@@ -21,8 +20,8 @@ OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
 _ACCEPT = {"Accept": ", ".join((OCI_INDEX, OCI_MANIFEST, DOCKER_LIST, DOCKER_MANIFEST))}
-# Registries say any of these of a repository that does not exist yet.
-_ABSENT = (401, 403, 404)
+_DENIED = (401, 403)
+_CONFIG = "application/vnd.oci.image.config.v1+json"
 _MAX_PAGES = 10_000
 
 Descriptor = dict[str, Any]
@@ -63,26 +62,44 @@ class Manifest:
         return list(self.fields.get("manifests", []))
 
 
+def placeholder(tag: str) -> Manifest:
+    """What a tag names on its way out. It depends on the tag alone, so a later prune knows one that a kill left."""
+    empty = {"mediaType": _CONFIG, "digest": digest_of(b"{}"), "size": 2}
+    return Manifest.of(OCI_MANIFEST, config=empty, layers=[empty], annotations={"nightly.untag": tag})
+
+
 class Repository:
     def __init__(self, name: str) -> None:
         reference = Reference.parse(name)
         self.name, self.host, self.path = name, reference.host, reference.repository
         self._session = _session(self.host)
         self._manifests: dict[str, Manifest] = {}
+        self._readable = False
+
+    def _read(self, method: str, path: str) -> web.Reply | None:
+        """None for what is not there.
+
+        Registries also deny access to a repository that does not exist yet. In one that has been read, a denial
+        must not pass for absence: a dated tag would be overwritten, or an image pruned from under a tag.
+        """
+        exists = self._readable
+        reply = self._session.call(method, self.path, path, _ACCEPT if path.startswith("manifests/") else None)
+        self._readable |= reply.ok
+        return None if reply.status == 404 or (reply.status in _DENIED and not exists) else reply
 
     def _expect(self, reply: web.Reply, action: str) -> web.Reply:
         if reply.ok:
             return reply
         hint = ""
-        if reply.status in _ABSENT:
+        if reply.status in (*_DENIED, 404):
             hint = f". Run `docker login {self.host}` as one who may push, or create the repository first"
         if reply.status == 412 or b"immutable" in reply.body.lower():
             hint = ". The tag is immutable; moving tags, records and caches need tags that can change"
-        raise NightlyError(f"cannot {action} {self.name}: {reply}{hint}")
+        kind = LoginRefused if reply.status in _DENIED else NightlyError
+        raise kind(f"cannot {action} {self.name}: {reply}{hint}")
 
     def digest(self, tag: str) -> str | None:
-        reply = self._session.call("HEAD", self.path, f"manifests/{tag}", _ACCEPT)
-        if reply.status in _ABSENT:
+        if not (reply := self._read("HEAD", f"manifests/{tag}")):
             return None
         told = self._expect(reply, f"look up {tag} in").headers.get("Docker-Content-Digest", "")
         if DIGEST.fullmatch(told):
@@ -93,8 +110,7 @@ class Repository:
     def manifest(self, tag: str) -> Manifest | None:
         if tag in self._manifests:
             return self._manifests[tag]
-        reply = self._session.call("GET", self.path, f"manifests/{tag}", _ACCEPT)
-        if reply.status in _ABSENT:
+        if not (reply := self._read("GET", f"manifests/{tag}")):
             return None
         manifest = Manifest(self._expect(reply, f"read {tag} in").headers.get("Content-Type", ""), reply.body)
         if manifest.digest == tag:
@@ -162,8 +178,9 @@ class Repository:
         found: list[str] = []
         page = "tags/list?n=1000"
         for _ in range(_MAX_PAGES):
-            reply = self._session.call("GET", self.path, page)
-            if reply.status in _ABSENT and not found:
+            if not (reply := self._read("GET", page)):
+                if found:
+                    raise NightlyError(f"the tag list of {self.name} breaks off")
                 return []
             try:
                 found += json.loads(self._expect(reply, "list the tags of").body).get("tags") or []
@@ -190,15 +207,16 @@ class Repository:
     def untag(self, tag: str) -> None:
         """Drops one tag and keeps its image, by moving the tag to a throw-away manifest and deleting that."""
         original = self.manifest(tag)
-        empty = self.put_blob(b"{}", "application/vnd.oci.image.config.v1+json")
-        dummy = Manifest.of(OCI_MANIFEST, config=empty, layers=[empty], annotations={"nightly.untag": uuid.uuid4().hex})
+        self.put_blob(b"{}", _CONFIG)
+        dummy = placeholder(tag)
         # First without a tag, so that a registry that cannot delete is found out before the tag has moved.
         self.put_manifest(dummy.digest, dummy)
         self.delete(dummy.digest)
-        self.put_manifest(tag, dummy)
         try:
+            self.put_manifest(tag, dummy)
             self.delete(dummy.digest)
         except BaseException:
             if original:
-                self.put_manifest(tag, original)
+                with stop.shielded():
+                    self.put_manifest(tag, original)
             raise

@@ -10,7 +10,7 @@ from urllib.parse import urljoin, urlsplit
 
 from nightly.store.credentials import Login, find_login
 from nightly.support import web
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.reference import HUB, is_loopback
 from nightly.support.retry import retrying
 
@@ -94,7 +94,7 @@ class Session:
             raise TransientError(f"{self.host}'s token service gave no token") from None
 
     def _refused(self) -> NightlyError:
-        return NightlyError(f"{self.host} refused the login; run `docker login {self.host}`")
+        return LoginRefused(f"{self.host} refused the login; run `docker login {self.host}`")
 
 
 def _basic(login: Login) -> str:

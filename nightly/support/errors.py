@@ -16,6 +16,10 @@ class UsageError(NightlyError):
     exit_code = 2
 
 
+class LoginRefused(NightlyError):
+    """Asking again would only lock the account."""
+
+
 class TransientError(NightlyError):
     """A fault that may pass, so the call is worth repeating."""
 

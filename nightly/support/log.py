@@ -5,6 +5,7 @@ from collections.abc import Callable
 from nightly.support.secrets import redact
 
 LONGEST_LINE = 1 << 16
+_HELD_BACK = 1 << 12  # of a line that is cut, since its end may be the start of a secret
 
 
 class Lines:
@@ -18,7 +19,9 @@ class Lines:
         if newline:
             self._take(redact(whole.decode(errors="replace")) + "\n")
         if len(self._rest) > LONGEST_LINE:
-            self.close()
+            text = redact(self._rest.decode(errors="replace"))
+            self._take(text[:-_HELD_BACK] + "\n")
+            self._rest = text[-_HELD_BACK:].encode()
 
     def close(self) -> None:
         if self._rest:

@@ -1,9 +1,10 @@
 """Cooperative shutdown: a signal sets one flag, and every wait looks at it."""
 
+import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ R = TypeVar("R")
 
 TICK = 0.1
 _received: list[int] = []
+_thread = threading.local()
 
 
 class Interrupted(Exception):
@@ -32,8 +34,18 @@ def exit_code() -> int:
 
 
 def check() -> None:
-    if _received:
+    if _received and not getattr(_thread, "shielded", False):
         raise Interrupted
+
+
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """In this block the thread waits and retries in spite of a signal: for what must be written before the end."""
+    _thread.shielded = True
+    try:
+        yield
+    finally:
+        _thread.shielded = False
 
 
 def sleep(seconds: float) -> None:

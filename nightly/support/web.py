@@ -3,6 +3,7 @@
 import contextlib
 import email.utils
 import io
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from nightly.support.text import printable
 CONNECT_TIMEOUT = 15
 SILENCE_TIMEOUT = 60
 REPLY_TIMEOUT = 300
-DOWNLOAD_TIMEOUT = 3600
+TRANSFER_TIMEOUT = 3600
 MAX_REPLY = 256 << 20
 
 _direct = requests.Session()
@@ -46,22 +47,33 @@ class Reply:
 def send(method: str, url: str, into: IO[bytes] | None = None, **options: Any) -> Reply:
     """A successful reply's body goes to `into`, if that is given. The options are those of `requests`."""
     host = urlsplit(url).netloc.rpartition("@")[2]
+    limit = TRANSFER_TIMEOUT if into or isinstance(options.get("data"), io.IOBase) else REPLY_TIMEOUT
+    abandoned = threading.Event()
+    try:
+        # On a thread of its own, since neither a signal nor a deadline ends a read from a socket that drips.
+        return stop.result(stop.spawn(lambda: _exchange(method, url, host, into, options, abandoned)), limit)
+    except TimeoutError:
+        raise TransientError(f"{host} did not finish its answer in {limit:.0f} s") from None
+    finally:
+        abandoned.set()
+
+
+def _exchange(
+    method: str, url: str, host: str, into: IO[bytes] | None, options: dict[str, Any], abandoned: threading.Event
+) -> Reply:
     if "Authorization" in options.get("headers", {}):
         options["auth"] = lambda request: request  # or ~/.netrc would replace the header
-    deadline = time.monotonic() + (DOWNLOAD_TIMEOUT if into else REPLY_TIMEOUT)
     body = io.BytesIO()
     try:
         session = _direct if is_loopback(host) else _outside
         with session.request(method, url, timeout=(CONNECT_TIMEOUT, SILENCE_TIMEOUT), stream=True, **options) as got:
-            sink = into if into and got.ok else body
+            sink = into if into and got.ok and not abandoned.is_set() else body
             sink.seek(0)
             sink.truncate()
             for chunk in got.iter_content(1 << 16):
-                sink.write(chunk)
-                if into:
-                    stop.check()
-                if time.monotonic() > deadline or body.tell() > MAX_REPLY:
+                if abandoned.is_set() or body.tell() > MAX_REPLY:
                     raise TransientError(f"{host} did not finish its answer")
+                sink.write(chunk)
     except requests.exceptions.SSLError as error:
         if "CERTIFICATE" in str(error):
             raise NightlyError(f"{host}'s certificate is not trusted; name your CA in REQUESTS_CA_BUNDLE") from None
@@ -69,7 +81,8 @@ def send(method: str, url: str, into: IO[bytes] | None = None, **options: Any) -
     except requests.RequestException as error:
         raise TransientError(f"cannot reach {host}: {_root_cause(error)}") from None
     reply = Reply(got.status_code, got.headers, body.getvalue(), got.url, got.links.get("next", {}).get("url"))
-    if reply.status in (408, 429, 500, 502, 503, 504):
+    throttled = reply.status == 403 and "Retry-After" in got.headers  # GitHub's way
+    if throttled or reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
         raise TransientError(f"{host} answered {reply}", _retry_after(got.headers.get("Retry-After", "")))
     return reply
 
