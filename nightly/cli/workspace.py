@@ -67,8 +67,8 @@ class Workspace:
         scope = self.scope or _pull_request_scope()
         if scope and not SCOPE.fullmatch(scope):
             raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
-        registry = registry_address(address) if address and not local else None
-        return Store(config.name if config else "nightly", registry, self.state, scope)
+        registry = registry_address(address) if address else None
+        return Store(config.name if config else "nightly", registry, self.state, scope, push=not local)
 
     def recorded_night(self, date: str | None) -> Record:
         """The newest without a date. --no-push can replay a night from the registry, too."""

@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightly.engine import buildx
+from nightly.support import process
 
 TIMEOUT = 3600
 ARCHIVE = "cache.tar.gz"
 # ccache keeps its counters in files named `stats`, one number a line. These are the lines that matter here.
 _MISSES, _HITS, _ZEROED_AT = 5, (9, 23), 32
 _DUMP_COUNTERS = "{ grep -Hns '' ?/stats */?/stats */?/?/stats || true; }"
+
+
+def held_by(builder: buildx.Builder) -> set[str] | None:
+    """Each cache mount that the builder has, as NAMESPACE/ID; None if it does not say."""
+    command = ["docker", "buildx", "du", f"--builder={builder.name}", "--verbose", "--filter=type=exec.cachemount"]
+    code, output = process.capture(command)
+    return None if code else set(re.findall(r' with id "(.+)"$', output, re.MULTILINE))
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,22 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nightly.engine import buildx
+from nightly.engine import buildx, mounts
 from nightly.plan.model import Build, Job
 from nightly.run import schedule
 from nightly.run.context import Run
 from nightly.run.inputs import BuildInputs
 from nightly.run.pool import NoBuilder, Pool
 from nightly.run.travel import TravellingCaches
-from nightly.store.record import CacheCounts, Failure, Span, now
+from nightly.store.record import CacheCounts, Cause, Failure, Span, now
 from nightly.support import stop
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.once import Once
 from nightly.support.retry import retrying
 from nightly.support.secrets import redact
 
 LANE_PREFIX = "build:"
+_CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
 Parents = Mapping[str, tuple[str, str]]  # each needed image's digest and own tag
 
 
@@ -52,6 +53,7 @@ class Compiler:
     def __init__(self, run: Run, pool: Pool, inputs: BuildInputs, builds: Collection[Build]) -> None:
         self._run, self._pool, self._inputs = run, pool, inputs
         self._compiled: Once[Compiled] = Once()
+        self._mounts: Once[set[str] | None] = Once()
         self._lock = threading.Lock()
         ancestors: dict[str, set[str]] = {}
         for build in builds:
@@ -59,11 +61,6 @@ class Compiler:
                 key for need in build.inputs.needs.values() for key in (need, *ancestors.get(need, ()))
             }
         self._unfinished = {build.key: (len(build.platforms), ancestors[build.key]) for build in builds}
-
-    def give_up(self, build: Build) -> None:
-        """The build no longer counts among those that share a builder."""
-        with self._lock:
-            self._unfinished.pop(build.key, None)
 
     def compile(self, job: Job, build: Build, parents: Parents, priority: float, warm: Collection[str]) -> Compiled:
         def work() -> Compiled:
@@ -76,10 +73,11 @@ class Compiler:
                 compiled.failure = Failure(cause=cause, step=step, excerpt=excerpt)
             except (NightlyError, OSError) as error:
                 compiled.error = redact(str(error))
-                compiled.failure = Failure(cause="builder" if isinstance(error, NoBuilder) else "input")
+                compiled.failure = Failure(cause=_CAUSES.get(type(error), "input"))
                 self._writer(compiled, "")(f"nightly: {compiled.error}\n")
             finally:
-                self.give_up(build)
+                with self._lock:
+                    self._unfinished.pop(build.key, None)
             compiled.stored_log = stop.spawn(lambda: self._run.store_log(compiled.log))
             return compiled
 
@@ -147,7 +145,7 @@ class Compiler:
         if build.image.caches:
             request = replace(request, args={**request.args, "BUILDKIT_CACHE_MOUNT_NS": caches.namespace})
         try:
-            for line in caches.restore():
+            for line in caches.restore(lambda: self._mounts(builder.name, lambda: mounts.held_by(builder))):
                 write(f"nightly: {line}\n")
             write(f"nightly: {redact(shlex.join(request.command()))}\n")
             self._with_retries(request, build, write, step)

@@ -1,6 +1,7 @@
 """Carries a build's cache mounts between the store and the builder. A failure here only costs time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 
 from nightly.engine import buildx
 from nightly.engine.mounts import ARCHIVE, Mount
@@ -8,6 +9,7 @@ from nightly.plan.model import Build, cell_key
 from nightly.run.context import Run
 from nightly.store.caches import CACHE_ERRORS, pack
 from nightly.store.record import CacheCounts
+from nightly.support.files import write_atomic
 from nightly.support.text import slug
 
 
@@ -17,7 +19,7 @@ class TravellingCaches:
         self._builder, self._contexts = builder, contexts
         self._key = cell_key(build.owner)
         # Mounts of one id would otherwise be shared by all cells, and by a pull request with the real nights.
-        self.namespace = slug(run.config.name, run.store.scope, build.line(platform))
+        self.namespace = slug(run.store.scope, build.line(platform), run.store.project)
 
     def _mounts(self) -> Iterator[tuple[Mount, str]]:
         for name, mount in self._build.mounts[self._platform].items():
@@ -28,15 +30,26 @@ class TravellingCaches:
             else:
                 self._run.warn(f"the cache {name} of {self._build.name} cannot travel: its stage starts from no image")
 
-    def restore(self) -> Iterator[str]:
-        """Yields what it did, for the log."""
+    def _note(self, mount: Mount) -> Path:
+        """Where this machine notes the stamp that it last left in the mount."""
+        return self._run.state.folder / "warm" / slug(mount.builder.name, mount.namespace, mount.id)
+
+    def _holds(self, mount: Mount, stamp: int, held: Collection[str] | None, folder: Path) -> bool:
+        """Looking inside a mount takes a build, so the two cheaper answers come first."""
+        if held is not None and f"{mount.namespace}/{mount.id}" not in held:
+            return False
+        noted = self._note(mount).read_text() if held and self._note(mount).exists() else ""
+        return noted == str(stamp) or mount.stamp(folder) >= stamp
+
+    def restore(self, held: Callable[[], Collection[str] | None]) -> Iterator[str]:
+        """`held` lists the builder's mounts. Yields what it did, for the log."""
         caches = self._run.store.caches
         for mount, prefix in self._mounts():
             try:
                 with self._run.state.scratch() as folder:
                     if not (archive := caches.find(prefix, self._key)):
                         yield f"cache {mount.id}: none is stored yet"
-                    elif mount.stamp(folder) >= (archive.stamp if archive.key == self._key else 1):
+                    elif self._holds(mount, archive.stamp if archive.key == self._key else 1, held(), folder):
                         yield f"cache {mount.id}: the builder is warm"
                     else:
                         caches.download(archive, folder / ARCHIVE)
@@ -52,6 +65,7 @@ class TravellingCaches:
                 with self._run.state.scratch() as folder:
                     archive = caches.new(prefix, self._key)
                     exported, counted = mount.export(folder, archive.stamp)
+                    write_atomic(self._note(mount), str(archive.stamp))
                     counts += [CacheCounts(hits=counted[0], misses=counted[1])] if counted else []
                     pack([exported], folder / ARCHIVE, self._run.config.cache(mount.id).max_size, whole_folders=False)
                     caches.save(archive, folder / ARCHIVE)

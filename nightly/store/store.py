@@ -30,9 +30,10 @@ def registry_address(text: str) -> str:
 class Store:
     """A scope, such as a pull request's, writes only under its own name."""
 
-    def __init__(self, name: str, registry: str | None, state: State, scope: str = "") -> None:
+    def __init__(self, name: str, registry: str | None, state: State, scope: str = "", push: bool = True) -> None:
         self.name = name
-        self.registry = RegistryImages(registry) if registry else None
+        self.project = f"{registry or state.owner}/{name}"  # tells projects apart on a builder
+        self.registry = RegistryImages(registry) if registry and push else None
         self.images: Images = self.registry or EngineImages()
 
         def documents(kind: str) -> Documents:
