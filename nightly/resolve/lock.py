@@ -69,7 +69,7 @@ def _text(content: str | NightlyError) -> str:
 def _read_git(source: Source, ref: str, pins: list[str]) -> tuple[LockedSource, Files]:
     paths = [source.version_file, *pins] if source.version_file else pins
     with upstream.clone(source.git or "") as git:
-        commit = upstream.fetch(git, ref, "--filter=blob:none" if paths else "--filter=tree:0", timeout=TIMEOUT)
+        commit = upstream.fetch(git, ref, upstream.TINY_BLOBS if paths else "--filter=tree:0", timeout=TIMEOUT)
         files = upstream.read_files(git, commit, paths)
     version = _text(files[source.version_file]) if source.version_file else None
     if version is not None and not VERSION.fullmatch(version):

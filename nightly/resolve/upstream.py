@@ -12,6 +12,8 @@ from nightly.resolve.git import CHECKOUT_TIMEOUT, Git
 from nightly.support.errors import NightlyError, TransientError
 
 MAX_FILE = 4096
+# Blobless but for files as short as a version or a pin, which saves connecting again for those.
+TINY_BLOBS = "--filter=blob:limit=80"
 _FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
 _EVERYTHING = ("+refs/heads/*:refs/all/heads/*", "+refs/tags/*:refs/all/tags/*")
 
@@ -52,9 +54,6 @@ def read_files(git: Git, commit: str, paths: Sequence[str]) -> dict[str, str | N
     listed = git("ls-tree", "-z", commit, "--", *normal.values()) if paths else ""
     entries = {name: head.split() for head, _, name in (row.partition("\t") for row in listed.split("\0"))}
     blobs = {name: entry[2] for name, entry in entries.items() if entry and entry[0] in ("100644", "100755")}
-    if len(blobs) > 1:  # one round trip for all, where git would make one for each
-        with contextlib.suppress(NightlyError):
-            git("-c", "fetch.negotiationAlgorithm=noop", *_FETCH, "--filter=blob:none", "origin", *blobs.values())
 
     def read(path: str) -> str | NightlyError:
         where = f"{path} at {commit[:7]}"

@@ -16,7 +16,9 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
     count = round(20_000 * scale)
     repos = {name: box.repo(f"far/{name}") for name in (*_HEADS, "triton")}
     pin = repos["triton"].commit({"README": "triton\n"})
-    repos["torch"].commit({f"src/{i // 25}/{i}.cpp": f"// {i}\n" for i in range(count)} | {"triton.txt": f"{pin}\n"})
+    # nightly's clones take along files under 80 bytes, so a real repository's share of those matters.
+    files = {f"src/{i // 25}/{i}.cpp": f"// {i}\n" * (50 if i % 20 else 1) for i in range(count)}
+    repos["torch"].commit({**files, "triton.txt": f"{pin}\n"})
     for name in _HEADS:
         repos[name].commit({"version.txt": "1.0\n"})
         repos[name].git("repack", "-adq")  # as on a forge
