@@ -151,11 +151,13 @@ def analyse(text: str, args: Mapping[str, str], target: str | None, contexts: Co
 
     def visit(index: int) -> str:
         stage = stages[index]
-        if stage.name in contexts:
-            return follow(stage.name, 0)
         if index not in roots:
-            roots[index] = follow(stage.base, index)
-            mounts.update({name: CacheMount(roots[index], ownership) for name, ownership in stage.mounts.items()})
+            if stage.name in contexts:
+                roots[index] = follow(stage.name, 0)
+            else:
+                roots[index] = follow(stage.base, index)
+                mounts.update({name: CacheMount(roots[index], owner) for name, owner in stage.mounts.items()})
+            # BuildKit looks these up even for a stage that a context replaces.
             for name in stage.uses:
                 follow(name, len(stages))
         return roots[index]

@@ -36,7 +36,7 @@ class Pool:
                 self._add_members(run, members)
             else:
                 builder = buildx.inspect(None if run.store.registry else buildx.engine_builder())
-                self._add(builder, self.limit, builder.platforms)
+                self._add(builder, self.limit, ())  # with no choice, any platform: a recipe may cross-compile
         finally:
             stop.result(version)  # a missing buildx explains any other error
         self._free = dict(self.slots)
@@ -72,7 +72,8 @@ class Pool:
                 self._add(answer, member.slots, member.platforms or answer.platforms[:1])
 
     def able(self, platform: str) -> list[str]:
-        names = [name for name in list(self.builders) if platform.removesuffix("/v8") in self._platforms[name]]
+        wanted = platform.removesuffix("/v8")
+        names = [name for name in list(self.builders) if wanted in (self._platforms[name] or [wanted])]
         if not names:
             raise NoBuilder(f"no working builder builds {platform}; add one under build.builders, with its `platforms`")
         return names
