@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# An installed package has its bytecode; without it every call of nightly would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
 .PHONY: test lint demo example kernel-caches bench chaos browser

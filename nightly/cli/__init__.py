@@ -4,6 +4,7 @@ Commands import their machinery when they run, so that `--help` and completion s
 """
 
 import errno
+import gc
 import io
 import sys
 from typing import Annotated
@@ -73,6 +74,7 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the default, a tenth of a short command goes to collecting during imports
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
