@@ -19,6 +19,7 @@ ACCEPT = ", ".join(
         "docker.distribution.manifest.v2",
     )
 )
+NO_ENGINE = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
 # The upstream's build.sh stands for the compiler. /token differs each time that the step really runs.
 DOCKERFILE = """\
 FROM base

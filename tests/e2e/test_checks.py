@@ -1,0 +1,155 @@
+"""Tested before tagged."""
+
+import json
+import shlex
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from tests.lab import DOCKERFILE, NO_ENGINE, places, statuses
+
+JUNIT = "<testsuite><testcase/><testcase><skipped/></testcase></testsuite>"
+
+
+def outcomes(image):
+    return {outcome["name"]: outcome for outcome in image["checks"] + image["benchmarks"]}
+
+
+def interval(span):
+    start = datetime.fromisoformat(span["started"])
+    return start, start + timedelta(seconds=span["seconds"] - 0.02)
+
+
+def overlap(one, other):
+    return max(interval(one)[0], interval(other)[0]) < min(interval(one)[1], interval(other)[1])
+
+
+def test_a_rejected_image_gets_no_tag_and_reuse_does_not_get_it_past(lab):
+    lab.write(
+        "checks/version.sh",
+        f"echo '{JUNIT}' > $NIGHTLY_OUT/r.xml; echo saw $(cat /version.txt); grep -q $WANT /version.txt",
+    )
+    lab.write("app/Dockerfile", DOCKERFILE + 'USER 1234\nENTRYPOINT ["false"]\n')
+    lab.app["checks"] = {"version": {"run": ["sh", "/checks/version.sh"], "files": "checks", "env": {"WANT": "1.0"}}}
+    lab.add_child()
+    good = places(lab.night())["v-1", "app"]
+    assert good["checks"][0]["junit"] == {"tests": 2, "failures": 0, "errors": 0, "skipped": 1}
+    assert Path(good["checks"][0]["out"], "r.xml").read_text().strip() == JUNIT
+    assert lab.night(env=NO_ENGINE)["images"][0]["checks"][0]["remembered"]
+
+    lab.up.commit({"version.txt": "2.0"})
+    done = lab.run("build", "--json", "--date", lab.next_date(), code=1)
+    record = json.loads(done.stdout)
+    assert statuses(record) == {"v-1/app": "rejected", "v-1/child": "blocked"}
+    assert "  | saw 2.0" in done.stderr
+    shell = shlex.split(done.stderr.partition("shell: docker")[2].splitlines()[0])
+    shell[shell.index("-it")] = "--network=none"
+    assert lab.box.docker(*shell, "-c", "cat /version.txt") == "2.0"
+    again = lab.night(code=1)["images"][0]
+    assert (again["status"], again["digest"], again["seconds"]) == ("rejected", record["images"][0]["digest"], 0)
+    assert lab.public_tags("app") == ["v-1", "v-1-26010105", "v-1-26010205"]
+    assert lab.digest("app", "v-1") == good["digest"]
+
+    lab.app["checks"]["version"]["env"]["WANT"] = "2.0"
+    mended = lab.night("--image", "app")["images"][0]
+    assert (mended["status"], mended["checks"][0]["remembered"]) == ("reused", False)
+    assert lab.digest("app", "v-1") == again["digest"]
+
+
+def test_every_way_that_a_check_can_end(lab):
+    lab.config["lanes"] = {"gpu": {"gpus": ["no-such-gpu"]}, "slow": {"cpus": 0.5, "low-priority": True}}
+    limits = "cd /sys/fs/cgroup; cat cpu.max cpu.weight cpu/cpu.cfs_quota_us cpu/cpu.shares 2>/dev/null; true"
+    lab.app["checks"] = {
+        "empty": {"run": "exit 5", "ok-exit-codes": 5},
+        "limits": {"run": limits, "lane": "slow"},
+        "hangs": {"run": "sleep 500", "timeout": "1s", "required": False},
+        "absent": {"run": ["no-such-program"], "required": False},
+        "later": {"run": "true", "after": "hangs", "required": False},
+        "gpu": {"run": "true", "lane": "gpu", "allow-skip": True},
+    }
+    record = lab.night()
+    found = outcomes(record["images"][0])
+    assert {name: outcome["status"] for name, outcome in found.items()} == {
+        **dict.fromkeys(["empty", "limits"], "passed"),
+        **dict.fromkeys(["hangs", "absent"], "failed"),
+        "later": "blocked",
+        "gpu": "skipped",
+    }
+    assert "raise its `timeout`" in found["hangs"]["reason"]
+    assert found["absent"]["exit_code"] == 127
+    quota, *_, weight = Path(found["limits"]["log"]).read_text().split()
+    assert (quota, int(weight) <= 2) == ("50000", True)
+    assert {"default", "slow"} <= set(record["lanes"])
+
+    lab.app["checks"] = {"gpu": {"run": "true", "lane": "gpu"}, "cpu": {"run": "true"}}
+    (image,) = lab.night(code=1)["images"]
+    assert (image["status"], outcomes(image)["cpu"]["status"]) == ("rejected", "passed")
+    assert "cannot run: no GPU" in image["reason"]
+    assert lab.box.docker("ps", "--all", "--quiet", "--filter", "label=nightly.owner") == ""
+
+
+def test_lanes_overlap_with_each_other_and_with_builds(lab):
+    lab.cells(1, 2)
+    lab.config["lanes"] = {"one": {"slots": 1}, "other": {"slots": 1}}
+    lab.app["checks"] = {"a": {"run": "sleep 3", "lane": "one"}, "b": {"run": "sleep 3", "lane": "other"}}
+    lab.up.commit({"build.sh": "sleep 2"})
+    first, second = sorted(lab.night("--jobs", 1)["images"], key=lambda image: image["spans"][0]["started"])
+    assert not overlap(first["spans"][0], second["spans"][0])
+    assert overlap(outcomes(first)["a"]["span"], outcomes(first)["b"]["span"])
+    assert overlap(outcomes(first)["a"]["span"], second["spans"][0])
+    assert not overlap(outcomes(first)["a"]["span"], outcomes(second)["a"]["span"])
+
+
+def test_a_variant_waits_for_a_cheap_one_and_the_longest_build_starts_first(lab):
+    lab.cells(0, 3)
+    lab.config["variants"]["big"] = {"matrix": {"n": ["0.0"]}, "after": "v"}
+    lab.up.commit({"build.sh": "sleep $N"})
+    first = places(lab.night())
+    assert interval(first["big-0.0", "app"]["spans"][0])[0] > interval(first["v-3", "app"]["spans"][0])[1]
+
+    lab.up.commit({"build.sh": "[ $N != 0 ]"})
+    record = lab.night("--jobs", 1, code=1)
+    assert statuses(record) == {"v-0/app": "failed", "v-3/app": "built", "big-0.0/app": "blocked"}
+    assert record["images"][1]["spans"][0]["started"] < record["images"][0]["spans"][0]["started"]
+
+
+def test_kernel_caches_outlast_checks_nights_and_keys(lab):
+    def writer(name):
+        return {"run": f"mkdir /kernels/{name} && echo {name} > /kernels/{name}/k && sleep 1", "caches": "kernels"}
+
+    lab.write("app/Dockerfile", DOCKERFILE + "USER 1234\n")
+    lab.config["caches"] = {"kernels": {"path": "/kernels"}}
+    reader = {"run": "cat /kernels/a/k /kernels/b/k && touch /kernels/a/more", "caches": "kernels"}
+    lab.app["checks"] = {"a": writer("a"), "b": writer("b"), "both": reader | {"after": ["a", "b"]}}
+    lab.night()
+    assert len([tag for tag in lab.tags("nightly-cache") if tag.startswith("files-")]) == 1
+    lab.up.commit({"new": "key"})
+    lab.app["checks"] = {"both": reader}
+    (check,) = lab.night("--state", "elsewhere")["images"][0]["checks"]
+    assert Path(check["log"]).read_text() == "a\nb\n"
+
+
+def test_a_benchmark_alternates_with_the_last_good_image(lab):
+    lab.up.commit({"build.sh": "echo 100 > /cost"})
+    result = '[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /cost)}]'
+    speed = {"run": f'cat /cost; echo "{result}" > $NIGHTLY_OUT/benchmark.json', "rounds": 2, "required": True}
+    lab.app["benchmarks"] = {"speed": speed}
+    (first,) = lab.night()["images"]
+    assert (first["benchmarks"][0]["baseline"], first["benchmarks"][0]["metrics"][0]["value"]) == (None, 100)
+
+    lab.up.commit({"build.sh": "echo 130 > /cost"})
+    (slow,) = lab.night(code=1)["images"]
+    (benchmark,) = slow["benchmarks"]
+    assert (slow["status"], benchmark["status"], benchmark["reason"]) == ("rejected", "regressed", "step 30% worse")
+    costs = [line for line in Path(benchmark["log"]).read_text().splitlines() if line.isdigit()]
+    assert costs == ["100", "130"] * 6
+    assert lab.digest("app", "v-1") == first["digest"]
+
+    lab.up.commit({"build.sh": "echo 125 > /cost"})
+    (metric,) = lab.night("--against", slow["reference"])["images"][0]["benchmarks"][0]["metrics"]
+    assert (metric["baseline"], metric["value"], metric["regressed"]) == (130, 125, False)
+
+
+def test_check_reproducible_names_the_files_that_differ(lab):
+    lab.up.commit({"build.sh": "echo same > /same"})
+    (image,) = lab.night("--check-reproducible", code=1)["images"]
+    assert (image["checks"][0]["status"], image["checks"][0]["excerpt"]) == ("failed", "/token")

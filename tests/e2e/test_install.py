@@ -1,0 +1,60 @@
+"""Installed outside the checkout, `init` writes a project that builds."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_install_init_and_build(lab, origin):
+    copy = lab.repo("nightly")
+    for name in ("nightly", "configurations", "dockerfiles", "workflows"):
+        shutil.copytree(CHECKOUT / name, copy.path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    copy.commit({name: (CHECKOUT / name).read_text() for name in ("pyproject.toml", "README.md")})
+    requirement = f"git+{copy.url}"
+    if origin == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", lab.folder, copy.path)
+        (requirement,) = lab.folder.glob("*.whl")
+    home = lab.folder / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", home)
+    # The dependencies are borrowed from the tests' own environment, which saves a minute.
+    (site,) = home.glob("lib/*/site-packages")
+    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-deps", requirement)
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    project = lab.folder / "project"
+    project.mkdir()
+
+    def nightly(*arguments):
+        return json.loads(run(home / "bin/nightly", *arguments, "--json", cwd=project, env=lab.env))
+
+    assert str(home) in run(home / "bin/python", "-c", "import nightly; print(nightly.__file__)", cwd=project)
+    written = nightly("init", "--github")["written"]
+    assert {"configurations/nightly.yml", "dockerfiles/torch/Dockerfile", ".github/workflows/nightly.yml"} <= set(
+        written
+    )
+    for path in (CHECKOUT / "dockerfiles").rglob("*.sh"):
+        assert (project / path.relative_to(CHECKOUT)).read_bytes() == path.read_bytes()
+    assert {cell["variant"] for cell in nightly("matrix")} == {"base", "nccl"}
+    lab.save()
+    assert nightly("build", "-c", lab.folder / "nightly.yml")["images"][0]["status"] == "built"
+
+
+def test_init_overwrites_nothing(lab):
+    lab.run("init", "new")
+    lab.write("new/configurations/nightly.yml", "mine")
+    assert "--force replaces them" in lab.run("init", "new", code=2).stderr
+    assert lab.json("init", "new", "--github")["written"] == ["new/.github/workflows/nightly.yml"]
+    assert (lab.folder / "new/configurations/nightly.yml").read_text() == "mine"

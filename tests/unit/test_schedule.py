@@ -1,0 +1,58 @@
+import threading
+import time
+
+from nightly.run.lanes import Lanes
+from nightly.run.schedule import Wish, assign, longest_paths, share
+from nightly.support.stop import in_parallel
+
+
+def test_a_short_build_with_a_long_chain_behind_it_goes_first():
+    needs = {"triton": [], "torch": ["triton"], "extras": ["torch"], "docs": ["triton"], "alone": []}
+    lengths = longest_paths(needs, {"triton": 1, "torch": 50, "extras": 5, "docs": 2, "alone": 30})
+    assert lengths == {"triton": 56, "torch": 55, "extras": 5, "docs": 2, "alone": 30}
+
+
+def test_slots_go_by_priority_platform_and_warmth():
+    cold, warm = Wish(9, ["a", "b"], []), Wish(5, ["a", "b"], ["a"])
+    arm, late = Wish(7, ["c"], []), Wish(1, ["a", "b"], [])
+    assert assign([late, arm, warm, cold], {"a": 1, "b": 1, "c": 0}, 9) == {cold: "b", warm: "a"}
+    assert assign([late, warm], {"a": 0, "b": 2}, 1) == {warm: "b"}
+
+
+def test_a_build_shares_only_with_those_that_can_run_beside_it():
+    unfinished = {"triton": (1, []), "a": (1, ["triton"]), "b": (1, ["triton"])}
+    assert share("triton", unfinished, 4) == 1
+    del unfinished["triton"]
+    assert [share("a", unfinished, slots) for slots in (1, 4)] == [1, 2]
+
+
+def occupy(requests):
+    """Runs all at once, and gives every set of holders that there was."""
+    lanes, holding, seen, lock = Lanes(), {}, [], threading.Lock()
+
+    def hold(numbered):
+        with lanes.hold(*numbered[1]) as gpu:
+            with lock:
+                holding[numbered[0]] = (numbered[1], gpu)
+                seen.append(list(holding.values()))
+            time.sleep(0.1)
+            with lock:
+                del holding[numbered[0]]
+
+    in_parallel(hold, enumerate(requests), width=len(requests))
+    return seen
+
+
+def test_a_gpu_serves_one_check_even_across_lanes_while_cpu_work_goes_on():
+    seen = occupy([("a", 4, ["0", "1"], False), ("b", None, ["1"], False), ("cpu", 1, [], False)] * 3)
+    for holders in seen:
+        gpus = [gpu for _, gpu in holders if gpu]
+        assert len(gpus) == len(set(gpus))
+    assert any({gpu for _, gpu in holders} == {"0", "1", None} for holders in seen)
+
+
+def test_a_benchmark_has_its_lane_to_itself():
+    check, benchmark = ("a", 3, [], False), ("a", 3, [], True)
+    seen = occupy([check, check, benchmark, check, check])
+    assert [holders for holders in seen if (benchmark, None) in holders] == [[(benchmark, None)]]
+    assert max(map(len, seen)) > 1

@@ -1,0 +1,44 @@
+"""What a released version stored must open in every later one. Add samples here; never change one."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from nightly.config.load import load
+from nightly.config.lock import Lock
+from nightly.plan.model import cell_key
+from nightly.plan.planner import Planner
+from nightly.store.state import State
+from nightly.store.store import Store
+from nightly.support.errors import NightlyError
+from nightly.support.text import slug
+
+SAMPLE = Path(__file__).parents[1] / "stored/format-1"
+
+
+def test_a_night_of_format_1_is_read_whole_and_would_not_be_built_again(tmp_path):
+    store = Store("nightly", None, State(SAMPLE / "state"))
+    (night,) = store.records.nights()
+    (result,) = night.images
+    assert (night.lock.sources["up"].version, result.status) == ("1.0", "built")
+    assert result.tags == ["app:26122505", "app:latest"]
+    assert result.benchmarks[0].metrics[0].value == 3
+    assert store.records.last_good(result.place).result.digest == result.digest
+
+    (job,) = Planner(load([SAMPLE / "nightly.yml"]), tmp_path).plan(night.lock).jobs.values()
+    assert job.build.own_tag({}) == result.own_tag
+    assert [store.records.remembered(result.digest, probe.definition).name for probe in job.probes] == ["runs", "speed"]
+
+    archive = store.caches.find(slug("objects", "app", "linux/amd64"), cell_key("default"))
+    store.caches.download(archive, tmp_path / "cache")
+    with tarfile.open(tmp_path / "cache") as files:
+        assert (archive.key, files.extractfile("cache/version.txt").read()) == (cell_key("default"), b"1.0\n")
+
+
+def test_a_newer_format_is_refused_and_an_unknown_field_is_not():
+    lock = json.loads((SAMPLE / "state/nightly-records/lock-26122505.json").read_text())
+    assert Lock.parse(json.dumps(lock | {"later": 1}), "it").date == "26122505"
+    with pytest.raises(NightlyError, match="format 2; upgrade nightly"):
+        Lock.parse(json.dumps(lock | {"format": 2}), "it")
