@@ -76,7 +76,7 @@ def build(
                 space.state.hold("wait" if wait else "supersede" if supersede else "fail", observer.say)
             )
         earlier = space.recorded_night(given.date if given else night) if night or failed else None
-        lock = space.lock(given or (earlier.lock if earlier else None), ref, date)
+        lock = space.lock_to_build(given or (earlier.lock if earlier else None), ref, date)
         if output:
             write_atomic(output, lock.model_copy(update={"bases": {}} if no_bases else {}).model_dump_json(indent=2))
         plan = space.planner.plan(lock)

@@ -29,7 +29,7 @@ def doctor(
             return {"check": name, "status": "failed", "detail": console.safe(str(error))}
 
     def upstreams() -> str:
-        lock = space.lock(None, None, None)
+        lock = space.lock_to_build(None, None, None)
         if lock.errors:
             raise NightlyError("\n".join(lock.errors.values()))
         return f"{len(lock.sources)} sources, {len(lock.bases)} bases"

@@ -24,6 +24,7 @@ def status(
     from nightly.config.template import Cell
     from nightly.config.values import parse_duration
     from nightly.plan.select import choose_cells
+    from nightly.run.retention import is_alive
     from nightly.store.record import cell_status, now
 
     try:
@@ -33,7 +34,9 @@ def status(
     space = Workspace(config, state, registry, no_push, scope)
     if not space.has_project:
         space.dates()
-    recent = {night.lock.date: night.by_cell() for night in space.store.records.nights(nights)}
+    records = space.store.records.nights(nights)
+    recent = {night.lock.date: night.by_cell() for night in records}
+    running = {night.lock.date for night in records if is_alive(night, now())}
     last_good = {good.result.place: good for good in space.store.records.all_last_good()}
     if space.has_project:
         cells = space.project.cells
@@ -46,10 +49,14 @@ def status(
     for name in dict.fromkeys(chosen.name for chosen in choose_cells(cells, cell or (), ()) if images[chosen.name]):
         goods = [good for image in images[name] if (good := last_good.get((name, image)))]
         age = max((now() - good.time).total_seconds() for good in goods) if len(goods) == len(images[name]) else None
+        statuses = {date: cell_status(night[name]) for date, night in recent.items() if name in night}
         rows.append(
             {
                 "cell": name,
-                "nights": {date: cell_status(night[name]) for date, night in recent.items() if name in night},
+                "nights": {
+                    date: "running" if date in running and status == "cancelled" else status
+                    for date, status in statuses.items()
+                },
                 "last_good": [
                     {"date": g.date, **g.result.model_dump(include={"image", "reference", "tags"})} for g in goods
                 ],

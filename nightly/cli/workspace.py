@@ -16,7 +16,7 @@ from nightly.plan.model import Job, Plan
 from nightly.plan.planner import Planner
 from nightly.plan.select import changed_cells, choose_cells
 from nightly.report import console
-from nightly.resolve.lock import with_bases, with_sources
+from nightly.resolve.lock import with_bases, with_engine_bases, with_sources
 from nightly.store.record import Record, now
 from nightly.store.records import SCOPE
 from nightly.store.state import State
@@ -91,6 +91,16 @@ class Workspace:
         lock = with_sources(given or Lock.at(_time(date)), self.project.config.sources, wanted)
         lock.vars = self.project.top_level_vars(lock)
         return with_bases(lock, self.planner.plan(lock, stand_in=True).base_references) if bases else lock
+
+    def lock_to_build(self, given: Lock | None, refs: Sequence[str] | None, date: str | None) -> Lock:
+        """Where images stay in the engine, a base may be one that only the engine has."""
+        lock = self.lock(given, refs, date)
+        if self.store.registry:
+            return lock
+        completed = with_engine_bases(lock, lock.errors.keys() - self.project.config.sources.keys())
+        for base in completed.bases.keys() - lock.bases.keys():
+            console.err(f"warning: no registry gave {base}, so the engine's own is used")
+        return completed
 
     def _refs(self, texts: Sequence[str]) -> dict[str, str]:
         refs, sources = {}, self.project.config.sources

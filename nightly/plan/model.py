@@ -31,7 +31,7 @@ class Build:
     platforms: tuple[str, ...]
     dockerfile: bytes
     tree: Tree
-    bases: Mapping[str, str]  # context name to reference by digest
+    bases: Mapping[str, str]  # context name to reference, as it was written
     sources: tuple[str, ...]  # those that the Dockerfile takes as contexts
     mounts: Mapping[str, Mapping[str, CacheMount]]  # by platform, then by id
     labels: Mapping[str, str]
@@ -40,6 +40,9 @@ class Build:
     def own_tag(self, parents: Mapping[str, str]) -> str:
         """Names the key on top of these very parents: a parent built again has the same key, but another digest."""
         return OWN_TAG_PREFIX + self.key + (f"-{fingerprint(dict(parents), 12)}" if parents else "")
+
+    def pinned_base(self, context: str) -> str:
+        return Reference.parse(self.bases[context]).pinned(self.inputs.bases[context])
 
     def line(self, platform: str) -> str:
         """Names the caches that this build inherits from the night before."""

@@ -147,7 +147,7 @@ class Planner:
             platforms=platforms,
             dockerfile=text,
             tree=tree,
-            bases={context: Reference.parse(ref).pinned(known[ref]) for context, ref in references.items()},
+            bases=references,
             sources=tuple(source for source in image.sources if source in outside),
             mounts={on: {c: needs.mounts[c] for c in image.caches if c in needs.mounts} for on, needs in found.items()},
             labels={**_labels(name, key, inputs, references, found[platforms[0]].base), **image.labels},

@@ -29,7 +29,7 @@ def _name(image: str, key: str) -> str:
 
 def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str, Any]]) -> dict[str, Any]:
     image, settings = build.image, plan.project.config.build
-    contexts = {name: f"docker-image://{base}" for name, base in build.bases.items()}
+    contexts = {name: f"docker-image://{build.pinned_base(name)}" for name in build.bases}
     contexts |= {name: f"target:{_name(name, key)}" for name, key in build.inputs.needs.items()}
     contexts |= {name: _source(name, plan.lock.sources[name], helpers) for name in build.sources}
     layers = [reference for platform in build.platforms for reference in store.layer_caches(build.line(platform))]

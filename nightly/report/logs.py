@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nightly.report import console
-from nightly.run.retention import PRESUMED_DEAD
+from nightly.run.retention import is_alive
 from nightly.store.record import Place, Record, Result, now
 from nightly.store.records import Records
 from nightly.support import stop
@@ -96,7 +96,7 @@ def follow_records(records: Records, date: str, cell: str, image: str | None) ->
     shown: set[Place] = set()
     while True:
         night = records.night(date)
-        over = not night.running or now() - night.updated > PRESUMED_DEAD
+        over = not is_alive(night, now())
         waiting = [r for r in night.by_cell()[cell] if image in (None, r.image) and r.place not in shown]
         for result in waiting:
             if over or (result.finished and (result.stored_log or not result.log)):

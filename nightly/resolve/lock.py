@@ -10,6 +10,7 @@ from nightly.config.model import Source
 from nightly.config.values import git_ref
 from nightly.resolve import upstream
 from nightly.resolve.git import TIMEOUT
+from nightly.store.images import EngineImages
 from nightly.store.registry import Repository
 from nightly.support import stop
 from nightly.support.errors import NightlyError
@@ -77,6 +78,13 @@ def _read_git(source: Source, ref: str, pins: list[str]) -> tuple[LockedSource, 
             f"{source.version_file} at {commit[:7]} holds {version[:60]!r}, which is not one word like 1.2.0a0"
         )
     return LockedSource(git=without_credentials(source.git or ""), commit=commit, version=version), files
+
+
+def with_engine_bases(lock: Lock, references: Iterable[str]) -> Lock:
+    """Takes from the local engine the bases that no registry gave."""
+    found = {text: local for text in set(references) - set(lock.bases) if (local := EngineImages().id_of(text))}
+    errors = {name: error for name, error in lock.errors.items() if name not in found}
+    return lock.model_copy(update={"bases": lock.bases | found, "errors": errors})
 
 
 def with_bases(lock: Lock, references: Iterable[str]) -> Lock:

@@ -11,6 +11,7 @@ from nightly.plan.tree import Tree
 from nightly.resolve.checkout import check_out
 from nightly.run.context import Run
 from nightly.run.survey import BUILD_LABEL
+from nightly.store.images import EngineImages
 from nightly.support import secrets, stop
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.once import Once
@@ -77,7 +78,14 @@ class BuildInputs:
 
     def contexts(self, build: Build, parents: Mapping[str, tuple[str, str]]) -> dict[str, str]:
         folders = {name: str(self._source(name)) for name in build.sources}
-        return folders | {name: f"docker-image://{base}" for name, base in build.bases.items()} | self.built(parents)
+        bases = {name: f"docker-image://{self._base(build, name)}" for name in build.bases}
+        return folders | bases | self.built(parents)
+
+    def _base(self, build: Build, context: str) -> str:
+        """BuildKit finds an image that only the engine has by its name alone."""
+        written = build.bases[context]
+        is_local = not self._run.store.registry and EngineImages().id_of(written) == build.inputs.bases[context]
+        return written if is_local else build.pinned_base(context)
 
     def built(self, images: Mapping[str, tuple[str, str]]) -> dict[str, str]:
         """Contexts for images of this project, each given as its digest and own tag."""

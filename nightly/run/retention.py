@@ -13,6 +13,10 @@ PRESUMED_DEAD = timedelta(days=2)
 SCOPE_DAYS = 7
 
 
+def is_alive(run: Record, now: datetime) -> bool:
+    return run.running and now - run.updated < PRESUMED_DEAD
+
+
 @dataclass
 class Sorting:
     kept: list[Result] = field(default_factory=list)
@@ -26,7 +30,7 @@ def sort_out(
     """A result stays if any rule keeps it. A scope, such as a pull request's, goes by age alone."""
     days = keep.keep_days or (SCOPE_DAYS if scope else 0)
     count = 0 if scope else keep.keep_last or 0
-    whole = {run.lock.date for run in runs if run.running and now - run.updated < PRESUMED_DEAD}
+    whole = {run.lock.date for run in runs if is_alive(run, now)}
     whole |= {run.lock.date for run in runs if days and now - run.lock.time < timedelta(days=days)}
     every: dict[Place, set[str]] = defaultdict(set)
     good: dict[Place, set[str]] = defaultdict(set)

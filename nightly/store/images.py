@@ -112,7 +112,10 @@ class EngineImages:
         return image
 
     def digest(self, image: str, tag: str) -> str | None:
-        found: str | None = self._inspect(tag if ":" in tag else f"{image}:{tag}", "Id")
+        return self.id_of(tag if ":" in tag else f"{image}:{tag}")
+
+    def id_of(self, reference: str) -> str | None:
+        found: str | None = self._inspect(reference, "Id")
         return found
 
     def reference(self, image: str, digest: str) -> str:

@@ -83,8 +83,10 @@ def test_an_old_buildx_is_named(lab):
 
 def test_without_a_registry_images_land_in_the_engine(lab):
     del lab.config["registry"]
-    lab.app["tags"] = lab.app["moving-tags"] = [f"{lab.name}-${{{{ cell }}}}"]
-    lab.app["moving-tags"] = []
+    lab.box.docker("pull", lab.base)
+    lab.app["bases"]["base"] = f"{lab.registry}/never-pushed:1"
+    lab.box.docker("tag", lab.base, lab.app["bases"]["base"])
+    lab.app["tags"] = [f"{lab.name}-${{{{ cell }}}}"]
     lab.add_child()["checks"] = {"version": {"run": "grep 1.0 /version.txt"}}
     assert {finding["status"] for finding in lab.json("doctor")["checks"]} == {"ok"}
     assert set(statuses(lab.night()).values()) == {"built"}
