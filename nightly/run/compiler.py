@@ -24,6 +24,7 @@ from nightly.support.retry import retrying
 from nightly.support.secrets import redact
 
 LANE_PREFIX = "build:"
+_PUSHING = ("exporting", "pushing")
 _CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
 Parents = Mapping[str, tuple[str, str]]  # each needed image's digest and own tag
 
@@ -148,7 +149,7 @@ class Compiler:
             for line in caches.restore(lambda: self._mounts(builder.name, lambda: mounts.held_by(builder))):
                 write(f"nightly: {line}\n")
             write(f"nightly: {redact(shlex.join(request.command()))}\n")
-            self._with_retries(request, build, write, step)
+            self._with_retries(request, build, tag, write, step)
         except buildx.BuildFailed:
             compiled.saves.append(stop.spawn(caches.save))
             raise
@@ -175,11 +176,14 @@ class Compiler:
         if build.key in self._run.options.force:
             # A new host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
             flags.append(f"--add-host=nightly-{self._run.id}.invalid:127.0.0.1")
-        output = f"type=image,name={name}" + (",push=true,unpack=false" if store.registry else "")
+        # On the containerd store, `true` makes buildx push a second time, through the engine, which points the tag
+        # at each part of an index in turn. BuildKit takes an empty value for true, and buildx does not.
+        push = "" if request.builder.driver == "docker" and request.builder.exports_cache else "true"
+        output = f"type=image,name={name}" + (f",push={push},unpack=false" if store.registry else "")
         return replace(request, flags=flags, output=output)
 
     def _with_retries(
-        self, request: buildx.Request, build: Build, write: Callable[[str], None], step: Callable[[str], None]
+        self, request: buildx.Request, build: Build, tag: str, write: Callable[[str], None], step: Callable[[str], None]
     ) -> None:
         """The builder keeps the finished steps, so another try after a failed push compiles nothing."""
         failures: list[buildx.BuildFailed] = []
@@ -197,12 +201,15 @@ class Compiler:
             if cause != "step" and self._pool.drop_if_dead(request.builder):
                 write(f"nightly: the builder {request.builder.name} died\n")
                 raise _BuilderDied(request.builder.name)
+            pushed_to = registry.repository(build.name) if registry and where.startswith(_PUSHING) else None
+            if pushed_to and build.key not in self._run.options.force and pushed_to.digest(tag):
+                return  # only the answer was lost, and an immutable tag would refuse another push
             without_cache = [flag for flag in request.flags if not flag.startswith("--cache-from")]
             if cause == "other" and "sha256:" in summary and without_cache != request.flags:
                 request = replace(request, flags=without_cache)  # the layer cache may be damaged
-            elif registry and where.startswith(("exporting", "pushing")) and cause in ("login", "network"):
+            elif pushed_to and cause in ("login", "network") and "403 Forbidden" not in summary:
                 # This waits out a Retry-After, which BuildKit ignores, and tells a lapsed token from a refused login.
-                registry.repository(build.name).check_push_access()
+                pushed_to.check_push_access()
             elif cause != "network":
                 raise failures[-1]
             write(f"nightly: transient failure: {summary}\n")
