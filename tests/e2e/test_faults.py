@@ -1,0 +1,181 @@
+"""What is retried, what is not, what is named, and what must never be shown."""
+
+import base64
+import gzip
+import json
+
+import pytest
+
+from nightly.resolve import upstream
+from nightly.resolve.git import Git
+from nightly.store.registry import Repository
+from nightly.support import web
+from nightly.support.errors import NightlyError, TransientError
+from nightly.support.log import LONGEST_LINE, Lines
+from nightly.support.retry import ATTEMPTS
+from nightly.support.secrets import register
+from sandbox import githttp, httpd
+from tests.lab import places, statuses
+
+
+def test_a_network_error_in_a_step_is_retried_and_a_failed_cache_export_only_warns(lab, proxy, steps):
+    steps.unavailable = 1
+    proxy.fail("PUT .*/manifests/layers-", 400)
+    record = lab.night()
+    assert statuses(record) == {"v-1/app": "built"}
+    assert steps.ran == ["1", "1"]
+    assert ["could not export the layer cache" in warning for warning in record["warnings"]] == [True]
+
+
+def test_lasting_failures_are_named_and_not_retried(lab, steps):
+    scripts = {
+        "compile": "echo 'Connection reset by peer'; echo \"a.cpp:3:1: error: expected ';'\"; exit 1",
+        "memory": "echo 'c++: fatal error: Killed signal terminated program cc1plus'; exit 1",
+        "killed": "sh -c 'kill -9 $$'; exit $?",
+        "disk": "echo object > /dev/full",
+    }
+    cases = "".join(f"{name}) {script};;\n" for name, script in scripts.items())
+    lab.up.commit({"build.sh": f"{steps.call('$N')}\ncase $N in\n{cases}esac\n"})
+    lab.cells(*scripts)
+    lab.add_child()
+    found = places(lab.night(code=1))
+    assert sorted(steps.ran) == sorted(scripts)
+    for name, cause, advice in [
+        ("compile", "step", "a.cpp:3:1: error"),
+        ("memory", "memory", "--jobs"),
+        ("killed", "memory", "MAX_JOBS"),
+        ("disk", "disk", "docker buildx prune"),
+    ]:
+        assert found[f"v-{name}", "app"]["failure"]["cause"] == cause
+        assert advice in found[f"v-{name}", "app"]["reason"]
+        assert found[f"v-{name}", "child"]["status"] == "blocked"
+    assert lab.tags("app") == []
+
+
+def test_a_failed_push_does_not_recompile(lab, proxy, steps):
+    push = "PUT .*/app/manifests/nightly-key-"
+    denied = proxy.fail(push, 403)
+    [image] = lab.night(code=1)["images"]
+    assert image["failure"]["cause"] == "login"
+    assert proxy.count(push) == 1
+
+    denied.times = 0
+    throttled = proxy.fail(push, 429, times=1)
+    lost = proxy.fail(push, "lost", times=1)
+    proxy.immutable = "^nightly-key-"
+    assert statuses(lab.json("build", "--failed")) == {"v-1/app": "built"}
+    assert (steps.ran, throttled.times, lost.times) == (["1"], 0, 0)
+
+
+def test_builds_and_checks_have_deadlines_and_a_lost_upstream_fails_only_its_images(lab):
+    lab.write("slow/Dockerfile", "FROM base\nRUN sleep 600\n")
+    lab.config["sources"]["gone"] = {"git": f"{lab.up.url}-gone"}
+    lab.config["images"]["slow"] = {"context": "slow", "bases": {"base": lab.base}, "timeout": "2s"}
+    lab.write("orphan/Dockerfile", "FROM base\nCOPY --from=gone / /src\n")
+    lab.config["images"]["orphan"] = {"context": "orphan", "bases": {"base": lab.base}, "sources": ["gone"]}
+    lab.app["checks"] = {"hangs": {"run": "sleep 600", "timeout": "1s", "required": False}}
+    found = places(lab.night(code=1))
+    assert found["v-1", "app"]["status"] == "built"
+    assert "raise its `timeout`" in found["v-1", "app"]["checks"][0]["reason"]
+    assert found["v-1", "slow"]["failure"]["cause"] == "timeout"
+    assert "cannot resolve gone" in found["v-1", "orphan"]["reason"]
+
+
+def test_a_silent_server_meets_a_deadline(lab, proxy, monkeypatch, pauses):
+    proxy.fail(".", "stall")
+    monkeypatch.setattr(web, "REPLY_TIMEOUT", 0.1)
+    with pytest.raises(TransientError, match="did not finish"):
+        Repository(f"{lab.registry}/app").tags()
+    assert len(pauses) == ATTEMPTS - 1
+    with pytest.raises(NightlyError, match="did not finish"):
+        Git(lab.folder)("ls-remote", f"http://{proxy.address}/repository", timeout=0.3)
+
+
+def test_git_is_retried_while_its_server_stumbles(lab, pauses):
+    answers = [httpd.Answer(503), None, httpd.Answer(429)]
+
+    def respond(request):
+        return answers.pop() if answers else githttp.respond(lab.up.path.parent, request)
+
+    with httpd.serve(respond) as address, upstream.clone(f"http://{address}/{lab.up.path.name}") as git:
+        assert upstream.fetch(git, "HEAD") == lab.up.git("rev-parse", "HEAD")
+        assert len(pauses) == 3
+        with pytest.raises(NightlyError, match="has no branch"):
+            upstream.fetch(git, "absent")
+        assert len(pauses) == 3
+
+
+def test_git_never_prompts(tmp_path, monkeypatch, pauses):
+    askpass = tmp_path / "askpass"
+    askpass.write_text(f"#!/bin/sh\ntouch {tmp_path}/asked\n")
+    askpass.chmod(0o755)
+    (tmp_path / "config").write_text(f"[core]\naskPass = {askpass}\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
+    for name in ("GIT_ASKPASS", "SSH_ASKPASS"):
+        monkeypatch.setenv(name, str(askpass))
+    with (
+        httpd.serve(lambda _: httpd.Answer(401, headers={"WWW-Authenticate": "Basic"})) as address,
+        upstream.clone(f"http://{address}/private") as git,
+        pytest.raises(NightlyError, match="does not exist or is private"),
+    ):
+        upstream.fetch(git, "HEAD")
+    assert (pauses, (tmp_path / "asked").exists()) == ([], False)
+
+
+def test_inside_a_git_hook_the_users_repository_is_left_alone(lab, monkeypatch):
+    mine = lab.repo("mine")
+    monkeypatch.setenv("GIT_DIR", str(mine.path / ".git"))
+    with upstream.clone(lab.up.url) as git:
+        assert upstream.fetch(git, "HEAD") == lab.up.git("rev-parse", "HEAD")
+    assert mine.git("remote") == ""
+
+
+def everything_stored(lab):
+    """The state folder, and all that the registry holds but the layers of images."""
+    yield from (path.read_bytes() for path in (lab.folder / ".nightly").rglob("*") if path.is_file())
+    for name in ("app", "nightly-records", "nightly-cache"):
+        repository = Repository(f"{lab.registry}/{name}")
+        for manifest in map(repository.existing, repository.tags()):
+            yield manifest.body + repository.blob(manifest.fields["config"]["digest"])
+            logs = [layer for layer in manifest.fields["layers"] if "attachment" in layer["mediaType"]]
+            yield from (gzip.decompress(repository.blob(log["digest"])) for log in logs)
+
+
+def test_credentials_and_secrets_appear_nowhere(lab):
+    password, secret = "pass/word-of-git", "value-of-the-secret"
+    login = "Basic " + base64.b64encode(f"robot:{password}".encode()).decode()
+    lab.write(
+        "app/Dockerfile",
+        "FROM base\nARG N\nRUN --mount=from=up,target=/src --mount=type=secret,id=key "
+        "cat /run/secrets/key && test $N = 1\n",
+    )
+    lab.cells(1, 2)
+    lab.config["build"]["secrets"] = {"key": {"env": "LAB_KEY"}}
+
+    def respond(request):
+        if request.headers.get("Authorization") != login:
+            return httpd.Answer(401, headers={"WWW-Authenticate": "Basic"})
+        return githttp.respond(lab.up.path.parent, request)
+
+    with httpd.serve(respond) as address:
+        server = f"http://robot:{password.replace('/', '%2F')}@{address}"
+        lab.config["sources"]["up"]["git"] = f"{server}/{lab.up.path.name}"
+        lab.config["sources"]["gone"] = {"git": f"{server}/gone"}
+        env = {"LAB_KEY": secret, "GITHUB_STEP_SUMMARY": str(lab.folder / ".nightly/summary.md")}
+        done = lab.run("build", "--json", "-o", ".nightly/lock.json", env=env, code=1)
+    record = json.loads(done.stdout)
+    assert statuses(record) == {"v-1/app": "built", "v-2/app": "failed"}
+    assert record["lock"]["sources"]["up"]["git"] == f"http://{address}/{lab.up.path.name}"
+    assert "***" in record["images"][1]["failure"]["excerpt"]
+    for content in (done.stdout.encode(), done.stderr.encode(), *everything_stored(lab)):
+        assert b"word-of-git" not in content
+        assert secret.encode() not in content
+
+
+def test_a_secret_is_masked_where_an_endless_line_is_cut():
+    register("astride-the-cut")
+    taken = []
+    lines = Lines(taken.append)
+    lines.feed(b"x" * LONGEST_LINE + b"astride-")
+    lines.feed(b"the-cut\n")
+    assert "".join(taken).replace("\n", "") == "x" * LONGEST_LINE + "***"
