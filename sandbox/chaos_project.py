@@ -1,0 +1,168 @@
+"""The project that `sandbox.chaos` builds, and its audits. They ask the registry and the steps, never nightly."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tarfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import requests
+
+from sandbox import Sandbox
+from sandbox.faults import FaultyRegistry, docker_config
+from sandbox.steps import Steps
+
+_PLACES = (("app", "v-1"), ("app", "v-2"), ("child", "v-1"), ("child", "v-2"))
+_ACCEPT = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
+
+
+class Broken(Exception):
+    """A promise was not kept."""
+
+
+def _identity(image: str, cell: str, version: int) -> str:
+    """What the right image says of itself in /identity, and its step when it calls home."""
+    return f"app-{version}" + (f"-{cell}" if image == "child" else "")
+
+
+class Project:
+    """Two cells share `app`, which has a check, and each builds its own `child` on that."""
+
+    def __init__(self, box: Sandbox, folder: Path, proxy: FaultyRegistry, steps: Steps) -> None:
+        self.folder, self.proxy, self._steps = folder, proxy, steps
+        self._name = f"chaos-{uuid.uuid4().hex[:8]}"
+        self._api = f"http://{box.registry}/v2/{self._name}"
+        self._http = requests.Session()
+        self._http.trust_env = False
+        self._upstream, self._version = box.repo(self._name), 0
+        self._expected: dict[str, int] = {}  # each night's version
+        self._identities: dict[str, str] = {}  # by digest
+        self._tags: dict[tuple[str, str], str] = {}  # the digest that each was last given
+        self._finished: dict[str, str] = {}  # identities by the tag under which the builder pushed them
+        self._audited = 0
+        self.move_upstream()
+        self._write(box)
+        self._env = {name: value for name, value in box.env.items() if not name.startswith(("NIGHTLY_", "GITHUB_"))}
+        self._env |= docker_config(folder / "docker", box.env, {"auths": {proxy.address: {"auth": proxy.login}}})
+        self._env["PATH"] = f"{folder / 'bin'}{os.pathsep}{box.env['PATH']}"
+
+    def _write(self, box: Sandbox) -> None:
+        tags = {"tags": ["${{ cell }}-${{ date }}"], "moving-tags": ["${{ cell }}"]}
+        app = {"context": "app", "bases": {"base": box.busybox(f"{self._name}/base:1", self._name)}, "sources": ["up"]}
+        config = {
+            "registry": f"{self.proxy.address}/{self._name}",
+            "sources": {"up": {"git": self._upstream.url}},
+            "variants": {"v": {"matrix": {"n": [1, 2]}}},
+            "images": {
+                "app": {**app, **tags, "checks": {"has-identity": {"run": "test -s /identity"}}},
+                "child": {"context": "child", "needs": ["app"], "args": {"CELL": "${{ cell }}"}, **tags},
+            },
+            "build": {"network": "host"},
+        }
+        call = self._steps.call("$(cat /identity)")
+        docker = shlex.quote(shutil.which("docker", path=box.env["PATH"]) or "docker")
+        files = {
+            "nightly.yml": json.dumps(config),
+            "app/Dockerfile": f"FROM base\nRUN --mount=from=up,target=/src cp /src/identity / && {call}\n",
+            "child/Dockerfile": f"FROM app\nARG CELL\nRUN printf %s -$CELL >> /identity && {call}\n",
+            # The builder's cache could hide a repeated build from the steps' count, so the calls are listed too.
+            "bin/docker": f'#!/bin/sh\necho "$*" >> {shlex.quote(str(self.folder / "calls"))}\nexec {docker} "$@"\n',
+        }
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text)
+        (self.folder / "bin/docker").chmod(0o755)
+
+    def move_upstream(self) -> None:
+        self._version += 1
+        self._upstream.commit({"identity": f"app-{self._version}"})
+
+    def expect(self, date: str) -> None:
+        self._expected[date] = self._version
+
+    def has_lock(self, date: str) -> bool:
+        return bool(self._digest("nightly-records", f"lock-{date}"))
+
+    @contextlib.contextmanager
+    def running(self, arguments: list[str]) -> Iterator["subprocess.Popen[bytes]"]:
+        """Afterwards, audits that the run built nothing that the registry had when it began."""
+        self.audit_tags()
+        finished, earlier_steps = dict(self._finished), len(self._steps.ran)
+        (self.folder / "calls").write_text("")
+        with (self.folder / "output").open("wb") as output:
+            command = [sys.executable, "-m", "nightly", "build", *arguments]
+            process = subprocess.Popen(command, cwd=self.folder, env=self._env, stdout=output, stderr=output)
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+        if "Traceback" in (self.folder / "output").read_text(errors="replace"):
+            raise Broken("a run crashed")
+        asked = set(re.findall(r"--output=\S*:(nightly-key-[\w-]+)", (self.folder / "calls").read_text()))
+        if again := (asked & set(finished)) | (set(self._steps.ran[earlier_steps:]) & set(finished.values())):
+            raise Broken(f"finished builds were repeated: {sorted(again)}")
+
+    def last_words(self) -> str:
+        return (self.folder / "output").read_text(errors="replace")[-3000:]
+
+    def audit_tags(self) -> None:
+        """Judges every write of a tag, so also one that a later write put right."""
+        for repository, tag, digest in self.proxy.tagged[self._audited :]:
+            self._audited += 1
+            if (image := repository.rpartition("/")[2]) not in ("app", "child") or ":" in tag:
+                continue
+            identity, before = self._read_identity(image, digest), self._tags.get((image, tag))
+            self._tags[image, tag] = digest
+            if tag.startswith("nightly-key-"):
+                self._finished[tag] = identity
+                continue
+            cell, date = tag[:3], tag[4:]
+            if identity != _identity(image, cell, self._expected[date or max(self._expected)]):
+                raise Broken(f"wrong tag: {image}:{tag} was put on {identity}")
+            if date and before not in (None, digest):
+                raise Broken(f"wrong tag: {image}:{tag} was moved")
+
+    def audit_night(self, date: str, newest: bool = True) -> None:
+        for image, cell in _PLACES:
+            if not (digest := self._digest(image, f"{cell}-{date}")):
+                raise Broken(f"lost image: {image}:{cell}-{date}")
+            if (identity := self._read_identity(image, digest)) != _identity(image, cell, self._expected[date]):
+                raise Broken(f"wrong tag: {image}:{cell}-{date} names {identity}")
+            if identity not in self._steps.ran:
+                raise Broken(f"the step of {identity} was not counted")
+            if newest and self._digest(image, cell) != digest:
+                raise Broken(f"wrong tag: {image}:{cell} does not follow night {date}")
+
+    def audit_history(self) -> None:
+        self._identities.clear()
+        for date in self._expected:
+            self.audit_night(date, newest=False)
+
+    def _get(self, path: str) -> requests.Response:
+        return self._http.get(f"{self._api}/{path}", headers={"Accept": _ACCEPT}, timeout=60)
+
+    def _digest(self, image: str, tag: str) -> str | None:
+        return self._get(f"{image}/manifests/{tag}").headers.get("Docker-Content-Digest")
+
+    def _read_identity(self, image: str, digest: str) -> str:
+        """Fetches all of the image, which must be whole."""
+        if digest not in self._identities:
+            manifest = self._get(f"{image}/manifests/{digest}").json()
+            for part in (manifest["config"], *manifest["layers"]):
+                blob = self._get(f"{image}/blobs/{part['digest']}").content
+                if f"sha256:{hashlib.sha256(blob).hexdigest()}" != part["digest"]:
+                    raise Broken(f"lost image: {image}@{digest} lacks {part['digest']}")
+            with tarfile.open(fileobj=io.BytesIO(blob)) as top_layer:
+                file = top_layer.extractfile("identity")
+                self._identities[digest] = file.read().decode() if file else ""
+        return self._identities[digest]
