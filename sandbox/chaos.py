@@ -29,6 +29,8 @@ class Chaos:
     def __init__(self, project: Project, seed: str) -> None:
         self.project, self.proxy = project, project.proxy
         self.random, self._dice = random.Random(seed), random.Random(f"{seed} faults")
+        # For good, as on a real registry: BuildKit remembers a host's scheme.
+        self.proxy.auth = self.random.choice((None, "basic", "token", "token"))
         self.tally: Counter[str] = Counter()
         self._requests = 60  # in the last run that ended well; few at first, so that the first kill strikes
 
@@ -58,7 +60,6 @@ class Chaos:
 
     def _change_habits(self) -> None:
         choose, proxy = self.random.choice, self.proxy
-        proxy.auth = choose((None, "basic", "token", "token"))
         proxy.token_uses, proxy.missing = choose((15, 1000)), choose((401, 403, 404))
         proxy.page, proxy.tells_digests = choose((None, 40)), choose((True, True, False))
         proxy.immutable = choose((None, r"^v-\d-\d+$|^nightly-key-"))
