@@ -63,6 +63,7 @@ class Progress:
         self._final = ""
 
     def feed(self, text: str) -> None:
+        begun: dict[str, str] = {}
         for line in text.split("\n")[:-1]:
             if not (found := _STEP_LINE.match(line)):
                 if line:
@@ -72,11 +73,15 @@ class Progress:
             elif not (step := self._steps.get(found[1])):
                 step = self._steps[found[1]] = _Step(printable(line[found.end() :])[:_WIDTH])
                 if re.match(r"\[.*\d+/\d+\]|exporting", step.name):
-                    self._on_step(step.name)
+                    begun[found[1]] = re.sub(r" +--(?:mount|network)=\S+| (?= )", "", line[found.end() :])
             elif found[2]:
                 self._output(step, line[found.end() :])
             elif line.startswith("ERROR: ", found.end()):
                 step.error = line[found.end() + 7 :]
+            elif line.startswith("CACHED", found.end()):
+                begun.pop(found[1], None)
+        for name in begun.values():
+            self._on_step(name)
 
     def _output(self, step: _Step, line: str) -> None:
         step.tail.append(line[:_WIDTH])
