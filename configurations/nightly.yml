@@ -50,7 +50,7 @@ lanes:
 
 caches:
   ccache:
-    max-size: 20GB
+    max-size: 9GB # GHCR takes no larger layer
 
 x-on-gpu: &on-gpu
   files: checks
