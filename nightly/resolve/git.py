@@ -23,10 +23,7 @@ _TRANSIENT = re.compile(
 )
 _FINAL = re.compile(r"not our ref|couldn't find remote ref|unadvertised object|authentication failed", re.IGNORECASE)
 # Inside a git hook these name the user's repository, which a forced checkout would then overwrite.
-_ELSEWHERE = (
-    "env",
-    *(f"-uGIT_{name}" for name in ("DIR", "WORK_TREE", "INDEX_FILE", "OBJECT_DIRECTORY", "COMMON_DIR")),
-)
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 _SETTINGS = {
     "credential.interactive": "false",
     "core.askPass": "",
@@ -43,7 +40,7 @@ class Git:
     """Git in one folder. A URL's credentials travel in the environment, for that host alone."""
 
     def __init__(self, folder: Path, url: str = "") -> None:
-        for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):  # set when a git hook calls nightly
+        for name in _HOOK_VARIABLES:
             os.environ.pop(name, None)
         self.folder = folder
         self.url = without_credentials(url)
@@ -51,7 +48,7 @@ class Git:
         if self.url != url:
             secret, clean = urlsplit(url), urlsplit(self.url)
             settings[f"url.{secret.scheme}://{secret.netloc}/.insteadOf"] = f"{clean.scheme}://{clean.netloc}/"
-        self.env: dict[str, str | None] = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "SSH_ASKPASS": ""}
+        self.env: dict[str, str] = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "SSH_ASKPASS": ""}
         self.env["SSH_ASKPASS_REQUIRE"] = "never"  # and with no terminal either, ssh cannot ask
         first = int(os.environ.get("GIT_CONFIG_COUNT", "0"))
         for index, (key, value) in enumerate(settings.items(), first):
@@ -84,7 +81,7 @@ class Git:
         err: list[bytes] = []
         # GitPython's own timeout spares git's children, so the process is followed here.
         started: Any = git.Git(self.folder).execute(
-            [*_ELSEWHERE, "git", *arguments], as_process=True, env=self.env, start_new_session=True, umask=0o022
+            ["git", *arguments], as_process=True, env=self.env, start_new_session=True, umask=0o022
         )
         try:
             code = process.follow(started.proc, timeout, {started.stdout: out.append, started.stderr: err.append})

@@ -92,7 +92,7 @@ def test_equal_keys_share_a_build_and_a_child_follows_its_parents_digest(lab):
 def test_changed_since_chooses_the_cells_that_a_change_touches(lab):
     def git(*arguments):
         identity = ("-c", "user.name=t", "-c", "user.email=t@example.invalid")
-        subprocess.run(["git", *identity, *arguments], cwd=lab.folder, check=True, capture_output=True)
+        return subprocess.check_output(["git", *identity, *arguments], cwd=lab.folder, text=True)
 
     def changed():
         return [cell["cell"] for cell in lab.json("matrix", "--changed-since", "HEAD")]
@@ -110,7 +110,9 @@ def test_changed_since_chooses_the_cells_that_a_change_touches(lab):
     lab.write("m.yml", "n: [1, 2, 3]\n")
     assert statuses(lab.night("--changed-since", "HEAD")) == {"v-3/app": "built"}
     lab.write("checks/a.sh", "false")
+    git("add", "checks")
     assert changed() == ["v-3", "w-1"]
+    assert git("diff", "--cached", "--name-only") == "checks/a.sh\n"
     lab.write("app/Dockerfile", DOCKERFILE + "ENV A=1\n")
     assert changed() == ["v-1", "v-2", "v-3", "w-1"]
     assert "fetch it first" in lab.run("plan", "--changed-since", "nope", code=2).stderr
