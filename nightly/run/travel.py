@@ -17,7 +17,7 @@ class TravellingCaches:
     def __init__(self, run: Run, build: Build, builder: buildx.Builder, platform: str, contexts: Mapping[str, str]):
         self._run, self._build, self._platform = run, build, platform
         self._builder, self._contexts = builder, contexts
-        self._key = cell_key(build.owner)
+        self._key, self._where = cell_key(build.owner), f"{build.name} in {build.owner}"
         # Mounts of one id would otherwise be shared by all cells, and by a pull request with the real nights.
         self.namespace = slug(run.store.scope, build.line(platform), run.store.project)
 
@@ -56,7 +56,7 @@ class TravellingCaches:
                         mount.restore(folder, archive.stamp)
                         yield f"cache {mount.id}: restored from {archive.name}"
             except (*CACHE_ERRORS, buildx.BuildFailed) as error:
-                self._run.warn(f"could not restore the cache {mount.id} of {self._build.name}: {error}")
+                self._run.warn(f"could not restore the cache {mount.id} of {self._where}: {error}")
 
     def save(self) -> list[CacheCounts]:
         caches, counts = self._run.store.caches, []
@@ -70,5 +70,5 @@ class TravellingCaches:
                     pack([exported], folder / ARCHIVE, self._run.config.cache(mount.id).max_size, whole_folders=False)
                     caches.save(archive, folder / ARCHIVE)
             except (*CACHE_ERRORS, buildx.BuildFailed) as error:
-                self._run.warn(f"could not save the cache {mount.id} of {self._build.name}: {error}")
+                self._run.warn(f"could not save the cache {mount.id} of {self._where}: {error}")
         return counts

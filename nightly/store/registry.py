@@ -126,6 +126,8 @@ class Repository:
         def put() -> None:
             headers = {"Content-Type": manifest.media_type}
             reply = self._session.request("PUT", self.path, f"manifests/{tag}", manifest.body, headers)
+            if b"BLOB_UNKNOWN" in reply.body:  # distribution hides a blob while another client uploads it again
+                raise TransientError(f"cannot write the tag {tag} to {self.name}: {reply}")
             # An immutable tag refuses a repeat, also that of a PUT whose answer was lost.
             if not reply.ok and self.digest(tag) != manifest.digest:
                 self._expect(reply, f"write the tag {tag} to")
