@@ -104,8 +104,10 @@ def _bootstrap(folder: Path) -> None:
         *("--variant=apt", f"--include={','.join(_PACKAGES)}", "--dpkgopt=force-unsafe-io"),
         *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNUSED),
     ]
-    program = debian.unpacked("mmdebstrap") / "usr/bin/mmdebstrap"
-    run(program, *options, _SUITE, folder / "root.tar", f"deb {debian.mirror()} {_SUITE} main")
+    # It calls its helper by name, and the helper calls python3 for every package.
+    path = [debian.unpacked("mmdebstrap") / "usr/bin", Path(sys.executable).parent, os.environ["PATH"]]
+    env = {**os.environ, "PATH": os.pathsep.join(map(str, path))}
+    run("mmdebstrap", *options, _SUITE, folder / "root.tar", f"deb {debian.mirror()} {_SUITE} main", env=env)
 
 
 def _unpack_toolkit(folder: Path) -> None:
