@@ -42,14 +42,13 @@ def show_commits(nightly: Shipped, reference: str, lock: Any) -> None:
 
 def tour(nightly: Shipped) -> None:
     box = nightly.box
-    say("Making base images and miniature upstreams. The configuration, Dockerfiles and checks are the shipped ones.")
+    say("Making miniature upstreams for the shipped recipes, and base images (a minute or two, the first time).")
     upstreams.create(box)
     nightly.override(upstreams.override(box))
 
     say("The first night builds triton, torch and the extras for two cells, checks them and tags them.")
-    first = nightly.json("build", "--date", hours_ago(25))
-    for image in first["images"]:
-        print(*(f"  {tag}" for tag in image["tags"]), sep="\n")
+    nightly.run("build", "--date", hours_ago(25))
+    first = nightly.json("plan", "--night", nightly.json("status")["nights"][0])
 
     say("These commits are compiled into the image.")
     show_commits(nightly, result(first, "nightly-torch-extras")["tags"][0], first["lock"])
@@ -60,17 +59,18 @@ def tour(nightly: Shipped) -> None:
     planted = upstreams.break_matmul(box)
     pytorch.commit({"CONTRIBUTING.md": "Be kind.\n"}, "Welcome contributors")
     pytorch.commit({"README.md": "A miniature of PyTorch.\n"}, "Reword the README")
-    second = nightly.json("build", "--date", hours_ago(1), expect=1)
-    if (status := result(second, "nightly-torch")["status"]) != "rejected":
-        raise SandboxError(f"the broken image is {status}, not rejected")
+    nightly.run("build", "--date", hours_ago(1), expect=1)
+    if (statuses := list(nightly.json("status")["cells"][0]["nights"].values())) != ["built", "rejected"]:
+        raise SandboxError(f"the nights were {statuses}, not built and then rejected")
 
     say("The moving tag still gives the first night's image.")
     show_commits(nightly, f"{box.registry}/ml/nightly-torch:{CELL}", first["lock"])
 
     say("Which commit was it?")
-    found = nightly.json("bisect", "--cell", CELL)
-    if (found["source"], found["commit"]) != ("pytorch", planted):
-        raise SandboxError(f"bisect blames {found['source']} {found['commit']}, but the fault is in {planted}")
+    found = nightly.run("bisect", "--cell", CELL, capture=True)
+    print(found)
+    if f"the first bad commit is pytorch {planted}" not in found:
+        raise SandboxError(f"the fault is in {planted}")
     print(f"That is the planted commit: {pytorch.git('log', '-1', '--format=%h %s', planted)}")
 
     say("Both nights on one page.")

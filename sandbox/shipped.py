@@ -41,7 +41,8 @@ class Shipped:
 
     def run(self, *args: str, expect: int = 0, capture: bool = False) -> str:
         """Run nightly, which must exit with `expect`. Progress always goes to our own standard error."""
-        print(f"$ nightly {' '.join(args)}", flush=True)
+        if "--json" not in args:
+            print(f"$ nightly {' '.join(args)}", flush=True)
         command = [sys.executable, "-m", "nightly", *args]
         done = subprocess.run(command, env=self.env, stdout=subprocess.PIPE if capture else None, text=True)
         if done.returncode != expect:
