@@ -29,7 +29,7 @@ from nightly.cli import (
 )
 from nightly.report import console
 from nightly.support import stop
-from nightly.support.errors import NightlyError
+from nightly.support.errors import NightlyError, UsageError
 
 app = typer.Typer(
     name="nightly",
@@ -80,6 +80,8 @@ def main() -> None:
             stream.reconfigure(errors="replace")
     stop.handle_signals()
     try:
+        if sys.argv[1:2] and sys.argv[1].partition("=")[0] in ("-c", "--config", "--state", "--registry", "--json"):
+            raise UsageError(f"options follow the command, as in `nightly build {sys.argv[1]} ...`")
         app(prog_name="nightly")
     except stop.Interrupted:
         _fail("interrupted", stop.exit_code())

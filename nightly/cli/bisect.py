@@ -36,6 +36,8 @@ def bisect(
     ends = {"good": nights[0].lock.date, "bad": nights[-1].lock.date}
     with progress.watching() as observer, space.state.hold("fail", observer.say):
         observer.say(f"bisect: {symptom} in night {ends['bad']}; night {ends['good']} was good")
+        if (newest := space.recorded_night(None).find(symptom.place)) and symptom.is_absent_from(newest):
+            observer.warn("the newest run no longer has this failure")
         trials = Trials(space.planner, space.store, space.state, observer, symptom)
         blame = Bisection(space.planner, trials, symptom).blame(nights)
 

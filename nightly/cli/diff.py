@@ -8,8 +8,8 @@ from nightly.support.errors import UsageError
 
 
 def diff(
-    old: Annotated[str | None, Argument(metavar="[NIGHT]", help="Default: the last good night.")] = None,
-    new: Annotated[str | None, Argument(metavar="[NIGHT]", help="Default: the newest.")] = None,
+    old: Annotated[str | None, Argument(metavar="OLD", help="A night. Default: the last good one.")] = None,
+    new: Annotated[str | None, Argument(metavar="NEW", help="A night. Default: the newest.")] = None,
     config: o.Configs = None,
     state: o.StateFolder = o.DEFAULT_STATE,
     registry: o.Registry = None,

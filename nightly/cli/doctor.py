@@ -5,6 +5,7 @@ import typer
 from nightly.cli import options as o
 from nightly.report import console
 from nightly.support.errors import NightlyError
+from nightly.support.text import counted
 
 
 def doctor(
@@ -32,7 +33,7 @@ def doctor(
         lock = space.lock_to_build(None, None, None)
         if lock.errors:
             raise NightlyError("\n".join(lock.errors.values()))
-        return f"{len(lock.sources)} sources, {len(lock.bases)} bases"
+        return f"{counted(len(lock.sources), 'source')}, {counted(len(lock.bases), 'base')}"
 
     examinations = list(of_machine(space.state))
     loaded = examine("configuration", lambda: str(space.project and space.store))

@@ -13,7 +13,7 @@ _WORKFLOW = Path(".github/workflows/nightly.yml")
 
 
 def init(
-    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="Default: here.")] = Path(),
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="Default: here.")] = Path(),
     github: Annotated[bool, Option("--github", help="Also write a GitHub Actions workflow.")] = False,
     force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
     as_json: o.Json = False,
@@ -40,4 +40,7 @@ def init(
         console.out_json({"format": 1, "written": list(map(str, new))})
     else:
         console.out("".join(f"wrote {path}\n" for path in new) or "all files are there already\n")
-        console.out("next: `nightly matrix` lists the cells, `nightly doctor` tries this machine, `nightly build` runs")
+        console.out(f"next, in {folder.resolve()}:")
+        console.out("  `nightly matrix` lists the cells, `nightly doctor` tries this machine, `nightly build` runs")
+        if github:
+            console.out(f"  set the repository variables that the top of {_WORKFLOW} names")

@@ -13,6 +13,7 @@ GITHUB_JOBS = 256
 
 class Format(StrEnum):
     table = "table"
+    json = "json"
     github = "github"
 
 
@@ -41,7 +42,7 @@ def matrix(
         jobs = {"include": [{"cell": name} for name in dict.fromkeys(cell.name for cell in cells)]}
         github.write_outputs({"matrix": json.dumps(jobs), "any": json.dumps(bool(cells))})
         console.out(json.dumps(jobs))
-    elif as_json:
+    elif as_json or form is Format.json:
         console.out_json([{"cell": cell.name, "variant": cell.variant, "matrix": cell.matrix} for cell in cells])
     else:
         console.table(

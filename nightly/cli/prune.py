@@ -1,4 +1,5 @@
 import contextlib
+from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -7,6 +8,7 @@ from typer import Option
 from nightly.cli import options as o
 from nightly.report import console
 from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError
+from nightly.support.text import counted
 
 if TYPE_CHECKING:
     from nightly.run.prune import Deletion
@@ -17,7 +19,9 @@ def prune(
     state: o.StateFolder = o.DEFAULT_STATE,
     registry: o.Registry = None,
     no_push: o.NoPush = False,
-    keep_last: Annotated[int | None, Option(min=1, metavar="N", help="Keep each cell's last N good nights.")] = None,
+    keep_last: Annotated[
+        int | None, Option(min=1, metavar="N", help="Keep each cell's last N nights and N good ones.")
+    ] = None,
     keep_days: Annotated[int | None, Option(min=1, metavar="N", help="Keep the nights of the last N days.")] = None,
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, nothing changes.")] = False,
     as_json: o.Json = False,
@@ -41,9 +45,16 @@ def prune(
         console.out_json({"format": 1, "deletions": entries})
     else:
         if deletions:
-            console.table(("KIND", "NAME", "WHY"), ((d.kind, d.name, d.why) for d in deletions))
+            console.table(("KIND", "NAME", "WHY"), _rows(deletions))
         console.out(f"deleted {len(done)} of {len(deletions)}" if yes else f"{len(deletions)} to delete; --yes does it")
     raise typer.Exit(int(yes and len(done) < len(deletions)))
+
+
+def _rows(deletions: "list[Deletion]") -> list[tuple[str, str, str]]:
+    """Records are only counted: their names would bury the images."""
+    records = Counter(deletion.why for deletion in deletions if deletion.kind == "record")
+    named = [(deletion.kind, deletion.name, deletion.why) for deletion in deletions if deletion.kind != "record"]
+    return named + [("record", counted(count, "document"), why) for why, count in records.items()]
 
 
 def _delete(deletions: "list[Deletion]") -> "set[Deletion]":

@@ -48,7 +48,7 @@ def status(
     rows: list[dict[str, Any]] = []
     for name in dict.fromkeys(chosen.name for chosen in choose_cells(cells, cell or (), ()) if images[chosen.name]):
         goods = [good for image in images[name] if (good := last_good.get((name, image)))]
-        age = max((now() - good.time).total_seconds() for good in goods) if len(goods) == len(images[name]) else None
+        age = max((now() - good.since).total_seconds() for good in goods) if len(goods) == len(images[name]) else None
         statuses = {date: cell_status(night[name]) for date, night in recent.items() if name in night}
         rows.append(
             {

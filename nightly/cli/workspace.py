@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from nightly.config import load
@@ -89,6 +89,8 @@ class Workspace:
             raise UsageError("--ref and --date make a new lock, so they do not go with --lock, --night or --failed")
         wanted = self._refs(refs or ())
         lock = with_sources(given or Lock.at(_time(date)), self.project.config.sources, wanted)
+        if date and lock.time > now() + timedelta(days=1):
+            console.err(f"warning: --date {date} is in the future, and will count as the newest night until then")
         lock.vars = self.project.top_level_vars(lock)
         return with_bases(lock, self.planner.plan(lock, stand_in=True).base_references) if bases else lock
 

@@ -29,6 +29,9 @@ def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[st
     for key, values in wanted.items():
         if all(_value(cell, key) is None for cell in cells):
             raise UsageError("--where: " + unknown("key", key, {"variant", *(k for c in cells for k in c.matrix)}))
+        known = {str(found) for cell in cells if (found := _value(cell, key))}
+        if not any(matches(value, other) for value in values for other in (*known, "")):
+            raise UsageError("--where: " + unknown(key, values[0], known))
         chosen = [cell for cell in chosen if any(matches(value, _value(cell, key)) for value in values)]
     if not chosen:
         raise UsageError(f"no cell fits --where {' '.join(where)}; `nightly matrix` lists the cells")

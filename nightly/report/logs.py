@@ -57,15 +57,19 @@ def logs_of(result: Result, records: Records, failed_only: bool) -> Iterator[Log
     for outcome in result.outcomes:
         if outcome.status in ("failed", "regressed") or (outcome.log and not failed_only):
             lines = _lines(outcome.log, outcome.stored_log, records, outcome.excerpt or outcome.reason)
-            yield f"{result.image} {outcome.name}: {outcome.status}", lines
+            why = f", {outcome.reason}" if outcome.reason and outcome.status != "passed" else ""
+            yield f"{result.image} {outcome.name}: {outcome.status}{why}", lines
 
 
 def print_logs(logs: Iterable[Log]) -> None:
     for title, lines in logs:
         console.out(f"==> {title} <==")
+        line = None
         for line in lines:
             stop.check()
             console.out(line.removesuffix("\n"))
+        if line is None:
+            console.out("(it printed nothing)")
 
 
 def follow(folder: Path, night: Record, cell: str, image: str | None, running: Callable[[], bool]) -> None:

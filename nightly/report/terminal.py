@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nightly.config.lock import Lock
 from nightly.report import console
-from nightly.store.record import Metric, Record, Result
+from nightly.store.record import LANE_PREFIX, Metric, Record, Result
 from nightly.support.text import duration
 
 
@@ -68,7 +68,11 @@ def notes(record: Record) -> Iterator[str]:
             if not outcome.remembered:
                 yield from (f"{where}: {metric_text(metric)}" for metric in outcome.metrics)
     if record.lanes:
-        yield "wall time: " + ", ".join(f"{lane} {duration(seconds)}" for lane, seconds in record.lanes.items())
+        yield "wall time: " + ", ".join(f"{_lane(lane)} {duration(seconds)}" for lane, seconds in record.lanes.items())
+
+
+def _lane(name: str) -> str:
+    return f"builder {name.removeprefix(LANE_PREFIX)}" if name.startswith(LANE_PREFIX) else f"lane {name}"
 
 
 def tally(record: Record) -> str:

@@ -16,14 +16,13 @@ from nightly.run.context import Run
 from nightly.run.inputs import BuildInputs
 from nightly.run.pool import NoBuilder, Pool
 from nightly.run.travel import TravellingCaches
-from nightly.store.record import CacheCounts, Cause, Failure, Span, now
+from nightly.store.record import LANE_PREFIX, CacheCounts, Cause, Failure, Span, now
 from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.once import Once
 from nightly.support.retry import retrying
 from nightly.support.secrets import redact
 
-LANE_PREFIX = "build:"
 _PUSHING = ("exporting", "pushing")
 _CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
 Parents = Mapping[str, tuple[str, str]]  # each needed image's digest and own tag

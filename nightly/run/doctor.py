@@ -39,6 +39,10 @@ def of_project(planner: Planner, store: Store) -> Iterator[Examination]:
         cache = "" if found.exports_cache else "; cannot export a layer cache without the containerd image store"
         return f"{found.name}: {found.driver} driver, BuildKit {found.version}, {', '.join(found.platforms[:1])}{cache}"
 
+    def configuration() -> str:
+        cells, images = len(planner.project.cells), len(planner.offline().jobs)
+        return f"{text.counted(cells, 'cell')}, {text.counted(images, 'image')}"
+
     def secrets() -> str:
         load_secrets(config.build)
         return ", ".join(config.build.secrets) or "none are configured"
@@ -47,7 +51,7 @@ def of_project(planner: Planner, store: Store) -> Iterator[Examination]:
         repository.check_push_access()
         return repository.name
 
-    yield "configuration", lambda: f"{len(planner.project.cells)} cells, {len(planner.offline().jobs)} images"
+    yield "configuration", configuration
     names: list[str | None] = [member.name for member in config.build.builders]
     for name in names or [None]:
         yield "builder", functools.partial(builder, name)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from nightly.plan.model import Job
 from nightly.run.context import Run
 from nightly.run.survey import refusal
-from nightly.store.record import LastGood, Place, Result
+from nightly.store.record import LastGood, Place, Result, now
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.once import Once
@@ -32,10 +32,12 @@ class Promoter:
             result.tags.append(full(tag))
         # The claim is written before a tag moves, so that even a kill in between leaves older nights no way in.
         previous = store.records.last_good_now(job.place)
-        if previous and previous.time > lock.time:
+        if previous and previous.is_newer_than(lock.time):
+            if job.moving_tags:
+                self._run.warn(f"the moving tags of {job.name} stay with the newer night {previous.date}")
             return
         spans = result.spans or (previous.spans if previous else [])
-        good = LastGood(date=lock.date, time=lock.time, result=result, spans=spans)
+        good = LastGood(date=lock.date, time=lock.time, result=result, spans=spans, written=now())
         if not job.moving_tags:
             self._run.attempt("note the last good image", lambda: store.records.save_last_good(good))
             return
@@ -59,7 +61,7 @@ class Promoter:
         store = self._run.store
         others = [place for place in self._holders[job.name, tag] if place != job.place]
         if any(
-            good and good.time > self._run.plan.lock.time
+            good and good.is_newer_than(self._run.plan.lock.time)
             for good in stop.in_parallel(store.records.last_good_now, others)
         ):
             return False

@@ -157,6 +157,5 @@ class Pruner:
             scope, date = split_scope(folder.name)
             kept = self._scopes.get(scope, Sorting()).kept_dates
             if re.fullmatch(r"\d{8}", date) and date not in kept and (scope or self._was_sorted(scope, date)):
-                yield Deletion(
-                    "logs", str(folder), f"nothing of night {date} is kept", functools.partial(shutil.rmtree, folder)
-                )
+                why = f"the scope {scope} is over" if self._scope_is_over(scope) else f"nothing of night {date} is kept"
+                yield Deletion("logs", str(folder), why, functools.partial(shutil.rmtree, folder))

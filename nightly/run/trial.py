@@ -41,6 +41,10 @@ class Symptom:
         outcomes = result.benchmarks if self.is_benchmark else result.checks
         return next((outcome for outcome in outcomes if outcome.name == self.probe), None)
 
+    def is_absent_from(self, result: Result) -> bool:
+        outcome = self.outcome(result)
+        return result.good and (not outcome or outcome.status != self.status)
+
 
 class Trial(Versioned):
     verdict: Verdict

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from nightly.engine.buildx import BuildFailed
 from nightly.plan.model import Build, Job
 from nightly.run.checks import Checker
-from nightly.run.compiler import LANE_PREFIX, Compiled, Compiler, Parents, own_tag
+from nightly.run.compiler import Compiled, Compiler, Parents, own_tag
 from nightly.run.context import Run
 from nightly.run.journal import Journal
 from nightly.run.promote import Promoter
 from nightly.run.reproducible import differing_files
 from nightly.run.survey import Survey, blank_result, refusal
-from nightly.store.record import CacheCounts, CheckResult, Failure, Result
+from nightly.store.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Result
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.once import Once

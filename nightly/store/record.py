@@ -12,6 +12,7 @@ Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled"
 CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled"]
 # `step` is the code's own fault; the others lie with the machine or a service.
 Cause = Literal["step", "network", "memory", "disk", "timeout", "login", "builder", "input", "other"]
+LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
 Place = tuple[str, str]  # a cell and an image
 
 
@@ -152,6 +153,16 @@ class LastGood(Versioned):
     time: AwareDatetime
     result: Result
     spans: list[Span] = []
+    written: AwareDatetime | None = None
+
+    @property
+    def since(self) -> datetime:
+        """A night cannot be younger than its record, whatever its --date said."""
+        return min(self.time, self.written or self.time)
+
+    def is_newer_than(self, time: datetime) -> bool:
+        """So one mistyped year does not hold the moving tags until that year comes."""
+        return (self.time if time > now() else self.since) > time
 
 
 def cell_status(results: Iterable[Result]) -> Status:

@@ -39,4 +39,4 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     if match := nearest(name, names):
         return f"unknown {kind} {name!r}; did you mean {match!r}?"
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    return f"unknown {kind} {name!r}; " + (f"choose from {listed}" if names else "there are none")
+    return f"unknown {kind} {name!r}; " + (f"choose from {listed}" if names else "none is defined")

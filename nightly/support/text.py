@@ -21,6 +21,10 @@ def slug(*parts: str) -> str:
     return re.sub(r"[^A-Za-z0-9-]+", "_", "-".join(parts))[:55] + "-" + fingerprint(parts, 8)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"

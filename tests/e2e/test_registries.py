@@ -7,7 +7,8 @@ import pytest
 
 from nightly.store import credentials
 from nightly.store.documents import RegistryDocuments
-from nightly.store.registry import Repository
+from nightly.store.registry import OCI_MANIFEST, Manifest, Repository, digest_of
+from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.retry import ATTEMPTS
 from sandbox.faults import docker_config
@@ -203,3 +204,12 @@ def test_an_immutable_tag_is_explained(proxy, documents):
     with pytest.raises(NightlyError, match="The tag is immutable"):
         documents.put("a", b"2")
     assert documents.get("a") == b"1"
+
+
+def test_a_manifest_is_sent_again_while_its_blob_is_hidden(lab, monkeypatch):
+    """The registry hides a blob for a moment when two clients upload it at once."""
+    repository = Repository(f"{lab.registry}/documents")
+    config = {"mediaType": "application/json", "digest": digest_of(b"{}"), "size": 2}
+    monkeypatch.setattr(stop, "sleep", lambda _: repository.put_blob(b"{}", "application/json"))
+    repository.put_manifest("late", Manifest.of(OCI_MANIFEST, config=config, layers=[config]))
+    assert lab.tags("documents") == ["late"]

@@ -133,3 +133,11 @@ def test_the_files_in_a_key_are_those_that_buildkit_lets_through(lab):
     tree = Tree.scan(lab.folder / "tree", lab.folder / "tree/.dockerignore", lab.folder / "state")
     assert {entry.path for entry in tree.entries if entry.content} == sent - {".dockerignore"}
     assert "docs/keep.md" in sent and "docs/x.md" not in sent
+
+
+def test_a_night_dated_in_the_future_does_not_hold_the_moving_tag(lab):
+    assert "in the future" in lab.run("build", "--date", "2099-01-01").stderr
+    assert "stay with the newer night 99010100" in lab.night()["warnings"][0]
+    lab.run("status", "--max-age", "0.001s", code=1)
+    lab.up.commit({"version.txt": "2.0"})
+    assert lab.json("build")["images"][0]["digest"] == lab.digest("app", "v-1")
