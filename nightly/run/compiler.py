@@ -61,6 +61,12 @@ class Compiler:
                 key for need in build.inputs.needs.values() for key in (need, *ancestors.get(need, ()))
             }
         self._unfinished = {build.key: (len(build.platforms), ancestors[build.key]) for build in builds}
+        if any(build.image.caches for build in builds):
+            for builder in pool.builders.values():
+                stop.spawn(functools.partial(self._held_by, builder))  # while the sources are fetched
+
+    def _held_by(self, builder: buildx.Builder) -> set[str] | None:
+        return self._mounts(builder.name, lambda: mounts.held_by(builder))
 
     def compile(self, job: Job, build: Build, parents: Parents, priority: float, warm: Collection[str]) -> Compiled:
         def work() -> Compiled:
@@ -136,24 +142,30 @@ class Compiler:
         self, compiled: Compiled, build: Build, parents: Parents, builder: buildx.Builder, platform: str, tag: str
     ) -> None:
         run = self._run
-        step = functools.partial(run.observer.step, compiled.job.place)
         write = self._writer(compiled, f"{platform} " if len(build.platforms) > 1 else "")
         started, clock = now(), time.monotonic()
-        step(f"building on {builder.name}")
+        run.observer.step(compiled.job.place, f"building on {builder.name}")
         request = self._publishing(self._request(build, parents, builder, platform), build, tag)
         caches = TravellingCaches(run, build, builder, platform, request.contexts)
         if build.image.caches:
             request = replace(request, args={**request.args, "BUILDKIT_CACHE_MOUNT_NS": caches.namespace})
+        save = functools.cache(lambda: compiled.saves.append(stop.spawn(caches.save)))
+
+        def step(name: str) -> None:
+            run.observer.step(compiled.job.place, name)
+            if name.startswith(_PUSHING):  # every step is done, so the caches can travel beside the image
+                save()
+
         try:
-            for line in caches.restore(lambda: self._mounts(builder.name, lambda: mounts.held_by(builder))):
+            for line in caches.restore(lambda: self._held_by(builder)):
                 write(f"nightly: {line}\n")
             write(f"nightly: {redact(shlex.join(request.command()))}\n")
             self._with_retries(request, build, tag, write, step)
         except buildx.BuildFailed:
-            compiled.saves.append(stop.spawn(caches.save))
+            save()
             raise
         else:
-            compiled.saves.append(stop.spawn(caches.save))
+            save()
         finally:
             seconds = round(time.monotonic() - clock, 2)
             compiled.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
