@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sandbox.bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="a tool's nights, or another figure")
     parser.add_argument("--scale", type=float, default=1.0, help="size of every workload; targets are meant for 1")
-    parser.add_argument("--rounds", type=int, default=3, help="samples of each short measurement (default 3)")
+    parser.add_argument("--rounds", type=int, default=5, help="samples of each short measurement (default 5)")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work in this new folder and leave it behind")
     options = parser.parse_args()
     if options.scale <= 0 or options.rounds < 1:

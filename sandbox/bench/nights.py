@@ -4,6 +4,7 @@ import itertools
 import statistics
 import sys
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -13,6 +14,7 @@ from sandbox.bench import ccache_server, cli, toolchain
 from sandbox.bench.report import table, verdict
 from sandbox.bench.tools import Bake, BuildPerCell, Nightly, Tool
 from sandbox.bench.workload import CELLS, Workload
+from sandbox.engine import Engine
 
 TOOLS = ("nightly", "A", "B", "C")
 _SHORT = 25  # seconds; a shorter night is repeated, since noise is a larger part of it
@@ -46,36 +48,35 @@ class Result:
 
 def measure(box: Sandbox, names: Collection[str], scale: float, rounds: int) -> str:
     bases = {"devel": toolchain.push(box), "runtime": box.busybox()}
-    results: dict[str, list[Result | None]] = {}
-    with ccache_server.serve() as server:
-        makers: dict[str, Callable[[str, Sandbox, Workload, dict[str, str]], Tool]] = {
+    clock = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour) for hour in itertools.count())
+    with ExitStack() as stack:
+        makers: dict[str, Callable[[str, Sandbox, Engine, Workload, dict[str, str]], Tool]] = {
             "nightly": Nightly,
             "A": BuildPerCell,
             "B": Bake,
-            "C": partial(BuildPerCell, ccache_server=server),
+            "C": partial(BuildPerCell, ccache_server=stack.enter_context(ccache_server.serve())),
         }
-        for name in names:
-            tool = makers[name](name, box, Workload(box, name, scale), bases)
-            clock = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour) for hour in itertools.count())
-            results[name] = [_play(tool, night, clock, rounds) for night in NIGHTS]
-    return _report(results)
+        engines = {name: stack.enter_context(Engine(box.folder / "engines" / name)) for name in names}
+        tools = [makers[name](name, box, engines[name], Workload(box, name, scale), bases) for name in names]
+        return _report([_play(tools, night, clock, rounds) for night in NIGHTS])
 
 
-def _play(tool: Tool, night: Night, clock: Iterator[datetime], rounds: int) -> Result | None:
+def _play(tools: list[Tool], night: Night, clock: Iterator[datetime], rounds: int) -> dict[str, Result]:
+    """The tools take turns, since a shared machine's speed drifts."""
     # Everyone needs the cold night, which fills the caches.
-    if night is not COLD and tool.name not in ("nightly", *night.limits):
-        return None
-    samples: list[float] = []
+    players = [tool for tool in tools if night is COLD or tool.name in ("nightly", *night.limits)]
+    samples: dict[str, list[float]] = {tool.name: [] for tool in players}
     for _ in range(1 if night is COLD else rounds):
-        if night.change:
-            night.change(tool.workload)
-        if night.builder != "kept":
-            tool.wipe()
-        samples.append(cli.timed(lambda: tool.night(next(clock))))
-        print(f"{tool.name}: {night.name}, {night.builder}: {samples[-1]:.2f} s", file=sys.stderr)
-        if samples[0] > _SHORT:
-            break
-    return Result(statistics.median(samples), _covered(_run_images(tool)))
+        for tool in players:
+            if any(seconds > _SHORT for seconds in samples[tool.name]):
+                continue
+            if night.change:
+                night.change(tool.workload)
+            if night.builder != "kept":
+                tool.wipe()
+            samples[tool.name].append(cli.timed(partial(tool.night, next(clock))))
+            print(f"{tool.name}: {night.name}, {night.builder}: {samples[tool.name][-1]:.2f} s", file=sys.stderr)
+    return {tool.name: Result(statistics.median(samples[tool.name]), _covered(_run_images(tool))) for tool in players}
 
 
 def _run_images(tool: Tool) -> list[tuple[float, float]]:
@@ -84,7 +85,7 @@ def _run_images(tool: Tool) -> list[tuple[float, float]]:
     for cell in CELLS:
         script = "/app/torch && /app/triton >/dev/null && cat /app/*.span"
         docker_run = ["run", "--rm", "--network=none", "--pull=always", tool.moving_tag(cell), "sh", "-c", script]
-        output, *lines = tool.box.docker(*docker_run).splitlines()
+        output, *lines = tool.engine.docker(*docker_run).splitlines()
         if output != (expected := tool.workload.expected_output(cell)):
             raise SandboxError(f"{tool.moving_tag(cell)} prints {output!r}, not {expected!r}")
         spans += [(float(start), float(end)) for start, end in map(str.split, lines)]
@@ -100,10 +101,9 @@ def _covered(spans: list[tuple[float, float]]) -> float:
     return total
 
 
-def _report(results: dict[str, list[Result | None]]) -> str:
+def _report(results: list[dict[str, Result]]) -> str:
     rows, shares = [], {}
-    for index, night in enumerate(NIGHTS):
-        played = {name: result for name, series in results.items() if (result := series[index])}
+    for night, played in zip(NIGHTS, results, strict=True):
         if night is COLD:
             shares = {name: result.compiling / result.seconds for name, result in played.items()}
         times = [f"{played[name].seconds:.1f} s" if name in played else "" for name in TOOLS]

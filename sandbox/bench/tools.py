@@ -13,6 +13,7 @@ from pathlib import Path
 from sandbox import Sandbox
 from sandbox.bench import cli
 from sandbox.bench.workload import CELLS, PIN, Cell, Workload
+from sandbox.engine import Engine
 from sandbox.process import run
 
 RECIPE = Path(__file__).with_name("recipe")
@@ -23,6 +24,7 @@ JOBS = len(CELLS)  # bake starts every target at once, so the others do too
 class Tool(ABC):
     name: str
     box: Sandbox
+    engine: Engine  # its own, so that tools can take turns and still keep a builder
     workload: Workload
     bases: dict[str, str]
 
@@ -42,16 +44,16 @@ class Tool(ABC):
 
     def wipe(self) -> None:
         """Become a new runner: only the registry and the ccache server remember anything."""
-        self.box.engine.wipe()
+        self.engine.wipe()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
-        self.box.docker("buildx", "inspect")  # BuildKit's own start is not part of a night
+        self.engine.docker("buildx", "inspect")  # BuildKit's own start is not part of a night
 
 
 class Nightly(Tool):
     def night(self, time: datetime) -> None:
         options = ["--registry", self.namespace, "--date", time.isoformat(), "--jobs", str(JOBS)]
-        record = run(*cli.command("build", self.folder, self._config(), *options), env=self.box.env)
+        record = run(*cli.command("build", self.folder, self._config(), *options), env=self.engine.env)
         (self.folder.parent / f"nightly-{time:%y%m%d%H}.json").write_text(record)
         for entry in json.loads(record)["images"]:
             # A cache that fails to travel is only a warning, and would pass here for slowness.
@@ -131,7 +133,7 @@ class BuildPerCell(_Peer):
             own = [f"--build-arg={arg}" for arg in (ccache, f"TORCH_FLAGS={flags}", f"TRITON_FLAGS={flags}")]
             own += [f"--tag={tag}" for tag in self.tags(cell, time)]
             own += [f"--cache-from={self.cache(cell)}", f"--cache-to={self.cache(cell)},mode=max"]
-            self.box.docker("buildx", "build", *shared, *own, f"--file={dockerfile}", str(RECIPE))
+            self.engine.docker("buildx", "build", *shared, *own, f"--file={dockerfile}", str(RECIPE))
 
         with ThreadPoolExecutor(JOBS) as pool:
             list(pool.map(build, CELLS))
@@ -159,4 +161,4 @@ class Bake(_Peer):
         shutil.copytree(RECIPE, self.folder, dirs_exist_ok=True)  # bake asks before it reads outside its folder
         (self.folder / "docker-bake.json").write_text(json.dumps({"target": targets}))
         bake = ["docker", "buildx", "bake", "--push", "--provenance=false", *targets]
-        run(*bake, env=self.box.env, cwd=self.folder)
+        run(*bake, env=self.engine.env, cwd=self.folder)
