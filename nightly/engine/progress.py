@@ -37,7 +37,9 @@ _NETWORK = re.compile(
     re.IGNORECASE,
 )
 # Only of BuildKit's own transfers: in a step's output these words mean other things.
-_TRANSFER = re.compile(r"\bEOF\b|broken pipe|blob upload|closed network|closed idle|\b(?:429|50[0234]) |short read")
+_TRANSFER = re.compile(
+    r"\bEOF\b|broken pipe|blob upload|closed network|closed idle|\b(?:429|50[0234]) |short read|deadline exceeded"
+)
 
 
 class Diagnosis(NamedTuple):

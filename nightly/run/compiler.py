@@ -213,8 +213,12 @@ class Compiler:
                 write(f"nightly: the builder {request.builder.name} died\n")
                 raise _BuilderDied(request.builder.name)
             pushed_to = registry.repository(build.name) if registry and where.startswith(_PUSHING) else None
-            if pushed_to and build.key not in self._run.options.force and pushed_to.digest(tag):
-                return  # only the answer was lost, and an immutable tag would refuse another push
+            # A push's answer can get lost. BuildKit also fails a finished build, at no step, if it is slow to file it
+            # in its history. Either way the image is there, and an immutable tag would refuse another push.
+            may_be_done = registry and (pushed_to or not where) and build.key not in self._run.options.force
+            if may_be_done and self._run.store.images.digest(build.name, tag):
+                write("nightly: the image was pushed all the same\n")
+                return
             without_cache = [flag for flag in request.flags if not flag.startswith("--cache-from")]
             if cause == "other" and "sha256:" in summary and without_cache != request.flags:
                 request = replace(request, flags=without_cache)  # the layer cache may be damaged

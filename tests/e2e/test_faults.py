@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import shutil
 
 import pytest
 
@@ -65,6 +66,22 @@ def test_a_failed_push_does_not_recompile(lab, proxy, steps):
     proxy.immutable = "^nightly-key-"
     assert statuses(lab.json("build", "--failed")) == {"v-1/app": "built"}
     assert (steps.ran, throttled.times, lost.times) == (["1"], 0, 0)
+
+
+@pytest.mark.parametrize("options", [[], ["--force"]])
+def test_a_finished_build_that_buildkit_fails_to_record_is_not_lost(lab, steps, options):
+    """The real cause takes a gigabyte of log, so a wrapper adds BuildKit's error to the first real build."""
+    lab.write(
+        "bin/docker",
+        f"""#!/bin/sh
+        {shutil.which("docker", path=lab.env["PATH"])} "$@" || exit
+        test "$2" = build && mkdir "$0.failed" 2>/dev/null || exit 0
+        echo ERROR: failed to solve: DeadlineExceeded: context deadline exceeded; exit 1""",
+    )
+    (lab.folder / "bin/docker").chmod(0o755)
+    [image] = lab.night(*options, env={"PATH": f"{lab.folder}/bin:{lab.env['PATH']}"})["images"]
+    assert "DeadlineExceeded" in (lab.folder / image["log"]).read_text()
+    assert (image["digest"], steps.ran) == (lab.digest("app", "v-1"), ["1"])
 
 
 def test_builds_and_checks_have_deadlines_and_a_lost_upstream_fails_only_its_images(lab):

@@ -52,6 +52,7 @@ def test_the_exit_code_is_evidence_and_the_command_is_not():
         ("network", "failed to push r/app:1: unexpected status: 429 Too Many Requests"),
         ("network", 'failed to do request: Put "http://r/v2/app/manifests/1": EOF'),
         ("network", "failed to authorize: failed to fetch oauth token: unexpected status: 503 Service Unavailable"),
+        ("network", "failed to solve: DeadlineExceeded: context deadline exceeded"),
         ("disk", "write /var/lib/buildkit/ingest/data: no space left on device"),
         ("other", "open context: permission denied: unknown"),
     ],
