@@ -2,9 +2,15 @@
 
 import json
 import shlex
+import socketserver
+import subprocess
+import threading
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import pytest
+
+from sandbox.engine import Engine
 from tests.lab import DOCKERFILE, NO_ENGINE, places, statuses
 
 JUNIT = "<testsuite><testcase/><testcase><skipped/></testcase></testsuite>"
@@ -53,6 +59,29 @@ def test_a_rejected_image_gets_no_tag_and_reuse_does_not_get_it_past(lab):
     mended = lab.night("--image", "app")["images"][0]
     assert (mended["status"], mended["checks"][0]["remembered"]) == ("reused", False)
     assert lab.digest("app", "v-1") == again["digest"]
+
+
+@pytest.fixture
+def remote_daemon(tmp_path):
+    """The TCP address of another engine, which has none of the tests' images."""
+
+    class Dial(socketserver.BaseRequestHandler):
+        def handle(self):
+            subprocess.run(["docker", "system", "dial-stdio"], stdin=self.request, stdout=self.request, env=engine.env)
+
+    with Engine(tmp_path / "far") as engine, socketserver.ThreadingTCPServer(("127.0.0.1", 0), Dial) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"tcp://127.0.0.1:{server.server_address[1]}"
+        server.shutdown()
+
+
+def test_a_check_runs_on_a_remote_daemon(lab, remote_daemon):
+    token = lab.read(lab.night()["images"][0]["reference"], "/token")
+    lab.write("checks/copy.sh", "cp /token $NIGHTLY_OUT/")
+    lab.app["checks"] = {"copy": {"run": "sh /checks/copy.sh", "files": "checks"}}
+    (check,) = lab.night(env={"DOCKER_HOST": remote_daemon})["images"][0]["checks"]
+    assert Path(check["out"], "token").read_text().strip() == token
 
 
 def test_every_way_that_a_check_can_end(lab):

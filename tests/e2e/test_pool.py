@@ -60,6 +60,15 @@ def test_builds_go_to_their_warm_builder_and_survive_its_death(lab, second):
     assert lab.digest("app", far) == lab.digest("app", f"{far}-26010305")
 
 
+def test_a_builder_that_is_not_there_at_the_start_is_left_out(lab):
+    lab.config["build"]["builders"] = ["absent"]
+    assert "the builder absent cannot be reached" in lab.run("build", code=3).stderr
+    lab.config["build"]["builders"].append("default")
+    record = lab.night()
+    assert builders(record) == {"v-1": ["build:default"]}
+    assert "the builder absent cannot be reached" in record["warnings"][0]
+
+
 def test_platforms_are_merged_and_never_tagged_incomplete(lab, second):
     lab.write("app/Dockerfile", ANY_PLATFORM)
     lab.app["platforms"] = ["linux/amd64", "linux/386"]

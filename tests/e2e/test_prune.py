@@ -94,6 +94,19 @@ def test_prune_beside_a_running_night_and_after_a_broken_prune(lab, proxy, steps
     assert running.wait(60) == 0
 
 
+def test_prune_with_no_push_leaves_the_registry_alone(lab):
+    lab.config["images"] = {lab.name: lab.app}
+    for version in (1, 2):
+        lab.up.commit({"version.txt": str(version)})
+        lab.night()
+        lab.night("--no-push")
+    pushed = lab.tags(lab.name)
+    lab.run("prune", "--no-push", "--keep-last", 1, "--yes")
+    local = lab.box.docker("image", "ls", "--format", "{{.Tag}}", lab.name).split()
+    assert [tag for tag in local if tag.startswith("v-1-")] == ["v-1-26010405"]
+    assert lab.tags(lab.name) == pushed
+
+
 def test_prune_without_a_registry(lab):
     del lab.config["registry"]
     lab.config["images"] = {lab.name: lab.app}

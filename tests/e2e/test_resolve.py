@@ -12,6 +12,7 @@ from nightly.config.lock import Lock
 from nightly.config.model import Source
 from nightly.resolve.lock import with_sources
 from nightly.store.record import now
+from sandbox import httpd
 
 
 def resolved(refs=None, **sources):
@@ -133,3 +134,12 @@ def test_a_pypi_source_is_the_newest_sdist(lab, index):
     (lab.folder / "index/simple/my-lib/my_lib-1.9.tar.gz").write_bytes(b"swapped")
     swapped = lab.night("--ref", "up=1.9", env={"PIP_INDEX_URL": index}, code=1)
     assert "does not have the locked SHA-256" in swapped["images"][0]["reason"]
+
+
+def test_the_index_is_retried_while_it_stumbles(pauses):
+    page = httpd.Answer(body=f'<a href="lib-1.0.tar.gz#sha256={"a" * 64}">lib-1.0.tar.gz</a>'.encode())
+    answers = [httpd.Answer(429, headers={"Retry-After": "42"}), None, httpd.Answer(502), page]
+    with httpd.serve(lambda _: answers.pop(0)) as address:
+        lock = resolved(lib={"pypi": "lib", "index": f"http://{address}/simple"})
+    assert lock.sources["lib"].version == "1.0"
+    assert len(pauses) == 3 and pauses[0] >= 42
