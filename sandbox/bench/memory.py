@@ -17,7 +17,9 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
     """One run is enough whatever `rounds` is: a peak varies little."""
     size, folder = round(1e9 * scale), box.folder / "memory"
     (folder / "context").mkdir(parents=True)
-    (folder / "context/Dockerfile").write_text(f"FROM base\nRUN yes '{_LINE}' | head -c {size}\n")
+    # In bursts: buildx drops whatever it has not relayed by the time that the build ends.
+    bursts = f"for _ in $(seq 100); do yes '{_LINE}' | head -c {size // 100}; sleep {0.7 * scale}; done"
+    (folder / "context/Dockerfile").write_text(f"FROM base\nRUN {bursts}\n")
     config = {
         "registry": f"{box.registry}/memory",
         "variants": {"all": {"matrix": {"n": [1]}}},
@@ -37,6 +39,8 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
     if process.returncode:
         raise SandboxError(f"the loud build failed:\n{output.read_text(errors='replace')[-2000:]}")
     logged = sum(file.stat().st_size for file in (folder / "state").rglob("*") if file.is_file())
+    if logged < size:
+        raise SandboxError(f"only {logged:,} of {size:,} printed bytes reached nightly's log")
     own = peaks.pop(process.pid)
     return [
         f"peak memory while a build prints {size / 1e9:g} GB",
