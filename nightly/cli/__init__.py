@@ -3,6 +3,7 @@
 Commands import their machinery when they run, so that `--help` and completion stay quick.
 """
 
+import atexit
 import errno
 import gc
 import io
@@ -75,6 +76,7 @@ def _root(
 
 def main() -> None:
     gc.set_threshold(50_000)  # at the default, a tenth of a short command goes to collecting during imports
+    atexit.register(gc.freeze)  # and as much again to collecting at the exit
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -2,30 +2,28 @@
 
 import contextlib
 import email.utils
+import functools
 import io
 import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-import requests
 
 from nightly.support import stop
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.reference import is_loopback
 from nightly.support.text import printable
 
+if TYPE_CHECKING:
+    import requests
+
 CONNECT_TIMEOUT = 15
 SILENCE_TIMEOUT = 60
 REPLY_TIMEOUT = 300
 TRANSFER_TIMEOUT = 3600
 MAX_REPLY = 256 << 20
-
-_direct = requests.Session()
-_direct.trust_env = False  # as in Docker, loopback goes through no proxy
-_outside = requests.Session()
 
 
 @dataclass(frozen=True)
@@ -58,14 +56,25 @@ def send(method: str, url: str, into: IO[bytes] | None = None, **options: Any) -
         abandoned.set()
 
 
+@functools.cache
+def _session(loopback: bool) -> "requests.Session":
+    import requests
+
+    session = requests.Session()
+    session.trust_env = not loopback  # as in Docker, loopback goes through no proxy
+    return session
+
+
 def _exchange(
     method: str, url: str, host: str, into: IO[bytes] | None, options: dict[str, Any], abandoned: threading.Event
 ) -> Reply:
+    import requests  # a fifth of the start-up time, which commands that send nothing can do without
+
     if "Authorization" in options.get("headers", {}):
         options["auth"] = lambda request: request  # or ~/.netrc would replace the header
     body = io.BytesIO()
     try:
-        session = _direct if is_loopback(host) else _outside
+        session = _session(is_loopback(host))
         with session.request(method, url, timeout=(CONNECT_TIMEOUT, SILENCE_TIMEOUT), stream=True, **options) as got:
             sink = into if into and got.ok and not abandoned.is_set() else body
             sink.seek(0)
