@@ -7,7 +7,6 @@ import functools
 import gzip
 import re
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -94,9 +93,6 @@ class Records:
     def nights(self, count: int | None = None) -> list[Record]:
         """The newest nights, oldest first."""
         return stop.in_parallel(self.night, self.dates()[-(count or 0) :])
-
-    def newest_first(self) -> Iterator[Record]:
-        return map(self.night, reversed(self.dates()))
 
     def last_good(self, place: Place) -> LastGood | None:
         """Always of the real nights: that is what a pull request is compared with."""
