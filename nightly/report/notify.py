@@ -30,9 +30,9 @@ def notify(project: Project, records: Records, record: Record, warn: Callable[[s
 
 
 def _events(project: Project, records: Records, record: Record) -> list[dict[str, Any]]:
-    whole_night = records.night(record.lock.date).by_cell()
+    whole_night, this_run = records.night(record.lock.date).by_cell(), record.by_cell()
     events = []
-    for cell in {cell.name: cell for cell in project.cells if cell.name in record.by_cell()}.values():
+    for cell in {cell.name: cell for cell in project.cells if cell.name in this_run}.values():
         results: Sequence[Result] = whole_night.get(cell.name, [])
         broken = [result for result in results if result.status in ("failed", "rejected", "blocked")]
         complete = {result.image for result in results if result.good} >= set(project.images_of(cell))
