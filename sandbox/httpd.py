@@ -77,7 +77,7 @@ def serve(respond: Callable[[Request], Answer | None]) -> Iterator[str]:
         do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = answer
 
     class Server(ThreadingHTTPServer):
-        request_queue_size = 128
+        request_queue_size = 256  # ccache gives up on a connection after 100 ms
 
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
