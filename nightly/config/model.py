@@ -2,46 +2,13 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from nightly.config.values import Command, Count, Duration, GitRef, Many, Name, Share, Size, Text
+from nightly.config.section import Section
+from nightly.config.source import Source as Source
+from nightly.config.values import Command, Count, Duration, Many, Name, Share, Size, Text
 
 DEFAULT_LANE = "default"
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-"), defer_build=True
-    )
-
-    def _exactly_one(self, *names: str) -> Self:
-        if sum(getattr(self, name.replace("-", "_")) is not None for name in names) != 1:
-            raise ValueError(f"give either {' or '.join(names)}")
-        return self
-
-
-class Pin(Section):
-    source: str = Field(description="The git source that holds the pin.")
-    file: str = Field(description="The file in it that names a commit, tag or branch.")
-
-
-class Source(Section):
-    git: str | None = Field(None, description="The repository's URL or path.")
-    ref: GitRef | None = Field(None, description="A branch, tag or commit. Default: the remote's HEAD.")
-    version_file: str | None = Field(None, description="A file in the repository that holds its version.")
-    pinned_by: Pin | None = Field(None, description="Take the commit from a file in another source.")
-    pypi: Name | None = Field(None, description="A project on the package index; its sdist is the context.")
-    index: str | None = Field(None, description="The simple index's URL. Default: pip's.")
-    version: Text | None = Field(None, description="A version, or a range such as >=1,<2. Default: the newest.")
-    pre: bool = Field(False, description="Admit pre-releases.")
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        self._exactly_one("git", "pypi")
-        foreign = {"index", "version", "pre"} if self.git else {"ref", "version_file", "pinned_by"}
-        if wrong := sorted(foreign & self.model_fields_set):
-            raise ValueError(f"{wrong[0].replace('_', '-')} does not go with {'git' if self.git else 'pypi'}")
-        return self
 
 
 class Variant(Section):
@@ -99,7 +66,7 @@ class Secret(Section):
         return self._exactly_one("file", "env")
 
 
-class Builder(Section):
+class PoolMember(Section):
     name: Name = Field(description="The name that `docker buildx ls` shows.")
     slots: Count = Field(1, description="Builds that it runs at once.")
     platforms: Many[str] = Field((), description="What it builds natively. Default: its own platform.")
@@ -110,10 +77,13 @@ class Builder(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
+Builder = PoolMember
+
+
 class BuildSettings(Section):
     network: Literal["default", "host", "none"] = Field("default", description="For build steps and checks.")
     secrets: dict[Name, Secret] = Field({}, description="BuildKit secrets, by id.")
-    builders: Many[Builder] = Field((), description="A pool of buildx builders. Default: the current one.")
+    builders: Many[PoolMember] = Field((), description="A pool of buildx builders. Default: the current one.")
     jobs: Count | None = Field(None, description="Builds at once. Default: 2, or all of a pool's slots.")
     provenance: bool = Field(False, description="Have BuildKit attach provenance.")
     sbom: bool = Field(False, description="Have BuildKit attach an SBOM.")

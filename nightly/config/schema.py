@@ -11,14 +11,14 @@ _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 # YAML 1.2, which editors follow, reads these as text.
 _BOOLEAN_WORDS = [spell(word) for word in ("yes", "no", "on", "off") for spell in (str.lower, str.title, str.upper)]
 # Entries of a list are replaced whole, never merged, so they must be complete.
-_LISTED = ("Builder", "Webhook")
+_LISTED = ("PoolMember", "Webhook")
 
 
 def schema() -> dict[str, Any]:
     """Any file may override another, so no key is required and any may be null."""
     model = Config.model_json_schema()
     sections = {name: _section(section, name not in _LISTED) for name, section in model.pop("$defs").items()}
-    sections["Builder"] = {"anyOf": [_SCALAR, sections["Builder"]]}
+    sections["PoolMember"] = {"anyOf": [_SCALAR, sections["PoolMember"]]}
     sections["Variant"]["properties"]["matrix"]["anyOf"].append({"type": "string"})
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

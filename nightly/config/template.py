@@ -7,7 +7,7 @@ from typing import Any
 
 from nightly.config.lock import Lock
 from nightly.config.matrix import Values, find_key
-from nightly.config.model import Source
+from nightly.config.source import Source
 from nightly.config.yamlfile import MAX_DEPTH, Address
 from nightly.support.errors import unknown
 
