@@ -1,17 +1,32 @@
 """The lock: all that one night takes from the outside world."""
 
+import base64
 import re
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_serializer
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from nightly.config.yamlfile import read_text
 from nightly.support.errors import NightlyError, UsageError
+from nightly.support.text import fingerprint
 
 FORMAT = 1
 VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+!-]{0,99}")
+UNRESOLVED_SOURCE = "cannot resolve "  # starts the error of a source, and never that of a base
+
+CommitId = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
+Digest = Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
 
 
 class Stored(BaseModel):
@@ -21,6 +36,7 @@ class Stored(BaseModel):
 
     @classmethod
     def parse(cls, data: str | bytes, what: str) -> Self:
+        """Reads JSON. `what` names the document in the error."""
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
@@ -31,46 +47,193 @@ class Stored(BaseModel):
 
 
 class Versioned(Stored):
+    """A stored document that says which format it has."""
+
     format: int = Field(FORMAT, ge=1, le=FORMAT)
 
 
+class LockedPatch(Stored):
+    """A patch file, pick or revert, with all that a replay needs to make the same change again."""
+
+    kind: Literal["file", "pick", "revert"]
+    name: str  # the file's name, or the ref as the configuration has it
+    id: CommitId  # a file's SHA-256; the last commit of a pick; the commit to revert
+    base: CommitId | None = None  # a pick or revert is the change between this commit and `id`
+    content: str | None = Field(None, pattern="^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
+    applied: bool = True  # false if the locked commit does not need it
+
+    def __str__(self) -> str:
+        return self.name if self.kind == "file" else f"{self.kind} {self.name}"
+
+    @property
+    def diff(self) -> bytes:
+        """The bytes of a patch file. They are stored in base64, since a patch need not be UTF-8."""
+        return base64.b64decode(self.content or "")
+
+
 class LockedSource(Stored):
+    """One source at one commit, or one sdist."""
+
     git: str | None = None
     pypi: str | None = None
     url: str | None = None  # of the sdist
-    commit: str = Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")  # for an sdist, its SHA-256
+    commit: CommitId  # for an sdist, its SHA-256
     version: str | None = Field(None, pattern=f"^{VERSION.pattern}$")
+    patches: tuple[LockedPatch, ...] = ()
+    keep_git: bool = False
+    tag: str | None = Field(None, pattern=r"^\w")  # with keep_git, the tag that the commit was asked for by
 
     @model_serializer
-    def _fields_of_its_kind(self) -> dict[str, Any]:
+    def _fields_in_use(self) -> dict[str, Any]:
         origin = {"git": self.git} if self.git else {"pypi": self.pypi, "url": self.url}
-        return {**origin, "commit": self.commit, "version": self.version}
+        patches = [patch.model_dump(exclude_none=True) for patch in self.patches]
+        optional = {"patches": patches, "keep_git": self.keep_git, "tag": self.tag}
+        used = {name: value for name, value in optional.items() if value}
+        return {**origin, "commit": self.commit, "version": self.version, **used}
 
     @property
     def short(self) -> str:
+        """The commit's first seven digits."""
         return self.commit[:7]
 
     @property
     def label(self) -> str:
+        """What a message calls this state of the source: an sdist's version, else the short commit."""
         return self.version if self.pypi and self.version else self.short
+
+    @property
+    def applied_patches(self) -> list[LockedPatch]:
+        """The patches that change the source, which leaves out those that upstream has taken."""
+        return [patch for patch in self.patches if patch.applied]
+
+    @property
+    def content_id(self) -> str:
+        """Equal for two sources that give a build the same files. With no patch and no .git, it is the commit."""
+        changes = [(patch.kind, patch.id, patch.base) for patch in self.applied_patches]
+        if not changes and not self.keep_git:
+            return self.commit
+        return f"{self.commit}+{fingerprint([changes, self.keep_git, self.tag], 24)}"
+
+    @property
+    def patch_label(self) -> str:
+        """The applied patches in one line, each with the start of its id. Empty if there are none."""
+        return ", ".join(f"{patch} ({patch.id[:12]})" for patch in self.applied_patches)
+
+    def without_patch_contents(self) -> Self:
+        """A copy for an image's result, which should not repeat the patch files that the night's lock holds."""
+        if not self.patches:
+            return self
+        return self.model_copy(update={"patches": tuple(p.model_copy(update={"content": None}) for p in self.patches)})
+
+
+class CellInputs(Stored):
+    """What one cell takes in place of the lock's common sources and bases."""
+
+    sources: dict[str, str] = {}  # a source's name, to its key in the lock's `sources` or `errors`
+    bases: dict[str, Digest] = {}
 
 
 class Lock(Versioned):
+    """The commits, patches, base digests and environment values of one night.
+
+    A source that differs between cells has several entries in `sources`, named like `pytorch@v2.14.1`, and `cells`
+    says which cell takes which. `for_cell` hides that.
+    """
+
     date: str = Field(pattern=r"^[0-9]{8}$")
     time: AwareDatetime
     vars: dict[str, str] = {}
     sources: dict[str, LockedSource] = {}
-    bases: dict[str, Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]] = {}
+    bases: dict[str, Digest] = {}
     errors: dict[str, str] = {}  # why a source or base is missing above
+    env: dict[str, str] = {}  # the variables that templates read as env.NAME
+    cells: dict[str, CellInputs] = {}
+    warnings: list[str] = []  # where something was taken that the user may not expect
+
+    @model_serializer(mode="wrap")
+    def _fields_in_use(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields: dict[str, Any] = serialize(self)
+        return {name: value for name, value in fields.items() if value or name not in ("env", "cells", "warnings")}
+
+    @model_validator(mode="after")
+    def _cells_name_entries(self) -> Self:
+        for cell, own in self.cells.items():
+            if missing := [key for key in own.sources.values() if key not in self.sources and key not in self.errors]:
+                raise ValueError(f"the cell {cell} takes {missing[0]}, which is not among the sources")
+        return self
 
     @classmethod
     def at(cls, time: datetime) -> "Lock":
+        """An empty lock for the night that starts at this time."""
         time = time.astimezone(UTC).replace(microsecond=0)
         return cls(date=time.strftime("%y%m%d%H"), time=time)
 
     @classmethod
     def read(cls, path: Path) -> "Lock":
+        """Reads a file that `nightly resolve -o` wrote."""
         try:
             return cls.parse(read_text(path), f"the lock {path}")
         except NightlyError as error:
             raise UsageError(f"{error}. `nightly resolve -o FILE` writes a lock") from None
+
+    @property
+    def source_errors(self) -> list[str]:
+        """Why sources are missing, without the errors of bases."""
+        return [error for error in self.errors.values() if error.startswith(UNRESOLVED_SOURCE)]
+
+    def for_cell(self, cell: str) -> "Lock":
+        """The lock as one cell sees it: `sources`, `bases` and `errors` hold that cell's, under their plain names."""
+        if not self.cells:
+            return self
+        own = self.cells.get(cell) or CellInputs()
+        hidden = {key for inputs in self.cells.values() for key in inputs.sources.values()} | own.sources.keys()
+        sources = {name: source for name, source in self.sources.items() if name not in hidden}
+        sources |= {name: self.sources[key] for name, key in own.sources.items() if key in self.sources}
+        errors = {name: error for name, error in self.errors.items() if name not in hidden and name not in own.bases}
+        errors |= {name: self.errors[key] for name, key in own.sources.items() if key not in self.sources}
+        update = {"sources": sources, "bases": self.bases | own.bases, "errors": errors, "cells": {}}
+        return self.model_copy(update=update)
+
+    def with_cell(self, cell: str, wanted: "Lock") -> "Lock":
+        """A copy in which this cell takes its sources and bases from `wanted`. Other cells keep theirs."""
+        now, wanted = self.for_cell(cell), wanted.for_cell(cell)
+        sources, errors = dict(self.sources), dict(self.errors)
+        own = (self.cells.get(cell) or CellInputs()).model_copy(deep=True)
+        for name, source in wanted.sources.items():
+            if source == self.sources.get(name):
+                own.sources.pop(name, None)
+            elif source != now.sources.get(name):
+                equal = (key for key, other in sources.items() if source_name(key) == name and other == source)
+                key = next(equal, None) or self.free_key(name, source.label)
+                sources[key], own.sources[name] = source, key
+        for name, error in wanted.errors.items():
+            if error.startswith(UNRESOLVED_SOURCE) and name not in wanted.sources and error != now.errors.get(name):
+                key = f"{name}@failed-{fingerprint(error, 7)}"
+                errors[key], own.sources[name] = error, key
+        own.bases = {
+            base: digest for base, digest in (own.bases | wanted.bases).items() if self.bases.get(base) != digest
+        }
+        changed = self.model_copy(update={"sources": sources, "errors": errors})
+        return changed.with_cell_inputs(self.cells | {cell: own})
+
+    def with_cell_inputs(self, cells: dict[str, CellInputs]) -> "Lock":
+        """A copy with these `cells`, less the entries of `sources` and `errors` that no cell takes any more."""
+        before, after = ({key for own in side.values() for key in own.sources.values()} for side in (self.cells, cells))
+        unused = before - after
+        return self.model_copy(
+            update={
+                "sources": {key: source for key, source in self.sources.items() if key not in unused},
+                "errors": {key: error for key, error in self.errors.items() if key not in unused},
+                "cells": {cell: own for cell, own in cells.items() if own.sources or own.bases},
+            }
+        )
+
+    def free_key(self, name: str, label: str) -> str:
+        """A key such as `pytorch@v2.14.1` that no entry of `sources` has yet."""
+        keys = (f"{name}@{label}" + (f"~{count}" if count else "") for count in range(len(self.sources) + 1))
+        return next(key for key in keys if key not in self.sources)
+
+
+def source_name(key: str) -> str:
+    """The name in the configuration of the source behind a key of `Lock.sources`."""
+    return key.partition("@")[0]
