@@ -1,14 +1,26 @@
 import subprocess
 import tarfile
 
+from nightly.store.registry import Repository
 from sandbox.httpd import Answer, serve
 from tests.lab import DOCKERFILE
 
 CHILD = """\
 FROM app
 ARG TEXT
-RUN --network=none --mount=from=extra,target=/extra cat /version.txt /extra/pkg/word > /seen && echo "$TEXT" >> /seen
+RUN --network=none --mount=from=extra,target=/extra cat /version.txt /extra/pkg/word > /seen && echo "$TEXT" >> /seen \\
+    && cp /token /differs-by-cell
 """
+
+
+def upload_the_base_layer(lab, image):
+    """The registry hides a blob while a second client uploads it, and then refuses the first one's manifest.
+
+    bake does not try again, so no two targets may upload the same blob. They share only the base's layer.
+    """
+    base = Repository(lab.base)
+    [layer] = base.existing("1").fields["layers"]
+    Repository(f"{lab.registry}/{image}").put_blob(base.blob(layer["digest"]), layer["mediaType"])
 
 
 def test_buildx_bake_builds_the_exported_file(lab):
@@ -27,6 +39,8 @@ def test_buildx_bake_builds_the_exported_file(lab):
         page = b'<a href="extra-1.0.tar.gz">extra-1.0.tar.gz</a>'
         return Answer(body=page if request.path.endswith("/") else (lab.folder / "extra.tar.gz").read_bytes())
 
+    for image in ("app", "child"):
+        upload_the_base_layer(lab, image)
     with serve(index) as host:
         lab.config["sources"]["extra"] = {"pypi": "extra", "index": f"http://{host}"}
         lab.write("docker-bake.json", lab.run("bake", "--date", lab.next_date()).stdout)
