@@ -13,7 +13,7 @@ from sandbox.process import SandboxError, run
 
 
 class Sandbox:
-    """All state is in `folder`, and is there again when the same folder is reopened."""
+    """A Docker engine, a registry and a git server. Their state is in `folder`, and survives a restart."""
 
     engine: Engine
     registry: str
@@ -42,7 +42,7 @@ class Sandbox:
         self._stack.close()
 
     def docker(self, *args: str, check: bool = True) -> str:
-        """Standard output of the docker CLI."""
+        """Run the docker CLI on the sandbox's engine, and return its standard output."""
         return run("docker", *args, env=self.env, check=check)
 
     def repo(self, name: str) -> Repo:

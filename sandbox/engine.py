@@ -52,6 +52,7 @@ class Engine:
             self._daemon.stop()
 
     def docker(self, *args: str, check: bool = True) -> str:
+        """Run the docker CLI on this engine, and return its standard output."""
         return run("docker", *args, env=self.env, check=check)
 
     def kill(self) -> None:

@@ -2,11 +2,13 @@
 
 import base64
 import contextlib
+import email.utils
 import http.client
 import json
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,8 @@ _HOP_BY_HOP = ("connection", "transfer-encoding", "keep-alive")
 
 @dataclass
 class Rule:
+    """A fault that the next `times` requests matching `pattern` get."""
+
     pattern: str
     fault: Fault
     times: float
@@ -32,7 +36,7 @@ class Rule:
 
 
 class FaultyRegistry:
-    """Passes everything on until told otherwise. Its attributes may change at any time."""
+    """A proxy that passes requests on to a real registry. Set its attributes, at any time, to make it misbehave."""
 
     address: str
     auth: Literal["basic", "token"] | None = None
@@ -46,6 +50,8 @@ class FaultyRegistry:
     """A pattern for the tags that cannot be written twice."""
     refuses_deletion = False
     tells_digests = True
+    clock_ahead = 0.0
+    """By how many seconds the `Date` header is ahead of this machine's clock."""
     at_random: Callable[[], Fault | None] | None = None
 
     def __init__(self, upstream: str) -> None:
@@ -71,15 +77,17 @@ class FaultyRegistry:
         self._stack.close()
 
     def fail(self, pattern: str, fault: Fault, times: float = float("inf"), retry_after: str | None = None) -> Rule:
+        """Give this fault to requests whose `METHOD PATH` matches the pattern."""
         self.rules.append(Rule(pattern, fault, times, retry_after))
         return self.rules[-1]
 
     def count(self, pattern: str) -> int:
+        """Count the requests so far whose `METHOD PATH` matches the pattern."""
         return sum(bool(re.search(pattern, line)) for line in list(self.seen))
 
     @property
     def login(self) -> str:
-        """As `docker login` stores it."""
+        """The user name and password, encoded as `docker login` stores them."""
         return base64.b64encode(f"{self.user}:{self.password}".encode()).decode()
 
     def _respond(self, request: Request) -> Answer | None:
@@ -92,6 +100,7 @@ class FaultyRegistry:
         if fault in ("reset", "stall"):
             return None
         answer = self._token(request) if request.path.startswith("/token") else self._registry(request)
+        answer.headers["Date"] = email.utils.formatdate(time.time() + self.clock_ahead, usegmt=True)
         return None if fault == "lost" else answer
 
     def _fault(self, line: str) -> tuple[Fault | None, str | None]:

@@ -16,6 +16,8 @@ _TLS_HELLO = b"\x16"
 
 @dataclass(frozen=True)
 class Request:
+    """A request that the server has read whole."""
+
     method: str
     path: str
     headers: Message
@@ -24,12 +26,15 @@ class Request:
 
 @dataclass
 class Answer:
+    """What the server sends back."""
+
     status: int = 200
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def json(cls, value: object, status: int = 200) -> "Answer":
+        """Make an answer whose body is this value as JSON."""
         return cls(status, json.dumps(value).encode(), {"Content-Type": "application/json"})
 
 

@@ -45,6 +45,7 @@ def free_port(memo: Path) -> int:
 
 
 def listening(port: int) -> bool:
+    """Say whether something accepts connections on this loopback port."""
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
@@ -75,6 +76,7 @@ class Daemon:
             )
 
     def wait_until(self, ready: Callable[[], bool], seconds: float = 90) -> None:
+        """Wait until `ready` is true. If the process ends first or time runs out, raise with the end of its log."""
         deadline = time.monotonic() + seconds
         while not ready():
             if self._process.poll() is not None or time.monotonic() > deadline:

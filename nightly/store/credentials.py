@@ -11,12 +11,15 @@ HELPER_TIMEOUT = 60
 
 
 class Login(NamedTuple):
+    """A user name and password, or an identity token, for one registry."""
+
     username: str
     password: str
     identity_token: str
 
 
 def find_login(host: str) -> Login | None:
+    """Returns the login that Docker would use for this registry right now, or None if it has none."""
     from docker import auth, errors
     from docker.utils.config import load_general_config
 

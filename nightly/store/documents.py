@@ -16,20 +16,26 @@ _INLINE = 32 << 10
 
 
 class Documents(Protocol):
-    def names(self) -> list[str]: ...
+    """A place that keeps JSON documents by name. Each may have one attached file."""
 
-    def get(self, name: str) -> bytes | None: ...
+    def names(self) -> list[str]:
+        """Lists the names of all documents."""
 
-    def put(self, name: str, document: bytes, attachment: Path | None = None) -> None: ...
+    def get(self, name: str) -> bytes | None:
+        """Returns a document, or None if there is none of that name."""
+
+    def put(self, name: str, document: bytes, attachment: Path | None = None) -> None:
+        """Stores a document, replacing any of the same name."""
 
     def download(self, name: str, path: Path) -> None:
         """Writes the document's attachment to the path."""
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        """Removes a document and its attachment, if it exists."""
 
 
 class RegistryDocuments:
-    """A document is an OCI artifact, and its name is the tag."""
+    """Documents in a registry's repository. Each is a manifest, and its name is the tag."""
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
@@ -65,6 +71,8 @@ class RegistryDocuments:
 
 
 class FolderDocuments:
+    """Documents in a folder, as NAME.json with the attachment in NAME.gz."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

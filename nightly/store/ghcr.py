@@ -11,6 +11,8 @@ from nightly.support.retry import retrying
 
 
 class Package:
+    """A GHCR repository as GitHub's Packages API knows it."""
+
     def __init__(self, repository: str) -> None:
         owner, _, name = repository.partition("/")
         self._api = api = os.environ.get("GITHUB_API_URL", "https://api.github.com").rstrip("/")
@@ -24,6 +26,7 @@ class Package:
     @staticmethod
     @functools.cache
     def named(repository: str) -> "Package":
+        """Returns the one Package for this repository, so that its versions are listed only once."""
         return Package(repository)
 
     def _call(self, method: str, url: str) -> web.Reply:
@@ -42,7 +45,7 @@ class Package:
         return reply
 
     def delete(self, digest: str) -> str | None:
-        """Says why, if GitHub refuses."""
+        """Deletes a manifest with its tags. Returns GitHub's reason if it refuses, and otherwise None."""
         if digest not in self._versions and not (listing := self._list(digest)).ok:
             return f"{listing}; set GH_TOKEN to a token with read:packages and delete:packages"
         if url := self._versions.pop(digest, None):

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urljoin
@@ -29,29 +30,35 @@ _session = functools.cache(Session)
 
 
 class DeletionRefused(NightlyError):
-    pass
+    """The registry does not allow deletion, or does not allow it to this login."""
 
 
 def digest_of(content: bytes | Path) -> str:
+    """Returns the `sha256:...` digest of some bytes or of a file."""
     with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """An image manifest or an index. It keeps the exact bytes, since they decide the digest."""
+
     media_type: str
     body: bytes
 
     @classmethod
     def of(cls, media_type: str, **fields: Any) -> "Manifest":
+        """Makes a new manifest from its JSON fields."""
         return cls(media_type, json.dumps({"schemaVersion": 2, "mediaType": media_type, **fields}).encode())
 
     @property
     def digest(self) -> str:
+        """The digest by which a registry knows this manifest."""
         return digest_of(self.body)
 
     @functools.cached_property
     def fields(self) -> dict[str, Any]:
+        """The parsed JSON."""
         try:
             return dict(json.loads(self.body))
         except (ValueError, TypeError):
@@ -59,16 +66,22 @@ class Manifest:
 
     @property
     def children(self) -> list[Descriptor]:
+        """The descriptors of the manifests that an index lists. An image manifest has none."""
         return list(self.fields.get("manifests", []))
 
 
 def placeholder(tag: str) -> Manifest:
-    """What a tag names on its way out. It depends on the tag alone, so a later prune knows one that a kill left."""
+    """Returns the empty manifest that a tag is moved to just before it is deleted.
+
+    It depends on the tag alone, so a later prune recognises one that a killed prune left.
+    """
     empty = {"mediaType": _CONFIG, "digest": digest_of(b"{}"), "size": 2}
     return Manifest.of(OCI_MANIFEST, config=empty, layers=[empty], annotations={"nightly.untag": tag})
 
 
 class Repository:
+    """One repository of a registry, such as `ghcr.io/acme/ml/torch`. Transient faults are retried."""
+
     def __init__(self, name: str) -> None:
         reference = Reference.parse(name)
         self.name, self.host, self.path = name, reference.host, reference.repository
@@ -98,7 +111,14 @@ class Repository:
         kind = LoginRefused if reply.status in _DENIED else NightlyError
         raise kind(f"cannot {action} {self.name}: {reply}{hint}")
 
+    def now(self) -> datetime | None:
+        """Returns the time on the registry's clock, to about a second, or None if it sends no `Date` header."""
+        if not self._session.now():
+            self._session.call("GET", self.path, "tags/list?n=1")
+        return self._session.now()
+
     def digest(self, tag: str) -> str | None:
+        """Returns the digest that a tag names now, or None. Given a digest, it says whether that still exists."""
         if not (reply := self._read("HEAD", f"manifests/{tag}")):
             return None
         told = self._expect(reply, f"look up {tag} in").headers.get("Docker-Content-Digest", "")
@@ -108,6 +128,7 @@ class Repository:
         return manifest.digest if manifest else None
 
     def manifest(self, tag: str) -> Manifest | None:
+        """Returns the manifest with this tag or digest, or None if there is none."""
         if tag in self._manifests:
             return self._manifests[tag]
         if not (reply := self._read("GET", f"manifests/{tag}")):
@@ -118,11 +139,14 @@ class Repository:
         return manifest
 
     def existing(self, digest: str) -> Manifest:
+        """Returns the manifest with this tag or digest, and raises an error if there is none."""
         if manifest := self.manifest(digest):
             return manifest
         raise NightlyError(f"{self.name}@{digest} is gone from the registry")
 
     def put_manifest(self, tag: str, manifest: Manifest) -> None:
+        """Stores a manifest under a tag, or under its own digest."""
+
         def put() -> None:
             headers = {"Content-Type": manifest.media_type}
             reply = self._session.request("PUT", self.path, f"manifests/{tag}", manifest.body, headers)
@@ -135,6 +159,7 @@ class Repository:
         retrying(put)
 
     def put_blob(self, content: bytes | Path, media_type: str) -> Descriptor:
+        """Uploads some bytes or a file, and returns the descriptor by which a manifest refers to them."""
         digest = digest_of(content)
 
         def upload() -> None:
@@ -152,7 +177,7 @@ class Repository:
         return urljoin(reply.url, reply.headers.get("Location", ""))
 
     def check_push_access(self) -> None:
-        """Starts an upload and leaves it: a token alone may grant less than was asked."""
+        """Raises an error unless this login may push. It starts an upload, as a token may grant less than asked."""
         retrying(self._start_upload)
 
     def _get_blob(self, digest: str, into: IO[bytes] | None) -> web.Reply:
@@ -162,6 +187,8 @@ class Repository:
         return reply
 
     def blob(self, digest: str) -> bytes:
+        """Returns a small blob's content, checked against its digest."""
+
         def get() -> bytes:
             body = self._get_blob(digest, None).body
             if digest_of(body) != digest:
@@ -171,12 +198,14 @@ class Repository:
         return retrying(get)
 
     def download(self, digest: str, path: Path) -> None:
+        """Writes a blob to a file, and checks it against its digest."""
         with path.open("wb") as file:
             retrying(lambda: self._get_blob(digest, file))
         if digest_of(path) != digest:
             raise NightlyError(f"{self.name}@{digest} is damaged")
 
     def tags(self) -> list[str]:
+        """Lists all tags. A repository that does not exist has none."""
         found: list[str] = []
         page = "tags/list?n=1000"
         for _ in range(_MAX_PAGES):

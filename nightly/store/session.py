@@ -1,9 +1,13 @@
 """Requests to one registry, with its login, its tokens and retries."""
 
 import base64
+import contextlib
+import email.utils
 import json
 import re
 import threading
+import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import IO
 from urllib.parse import urljoin, urlsplit
@@ -16,6 +20,8 @@ from nightly.support.retry import retrying
 
 
 class Session:
+    """The connection to one registry host, which logs in when the registry asks for it."""
+
     def __init__(self, host: str) -> None:
         self.host = host
         scheme = "http" if is_loopback(host) else "https"
@@ -23,6 +29,7 @@ class Session:
         self._authorization: dict[str, str] = {}
         self._renewing = threading.Lock()
         self._width = threading.Semaphore(10)
+        self._clock: tuple[datetime, float] | None = None  # the last Date header, and time.monotonic() then
 
     def request(
         self,
@@ -33,7 +40,7 @@ class Session:
         headers: dict[str, str] | None = None,
         into: IO[bytes] | None = None,
     ) -> web.Reply:
-        """One try; `path` is below the repository, or a whole URL."""
+        """Sends a request once, logging in if need be. `path` is below the repository, or is a whole URL."""
         url = urljoin(f"{self.root}/v2/{repository}/", path)
         deletes = method == "DELETE" and path.startswith("manifests/")
         actions = "pull" if method in ("GET", "HEAD") else "pull,push,delete" if deletes else "pull,push"
@@ -60,12 +67,28 @@ class Session:
                     break
                 used = self._authorization[scope]
             reply = send(used)
+        self._note_time(reply)
         if reply.status == 401 and "invalid_token" in reply.headers.get("WWW-Authenticate", ""):
             raise TransientError(f"{self.host} keeps rejecting its own tokens: {reply}")
         return reply
 
     def call(self, method: str, repository: str, path: str, headers: dict[str, str] | None = None) -> web.Reply:
+        """Sends a request that has no body, and repeats it after transient faults."""
         return retrying(lambda: self.request(method, repository, path, headers=headers))
+
+    def now(self) -> datetime | None:
+        """Returns the time on the registry's clock, to about a second, or None if no answer has told it yet."""
+        if not self._clock:
+            return None
+        told, when = self._clock
+        return told + timedelta(seconds=time.monotonic() - when)
+
+    def _note_time(self, reply: web.Reply) -> None:
+        # An answer from a cache or from the blob storage tells another time than the registry's.
+        if reply.url.startswith(self.root + "/") and "Age" not in reply.headers:
+            with contextlib.suppress(ValueError):
+                told = email.utils.parsedate_to_datetime(reply.headers.get("Date", ""))
+                self._clock = told.replace(tzinfo=told.tzinfo or UTC), time.monotonic()
 
     def _authorize(self, challenge: str, scope: str) -> str:
         login = find_login(self.host)

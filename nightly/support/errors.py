@@ -17,7 +17,7 @@ class UsageError(NightlyError):
 
 
 class LoginRefused(NightlyError):
-    """Asking again would only lock the account."""
+    """A registry refused the credentials. This is not retried, since that could lock the account."""
 
 
 class TransientError(NightlyError):
@@ -29,12 +29,13 @@ class TransientError(NightlyError):
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
+    """Returns the known name that is spelt most like `name`, or None if none is close."""
     spellings = {candidate.lower(): candidate for candidate in known}
     return next((spellings[match] for match in difflib.get_close_matches(name.lower(), spellings, n=1)), None)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Words a wrong name, with the nearest right one or else a list of them."""
+    """Returns the message for an unknown name, which suggests the nearest known one or lists them."""
     names = sorted(known)
     if match := nearest(name, names):
         return f"unknown {kind} {name!r}; did you mean {match!r}?"

@@ -24,6 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomic(path: Path, text: str) -> None:
+    """Writes a text file so that a reader sees either the old content or all of the new."""
     if path.exists() and not path.is_file():  # /dev/stdout and the like cannot be replaced
         path.write_text(text, encoding="utf-8")
         return
@@ -32,7 +33,7 @@ def write_atomic(path: Path, text: str) -> None:
 
 
 def below_top(name: str) -> PurePosixPath | None:
-    """An archive member's path without its top folder; None for that folder, and for a path that leads outside."""
+    """Returns an archive member's path without its top folder, or None for that folder and for unsafe paths."""
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or len(path.parts) < 2:
         return None

@@ -71,7 +71,7 @@ def stream(command: Sequence[str], sink: Sink, timeout: float, env: Mapping[str,
 
 
 def capture(command: Sequence[str], timeout: float = 60) -> tuple[int, str]:
-    """The exit code and output of a short command. Running out of time is exit code 124."""
+    """Runs a short command and returns its exit code and output. Running out of time is exit code 124."""
     chunks: list[bytes] = []
     try:
         code = stream(command, chunks.append, timeout)

@@ -13,6 +13,8 @@ _HOST = re.compile(r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::\d+)?")
 
 
 class Reference(NamedTuple):
+    """The parts of an image reference such as `registry.example/team/name:tag@sha256:...`."""
+
     host: str
     repository: str
     tag: str
@@ -20,6 +22,7 @@ class Reference(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Reference":
+        """Splits a reference and fills in Docker's defaults. Raises ValueError if it is not valid."""
         name, at, digest = text.partition("@")
         host, slash, path = name.partition("/")
         if not (slash and (re.search(r"[.:]", host) or host == "localhost")):
@@ -38,10 +41,12 @@ class Reference(NamedTuple):
         return cls(host, repository, tag or "latest", digest)
 
     def pinned(self, digest: str) -> str:
+        """Returns the reference to this digest in the same repository."""
         return f"{self.host}/{self.repository}@{digest}"
 
 
 def is_loopback(host: str) -> bool:
+    """Says whether a host, with or without a port, is this machine."""
     name = re.sub(r":\d+$", "", host).strip("[]")
     try:
         return ipaddress.ip_address(name).is_loopback

@@ -1,7 +1,10 @@
-"""The one retry policy."""
+"""The one retry policy: a few quick tries, and many more where giving up would lose finished work."""
 
+import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TypeVar
 
 import tenacity
@@ -12,23 +15,64 @@ from nightly.support.errors import TransientError
 R = TypeVar("R")
 
 ATTEMPTS = 5
-LONGEST_WAIT = 300.0
+LONGEST_WAIT = 300.0  # of those that a server asks for
+LONGEST_BACKOFF = 20.0
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    asked = error.retry_after if isinstance(error, TransientError) else 0
-    backoff = 0.5 * 2.0 ** (state.attempt_number - 1)
-    return min(asked, LONGEST_WAIT) + random.uniform(backoff / 2, backoff)
+@dataclass
+class Patience:
+    """For how many seconds a transient fault is retried. The number may be raised while the work goes on."""
+
+    seconds: float
+
+
+_patience: ContextVar[Patience | None] = ContextVar("patience", default=None)
+
+
+@contextlib.contextmanager
+def patience(seconds: float) -> Iterator[Patience]:
+    """In this block, and in the threads that it spawns, `retrying` keeps trying for this many seconds.
+
+    A fault that outlasts them uses up the whole block's patience, so a dead registry is waited for only once.
+    """
+    granted = Patience(seconds)
+    token = _patience.set(granted)
+    try:
+        yield granted
+    finally:
+        _patience.reset(token)
+
+
+def worth_waiting(build_seconds: float) -> float:
+    """Returns the patience that a finished build deserves: a quarter of its time, from five minutes to an hour."""
+    return min(max(build_seconds / 4, 300), 3600)
 
 
 def retrying(work: Callable[[], R]) -> R:
-    """Repeats work while it raises TransientError, a bounded number of times."""
+    """Repeats work while it raises TransientError: ATTEMPTS times, or for as long as a `patience` block says."""
+    granted = _patience.get() or Patience(0)
+    fault_times: list[float] = []
+
+    def gives_up(state: tenacity.RetryCallState) -> bool:
+        fault_times.append(state.seconds_since_start or 0)
+        waited = max(state.idle_for, fault_times[-1] - fault_times[0])
+        if state.attempt_number < ATTEMPTS or (waited < granted.seconds and not stop.requested()):
+            return False
+        granted.seconds = 0
+        return True
+
     policy = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(TransientError),
-        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        stop=gives_up,
         wait=_pause,
         sleep=stop.sleep,
         reraise=True,
     )
     return policy(work)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.retry_after if isinstance(error, TransientError) else 0
+    backoff = min(0.5 * 2.0 ** min(state.attempt_number - 1, 10), LONGEST_BACKOFF)
+    return min(asked, LONGEST_WAIT) + random.uniform(backoff / 2, backoff)

@@ -17,7 +17,7 @@ def register(secret: str) -> None:
 
 
 def without_credentials(url: str) -> str:
-    """The URL as it may be stored. The user name of an ssh URL is an address, not a secret."""
+    """Returns the URL without its login, which is masked from now on. An ssh user name stays: it is no secret."""
     found = _USERINFO.search(url)
     if not found:
         return url
@@ -30,6 +30,7 @@ def without_credentials(url: str) -> str:
 
 
 def redact(text: str) -> str:
+    """Returns the text with each registered secret, and the login of any URL, replaced by `***`."""
     for secret in _known:
         text = text.replace(secret, "***")
     return _USERINFO.sub("***@", text) if "://" in text else text

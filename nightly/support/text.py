@@ -13,19 +13,22 @@ def printable(text: str) -> str:
 
 
 def fingerprint(value: object, length: int = 32) -> str:
+    """Returns a hash, in hex digits, of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
 def slug(*parts: str) -> str:
-    """A name fit for a tag or a file: readable, at most 64 characters, and different for different parts."""
+    """Returns a readable name for a tag or a file, of at most 64 characters, that differs for different parts."""
     return re.sub(r"[^A-Za-z0-9-]+", "_", "-".join(parts))[:55] + "-" + fingerprint(parts, 8)
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns text such as `1 cell` or `2 cells`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
+    """Returns text such as `4.2s`, `1m01s` or `2d02h`."""
     if seconds < 60:
         return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
     minutes, rest = divmod(round(seconds), 60)
@@ -36,6 +39,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
+    """Returns a number of bytes as text such as `1.5 kB`."""
     for unit in ("B", "kB", "MB"):
         if abs(count) < 999.5:
             return f"{count:.3g} {unit}"

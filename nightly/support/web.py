@@ -28,6 +28,8 @@ MAX_REPLY = 256 << 20
 
 @dataclass(frozen=True)
 class Reply:
+    """A server's answer. `url` is where it came from after redirects, and `next_page` is from its Link header."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -36,6 +38,7 @@ class Reply:
 
     @property
     def ok(self) -> bool:
+        """Whether the status is a success."""
         return 200 <= self.status < 300
 
     def __str__(self) -> str:
@@ -43,7 +46,10 @@ class Reply:
 
 
 def send(method: str, url: str, into: IO[bytes] | None = None, **options: Any) -> Reply:
-    """A successful reply's body goes to `into`, if that is given. The options are those of `requests`."""
+    """Sends one request and returns the answer. The options are those of `requests`.
+
+    If `into` is given, a successful answer's body is written there and not kept in memory.
+    """
     host = urlsplit(url).netloc.rpartition("@")[2]
     limit = TRANSFER_TIMEOUT if into or isinstance(options.get("data"), io.IOBase) else REPLY_TIMEOUT
     abandoned = threading.Event()
