@@ -8,11 +8,11 @@ from nightly.config.matrix import MAX_CELLS, Expansion, Values, expand, find_key
 from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError
 from nightly.config.values import NAME
-from nightly.config.yamlfile import Address
+from nightly.config.yamlfile import Mistake
 from nightly.support.errors import unknown
 
 
-def add_cells(project: Project) -> Iterator[tuple[Address, str]]:
+def add_cells(project: Project) -> Iterator[Mistake]:
     """Fills in the project's cells, and yields the mistakes met on the way."""
     if not project.config.variants:
         project.cells.append(Cell("default", "default", {}))
@@ -22,12 +22,12 @@ def add_cells(project: Project) -> Iterator[tuple[Address, str]]:
         found = Expansion(cells=[{}])
         if variant.matrix is not None:
             for key in sorted(set(variant.drop) - {*variant.matrix, "include", "exclude"}):
-                yield (*here, "drop"), unknown("matrix key", key, variant.matrix)
+                yield Mistake((*here, "drop"), unknown("matrix key", key, variant.matrix))
             found = expand({key: value for key, value in variant.matrix.items() if key not in variant.drop})
-        yield from (((*here, "matrix", *address), message) for address, message in found.errors)
+        yield from (Mistake((*here, "matrix", *address), message) for address, message in found.errors)
         project.warnings += [project.locate((*here, "matrix", *address), text) for address, text in found.warnings]
         if len(project.cells) + len(found.cells) > MAX_CELLS:
-            yield here, f"the variants together have more than the limit of {MAX_CELLS:,} cells"
+            yield Mistake(here, f"the variants together have more than the limit of {MAX_CELLS:,} cells")
             return
         clash_reported = False
         for values, cell_name in zip(found.cells, _default_names(name, found), strict=True):
@@ -38,10 +38,12 @@ def add_cells(project: Project) -> Iterator[tuple[Address, str]]:
                     yield from error.mistakes
             cell = Cell(cell_name, name, values)
             if not NAME.fullmatch(cell_name):
-                yield (*here, "cell"), f"{cell_name[:80]!r} cannot name a cell; use up to 200 of A-Z a-z 0-9 - _ ."
+                yield Mistake(
+                    (*here, "cell"), f"{cell_name[:80]!r} cannot name a cell; use up to 200 of A-Z a-z 0-9 - _ ."
+                )
             elif named.setdefault(cell_name, cell) != cell and not clash_reported:
                 clash_reported = True
-                yield (*here, "cell"), f"two cells are named {cell_name!r}; set `cell` to tell them apart"
+                yield Mistake((*here, "cell"), f"two cells are named {cell_name!r}; set `cell` to tell them apart")
             project.cells.append(cell)
 
 

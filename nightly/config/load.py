@@ -39,6 +39,7 @@ Relocate = Callable[[Path], Path]
 
 
 def find(given: Sequence[Path]) -> list[Path]:
+    """Gives the configuration files to read: those given, else NIGHTLY_CONFIG's, else the default one."""
     if given:
         return list(given)
     if named := os.environ.get("NIGHTLY_CONFIG"):
@@ -50,7 +51,7 @@ def find(given: Sequence[Path]) -> list[Path]:
 
 
 def load(files: Sequence[Path], relocate: Relocate = lambda path: path) -> Project:
-    """`relocate` redirects every file that is read, to load the project as another revision has it."""
+    """Reads the files as one project. `relocate` redirects each path, to load the project from another revision."""
     problems: list[str] = []
     root = _merge(files, relocate, problems)
     _anchor_paths(root, relocate)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nightly.config.yamlfile import Address
+from nightly.config.yamlfile import Address, Mistake
 from nightly.support.errors import unknown
 
 MAX_CELLS = 10_000
@@ -20,21 +20,23 @@ Values = dict[str, Any]
 
 @dataclass
 class Expansion:
+    """The cells that a matrix gives, with its axes and whatever is wrong with it."""
+
     axes: list[str] = field(default_factory=list)
     cells: list[Values] = field(default_factory=list)
-    errors: list[tuple[Address, str]] = field(default_factory=list)
-    warnings: list[tuple[Address, str]] = field(default_factory=list)
+    errors: list[Mistake] = field(default_factory=list)
+    warnings: list[Mistake] = field(default_factory=list)
 
 
 def find_key(mapping: Values, key: str) -> str | None:
-    """Keys compare ignoring case."""
+    """Gives the mapping's own spelling of a key, since keys compare ignoring case; None if it has no such key."""
     if key in mapping:
         return key
     return next((name for name in mapping if name.lower() == key.lower()), None)
 
 
 def matches(pattern: Any, value: Any) -> bool:
-    """Only the leaves that the pattern names are compared; what is missing counts as null, and null as empty."""
+    """Says whether a value fits a pattern. Only the keys that the pattern names count, and null equals empty text."""
     if isinstance(pattern, dict):
         inner = value if isinstance(value, dict) else {}
         return all(matches(part, inner.get(find_key(inner, key) or key)) for key, part in pattern.items())
@@ -45,6 +47,7 @@ def matches(pattern: Any, value: Any) -> bool:
 
 
 def leaves(value: Any) -> Iterator[str]:
+    """Yields each text inside a matrix value, in order."""
     if isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from leaves(part)
@@ -53,34 +56,35 @@ def leaves(value: Any) -> Iterator[str]:
 
 
 def expand(matrix: Values) -> Expansion:
+    """Crosses the axes, removes what `exclude` matches, and applies `include`."""
     found = Expansion()
     excludes, includes = _entries(matrix, "exclude", found), _entries(matrix, "include", found)
     if len({*matrix, *(key for _, entry in excludes + includes for key in entry)}) > MAX_KEYS:
-        found.errors.append(((), f"the matrix has more than the limit of {MAX_KEYS} different keys"))
+        found.errors.append(Mistake((), f"the matrix has more than the limit of {MAX_KEYS} different keys"))
         return found
     axes: dict[str, list[Any]] = {}
     for name, values in matrix.items():
         if name in ("include", "exclude"):
             continue
         if _is_misspelt_list(name, values, matrix):
-            found.errors.append(((name,), unknown("key", name, ["include", "exclude"])))
+            found.errors.append(Mistake((name,), unknown("key", name, ["include", "exclude"])))
         elif twin := find_key(axes, name):
-            found.errors.append(((name,), f"{name!r} repeats the axis {twin!r}; case does not count"))
+            found.errors.append(Mistake((name,), f"{name!r} repeats the axis {twin!r}; case does not count"))
         elif values is None or values == []:
-            found.errors.append(((name,), f"the axis {name!r} is empty; give it a value or remove it"))
+            found.errors.append(Mistake((name,), f"the axis {name!r} is empty; give it a value or remove it"))
         axes[name] = values if isinstance(values, list) else [values]
     found.axes = list(axes)
     for address, entry in excludes:
         for key in entry:
             if not find_key(axes, key):
-                found.errors.append(((*address, key), "exclude names an " + unknown("axis", key, axes)))
+                found.errors.append(Mistake((*address, key), "exclude names an " + unknown("axis", key, axes)))
     count = math.prod(map(len, axes.values())) if axes else 0
     if not axes and not matrix.get("include"):
-        found.errors.append(((), "the matrix is empty; give it an axis or an include"))
+        found.errors.append(Mistake((), "the matrix is empty; give it an axis or an include"))
     elif count > MAX_CELLS:
-        found.errors.append(((), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells"))
+        found.errors.append(Mistake((), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells"))
     elif count * (len(axes) + _weight([entry for _, entry in excludes + includes])) > MAX_COMPARISONS:
-        found.errors.append(((), f"cells times the values to compare is over the limit of {MAX_COMPARISONS:,}"))
+        found.errors.append(Mistake((), f"cells times the values to compare is over the limit of {MAX_COMPARISONS:,}"))
     if found.errors:
         return found
 
@@ -89,12 +93,12 @@ def expand(matrix: Values) -> Expansion:
     for address, entry in excludes:
         hit = {index for index, cell in enumerate(product) if matches(entry, cell)}
         if not hit:
-            found.warnings.append((address, "this exclude matches no cell"))
+            found.warnings.append(Mistake(address, "this exclude matches no cell"))
         excluded |= hit
     kept = [cell for index, cell in enumerate(product) if index not in excluded]
     found.cells = kept + [entry for _, entry in includes if not _extend(kept, entry, axes)]
     if not found.cells:
-        found.errors.append((("exclude",), "every cell is excluded; remove an exclude, or the variant"))
+        found.errors.append(Mistake(("exclude",), "every cell is excluded; remove an exclude, or the variant"))
     return found
 
 
@@ -118,7 +122,7 @@ def _entries(matrix: Values, key: str, found: Expansion) -> list[tuple[Address, 
         if isinstance(entry, dict) and entry:
             entries.append(((key, index), entry))
         else:
-            found.errors.append(((key, index), f"each {key} must be a mapping with at least one key"))
+            found.errors.append(Mistake((key, index), f"each {key} must be a mapping with at least one key"))
     return entries
 
 

@@ -12,6 +12,8 @@ DEFAULT_LANE = "default"
 
 
 class Variant(Section):
+    """A matrix of cells, and the vars that those cells use."""
+
     matrix: dict[str, Any] | None = Field(None, description="A file, or the mapping itself; GitHub Actions' rules.")
     drop: Many[str] = Field((), description="Keys of the matrix to ignore.")
     cell: Text | None = Field(None, description="Each cell's name. Default: the variant and its axis values.")
@@ -20,6 +22,8 @@ class Variant(Section):
 
 
 class Check(Section):
+    """A command that runs in a built image and must pass before the image is tagged."""
+
     run: Command = Field(description="A string runs in sh, a list as it is.")
     files: str | None = Field(None, description="A folder or file that appears at /checks.")
     env: dict[str, Text] = Field({}, description="Environment variables.")
@@ -33,12 +37,16 @@ class Check(Section):
 
 
 class Benchmark(Check):
+    """A check that measures the image and compares it with the last good one."""
+
     required: bool = Field(False, description="Whether a failure or regression rejects the image.")
     rounds: Count = Field(10, description="Runs of each image; up to three times as many settle a doubt.")
     threshold: Share = Field(0.1, description="The smallest slowdown that counts. Default: 10%.")
 
 
 class Image(Section):
+    """How one image is built, checked and tagged."""
+
     context: str = Field(description="The build context's folder.")
     dockerfile: str | None = Field(None, description="Default: Dockerfile in the context.")
     target: Text | None = Field(None, description="The stage to build.")
@@ -58,6 +66,8 @@ class Image(Section):
 
 
 class Secret(Section):
+    """Where the value of a BuildKit secret comes from."""
+
     file: str | None = Field(None, description="A file that holds the value.")
     env: str | None = Field(None, description="An environment variable that holds the value.")
 
@@ -67,6 +77,8 @@ class Secret(Section):
 
 
 class PoolMember(Section):
+    """One buildx builder of a pool."""
+
     name: Name = Field(description="The name that `docker buildx ls` shows.")
     slots: Count = Field(1, description="Builds that it runs at once.")
     platforms: Many[str] = Field((), description="What it builds natively. Default: its own platform.")
@@ -81,6 +93,8 @@ Builder = PoolMember
 
 
 class BuildSettings(Section):
+    """The settings that apply to every build."""
+
     network: Literal["default", "host", "none"] = Field("default", description="For build steps and checks.")
     secrets: dict[Name, Secret] = Field({}, description="BuildKit secrets, by id.")
     builders: Many[PoolMember] = Field((), description="A pool of buildx builders. Default: the current one.")
@@ -90,6 +104,8 @@ class BuildSettings(Section):
 
 
 class Lane(Section):
+    """A queue in which checks run, and the CPUs and GPUs that they get."""
+
     slots: Count | None = Field(None, description="Checks at once. Default: one for each GPU, else 2.")
     gpus: Many[Text] = Field((), description="`all`, or GPU indexes or UUIDs. A check gets one to itself.")
     cpus: float | None = Field(None, gt=0, description="The most cores that a check may use.")
@@ -97,16 +113,22 @@ class Lane(Section):
 
 
 class Cache(Section):
+    """The settings of a cache that builds or checks keep between nights."""
+
     max_size: Size = Field(5 * 10**9, description="The oldest entries go first. Default: 5GB.")
     path: str | None = Field(None, pattern="^/.", description="Where checks find it. Default: /cache/ID.")
 
 
 class Retention(Section):
+    """The rules by which `nightly prune` keeps or deletes a night."""
+
     keep_last: Count | None = Field(None, description="Good images to keep for each cell.")
     keep_days: Count | None = Field(None, description="Keep every night younger than this.")
 
 
 class Webhook(Section):
+    """An address that is told when a cell starts failing or recovers."""
+
     url: str | None = Field(None, description="Where to post.")
     url_env: str | None = Field(None, description="An environment variable that holds the URL.")
     format: Literal["json", "slack"] = Field("json", description="The form of the message.")
@@ -117,6 +139,8 @@ class Webhook(Section):
 
 
 class Config(Section):
+    """A whole configuration, after its files are merged."""
+
     name: str = Field(
         "nightly",
         pattern="^[a-z0-9]+(-[a-z0-9]+)*$",
@@ -134,4 +158,5 @@ class Config(Section):
     notify: Many[Webhook] = Field((), description="Told when a cell starts failing or recovers.")
 
     def cache(self, name: str) -> Cache:
+        """Gives the settings of a cache, or the defaults if it has none."""
         return self.caches.get(name) or Cache()

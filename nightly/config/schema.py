@@ -15,7 +15,7 @@ _LISTED = ("PoolMember", "Webhook")
 
 
 def schema() -> dict[str, Any]:
-    """Any file may override another, so no key is required and any may be null."""
+    """Gives the JSON Schema. Any file may override another, so no key is required and any may be null."""
     model = Config.model_json_schema()
     sections = {name: _section(section, name not in _LISTED) for name, section in model.pop("$defs").items()}
     sections["PoolMember"] = {"anyOf": [_SCALAR, sections["PoolMember"]]}

@@ -8,7 +8,7 @@ from typing import Any
 from nightly.config.lock import Lock
 from nightly.config.matrix import Values, find_key
 from nightly.config.source import Source
-from nightly.config.yamlfile import MAX_DEPTH, Address
+from nightly.config.yamlfile import MAX_DEPTH, Address, Mistake
 from nightly.support.errors import unknown
 
 MAX_LENGTH = 1 << 16
@@ -16,8 +16,10 @@ _LOOKUP = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
 
 
 class TemplateError(Exception):
-    def __init__(self, mistakes: list[tuple[Address, str]]) -> None:
-        super().__init__(mistakes[0][1])
+    """A template cannot be filled in. It carries every mistake that was found."""
+
+    def __init__(self, mistakes: list[Mistake]) -> None:
+        super().__init__(mistakes[0].message)
         self.mistakes = mistakes
 
 
@@ -31,6 +33,8 @@ class Unresolved(Exception):
 
 @dataclass(frozen=True)
 class Cell:
+    """One combination of a variant's matrix values. Each cell makes its own images."""
+
     name: str
     variant: str
     matrix: Values
@@ -49,9 +53,10 @@ class Names:
     _open: list[str] = field(default_factory=list)
 
     def render(self, text: str, address: Address) -> str:
+        """Fills in a text's templates. A mistake is reported at `address`."""
         if "${{" not in text:
             return text
-        mistakes: list[tuple[Address, str]] = []
+        mistakes: list[Mistake] = []
         length = len(text)
 
         def replace(found: re.Match[str]) -> str:
@@ -64,7 +69,7 @@ class Names:
                     raise ValueError(f"expands past the limit of {MAX_LENGTH:,} characters")
                 return value
             except ValueError as error:
-                mistakes.append((address, str(error)))
+                mistakes.append(Mistake(address, str(error)))
             except TemplateError as error:
                 mistakes.extend(error.mistakes)
             return ""
@@ -75,6 +80,7 @@ class Names:
         return rendered
 
     def var(self, name: str) -> str:
+        """Gives a var's value, with its own templates filled in."""
         if name in self._broken:
             raise TemplateError(self._broken[name].mistakes)
         if name not in self._values:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, GetPydanticSchema, WithJsonSchema
 
 T = TypeVar("T")
 
@@ -14,6 +14,7 @@ _SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 
 
 def parse_duration(value: object) -> float:
+    """Gives the seconds in a duration such as `90s` or `1h30m`."""
     text = str(value).replace(" ", "").lower()
     text += "s" if re.fullmatch(_NUMBER, text) else ""
     if re.fullmatch(rf"(?:{_NUMBER}[smhd])+", text) and (
@@ -23,11 +24,12 @@ def parse_duration(value: object) -> float:
     raise ValueError(f"{value!r} is not a duration; write it like 90s, 10m, 1h30m or 2d")
 
 
-def _size(value: object) -> int:
-    found = re.fullmatch(rf"({_NUMBER}) ?(?:([kmgt])(i?))?b?", str(value).lower())
-    if not found:
+def _size(value: object) -> object:
+    """Readies a size for pydantic, which would read `1,5GB` as one byte and does not know `5Gi`."""
+    text = str(value).lower()
+    if not re.fullmatch(rf"{_NUMBER} ?(?:[kmgt]i?)?b?", text):
         raise ValueError(f"{value!r} is not a size; write it like 500MB or 5GiB")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    return text.removesuffix("b") + "b"
 
 
 def _share(value: object) -> float:
@@ -63,7 +65,7 @@ Name = Annotated[str, AfterValidator(_name)]
 GitRef = Annotated[str, AfterValidator(git_ref), _SCALAR]
 Count = Annotated[int, Field(ge=1)]
 Duration = Annotated[float, BeforeValidator(parse_duration), _SCALAR]
-Size = Annotated[int, BeforeValidator(_size), _SCALAR]
+Size = Annotated[int, GetPydanticSchema(lambda _, schema_of: schema_of(ByteSize)), BeforeValidator(_size), _SCALAR]
 Share = Annotated[float, BeforeValidator(_share), _SCALAR]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 Command = Annotated[tuple[Text, ...], BeforeValidator(_command), Field(min_length=1)]

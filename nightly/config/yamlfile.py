@@ -1,11 +1,12 @@
 """Reads YAML as people save it, into a tree that keeps each scalar's text and each value's line."""
 
-import codecs
+import itertools
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -16,28 +17,33 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_TEXT = 16 << 20
 
-Address = tuple[str | int, ...]
-_NULLS = ("", "~", "null", "Null", "NULL")
+Address = tuple[str | int, ...]  # the keys and list indexes that lead to a value
+_NULL = "tag:yaml.org,2002:null"
 _LAYOUT = re.compile(r"[ \xa0-]*(?:[\w.-]+:[ \xa0]*)?")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+
+
+class Mistake(NamedTuple):
+    """Something wrong in a configuration, and the address of the value at fault."""
+
+    address: Address
+    message: str
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A YAML value, with the file and line where it was written."""
+
     value: "str | list[Node] | dict[str, Node] | None"
     file: Path
     line: int
 
     @property
     def where(self) -> str:
+        """The file and line, as a message names them."""
         return f"{self.file}:{self.line}"
 
     def plain(self) -> Any:
+        """The value as ordinary dicts, lists and strings."""
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -57,13 +63,14 @@ class Node:
         return node
 
     def size(self) -> int:
+        """The number of values in this one, itself included."""
         if isinstance(self.value, dict):
             return 1 + sum(child.size() for child in self.value.values())
         return 1 + sum(child.size() for child in self.value) if isinstance(self.value, list) else 1
 
 
 def overlay(base: Node | None, top: Node) -> Node:
-    """Mappings merge, the rest is replaced, and null removes."""
+    """Lays `top` over `base`: mappings merge, anything else is replaced, and null removes a key."""
     if not isinstance(top.value, dict):
         return top
     under = base if base and isinstance(base.value, dict) else replace(top, value={})
@@ -77,6 +84,7 @@ def overlay(base: Node | None, top: Node) -> Node:
 
 
 def read_text(path: Path) -> str:
+    """Gives a small file's text, or raises a UsageError that says why it cannot be read."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -92,10 +100,8 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return data.decode(encoding)
+    """Gives the text in UTF-8, UTF-16 or UTF-32 bytes. YAML tells these apart by the same rule as JSON."""
+    return data.decode(json.detect_encoding(data))
 
 
 def _tidy(line: str) -> str:
@@ -111,7 +117,7 @@ def read(path: Path, problems: list[str]) -> Node:
     lines = [_tidy(line) for line in re.split(r"\r\n|\r|\n", read_text(path))]
     text = "\n".join(lines)
     try:
-        return _Reader(path, text, problems).document()
+        return _Loader(text, path, problems).document()
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{path}:{line}: holds a control character; remove it") from None
@@ -129,81 +135,93 @@ def read(path: Path, problems: list[str]) -> Node:
         raise UsageError(f"{path}:{index + 1}: not valid YAML: {error.problem}{context}{hint}") from None
 
 
-class _Reader:
-    """Works on the parser's events, so that a limit strikes before anything large is built."""
+class _Extent(NamedTuple):
+    """How large a value is with its aliases expanded."""
 
-    def __init__(self, path: Path, text: str, problems: list[str]) -> None:
-        self.path, self.problems = path, problems
-        self.events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
-        self.anchors: dict[str, tuple[Node, int, int, int]] = {}
-        self.values = self.characters = self.deepest = 0
+    values: int
+    characters: int
+    levels: int
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML's composer, which here also makes a Node of each value and stops as soon as a limit is passed."""
+
+    def __init__(self, text: str, path: Path, problems: list[str]) -> None:
+        super().__init__(text)
+        self._path, self._problems = path, problems
+        self._nodes: dict[yaml.Node, Node] = {}
+        self._extents: dict[yaml.Node, _Extent] = {}
+        self._values = self._characters = self._depth = 0
 
     def document(self) -> Node:
-        root = Node(None, self.path, 1)
-        for event in self.events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                node = self.node(next(self.events), 0)
-                if node.value is not None and root.value is not None:
-                    raise UsageError(f"{node.where}: a second YAML document; remove the `---` or use two files")
-                root = root if node.value is None else node
-        return root
+        """The file's one document. Empty ones, such as a closing `---` makes, do not count."""
+        documents = []
+        while self.check_node():
+            if (composed := self.get_node()) and self._nodes[composed].value is not None:
+                documents.append(self._nodes[composed])
+        if len(documents) > 1:
+            raise UsageError(f"{documents[1].where}: a second YAML document; remove the `---` or use two files")
+        return documents[0] if documents else Node(None, self._path, 1)
 
-    def count(self, where: str, values: int, characters: int, depth: int) -> None:
-        self.values += values
-        self.characters += characters
-        self.deepest = max(self.deepest, depth)
-        if depth > MAX_DEPTH:
-            raise UsageError(f"{where}: nested deeper than the limit of {MAX_DEPTH} levels")
-        if self.values > MAX_VALUES or self.characters > MAX_TEXT:
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        here = Node(None, self._path, event.start_mark.line + 1)
+        if isinstance(event, yaml.AliasEvent):
+            if self.anchors.get(event.anchor) not in self._extents:
+                raise UsageError(f"{here.where}: no finished anchor &{event.anchor} comes before this alias")
+            self._count(here, self._extents[self.anchors[event.anchor]])
+            return super().compose_node(parent, index)
+        self.anchors.pop(event.anchor, None)  # YAML lets an anchor's name be used again, and PyYAML does not
+        values, characters = self._values, self._characters
+        self._count(here, _Extent(1, len(getattr(event, "value", "")), 0))
+        self._depth += 1
+        composed: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        levels = max((self._extents[child].levels + 1 for child in _children(composed)), default=0)
+        self._extents[composed] = _Extent(self._values - values, self._characters - characters, levels)
+        self._nodes[composed] = replace(here, value=self._value(composed, here))
+        return composed
+
+    def _count(self, here: Node, extent: _Extent) -> None:
+        self._values += extent.values
+        self._characters += extent.characters
+        if self._depth + extent.levels > MAX_DEPTH:
+            raise UsageError(f"{here.where}: nested deeper than the limit of {MAX_DEPTH} levels")
+        if self._values > MAX_VALUES or self._characters > MAX_TEXT:
             raise UsageError(
-                f"{where}: with aliases expanded, over the limit of {MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB"
+                f"{here.where}: with aliases expanded, over the limit of {MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB"
             )
 
-    def node(self, event: Any, depth: int) -> Node:
-        here = Node(None, self.path, event.start_mark.line + 1)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise UsageError(f"{here.where}: no finished anchor &{event.anchor} comes before this alias")
-            node, values, characters, height = self.anchors[event.anchor]
-            self.count(here.where, values, characters, depth + height)
-            return node
-        values, characters, deepest = self.values, self.characters, self.deepest
-        self.deepest = depth
-        self.count(here.where, 1, len(getattr(event, "value", "")), depth)
-        if isinstance(event, yaml.ScalarEvent):
-            if re.search(r"[\0\ud800-\udfff]", event.value):
-                raise UsageError(f"{here.where}: a backslash escape here gives no character; use single quotes")
-            is_null = event.value in _NULLS and not event.style and not event.tag
-            node = here if is_null else replace(here, value=event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = replace(here, value=list(self.children(depth)))
-        else:
-            node = replace(here, value=self.mapping(depth))
-        if event.anchor:
-            self.anchors[event.anchor] = node, self.values - values, self.characters - characters, self.deepest - depth
-        self.deepest = max(self.deepest, deepest)
-        return node
+    def _value(self, composed: yaml.Node, here: Node) -> str | list[Node] | dict[str, Node] | None:
+        if isinstance(composed, yaml.SequenceNode):
+            return [self._nodes[child] for child in composed.value]
+        if isinstance(composed, yaml.MappingNode):
+            return self._mapping((self._nodes[key], self._nodes[child]) for key, child in composed.value)
+        if re.search(r"[\0\ud800-\udfff]", composed.value):
+            raise UsageError(f"{here.where}: a backslash escape here gives no character; use single quotes")
+        return None if composed.tag == _NULL else str(composed.value)
 
-    def children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield self.node(event, depth + 1)
-
-    def mapping(self, depth: int) -> dict[str, Node]:
+    def _mapping(self, pairs: Iterable[tuple[Node, Node]]) -> dict[str, Node]:
         entries: dict[str, Node] = {}
         lines: dict[str, int] = {}
-        children = self.children(depth)
-        for key, child in zip(children, children, strict=True):
+        for key, child in pairs:
             if not isinstance(key.value, str):
-                self.problems.append(f"{key.where}: a key must be text; put quotes round it")
+                self._problems.append(f"{key.where}: a key must be text; put quotes round it")
             elif key.value == "<<":
                 for merged in child.value if isinstance(child.value, list) else [child]:
                     if isinstance(merged.value, dict):
                         entries.update({name: node for name, node in merged.value.items() if name not in entries})
                     else:
-                        self.problems.append(f"{key.where}: `<<` takes a mapping or a list of mappings")
+                        self._problems.append(f"{key.where}: `<<` takes a mapping or a list of mappings")
             elif key.value in lines:
-                self.problems.append(f"{key.where}: duplicate key {key.value!r}, first on line {lines[key.value]}")
+                self._problems.append(f"{key.where}: duplicate key {key.value!r}, first on line {lines[key.value]}")
             else:
                 lines[key.value] = key.line
                 entries[key.value] = replace(child, line=key.line)
         return entries
+
+
+def _children(composed: yaml.Node) -> Iterable[yaml.Node]:
+    if isinstance(composed, yaml.MappingNode):
+        return itertools.chain.from_iterable(composed.value)
+    return composed.value if isinstance(composed, yaml.SequenceNode) else ()

@@ -4,6 +4,7 @@ from nightly.store.record import Inputs
 
 
 def differences(old: Inputs, new: Inputs) -> list[str]:
+    """Lists what changed from one build's inputs to another's, a phrase for each change."""
     found = [
         f"{name} {old.sources[name].label} → {source.label}"
         for name, source in new.sources.items()

@@ -18,7 +18,7 @@ _TOKEN = re.compile(r"\*\*/?|\\.|\[[^\]]+\]|.")
 
 
 class Ignore:
-    """A pattern hides what it matches and all below it. The last one that applies decides."""
+    """The rules of a .dockerignore file. A pattern hides all below what it matches, and the last match decides."""
 
     def __init__(self, text: str) -> None:
         self.rules: list[tuple[re.Pattern[str], bool]] = []
@@ -34,6 +34,7 @@ class Ignore:
         self.has_exceptions = not all(hides for _, hides in self.rules)
 
     def hides(self, path: str) -> bool:
+        """Says whether a path, relative to the context, is left out."""
         return next((hides for rule, hides in reversed(self.rules) if rule.fullmatch(path)), False)
 
 
@@ -51,6 +52,8 @@ def _to_regex(pattern: str) -> str:
 
 
 class Entry(NamedTuple):
+    """One file, folder or link of a context."""
+
     path: str
     mode: int
     content: str  # a file's hash, or a link's target
@@ -58,13 +61,15 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Tree:
+    """The files of a context as they were when it was read, and one hash of them all."""
+
     root: Path
     entries: tuple[Entry, ...]
     hash: str
 
     @classmethod
     def scan(cls, root: Path, ignore_file: Path, state: Path) -> "Tree":
-        """`.git` at the top and the state folder differ from run to run, so they are never part of a tree."""
+        """Reads a folder or one file. `.git` at the top and the state folder differ in each run, and are left out."""
         if root.is_file():
             entries: tuple[Entry, ...] = (_entry(root.resolve(), root.name),)
             root = root.parent
@@ -75,7 +80,7 @@ class Tree:
         return cls(root, entries, fingerprint(entries))
 
     def copy_to(self, folder: Path) -> Path:
-        """A night lasts hours, and a `git pull` in the meantime must not change what a key stands for."""
+        """Copies the files to a new folder, so that a `git pull` during the night cannot change what is built."""
         folder.mkdir(parents=True)
         for entry in self.entries:
             target = folder / entry.path

@@ -152,6 +152,7 @@ def test_a_missing_matrix_hides_neither_another_nor_a_wrong_key(write):
         ("variants:\n  v: {cell: 'c${{ date }}'}", 2, "keeps its name"),
         ("notify:\n  url: x\n  formt: slack", 3, "did you mean 'format'"),
         ("x-b: &b [{name: a, slot: 1}]\nbuild: {builders: *b}", 1, "did you mean 'slots'"),
+        ("caches:\n  c: {max-size: '1,5GB'}", 2, "is not a size"),
         ("build:\n  jobs: many", 2, "expected a whole number"),
     ],
 )
@@ -172,7 +173,9 @@ def test_limits_hold_across_variants_files_and_images(write):
     assert "matrices together" in problems(write(f"variants:\n{variants}"))[0]
 
 
-@pytest.mark.parametrize(("text", "count"), [("500MB", 5 * 10**8), ("1.5 GiB", 3 << 29), ("2g", 2 * 10**9), ("7", 7)])
+@pytest.mark.parametrize(
+    ("text", "count"), [("500MB", 5 * 10**8), ("1Gi", 1 << 30), ("1.5 GiB", 3 << 29), ("2g", 2 * 10**9), ("7", 7)]
+)
 def test_sizes(text, count):
     assert Config.model_validate({"caches": {"c": {"max-size": text}}}).cache("c").max_size == count
 

@@ -55,6 +55,10 @@ def test_own_keys_beat_merged_ones_and_earlier_merges_beat_later(read):
     assert tree.plain()["c"] == {"x": "c", "y": "a", "z": "b", "w": "c"}
 
 
+def test_an_anchor_may_be_defined_again(read):
+    assert read("[&a 1, *a, &a [2], *a]").plain() == ["1", "1", ["2"], ["2"]]
+
+
 def test_duplicate_keys_are_all_reported(read):
     problems = []
     read("a: 1\nb:\n  c: 1\n  c: 2\na: 2\n", problems)
