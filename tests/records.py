@@ -88,12 +88,13 @@ def _cell(rng, day, index, cell, fate, quiet):
         failure = Failure(cause="step", step="RUN python -m build --wheel", excerpt=COMPILE_ERROR)
         torch = torch.model_copy(update={"status": "failed", "reason": "exit code 1", "failure": failure, "tags": []})
     elif fate == "rejected":
-        torch.checks = [CheckResult(name="imports", status="failed", rejects=True, excerpt="ImportError: libcudnn")]
-        torch.status, torch.tags = "rejected", []
+        check = CheckResult(name="imports", status="failed", rejects=True, excerpt="ImportError: libcudnn")
+        torch = torch.updated(checks=[check], status="rejected", tags=[])
     elif not quiet:
-        torch.checks = [CheckResult(name="imports", status="passed", span=span("cpu", start + seconds, 200, day))]
+        check = CheckResult(name="imports", status="passed", span=span("cpu", start + seconds, 200, day))
         slow = fate == "slow"
         value = rng.gauss(4 + index / 10, 0.03) * (1.25 if slow else 1)
         ran = span("gpu", start + seconds + 200, 450, day)
-        torch.benchmarks = [benchmark(value, slow, span=ran, reason="fp16 is 25% slower" if slow else "")]
+        measured = benchmark(value, slow, span=ran, reason="fp16 is 25% slower" if slow else "")
+        torch = torch.updated(checks=[check], benchmarks=[measured])
     return [triton, torch, extras if torch.good else result(cell, "extras", "blocked", reason="needs torch")]

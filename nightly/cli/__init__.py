@@ -44,7 +44,7 @@ for _name, _command, _help, _example in (
     ("doctor", doctor.doctor, "Try all that a night needs from this machine.", "--registry ghcr.io/acme/ml"),
     ("matrix", matrix.matrix, "List the cells. Needs no network and no engine.", "--where os=ubuntu24.04"),
     ("resolve", resolve.resolve, "Freeze sources and bases into a lock.", "--ref pytorch=v2.14.1 -o lock.json"),
-    ("plan", build.build, "Say what `build` would do and why, and change nothing.", "--changed-since origin/main"),
+    ("plan", build.plan, "Say what `build` would do and why, and change nothing.", "--changed-since origin/main"),
     ("build", build.build, "Run the night: resolve, build, check and tag.", "--night 26122505 --cell 'base-*'"),
     ("verdict", verdict.verdict, "Judge a night that several jobs built.", "--lock lock.json"),
     ("status", status.status, "Show cells by recent nights, and their last good images.", "--max-age 36h"),

@@ -17,15 +17,13 @@ def bake(
     date: o.Date = None,
     as_json: o.Json = True,
 ) -> None:
-    from nightly.cli.workspace import Workspace
-    from nightly.config.lock import Lock
+    from nightly.night.request import LockChoice, Options, Request, Selection
+    from nightly.night.stages import choose_cells, lock_and_plan
     from nightly.report.bake import bake_file
 
-    space = Workspace(config, state, registry, no_push)
-    cells = space.cells(cell, where, None)
-    given = Lock.read(lock_file) if lock_file else space.recorded_night(night).lock if night else None
-    plan = space.planner.plan(space.lock(given, ref, date))
-    jobs = plan.with_needs({job.place for job in space.chosen(plan, cells, image)})
-    if errors := dict.fromkeys(job.error for job in jobs if job.error):
+    space = o.workspace(config, state, registry, no_push)
+    request = Request(Selection(cell, where, images=image), LockChoice(lock_file, night, ref, date), Options())
+    work = lock_and_plan(space, request, choose_cells(space, request))
+    if errors := dict.fromkeys(job.error for job in work.jobs if job.error):
         raise NightlyError("\n".join(errors))
-    console.out_json(bake_file(plan, jobs, space.store))
+    console.out_json(bake_file(work.plan, work.jobs, space.store))

@@ -21,14 +21,14 @@ def bisect(
     good: Annotated[str | None, Option(metavar="DATE", help="The good night. Default: the last before it.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.cli.workspace import Workspace
+    from nightly.recover.bisect import Bisection, history
+    from nightly.recover.trial import Trials
     from nightly.report import progress
     from nightly.report.links import commit_url
-    from nightly.run.bisect import Bisection, history
-    from nightly.run.trial import SCOPE, Trials
+    from nightly.store.records import BISECT_SCOPE
     from nightly.support.files import write_atomic
 
-    space = Workspace(config, state, registry, no_push)
+    space = o.workspace(config, state, registry, no_push)
     if cell not in (names := {known.name for known in space.project.cells}):
         raise UsageError("--cell: " + unknown("cell", cell, names))
     space.dates()
@@ -36,7 +36,7 @@ def bisect(
     ends = {"good": nights[0].lock.date, "bad": nights[-1].lock.date}
     with progress.watching() as observer, space.state.hold("fail", observer.say):
         observer.say(f"bisect: {symptom} in night {ends['bad']}; night {ends['good']} was good")
-        if (newest := space.recorded_night(None).find(symptom.place)) and symptom.is_absent_from(newest):
+        if (newest := space.recorded_night(None).find(symptom.job_id)) and symptom.is_absent_from(newest):
             observer.warn("the newest run no longer has this failure")
         trials = Trials(space.planner, space.store, space.state, observer, symptom)
         blame = Bisection(space.planner, trials, symptom).blame(nights)
@@ -46,7 +46,7 @@ def bisect(
     command = ["nightly", "build", *(word for path in config or () for word in ("-c", str(path)))]
     command += ["--no-push"] if no_push else ["--registry", registry] if registry else []
     command += ["--state", str(state)] if state != o.DEFAULT_STATE else []
-    command += ["--lock", str(lock_file), "--cell", cell, "--image", symptom.place[1], "--scope", SCOPE]
+    command += ["--lock", str(lock_file), "--cell", cell, "--image", symptom.job_id.image, "--scope", BISECT_SCOPE]
     command += ["--against", trials.baseline] if trials.baseline else []
     found = {
         "kind": blame.kind,
@@ -62,7 +62,7 @@ def bisect(
     }
     if as_json:
         console.out_json(
-            {"format": 1, "cell": cell, "image": symptom.place[1], "check": symptom.probe, **ends, **found}
+            {"format": 1, "cell": cell, "image": symptom.job_id.image, "check": symptom.check, **ends, **found}
         )
     else:
         details = [found["subject"], found["link"], *blame.candidates]

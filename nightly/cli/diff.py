@@ -16,10 +16,9 @@ def diff(
     no_push: o.NoPush = False,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.cli.workspace import Workspace
     from nightly.report.difference import difference, print_difference
 
-    space = Workspace(config, state, registry, no_push)
+    space = o.workspace(config, state, registry, no_push)
     records, dates = space.store.records, space.dates()
     if not old:
         if len(dates) < 2:

@@ -20,12 +20,11 @@ def logs(
     follow: Annotated[bool, Option("-f", "--follow", help="Go on printing until the run ends.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.cli.workspace import Workspace
     from nightly.report import logs as reader
 
     if follow and (failed_step or as_json):
         raise UsageError("--follow goes with neither --failed-step nor --json")
-    space = Workspace(config, state, registry, no_push, scope)
+    space = o.workspace(config, state, registry, no_push, scope)
     records = space.store.records
     known: set[str] = set()
     for date in [night] if night else reversed(space.dates()):

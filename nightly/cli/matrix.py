@@ -12,6 +12,8 @@ GITHUB_JOBS = 256
 
 
 class Format(StrEnum):
+    """The values of --format."""
+
     table = "table"
     json = "json"
     github = "github"
@@ -29,11 +31,12 @@ def matrix(
     ] = Format.table,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.cli.workspace import Workspace
+    from nightly.night.choosing import cell_names
+    from nightly.night.request import Selection
     from nightly.report import github
 
-    space = Workspace(config, state, registry)
-    names = space.cells(cell, where, changed_since)
+    space = o.workspace(config, state, registry)
+    names = cell_names(space, Selection(cell, where, changed_since))
     cells = [cell for cell in space.project.cells if cell.name in names]
     if form is Format.github:
         if len(names) > GITHUB_JOBS:

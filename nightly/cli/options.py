@@ -1,9 +1,18 @@
 """Options that several commands take."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
+
+from nightly.report import console
+
+if TYPE_CHECKING:
+    from nightly.night.workspace import Workspace
+
+T = TypeVar("T")
 
 DEFAULT_STATE = Path(".nightly")
 
@@ -34,3 +43,25 @@ Date = Annotated[str | None, Option(metavar="ISO-TIME", help="The night's time. 
 LockOutput = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the lock here.")]
 NoBases = Annotated[bool, Option("--no-bases", help="Leave base digests out of the lock; a build looks them up.")]
 Summary = Annotated[Path | None, Option(metavar="FILE", help="Write the result as Markdown, sized for a comment.")]
+
+
+def taking(options: type[T]) -> Callable[[Callable[[T], None]], Callable[..., None]]:
+    """Lets several commands share a dataclass of options: its fields become theirs, and they get it filled in."""
+
+    def decorate(command: Callable[[T], None]) -> Callable[..., None]:
+        def parsed(**values: Any) -> None:
+            command(options(**values))
+
+        parsed.__signature__ = inspect.signature(options)  # type: ignore[attr-defined]
+        return parsed
+
+    return decorate
+
+
+def workspace(
+    config: list[Path] | None, state: Path, registry: str | None, no_push: bool = False, scope: str | None = None
+) -> "Workspace":
+    """The workspace that the common options name. Its warnings go to standard error."""
+    from nightly.night.workspace import Workspace
+
+    return Workspace(lambda text: console.err(f"warning: {text}"), config, state, registry, no_push, scope)

@@ -5,13 +5,13 @@ from pathlib import Path
 import typer
 
 from nightly.report import console, github, markdown, terminal
-from nightly.run.worker import REPRODUCIBLE
-from nightly.store.record import Record
+from nightly.store.record import REPRODUCIBLE, Record
 from nightly.support import stop
 from nightly.support.files import write_atomic
 
 
 def conclude(record: Record, as_json: bool, summary: Path | None) -> None:
+    """Prints the record in every form that was asked for, and exits with its code."""
     github.publish_record(record)
     if summary:
         try:

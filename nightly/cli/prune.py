@@ -7,11 +7,11 @@ from typer import Option
 
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError
+from nightly.support.errors import UsageError
 from nightly.support.text import counted
 
 if TYPE_CHECKING:
-    from nightly.run.prune import Deletion
+    from nightly.upkeep.prune import Deletion
 
 
 def prune(
@@ -26,10 +26,10 @@ def prune(
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, nothing changes.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.cli.workspace import Workspace
-    from nightly.run.prune import Pruner
+    from nightly.upkeep.deleting import delete
+    from nightly.upkeep.prune import Pruner
 
-    space = Workspace(config, state, registry, no_push)
+    space = o.workspace(config, state, registry, no_push)
     keep = space.project.config.retention
     if keep_last or keep_days:
         keep = keep.model_copy(
@@ -39,7 +39,7 @@ def prune(
         raise UsageError("say what to keep: --keep-last N, --keep-days N, or the same under `retention`")
     with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
         deletions = Pruner(space.project, space.store.scoped(""), space.state, keep).deletions()
-        done = _delete(deletions) if yes else set()
+        done = delete(deletions, console.err) if yes else set()
     if as_json:
         entries = [{"kind": d.kind, "name": d.name, "why": d.why, "deleted": d in done} for d in deletions]
         console.out_json({"format": 1, "deletions": entries})
@@ -55,33 +55,3 @@ def _rows(deletions: "list[Deletion]") -> list[tuple[str, str, str]]:
     records = Counter(deletion.why for deletion in deletions if deletion.kind == "record")
     named = [(deletion.kind, deletion.name, deletion.why) for deletion in deletions if deletion.kind != "record"]
     return named + [("record", counted(count, "document"), why) for why, count in records.items()]
-
-
-def _delete(deletions: "list[Deletion]") -> "set[Deletion]":
-    """After any failure the records stay: they alone show that what is left is nightly's."""
-    from nightly.engine.containers import Containers
-    from nightly.store.registry import DeletionRefused
-    from nightly.support import stop
-
-    done: set[Deletion] = set()
-    failed = hopeless = False
-    for deletion in deletions:
-        stop.check()
-        if (hopeless and deletion.kind != "logs") or (failed and deletion.kind == "record"):
-            continue
-        try:
-            deletion.do()
-            done.add(deletion)
-        except NightlyError as error:
-            hopeless = isinstance(error, DeletionRefused | LoginRefused | TransientError)
-            if hopeless:
-                console.err(f"error: {error}; the rest stays, and the registry's own retention rules can remove it")
-            elif not failed:
-                console.err(f"error: {error}; going on with what can be deleted")
-            failed = True
-    if copies := [copy for deletion in done for copy in deletion.engine_copies]:
-        with contextlib.suppress(NightlyError):
-            engine = Containers("prune")
-            for copy in copies:
-                engine.forget(copy)
-    return done

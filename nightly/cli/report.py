@@ -17,11 +17,10 @@ def report(
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The page.")] = Path("report.html"),
     as_json: o.Json = False,
 ) -> None:
-    from nightly.cli.workspace import Workspace
     from nightly.report.page import render
     from nightly.support.files import write_atomic
 
-    space = Workspace(config, state, registry, no_push, scope)
+    space = o.workspace(config, state, registry, no_push, scope)
     dates = space.dates()[-nights:]
     write_atomic(output, render(space.store.records.nights(nights), space.store.name))
     if as_json:

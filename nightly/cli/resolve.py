@@ -13,17 +13,12 @@ def resolve(
     no_bases: o.NoBases = False,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.cli.workspace import Workspace
+    from nightly.night.locking import resolve_lock
+    from nightly.night.request import LockChoice
     from nightly.report import github, terminal
-    from nightly.support.files import write_atomic
 
-    space = Workspace(config, state, registry)
-    if not no_bases:
-        space.planner.offline()
-    lock = space.lock(None, ref, date, bases=not no_bases)
-    # What did resolve is still handed on, so that a build can make the images that do not use the rest.
-    if output:
-        write_atomic(output, lock.model_dump_json(indent=2) + "\n")
+    space = o.workspace(config, state, registry)
+    lock = resolve_lock(space, LockChoice(refs=ref, date=date, output=output, output_bases=not no_bases))
     github.publish_lock(lock)
     unresolved = [lock.errors[name] for name in space.project.config.sources if name in lock.errors]
     for error in lock.errors.values():

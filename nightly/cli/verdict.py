@@ -19,14 +19,15 @@ def verdict(
     as_json: o.Json = False,
 ) -> None:
     from nightly.cli.outcome import conclude
-    from nightly.cli.workspace import Workspace
     from nightly.config.lock import Lock
+    from nightly.night.choosing import cell_names, jobs_of
+    from nightly.night.request import Selection
+    from nightly.night.verdict import judge
     from nightly.report import notify, progress
-    from nightly.run.verdict import judge
 
-    space = Workspace(config, state, registry, scope=scope)
+    space = o.workspace(config, state, registry, scope=scope)
     plan = space.planner.plan(Lock.read(lock_file))
-    record = judge(plan, space.chosen(plan, space.cells(cell, where, changed_since), None), space.store.records)
-    if record.images:
-        notify.notify(space.project, space.store.records, record, progress.Lines().warn)
+    jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
+    record = judge(plan, jobs, space.store.records)
+    notify.notify(space.project, space.store.records, record, progress.Lines().warn)
     conclude(record, as_json, summary)

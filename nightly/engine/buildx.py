@@ -20,6 +20,8 @@ MIN_BUILDKIT = (0, 12)
 
 @dataclass(frozen=True)
 class Builder:
+    """A buildx builder that answers."""
+
     name: str
     driver: str
     version: str
@@ -28,6 +30,8 @@ class Builder:
 
 
 class BuildFailed(Exception):
+    """A build ended without an image."""
+
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis.summary)
         self.diagnosis = diagnosis
@@ -40,6 +44,7 @@ def _too_old(text: str, minimum: tuple[int, int]) -> bool:
 
 
 def version() -> str:
+    """The version of buildx. One that is missing or too old is an error."""
     code, output = process.capture(["docker", "buildx", "version"])
     if code:
         raise NightlyError("docker has no buildx; install the docker-buildx-plugin (or docker-buildx) package")
@@ -55,7 +60,7 @@ def engine_builder() -> str:
 
 
 def inspect(name: str | None, timeout: float = 180) -> Builder:
-    """Starts the builder if need be. Without a name it is the current one."""
+    """Describes a builder, or else the current one, and starts it if need be."""
     snapshotter = stop.spawn(lambda: process.capture(["docker", "info", "--format", "{{.DriverStatus}}"])[1])
     code, output = process.capture(["docker", "buildx", "inspect", "--bootstrap", *([name] if name else [])], timeout)
     fields: dict[str, str] = {}
@@ -80,7 +85,7 @@ def inspect(name: str | None, timeout: float = 180) -> Builder:
 
 
 def options(**values: str) -> str:
-    """buildx reads these lists as CSV, so a comma in a path needs quotes."""
+    """Joins options into one of the lists that buildx reads as CSV."""
     row = io.StringIO()
     csv.writer(row, lineterminator="").writerow(f"{key.replace('_', '-')}={value}" for key, value in values.items())
     return row.getvalue()
@@ -88,6 +93,8 @@ def options(**values: str) -> str:
 
 @dataclass(frozen=True)
 class Request:
+    """All that one `docker buildx build` is told."""
+
     builder: Builder
     platform: str
     context: Path
@@ -100,6 +107,7 @@ class Request:
     flags: Sequence[str] = ("--provenance=false",)
 
     def command(self) -> list[str]:
+        """The command line."""
         command = ["docker", "buildx", "build", "--progress=plain", f"--builder={self.builder.name}"]
         command += [f"--platform={self.platform}", f"--file={self.dockerfile}", f"--output={self.output}"]
         for flag, values in (("build-context", self.contexts), ("build-arg", self.args), ("label", self.labels)):
@@ -110,6 +118,7 @@ class Request:
 def build(
     request: Request, log: Callable[[str], object] = lambda _: None, on_step: Callable[[str], None] = lambda _: None
 ) -> Progress:
+    """Runs a build to its end, and raises BuildFailed if it fails."""
     progress = Progress(on_step)
 
     def take(text: str) -> None:

@@ -2,35 +2,28 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import docker
 import requests
-from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
-from docker.utils import parse_repository_tag
 
+from nightly.engine.client import connect, explained
+from nightly.engine.images import EngineImages
 from nightly.support import stop
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support.failures import CannotRun
 from nightly.support.log import Lines
-from nightly.support.retry import retrying
 
 OWNER_LABEL = "nightly.owner"
-PULL_TIMEOUT = 3600
-_CALL_TIMEOUT = 600
 _NO_GPU = re.compile(r"could not select device driver|nvidia-container|CDI|GPU vendor", re.IGNORECASE)
-_PULL_REFUSED = re.compile(r"not found|unknown:|manifest unknown|denied|unauthorized|no basic auth|no space", re.I)
-
-
-class CannotRun(NightlyError):
-    """This machine lacks what the command needs: an engine, a GPU, or the image's platform."""
 
 
 @dataclass(frozen=True)
-class Run:
+class Container:
+    """A command to run in an image, with its files and limits."""
+
     image: str
     command: Sequence[str]
     timeout: float
@@ -45,141 +38,107 @@ class Run:
 
 @dataclass(frozen=True)
 class Exit:
+    """How a container ended."""
+
     code: int | None  # None when it ran out of time
     out_of_memory: bool = False
 
 
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except APIError as error:
-        raise NightlyError(f"the Docker engine says: {error.explanation}") from None
-    except (DockerException, requests.RequestException) as error:
-        raise NightlyError(f"lost the Docker engine: {error}") from None
-
-
 class Containers:
+    """Runs containers on the engine that the environment names."""
+
     def __init__(self, owner: str) -> None:
         """Connects, and removes the containers that a killed run of the same owner left."""
         self._owner = owner
-        try:
-            self._api: Any = stop.result(stop.spawn(lambda: docker.from_env(timeout=_CALL_TIMEOUT).api), 30)
-        except (DockerException, TimeoutError):
-            raise CannotRun("no Docker engine answers; start Docker, or set DOCKER_HOST") from None
-        with _explained():
+        self._api = connect()
+        self._images = EngineImages()
+        with explained():
             self.version: str = self._api.version()["Version"]
-            for container in self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={owner}"}):
-                self._remove(container["Id"])
+            for left in self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={owner}"}):
+                self._remove(left["Id"])
 
-    def _remove(self, container: str) -> None:
+    def _remove(self, container_id: str) -> None:
         with contextlib.suppress(DockerException, requests.RequestException):
-            self._api.remove_container(container, force=True, v=True)
+            self._api.remove_container(container_id, force=True, v=True)
 
-    def has(self, reference: str) -> bool:
-        with _explained():
-            try:
-                return bool(self._api.inspect_image(reference))
-            except ImageNotFound:
-                return False
-
-    def forget(self, reference: str) -> None:
-        """Drops the engine's copy of an image, unless a container uses it."""
-        with contextlib.suppress(DockerException, requests.RequestException):
-            self._api.remove_image(reference)
-
-    def pull(self, reference: str, login: Mapping[str, str]) -> None:
-        def once() -> None:
-            try:
-                events = self._api.pull(*parse_repository_tag(reference), stream=True, decode=True, auth_config=login)
-                error = next((event["error"] for event in events if "error" in event), None)
-            except APIError as failure:
-                error = str(failure.explanation)
-            if error and re.search(r"no match(ing manifest)? for", error):
-                raise CannotRun(f"this engine cannot run the image's platform: {error}")
-            if error:
-                raise (NightlyError if _PULL_REFUSED.search(error) else TransientError)(
-                    f"cannot pull {reference}: {error}"
-                )
-
-        with _explained():
-            try:
-                stop.result(stop.spawn(lambda: retrying(once)), PULL_TIMEOUT)
-            except TimeoutError:
-                raise NightlyError(f"pulling {reference} did not finish in {PULL_TIMEOUT} s") from None
+    def fetch(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
+        """Pulls an image named by digest only if it is missing, and one named by tag if a registry may have it."""
+        if not (("sha256:" in reference or "/" not in reference) and self._images.id_of(reference)):
+            self._images.pull(reference, login())
 
     def gpus(self, image: str) -> list[str]:
         """The indexes of the engine's GPUs. Only a container can tell, on a remote daemon."""
         output: list[str] = []
-        self.run(Run(image, ["nvidia-smi", "-L"], 120, gpu="all"), output.append)
+        self.run(Container(image, ["nvidia-smi", "-L"], 120, gpu="all"), output.append)
         if found := re.findall(r"^GPU (\d+):", "".join(output), re.MULTILINE):
             return found
         raise CannotRun("no GPU")
 
-    def run(self, run: Run, log: Callable[[str], object]) -> Exit:
-        with _explained():
-            container = self._create(run)
+    def run(self, container: Container, log: Callable[[str], object]) -> Exit:
+        """Runs a container to its end, hands its output to `log`, and removes it."""
+        with explained():
+            container_id = self._create(container)
             lines = Lines(log)
             try:
-                code = stop.result(stop.spawn(lambda: self._start(container, run, lines)), run.timeout)
+                code = stop.result(stop.spawn(lambda: self._start(container_id, container, lines)), container.timeout)
             except TimeoutError:
                 code = None
                 with contextlib.suppress(APIError):
-                    self._api.kill(container)
+                    self._api.kill(container_id)
             except BaseException:
-                self._remove(container)
+                self._remove(container_id)
                 raise
             try:
                 lines.close()
-                for folder, path in run.downloads.items():
-                    self._download(container, folder, path)
-                return Exit(code, self._api.inspect_container(container)["State"]["OOMKilled"])
+                for folder, path in container.downloads.items():
+                    self._download(container_id, folder, path)
+                return Exit(code, self._api.inspect_container(container_id)["State"]["OOMKilled"])
             finally:
-                self._remove(container)
+                self._remove(container_id)
 
-    def _create(self, run: Run) -> str:
+    def _create(self, container: Container) -> str:
         stop.check()
-        devices = {"count": -1} if run.gpu == "all" else {"device_ids": [run.gpu]}
+        devices = {"count": -1} if container.gpu == "all" else {"device_ids": [container.gpu]}
         host = self._api.create_host_config(
-            network_mode=run.network,
+            network_mode=container.network,
             shm_size="2g",  # NCCL and data loaders fail on Docker's 64 MB
-            nano_cpus=int(min(run.cpus, self._api.info()["NCPU"]) * 1e9) if run.cpus else None,
-            cpu_shares=2 if run.low_priority else None,
-            device_requests=[DeviceRequest(capabilities=[["gpu"]], **devices)] if run.gpu else None,
+            nano_cpus=int(min(container.cpus, self._api.info()["NCPU"]) * 1e9) if container.cpus else None,
+            cpu_shares=2 if container.low_priority else None,
+            device_requests=[DeviceRequest(capabilities=[["gpu"]], **devices)] if container.gpu else None,
         )
         # CUDA images ask for every GPU, and an engine whose default runtime is nvidia grants that.
-        env = {**({} if run.gpu else {"NVIDIA_VISIBLE_DEVICES": "void"}), **run.env}
+        env = {**({} if container.gpu else {"NVIDIA_VISIBLE_DEVICES": "void"}), **container.env}
         created = self._api.create_container(
-            run.image,
-            entrypoint=list(run.command[:1]),
-            command=list(run.command[1:]),
+            container.image,
+            entrypoint=list(container.command[:1]),
+            command=list(container.command[1:]),
             environment=env,
             labels={OWNER_LABEL: self._owner},
             host_config=host,
         )
         return str(created["Id"])
 
-    def _start(self, container: str, run: Run, lines: Lines) -> int:
-        if run.upload:
-            with run.upload.open("rb") as archive:
-                self._api.put_archive(container, "/", archive)
-        output = self._api.attach(container, stream=True)
+    def _start(self, container_id: str, container: Container, lines: Lines) -> int:
+        if container.upload:
+            with container.upload.open("rb") as archive:
+                self._api.put_archive(container_id, "/", archive)
+        output = self._api.attach(container_id, stream=True)
         try:
-            self._api.start(container)
+            self._api.start(container_id)
         except APIError as error:
-            if run.gpu and _NO_GPU.search(str(error.explanation)):
+            if container.gpu and _NO_GPU.search(str(error.explanation)):
                 raise CannotRun(f"no GPU ({error.explanation})") from None
             if re.search("executable file not found|no such file", str(error.explanation)):
-                lines.feed(f"{run.command[0]}: not found in the image\n".encode())
+                lines.feed(f"{container.command[0]}: not found in the image\n".encode())
                 return 127
             raise
         for chunk in output:
             lines.feed(chunk)
-        return int(self._api.wait(container)["StatusCode"])
+        return int(self._api.wait(container_id)["StatusCode"])
 
-    def _download(self, container: str, folder: str, path: Path) -> None:
+    def _download(self, container_id: str, folder: str, path: Path) -> None:
         with contextlib.suppress(NotFound):
-            chunks, _ = self._api.get_archive(container, folder)
+            chunks, _ = self._api.get_archive(container_id, folder)
             with path.open("wb") as file:
                 for chunk in chunks:
                     stop.check()

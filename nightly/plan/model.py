@@ -10,13 +10,16 @@ from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.dockerfile import CacheMount
 from nightly.plan.tree import Tree
-from nightly.store.record import Inputs, Place
+from nightly.store.record import Inputs, JobId, Result
 from nightly.support.errors import UsageError
 from nightly.support.reference import Reference
 from nightly.support.text import fingerprint, slug
 
+BUILD_LABEL = "nightly.build"  # holds the own tag
+
 
 def cell_key(cell: str) -> str:
+    """A cell's name as it appears in the names of caches."""
     return fingerprint(cell, 16)
 
 
@@ -26,7 +29,7 @@ class Build:
 
     key: str
     name: str
-    owner: str  # the first cell that has it; caches go by that name from night to night
+    first_cell: str  # the first cell that has it; caches go by that name from night to night
     image: Image
     platforms: tuple[str, ...]
     dockerfile: bytes
@@ -38,19 +41,20 @@ class Build:
     inputs: Inputs
 
     def own_tag(self, parents: Mapping[str, str]) -> str:
-        """Names the key on top of these very parents: a parent built again has the same key, but another digest."""
+        """The tag for this key on these very parents. A parent built again has the same key, but another digest."""
         return OWN_TAG_PREFIX + self.key + (f"-{fingerprint(dict(parents), 12)}" if parents else "")
 
     def pinned_base(self, context: str) -> str:
+        """A base's reference by its locked digest."""
         return Reference.parse(self.bases[context]).pinned(self.inputs.bases[context])
 
-    def line(self, platform: str) -> str:
+    def cache_name(self, platform: str) -> str:
         """Names the caches that this build inherits from the night before."""
-        return f"{slug(self.name, platform)}.{cell_key(self.owner)}"
+        return f"{slug(self.name, platform)}.{cell_key(self.first_cell)}"
 
 
 @dataclass(frozen=True)
-class Probe:
+class PlannedCheck:
     """A check or a benchmark with its files. The definition hashes all that can change its verdict."""
 
     name: str
@@ -60,6 +64,7 @@ class Probe:
 
     @property
     def is_benchmark(self) -> bool:
+        """Whether it measures, and is compared with a baseline."""
         return isinstance(self.spec, Benchmark)
 
 
@@ -69,23 +74,32 @@ class Job:
 
     cell: Cell
     name: str
-    needs: tuple[Place, ...]
+    needs: tuple[JobId, ...]
     build: Build | None = None
     error: str = ""
     tags: tuple[str, ...] = ()
     moving_tags: tuple[str, ...] = ()
-    probes: tuple[Probe, ...] = ()
+    checks: tuple[PlannedCheck, ...] = ()  # benchmarks too
 
     @property
-    def place(self) -> Place:
-        return self.cell.name, self.name
+    def id(self) -> JobId:
+        """The job's cell and image."""
+        return JobId(self.cell.name, self.name)
+
+    def blank_result(self) -> Result:
+        """The job's result before any work is done on it."""
+        known = {"key": self.build.key, "inputs": self.build.inputs} if self.build else {}
+        reason = "the run did not get this far"
+        return Result(cell=self.cell.name, image=self.name, variant=self.cell.variant, reason=reason).updated(**known)
 
 
 @dataclass
 class Plan:
+    """All the jobs that a configuration and a lock make."""
+
     project: Project
     lock: Lock
-    jobs: dict[Place, Job] = field(default_factory=dict)  # each after those that it needs
+    jobs: dict[JobId, Job] = field(default_factory=dict)  # each after those that it needs
     base_references: set[str] = field(default_factory=set)
 
     def baseline(self, against: str | None, cell: Cell) -> str | None:
@@ -96,9 +110,10 @@ class Plan:
         except (TemplateError, Unresolved, ValueError) as error:
             raise UsageError(f"--against: {error}") from None
 
-    def with_needs(self, places: set[Place]) -> list[Job]:
-        wanted = set(places)
+    def with_needs(self, job_ids: set[JobId]) -> list[Job]:
+        """These jobs and all that they need, each after its needs."""
+        wanted = set(job_ids)
         for job in reversed(self.jobs.values()):
-            if job.place in wanted:
+            if job.id in wanted:
                 wanted.update(job.needs)
-        return [job for job in self.jobs.values() if job.place in wanted]
+        return [job for job in self.jobs.values() if job.id in wanted]

@@ -14,9 +14,9 @@ from nightly.config.template import Cell, Names, Unresolved
 from nightly.config.validate import filled_image
 from nightly.config.yamlfile import Address
 from nightly.plan import dockerfile
-from nightly.plan.model import Build, Job, Plan, Probe
+from nightly.plan.model import Build, Job, Plan, PlannedCheck
 from nightly.plan.tree import Tree
-from nightly.store.record import Inputs
+from nightly.store.record import Inputs, JobId
 from nightly.support.errors import UsageError
 from nightly.support.reference import Reference
 from nightly.support.secrets import redact
@@ -42,10 +42,12 @@ class Planner:
         self.project = project
         self._scan = functools.cache(lambda root, ignore: Tree.scan(Path(root), Path(ignore), state))
         self._read = functools.cache(lambda path: Path(path).read_bytes())
+        self._offline: Plan | None = None
 
     def offline(self) -> Plan:
         """A plan from a stand-in lock. It finds what is wrong with the files before the network is asked."""
-        return self.plan(self.project.stand_in_lock(), stand_in=True)
+        self._offline = self._offline or self.plan(self.project.stand_in_lock(), stand_in=True)
+        return self._offline
 
     def plan(self, lock: Lock, stand_in: bool = False) -> Plan:
         plan = Plan(self.project, lock)
@@ -56,7 +58,7 @@ class Planner:
         for cell in self.project.cells:
             names = self.project.names(lock, cell)
             for name in sorted(self.project.images_of(cell), key=order.index):
-                needs = tuple((cell.name, need) for need in images[name].needs)
+                needs = tuple(JobId(cell.name, need) for need in images[name].needs)
                 try:
                     job = self._job(plan, cell, name, names, builds, stand_in)
                 except Unresolved as error:
@@ -64,7 +66,7 @@ class Planner:
                 except _Mistake as mistake:
                     mistakes.setdefault(("images", name, *mistake.address), mistake.message)
                     job = Job(cell, name, needs)
-                plan.jobs[job.place] = job
+                plan.jobs[job.id] = job
         mistakes |= _colliding_tags(plan)
         if mistakes:
             raise UsageError("\n".join(self.project.locate(address, text) for address, text in mistakes.items()))
@@ -75,16 +77,16 @@ class Planner:
         # The configuration passed this with stand-ins, so here an upstream's version is the cause.
         for _, message in filled_image(name, image):
             raise Unresolved(message)
-        needs = tuple((cell.name, need) for need in image.needs)
-        probes = tuple(
-            self._probe(kind, key, spec)
+        needs = tuple(JobId(cell.name, need) for need in image.needs)
+        checks = tuple(
+            self._check(kind, key, spec)
             for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks))
             for key, spec in group.items()
         )
         build = self._build(plan, cell, name, image, stand_in)
         if build:
             build = builds.setdefault(build.key, build)
-        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, probes)
+        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, checks)
 
     def _tree(self, root: str, ignore: str, address: Address) -> Tree:
         try:
@@ -92,7 +94,7 @@ class Planner:
         except OSError as error:
             raise _Mistake(address, _unreadable(error)) from None
 
-    def _probe(self, kind: str, name: str, spec: Check) -> Probe:
+    def _check(self, kind: str, name: str, spec: Check) -> PlannedCheck:
         files = self._tree(spec.files, f"{spec.files}/.dockerignore", (kind, name, "files")) if spec.files else None
         lane = self.project.config.lanes.get(spec.lane)
         parts: list[object] = [
@@ -105,7 +107,7 @@ class Planner:
         ]
         parts += [spec.timeout, {cache: self.project.config.cache(cache).path for cache in spec.caches}]
         parts += [spec.rounds, spec.threshold] if isinstance(spec, Benchmark) else []
-        return Probe(name, spec, files, fingerprint(parts, 16))
+        return PlannedCheck(name, spec, files, fingerprint(parts, 16))
 
     def _build(self, plan: Plan, cell: Cell, name: str, image: Image, stand_in: bool) -> Build | None:
         path = image.dockerfile or f"{image.context}/Dockerfile"
@@ -125,7 +127,7 @@ class Planner:
         ]
         if missing:
             raise Unresolved(lock.errors.get(missing[0], f"the lock lacks {missing[0]}"))
-        parents = [parent for need in image.needs if (parent := plan.jobs[cell.name, need].build)]
+        parents = [parent for need in image.needs if (parent := plan.jobs[JobId(cell.name, need)].build)]
         if len(parents) < len(image.needs):
             return None
         sources = {source: lock.sources[source] for source in image.sources}
@@ -142,7 +144,7 @@ class Planner:
         return Build(
             key=key,
             name=name,
-            owner=cell.name,
+            first_cell=cell.name,
             image=image,
             platforms=platforms,
             dockerfile=text,
@@ -226,7 +228,7 @@ def _colliding_tags(plan: Plan) -> dict[Address, str]:
     collisions: dict[Address, str] = {}
     for job in plan.jobs.values():
         # Cells may share a tag only if they also agree on whether the image passed.
-        identity = job.build, [probe.definition for probe in job.probes]
+        identity = job.build, [check.definition for check in job.checks]
         for key, tags in (("tags", job.tags), ("moving-tags", job.moving_tags)) if job.build else ():
             for tag in tags:
                 first, claimed = claims.setdefault((job.name, tag), (job, identity))

@@ -80,9 +80,9 @@ def changed_cells(plan: Plan, files: Sequence[Path], ref: str, state: Path) -> s
 def _signatures(plan: Plan) -> dict[str, dict[str, object]]:
     cells: dict[str, dict[str, object]] = {}
     for job in plan.jobs.values():
-        probes = {
-            (probe.is_benchmark, probe.name): (probe.definition, probe.spec.model_dump(exclude={"files"}))
-            for probe in job.probes
+        checks = {
+            (check.is_benchmark, check.name): (check.definition, check.spec.model_dump(exclude={"files"}))
+            for check in job.checks
         }
-        cells.setdefault(job.cell.name, {})[job.name] = job.build and job.build.key, probes
+        cells.setdefault(job.cell.name, {})[job.name] = job.build and job.build.key, checks
     return cells

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from nightly.build.inputs import secret_options
 from nightly.config.lock import LockedSource
 from nightly.plan.model import Build, Job, Plan
-from nightly.run.inputs import secret_options
 from nightly.store.store import Store
 
 
@@ -32,7 +32,7 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
     contexts = {name: f"docker-image://{build.pinned_base(name)}" for name in build.bases}
     contexts |= {name: f"target:{_name(name, key)}" for name, key in build.inputs.needs.items()}
     contexts |= {name: _source(name, plan.lock.sources[name], helpers) for name in build.sources}
-    layers = [reference for platform in build.platforms for reference in store.layer_caches(build.line(platform))]
+    layers = [reference for platform in build.platforms for reference in store.layer_caches(build.cache_name(platform))]
     target = {
         "context": image.context,
         "dockerfile": image.dockerfile or "Dockerfile",

@@ -121,7 +121,7 @@ def cached_builds(night: Record) -> list[Result]:
     counted = (result for result in night.images if result.cache and result.cache.hits + result.cache.misses)
     builds: dict[object, Result] = {}
     for result in counted:
-        builds.setdefault(result.key or result.place, result)
+        builds.setdefault(result.key or result.job_id, result)
     return list(builds.values())
 
 

@@ -29,11 +29,11 @@ def difference(old: Record, new: Record) -> dict[str, Any]:
         for reference in {**old.lock.bases, **new.lock.bases}
         if old.lock.bases.get(reference) != new.lock.bases.get(reference)
     ]
-    earlier, later = ({result.place: result for result in night.images} for night in (old, new))
+    earlier, later = ({result.job_id: result for result in night.images} for night in (old, new))
     images, metrics = [], []
-    for place in {**later, **earlier}:
-        first, second = earlier.get(place), later.get(place)
-        where = {"cell": place[0], "image": place[1]}
+    for job_id in {**later, **earlier}:
+        first, second = earlier.get(job_id), later.get(job_id)
+        where = {"cell": job_id.cell, "image": job_id.image}
         images.append(where | {field: _pair(first, second, field) for field in ("status", "size", "seconds")})
         then = _medians(first)
         metrics += [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nightly.config.lock import LockedSource
 from nightly.report.links import commit_url, compare_url
-from nightly.store.record import Place, Record, Result, cell_status
+from nightly.store.record import JobId, Record, Result, cell_status
 from nightly.support import secrets
 
 # A sign and its meaning for each state, so that colour never speaks alone.
@@ -132,13 +132,13 @@ def sources(nights: Sequence[Record]) -> list[SourceRow]:
 
 def pulls(nights: Sequence[Record]) -> dict[str, list[Pull]]:
     """For each cell, its newest good images, by a name that will not move."""
-    newest: dict[Place, Pull] = {}
+    newest: dict[JobId, Pull] = {}
     for night in reversed(nights):
         for result in night.images:
-            if result.good and result.place not in newest:
+            if result.good and result.job_id not in newest:
                 dated = [tag for tag in result.tags if tag not in result.moving_tags]
                 if name := next(filter(None, [*dated, result.reference, *result.tags]), None):
-                    newest[result.place] = Pull(result, night, shlex.join(["docker", "pull", name]))
+                    newest[result.job_id] = Pull(result, night, shlex.join(["docker", "pull", name]))
     cells: dict[str, list[Pull]] = {}
     for (cell, _), pull in sorted(newest.items()):
         cells.setdefault(cell, []).append(pull)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nightly.report import console
-from nightly.run.retention import is_alive
-from nightly.store.record import Place, Record, Result, now
+from nightly.store.record import JobId, Record, Result, now
 from nightly.store.records import Records
 from nightly.support import stop
 from nightly.support.errors import NightlyError
@@ -97,15 +96,15 @@ def follow(folder: Path, night: Record, cell: str, image: str | None, running: C
 
 
 def follow_records(records: Records, date: str, cell: str, image: str | None) -> None:
-    shown: set[Place] = set()
+    shown: set[JobId] = set()
     while True:
         night = records.night(date)
-        over = not is_alive(night, now())
-        waiting = [r for r in night.by_cell()[cell] if image in (None, r.image) and r.place not in shown]
+        over = not night.is_alive(now())
+        waiting = [r for r in night.by_cell()[cell] if image in (None, r.image) and r.job_id not in shown]
         for result in waiting:
             if over or (result.finished and (result.stored_log or not result.log)):
-                shown.add(result.place)
+                shown.add(result.job_id)
                 print_logs(logs_of(result, records, failed_only=False))
-        if all(result.place in shown for result in waiting):
+        if all(result.job_id in shown for result in waiting):
             return
         stop.sleep(_POLL)

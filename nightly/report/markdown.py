@@ -62,7 +62,7 @@ def of_record(record: Record, limit: int) -> str:
             yield f"\n**{escape(title)}**\n" + (_fenced(details) if details else "")
         rows = (
             (
-                *map(escape, result.place),
+                *map(escape, result.job_id),
                 f"{_MARKS.get(result.status, '⚠️')} {result.status}",
                 duration(result.seconds) if result.seconds else "",
                 terminal.cache_text(result),

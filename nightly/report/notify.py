@@ -9,7 +9,7 @@ from nightly.config.model import Webhook
 from nightly.config.project import Project
 from nightly.store.record import Record, Result
 from nightly.store.records import CellState, Records
-from nightly.support import secrets, web
+from nightly.support import secrets, stop, web
 from nightly.support.errors import NightlyError
 from nightly.support.retry import retrying
 from nightly.support.text import slug
@@ -17,7 +17,7 @@ from nightly.support.text import slug
 
 def notify(project: Project, records: Records, record: Record, warn: Callable[[str], None]) -> None:
     """What was told is remembered only once a webhook has taken it, so a lost message comes the next night."""
-    if not project.config.notify or records.scope:
+    if not project.config.notify or records.scope or not record.images or stop.requested():
         return
     try:
         events = _events(project, records, record)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from nightly.report import console
-from nightly.store.record import Place, Result, now
+from nightly.store.record import JobId, Result, now
 from nightly.support.text import duration
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class Lines:
     def __init__(self) -> None:
-        self._running: dict[Place, tuple[float, str]] = {}  # since when, and the current step
+        self._running: dict[JobId, tuple[float, str]] = {}  # since when, and the current step
 
     def say(self, text: str) -> None:
         console.err(f"{now():%Y-%m-%dT%H:%M:%SZ} {text}")
@@ -25,17 +25,17 @@ class Lines:
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
 
-    def step(self, place: Place, text: str) -> None:
-        since, previous = self._running.get(place, (time.monotonic(), ""))
-        self._running[place] = since, text
+    def step(self, job_id: JobId, text: str) -> None:
+        since, previous = self._running.get(job_id, (time.monotonic(), ""))
+        self._running[job_id] = since, text
         if text != previous:
-            self._show_step(f"{place[0]} {place[1]}: {text[:160]}")
+            self._show_step(f"{job_id.cell} {job_id.image}: {text[:160]}")
 
     def _show_step(self, line: str) -> None:
         self.say(line)
 
     def finished(self, result: Result) -> None:
-        self._running.pop(result.place, None)
+        self._running.pop(result.job_id, None)
         took = f" in {duration(result.seconds)}" if result.seconds else ""
         self.say(f"{result.cell} {result.image}: {result.status}{took} ({result.reason})")
 
@@ -51,8 +51,8 @@ class LiveView(Lines):
         table = Table.grid(padding=(0, 2), expand=True)
         for style, ratio in (("bold", None), ("", None), ("cyan", None), ("dim", 1)):
             table.add_column(style=style, no_wrap=True, ratio=ratio)
-        for place, (since, step) in list(self._running.items()):
-            table.add_row(*(Text(console.safe(text)) for text in (*place, duration(time.monotonic() - since), step)))
+        for job_id, (since, step) in list(self._running.items()):
+            table.add_row(*(Text(console.safe(text)) for text in (*job_id, duration(time.monotonic() - since), step)))
         return table
 
 

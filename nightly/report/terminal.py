@@ -18,7 +18,7 @@ class Problem(NamedTuple):
 
 
 def problems(record: Record) -> Iterator[Problem]:
-    """Each failed build and probe, once, however many cells share it."""
+    """Each failed build and check, once, however many cells share it."""
     seen = set()
     for result in record.images:
         where = f"{result.image} in {result.cell}"

@@ -10,7 +10,6 @@ from nightly.config.model import Source
 from nightly.config.values import git_ref
 from nightly.resolve import upstream
 from nightly.resolve.git import TIMEOUT
-from nightly.store.images import EngineImages
 from nightly.store.registry import Repository
 from nightly.support import stop
 from nightly.support.errors import NightlyError
@@ -82,6 +81,8 @@ def _read_git(source: Source, ref: str, pins: list[str]) -> tuple[LockedSource, 
 
 def with_engine_bases(lock: Lock, references: Iterable[str]) -> Lock:
     """Takes from the local engine the bases that no registry gave."""
+    from nightly.engine.images import EngineImages  # the SDK is slow to import
+
     found = {text: local for text in set(references) - set(lock.bases) if (local := EngineImages().id_of(text))}
     errors = {name: error for name, error in lock.errors.items() if name not in found}
     return lock.model_copy(update={"bases": lock.bases | found, "errors": errors})

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from nightly.store.registry import DOCKER_LIST, DOCKER_MANIFEST, OCI_INDEX, Descriptor, Manifest, Repository
-from nightly.support import process
-from nightly.support.errors import NightlyError
 
 
 class Images(Protocol):
-    def name(self, image: str) -> str: ...
+    """A place that keeps a project's images, each under its name in the configuration."""
+
+    def name(self, image: str) -> str:
+        """The image's repository."""
 
     def digest(self, image: str, tag: str) -> str | None:
         """What a tag names now. Given a digest for a tag, says whether it still exists."""
@@ -18,25 +19,40 @@ class Images(Protocol):
     def reference(self, image: str, digest: str) -> str:
         """What `docker run` takes for exactly this image."""
 
-    def tag(self, image: str, digest: str, tag: str) -> None: ...
+    def tag(self, image: str, digest: str, tag: str) -> None:
+        """Points a tag at a digest."""
 
-    def tags(self, image: str) -> list[str]: ...
+    def tags(self, image: str) -> list[str]:
+        """All tags of the image's repository."""
 
-    def size(self, image: str, digest: str) -> int: ...
+    def labels(self, image: str, digest: str) -> dict[str, str]:
+        """The image's labels."""
 
-    def children(self, image: str, digest: str) -> list[str]: ...
+    def size(self, image: str, digest: str) -> int:
+        """The bytes of the image's layers."""
 
-    def untag(self, image: str, tag: str) -> None: ...
+    def children(self, image: str, digest: str) -> list[str]:
+        """The digests that an index names, or none for a plain image."""
 
-    def delete(self, image: str, digest: str) -> None: ...
+    def check_push_access(self, image: str) -> None:
+        """Raises if the repository would refuse a push."""
+
+    def untag(self, image: str, tag: str) -> None:
+        """Drops one tag, and keeps the image under its others."""
+
+    def delete(self, image: str, digest: str) -> None:
+        """Deletes an image, and with it every tag that names it."""
 
 
 class RegistryImages:
+    """The images under one namespace of a registry."""
+
     def __init__(self, registry: str) -> None:
         self.registry = registry
         self._repositories: dict[str, Repository] = {}
 
     def repository(self, image: str) -> Repository:
+        """The client of one repository in the namespace."""
         if image not in self._repositories:
             self._repositories[image] = Repository(self.name(image))
         return self._repositories[image]
@@ -88,58 +104,11 @@ class RegistryImages:
         self.repository(image).put_manifest(tag, index)
         return index.digest
 
+    def check_push_access(self, image: str) -> None:
+        self.repository(image).check_push_access()
+
     def untag(self, image: str, tag: str) -> None:
         self.repository(image).untag(tag)
 
     def delete(self, image: str, digest: str) -> None:
         self.repository(image).delete(digest)
-
-
-class EngineImages:
-    """Here an image's id serves as its digest."""
-
-    def _docker(self, *arguments: str) -> str | None:
-        code, output = process.capture(["docker", *arguments])
-        if code and "no such image" not in output.lower():
-            raise NightlyError(f"with no registry, images live in the Docker engine, which says: {output}")
-        return None if code else output
-
-    def _inspect(self, reference: str, field: str) -> Any:
-        output = self._docker("image", "inspect", "--format", f"{{{{json .{field}}}}}", reference)
-        return json.loads(output.splitlines()[-1]) if output else None
-
-    def name(self, image: str) -> str:
-        return image
-
-    def digest(self, image: str, tag: str) -> str | None:
-        return self.id_of(tag if ":" in tag else f"{image}:{tag}")
-
-    def id_of(self, reference: str) -> str | None:
-        found: str | None = self._inspect(reference, "Id")
-        return found
-
-    def reference(self, image: str, digest: str) -> str:
-        return digest
-
-    def tag(self, image: str, digest: str, tag: str) -> None:
-        if self._docker("tag", digest, f"{image}:{tag}") is None:
-            raise NightlyError(f"{digest} is gone from the engine")
-
-    def tags(self, image: str) -> list[str]:
-        listed = self._docker("image", "ls", "--format", "{{.Tag}}", image) or ""
-        return [tag for tag in listed.split() if tag != "<none>"]
-
-    def size(self, image: str, digest: str) -> int:
-        return int(self._inspect(digest, "Size") or 0)
-
-    def children(self, image: str, digest: str) -> list[str]:
-        return []
-
-    def untag(self, image: str, tag: str) -> None:
-        self._docker("image", "rm", f"{image}:{tag}")
-
-    def delete(self, image: str, digest: str) -> None:
-        # By name, so that the engine keeps an image that is also tagged in another repository.
-        for name in self._inspect(digest, "RepoTags") or []:
-            if name.startswith(f"{image}:"):
-                self._docker("image", "rm", name)

@@ -1,26 +1,36 @@
 """What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
 
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
-from typing import Literal
+from datetime import UTC, datetime, timedelta
+from typing import Literal, NamedTuple, Self
 
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, ConfigDict, Field
 
 from nightly.config.lock import Lock, LockedSource, Stored, Versioned
+from nightly.support.failures import Cause
 
 Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled", "build", "reuse"]
 CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled"]
-# `step` is the code's own fault; the others lie with the machine or a service.
-Cause = Literal["step", "network", "memory", "disk", "timeout", "login", "builder", "input", "other"]
 LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
-Place = tuple[str, str]  # a cell and an image
+REPRODUCIBLE = "reproducible"  # the name of the check that --check-reproducible adds
+PRESUMED_DEAD = timedelta(days=2)  # a run that has written nothing for this long was killed
+
+
+class JobId(NamedTuple):
+    """Names a job: one image in one cell."""
+
+    cell: str
+    image: str
 
 
 def now() -> datetime:
+    """The present time, in UTC."""
     return datetime.now(UTC)
 
 
 class Failure(Stored):
+    """Why an image did not build."""
+
     cause: Cause
     step: str = ""
     excerpt: str = ""
@@ -35,6 +45,8 @@ class Span(Stored):
 
 
 class Metric(Stored):
+    """One number that a benchmark measures, beside its baseline's."""
+
     name: str
     unit: str
     value: float  # the median of the rounds
@@ -46,6 +58,8 @@ class Metric(Stored):
 
 
 class TestCounts(Stored):
+    """What a check's JUnit files add up to."""
+
     tests: int = 0
     failures: int = 0
     errors: int = 0
@@ -53,7 +67,7 @@ class TestCounts(Stored):
 
 
 class CheckResult(Stored):
-    """Of a check or a benchmark."""
+    """The verdict of one check or benchmark."""
 
     name: str
     status: CheckStatus
@@ -74,6 +88,8 @@ class CheckResult(Stored):
 
 
 class CacheCounts(Stored):
+    """The compiler cache's hits and misses in one build."""
+
     hits: int
     misses: int
 
@@ -88,7 +104,9 @@ class Inputs(Stored):
 
 
 class Result(Stored):
-    """Of one image in one cell."""
+    """What became of one image in one cell."""
+
+    model_config = ConfigDict(frozen=True)
 
     cell: str
     image: str
@@ -113,16 +131,23 @@ class Result(Stored):
     inputs: Inputs = Field(default_factory=lambda: Inputs())
     finished: AwareDatetime | None = None
 
+    def updated(self, **fields: object) -> Self:
+        """A copy with these fields changed."""
+        return self.model_copy(update=fields)
+
     @property
-    def place(self) -> Place:
-        return self.cell, self.image
+    def job_id(self) -> JobId:
+        """The job that this is the result of."""
+        return JobId(self.cell, self.image)
 
     @property
     def good(self) -> bool:
+        """Whether the image passed and was published."""
         return self.status in ("built", "reused")
 
     @property
     def outcomes(self) -> list[CheckResult]:
+        """The verdicts of the checks and the benchmarks."""
         return [*self.checks, *self.benchmarks]
 
 
@@ -136,18 +161,24 @@ class Record(Versioned):
     running: bool = False
     updated: AwareDatetime = Field(default_factory=now)
 
+    def is_alive(self, at: datetime) -> bool:
+        """Whether the run has neither ended nor been silent for too long."""
+        return self.running and at - self.updated < PRESUMED_DEAD
+
     def by_cell(self) -> dict[str, list[Result]]:
+        """The results, grouped by cell."""
         cells: dict[str, list[Result]] = {}
         for result in self.images:
             cells.setdefault(result.cell, []).append(result)
         return cells
 
-    def find(self, place: Place) -> Result | None:
-        return next((result for result in self.images if result.place == place), None)
+    def find(self, job_id: JobId) -> Result | None:
+        """The result of one job, if the record has it."""
+        return next((result for result in self.images if result.job_id == job_id), None)
 
 
 class LastGood(Versioned):
-    """The newest result that passed in one place, and how long its last real build took, and where."""
+    """A job's newest result that passed, and where and how long its last real build ran."""
 
     date: str
     time: AwareDatetime
@@ -157,11 +188,11 @@ class LastGood(Versioned):
 
     @property
     def since(self) -> datetime:
-        """A night cannot be younger than its record, whatever its --date said."""
+        """The night's time, or the time of writing if --date lay in the future."""
         return min(self.time, self.written or self.time)
 
     def is_newer_than(self, time: datetime) -> bool:
-        """So one mistyped year does not hold the moving tags until that year comes."""
+        """Whether this night outranks one of that time. A mistyped year does not outrank the real nights."""
         return (self.time if time > now() else self.since) > time
 
 
@@ -184,18 +215,18 @@ def lane_times(results: Iterable[Result]) -> dict[str, float]:
 
 
 def merge(lock: Lock, runs: Iterable[Record]) -> Record:
-    """The latest word on each place wins, but an interrupted or repeated run of the same key erases nothing."""
+    """Joins a night's runs. Each job's latest result wins, but an interrupted or repeated run erases nothing."""
     ordered = sorted(runs, key=lambda run: run.updated)
-    results: dict[Place, Result] = {result.place: result for run in ordered for result in run.images}
-    ended = [r for run in ordered for r in run.images if r.finished and r.key == results[r.place].key]
-    latest: dict[Place, Result] = {}
+    results: dict[JobId, Result] = {result.job_id: result for run in ordered for result in run.images}
+    ended = [r for run in ordered for r in run.images if r.finished and r.key == results[r.job_id].key]
+    latest: dict[JobId, Result] = {}
     for result in sorted(ended, key=lambda result: result.finished or lock.time):
-        earlier = latest.get(result.place)
+        earlier = latest.get(result.job_id)
         if earlier and (earlier.status, result.status) == ("failed", "blocked"):
             continue  # the failure says more
         if earlier and earlier.digest == result.digest and earlier.spans and not result.spans:
             result = _with_build_of(earlier, result)
-        latest[result.place] = result
+        latest[result.job_id] = result
     images = list((results | latest).values())
     return Record(
         lock=lock,
@@ -208,9 +239,9 @@ def merge(lock: Lock, runs: Iterable[Record]) -> Record:
     )
 
 
-def _overtaken(run: Record, latest: Mapping[Place, Result]) -> bool:
-    open_places = [result.place for result in run.images if not result.finished]
-    ends = [latest[place].finished if place in latest else None for place in open_places]
+def _overtaken(run: Record, latest: Mapping[JobId, Result]) -> bool:
+    unfinished = [result.job_id for result in run.images if not result.finished]
+    ends = [latest[job_id].finished if job_id in latest else None for job_id in unfinished]
     return bool(ends) and all(end and end > run.updated for end in ends)
 
 

@@ -24,18 +24,23 @@ WhenHeld = Literal["fail", "wait", "supersede"]
 
 @dataclass(frozen=True)
 class State:
+    """The state folder."""
+
     folder: Path
 
     @property
     def logs(self) -> Path:
+        """The folder of all nights' logs."""
         return self.folder / "logs"
 
     @property
     def sources(self) -> Path:
+        """The folder of the sources' checkouts."""
         return self.folder / "sources"
 
     @property
     def work(self) -> Path:
+        """The folder of scratch space."""
         return self.folder / "work"
 
     @property
@@ -45,14 +50,16 @@ class State:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
+        """Yields a temporary folder."""
         with tempfile.TemporaryDirectory(dir=self.work, ignore_cleanup_errors=True) as name:
             yield Path(name)
 
     def night_logs(self, scope: str, date: str) -> Path:
+        """The folder of one night's logs."""
         return self.logs / in_scope(scope, date)
 
     def is_held(self) -> bool:
-        """Looks without touching the lock, which would turn a starting run away."""
+        """Whether a run holds the folder. It does not touch the lock, which would turn a starting run away."""
         try:
             os.kill(self.holder()["pid"], 0)
         except (KeyError, ProcessLookupError):
@@ -62,6 +69,7 @@ class State:
         return True
 
     def holder(self) -> dict[str, Any]:
+        """The process that holds the folder, as it named itself."""
         try:
             return dict(json.loads((self.folder / "holder.json").read_bytes()))
         except (OSError, ValueError):
@@ -69,7 +77,7 @@ class State:
 
     @contextlib.contextmanager
     def hold(self, when_held: WhenHeld, say: Callable[[str], None]) -> Iterator[None]:
-        """The kernel holds this lock, so it ends with the process, however that ends."""
+        """Holds the folder for one run. The kernel keeps this lock, so it ends with the process, however that ends."""
         import filelock
 
         self.folder.mkdir(parents=True, exist_ok=True)

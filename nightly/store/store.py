@@ -6,7 +6,7 @@ from typing import Self
 
 from nightly.store.caches import Caches
 from nightly.store.documents import Documents, FolderDocuments, RegistryDocuments
-from nightly.store.images import EngineImages, Images, RegistryImages
+from nightly.store.images import Images, RegistryImages
 from nightly.store.records import Records, in_scope
 from nightly.store.state import State
 from nightly.support.errors import UsageError
@@ -15,7 +15,7 @@ from nightly.support.text import fingerprint
 
 
 def registry_address(text: str) -> str:
-    """As people write it, to what a registry takes: GitHub owners have capitals, and repositories may not."""
+    """Turns an address as people write it into what a registry takes, such as lower case for a GitHub owner."""
     address = re.sub(r"^https?://", "", text.strip()).strip("/").lower()
     try:
         Reference.parse(f"{address}/image")
@@ -28,41 +28,60 @@ def registry_address(text: str) -> str:
 
 
 class Store:
-    """A scope, such as a pull request's, writes only under its own name."""
+    """A project's images, records and caches. A scope, such as a pull request's, writes only under its own name."""
 
-    def __init__(self, name: str, registry: str | None, state: State, scope: str = "", push: bool = True) -> None:
-        self.name = name
-        self.project = f"{registry or state.owner}/{name}"  # tells projects apart on a builder
-        self.registry = RegistryImages(registry) if registry and push else None
-        self.images: Images = self.registry or EngineImages()
+    def __init__(
+        self, name: str, home: str, images: Images, records: Documents, caches: Documents, scope: str, in_registry: bool
+    ) -> None:
+        self.name, self.scope, self.in_registry = name, scope, in_registry
+        self.project = f"{home}/{name}"  # tells projects apart on a builder
+        self.images = images
+        self.registry = images if isinstance(images, RegistryImages) else None
+        self.records = Records(records, scope)
+        self.caches = Caches(caches, scope)
 
-        def documents(kind: str) -> Documents:
-            if self.registry:
-                return RegistryDocuments(self.registry.repository(f"{name}-{kind}"))
-            return FolderDocuments(state.folder / f"{name}-{kind}")
+    @classmethod
+    def of_registry(cls, name: str, address: str, scope: str = "") -> Self:
+        """The store in a registry."""
+        images = RegistryImages(address)
+        records, caches = (RegistryDocuments(images.repository(f"{name}-{kind}")) for kind in ("records", "cache"))
+        return cls(name, address, images, records, caches, scope, in_registry=True)
 
-        self.scope = scope
-        self.records = Records(documents("records"), scope)
-        self.caches = Caches(documents("cache"), scope)
+    @classmethod
+    def of_machine(cls, name: str, images: Images, state: State, scope: str = "", address: str | None = None) -> Self:
+        """The store in the engine and the state folder. `address` is the registry that --no-push passes over."""
+        records, caches = (FolderDocuments(state.folder / f"{name}-{kind}") for kind in ("records", "cache"))
+        return cls(name, address or state.owner, images, records, caches, scope, in_registry=False)
 
     def scoped(self, scope: str) -> Self:
+        """The same store as another scope sees it. The real nights have the empty scope."""
         other = copy.copy(self)
         other.scope = scope
         other.records = Records(self.records.documents, scope)
         other.caches = Caches(self.caches.documents, scope)
         return other
 
+    @property
+    def guards_dated_tags(self) -> bool:
+        """Whether a dated tag names its image for good, as only a real night's in a registry does."""
+        return self.in_registry and not self.scope
+
     def public_tag(self, tag: str) -> str:
+        """A configured tag as this scope writes it."""
         scoped = f"{self.scope}-{tag}" if self.scope else tag
         return scoped if TAG.fullmatch(scoped) else f"{scoped[:119]}-{fingerprint(tag, 8)}"
 
+    def public_reference(self, image: str, tag: str) -> str:
+        """What `docker pull` takes for a configured tag."""
+        return f"{self.images.name(image)}:{self.public_tag(tag)}"
+
     def own_tags(self, own_tag: str) -> list[str]:
-        """Where to look for a build. The first is where this scope writes it."""
+        """The tags under which to look for a build. The first is where this scope writes it."""
         return [f"{own_tag}.{self.scope}", own_tag] if self.scope else [own_tag]
 
-    def layer_caches(self, line: str) -> list[str]:
-        """References for BuildKit to read. The first is where this scope writes."""
+    def layer_caches(self, cache_name: str) -> list[str]:
+        """The layer caches for BuildKit to read. The first is where this scope writes."""
         if not self.registry:
             return []
-        tags = dict.fromkeys([in_scope(self.scope, f"layers-{line}"), f"layers-{line}"])
+        tags = dict.fromkeys([in_scope(self.scope, f"layers-{cache_name}"), f"layers-{cache_name}"])
         return [f"{self.registry.name(f'{self.name}-cache')}:{tag}" for tag in tags]

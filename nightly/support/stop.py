@@ -1,11 +1,12 @@
 """Cooperative shutdown: a signal sets one flag, and every wait looks at it."""
 
 import contextlib
+import contextvars
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -21,19 +22,23 @@ class Interrupted(Exception):
 
 
 def handle_signals() -> None:
+    """Makes SIGINT and SIGTERM set the flag."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _frame: _received.append(received))
 
 
 def requested() -> bool:
+    """Whether a signal has arrived."""
     return bool(_received)
 
 
 def exit_code() -> int:
+    """The exit code for the first signal, as a shell gives it."""
     return 128 + _received[0]
 
 
 def check() -> None:
+    """Raises Interrupted if a signal has arrived."""
     if _received and not getattr(_thread, "shielded", False):
         raise Interrupted
 
@@ -49,6 +54,7 @@ def shielded() -> Iterator[None]:
 
 
 def sleep(seconds: float) -> None:
+    """Waits, but not past a signal."""
     end = time.monotonic() + seconds
     check()
     while (left := end - time.monotonic()) > 0:
@@ -66,17 +72,22 @@ def spawn(work: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     return future
+
+
+def first_done(futures: Collection[Future[R]], timeout: float = float("inf")) -> list[Future[R]]:
+    """Waits until one of the futures is done, but not past a signal or the timeout, and gives those that are."""
+    end = time.monotonic() + timeout
+    while not wait(futures, TICK, FIRST_COMPLETED).done and time.monotonic() < end:
+        check()
+    return [future for future in futures if future.done()]
 
 
 def result(future: Future[R], timeout: float = float("inf")) -> R:
     """Waits for a future, but not past a signal or the timeout."""
-    end = time.monotonic() + timeout
-    while not wait([future], TICK).done:
-        check()
-        if time.monotonic() > end:
-            raise TimeoutError
+    if not first_done([future], timeout):
+        raise TimeoutError
     return future.result()
 
 

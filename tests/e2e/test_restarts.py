@@ -12,7 +12,7 @@ from tests.lab import places, statuses, wait_until
 
 
 def stored(lab, date="26010105"):
-    return Store("nightly", f"{lab.box.registry}/{lab.name}", State(lab.folder)).records.night(date)
+    return Store.of_registry("nightly", f"{lab.box.registry}/{lab.name}").records.night(date)
 
 
 def containers(lab):

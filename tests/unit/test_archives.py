@@ -5,8 +5,8 @@ import tarfile
 import time
 import zipfile
 
+from nightly.build.reproducible import differing_files
 from nightly.engine.mounts import ccache_counts
-from nightly.run.reproducible import differing_files
 from nightly.store import caches
 from nightly.store.caches import Archive, Caches, KernelCache, best, pack
 from nightly.store.documents import FolderDocuments

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from nightly.config.lock import Lock
 from nightly.config.model import Retention
-from nightly.run.retention import PRESUMED_DEAD, SCOPE_DAYS, sort_out
-from nightly.store.record import LastGood, Record, Result
+from nightly.store.record import PRESUMED_DEAD, LastGood, Record, Result
+from nightly.upkeep.retention import SCOPE_DAYS, apply_retention
 
 NOW = datetime(2026, 6, 30, 12, tzinfo=UTC)
 
@@ -18,12 +18,12 @@ def run(age, running=False, updated=None, **cells):
     return Record(lock=Lock.at(time), images=images, running=running, updated=updated or time)
 
 
-def sorting(runs, last=None, days=None, good=(), scope=""):
-    return sort_out(runs, good, Retention.model_validate({"keep-last": last, "keep-days": days}), NOW, scope)
+def retained(runs, last=None, days=None, good=(), scope=""):
+    return apply_retention(runs, good, Retention.model_validate({"keep-last": last, "keep-days": days}), NOW, scope)
 
 
 def kept(runs, **options):
-    return {result.key for result in sorting(runs, **options).kept}
+    return {result.key for result in retained(runs, **options).kept}
 
 
 def test_keep_last_counts_for_each_cell_and_failures_push_out_nothing_good():
@@ -44,14 +44,14 @@ def test_either_rule_keeps_and_the_reason_names_both():
     runs = [run(age, a="built") for age in (1, 2, 3, 9)]
     assert kept(runs, last=1, days=3) == {"a1", "a2"}
     assert kept(runs, last=3, days=2) == {"a1", "a2", "a3"}
-    [(_, why)] = sorting(runs, last=3, days=2).dropped
+    [(_, why)] = retained(runs, last=3, days=2).dropped
     assert why == "night 26062112 is not among the last 3 and older than 2 days"
 
 
 def test_what_a_killed_run_promoted_is_kept():
     killed = run(9, a="cancelled")
     good = LastGood(date=killed.lock.date, time=killed.lock.time, result=run(9, a="built").images[0])
-    assert sorting([run(1, a="failed"), killed], last=1, good=[good]).dropped == []
+    assert retained([run(1, a="failed"), killed], last=1, good=[good]).dropped == []
 
 
 def test_a_running_night_is_kept_until_it_must_be_dead():

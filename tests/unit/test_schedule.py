@@ -1,8 +1,9 @@
 import threading
 import time
 
-from nightly.run.lanes import Lanes
-from nightly.run.schedule import Wish, assign, longest_paths, share
+from nightly.build.slots import UnfinishedBuild, WaitingBuild, assign, share
+from nightly.check.lanes import Lanes
+from nightly.night.scheduler import longest_paths
 from nightly.support.stop import in_parallel
 
 
@@ -13,14 +14,14 @@ def test_a_short_build_with_a_long_chain_behind_it_goes_first():
 
 
 def test_slots_go_by_priority_platform_and_warmth():
-    cold, warm = Wish(9, ["a", "b"], []), Wish(5, ["a", "b"], ["a"])
-    arm, late = Wish(7, ["c"], []), Wish(1, ["a", "b"], [])
+    cold, warm = WaitingBuild(9, ["a", "b"], []), WaitingBuild(5, ["a", "b"], ["a"])
+    arm, late = WaitingBuild(7, ["c"], []), WaitingBuild(1, ["a", "b"], [])
     assert assign([late, arm, warm, cold], {"a": 1, "b": 1, "c": 0}, 9) == {cold: "b", warm: "a"}
     assert assign([late, warm], {"a": 0, "b": 2}, 1) == {warm: "b"}
 
 
 def test_a_build_shares_only_with_those_that_can_run_beside_it():
-    unfinished = {"triton": (1, []), "a": (1, ["triton"]), "b": (1, ["triton"])}
+    unfinished = {"triton": UnfinishedBuild(1, []), **dict.fromkeys("ab", UnfinishedBuild(1, ["triton"]))}
     assert share("triton", unfinished, 4) == 1
     del unfinished["triton"]
     assert [share("a", unfinished, slots) for slots in (1, 4)] == [1, 2]

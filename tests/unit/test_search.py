@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightly.run.search import first_bad, to_blame
+from nightly.recover.search import first_bad, to_blame
 
 
 def search(count, culprit, unbuildable=()):

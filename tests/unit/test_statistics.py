@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from nightly.check.outputs import readings
+from nightly.check.statistics import Reading, compare, p_larger
 from nightly.config.model import Benchmark
-from nightly.run.outputs import readings
-from nightly.run.statistics import Reading, compare, p_larger
 
 DEFAULTS = Benchmark(run="true")
 

@@ -8,6 +8,7 @@ import pytest
 
 from nightly.config.load import load
 from nightly.config.lock import Lock
+from nightly.engine.images import EngineImages
 from nightly.plan.model import cell_key
 from nightly.plan.planner import Planner
 from nightly.store.state import State
@@ -19,17 +20,17 @@ SAMPLE = Path(__file__).parents[1] / "stored/format-1"
 
 
 def test_a_night_of_format_1_is_read_whole_and_would_not_be_built_again(tmp_path):
-    store = Store("nightly", None, State(SAMPLE / "state"))
+    store = Store.of_machine("nightly", EngineImages(), State(SAMPLE / "state"))
     (night,) = store.records.nights()
     (result,) = night.images
     assert (night.lock.sources["up"].version, result.status) == ("1.0", "built")
     assert result.tags == ["app:26122505", "app:latest"]
     assert result.benchmarks[0].metrics[0].value == 3
-    assert store.records.last_good(result.place).result.digest == result.digest
+    assert store.records.last_good(result.job_id).result.digest == result.digest
 
     (job,) = Planner(load([SAMPLE / "nightly.yml"]), tmp_path).plan(night.lock).jobs.values()
     assert job.build.own_tag({}) == result.own_tag
-    assert [store.records.remembered(result.digest, probe.definition).name for probe in job.probes] == ["runs", "speed"]
+    assert [store.records.remembered(result.digest, check.definition).name for check in job.checks] == ["runs", "speed"]
 
     archive = store.caches.find(slug("objects", "app", "linux/amd64"), cell_key("default"))
     store.caches.download(archive, tmp_path / "cache")

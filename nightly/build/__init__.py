@@ -1,0 +1,1 @@
+"""A build to a digest: builders, their slots, retries and the caches that builds carry."""

@@ -1,0 +1,134 @@
+"""Turns a build into a buildx request: its files on disk, its named contexts and its secrets."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from nightly.build.model import BuiltImage
+from nightly.config.lock import LockedSource
+from nightly.config.model import BuildSettings, Config
+from nightly.engine import buildx
+from nightly.plan.model import BUILD_LABEL, Build
+from nightly.plan.snapshots import Snapshots
+from nightly.resolve.checkout import check_out
+from nightly.store.state import State
+from nightly.store.store import Store
+from nightly.support import secrets, stop
+from nightly.support.errors import NightlyError, UsageError
+from nightly.support.once import Once
+from nightly.support.text import fingerprint
+
+SHARE_SECRET = "nightly-share"
+
+
+def secret_options(settings: BuildSettings) -> list[str]:
+    """The values of buildx's --secret for the configured secrets."""
+    return [
+        buildx.options(id=name, src=secret.file) if secret.file else buildx.options(id=name, env=secret.env or "")
+        for name, secret in settings.secrets.items()
+    ]
+
+
+def load_secrets(settings: BuildSettings) -> None:
+    """Makes sure that every secret exists, and has its value masked."""
+    for name, secret in settings.secrets.items():
+        try:
+            secrets.register(
+                Path(secret.file).read_text(errors="replace") if secret.file else os.environ[secret.env or ""]
+            )
+        except OSError as error:
+            raise UsageError(f"the secret {name}: cannot read {secret.file}: {error.strerror}") from None
+        except KeyError:
+            raise UsageError(f"the secret {name}: set the environment variable {secret.env}") from None
+
+
+class BuildInputs:
+    """Lays out what builds read: contexts, sources, Dockerfiles and the images that they start from."""
+
+    def __init__(self, config: Config, store: Store, state: State, snapshots: Snapshots) -> None:
+        self._config, self._store, self._state, self._snapshots = config, store, state, snapshots
+        self._paths: Once[Path] = Once()  # a source that cannot be fetched fails all its builds at once
+
+    def prepare(self, builds: Iterable[Build]) -> None:
+        """Copies the contexts now, and starts fetching the sources."""
+        sources: dict[str, LockedSource] = {}
+        for build in builds:
+            self._snapshots.of(build.tree)
+            sources |= {name: build.inputs.sources[name] for name in build.sources}
+        for name, locked in sources.items():
+            stop.spawn(functools.partial(self._source, name, locked))
+
+    def _source(self, name: str, locked: LockedSource) -> Path:
+        def fetch() -> Path:
+            try:
+                return check_out(self._config.sources[name], locked, self._state.sources / name)
+            except NightlyError as error:
+                raise NightlyError(f"cannot fetch {name} {locked.label}: {error}") from None
+
+        return self._paths(("source", name), fetch)
+
+    def _file(self, content: bytes) -> Path:
+        def write() -> Path:
+            path = self._snapshots.folder / f"file-{fingerprint(content.hex())}" / "Dockerfile"
+            path.parent.mkdir()
+            path.write_bytes(content)
+            return path
+
+        return self._paths(content, write)
+
+    def contexts(self, build: Build, parents: Mapping[str, BuiltImage]) -> dict[str, str]:
+        """The build's named contexts: its sources, its bases and the images that it needs."""
+        folders = {name: str(self._source(name, build.inputs.sources[name])) for name in build.sources}
+        bases = {name: f"docker-image://{self._base(build, name)}" for name in build.bases}
+        return folders | bases | self.built(parents)
+
+    def _base(self, build: Build, context: str) -> str:
+        """BuildKit finds an image that only the engine has by its name alone."""
+        written = build.bases[context]
+        if not self._store.in_registry:
+            from nightly.engine.images import EngineImages  # the SDK is slow to import
+
+            if EngineImages().id_of(written) == build.inputs.bases[context]:
+                return written
+        return build.pinned_base(context)
+
+    def built(self, images: Mapping[str, BuiltImage]) -> dict[str, str]:
+        """Named contexts for images of this project."""
+        store = self._store
+        contexts = {}
+        for name, (digest, own_tag) in images.items():
+            # BuildKit finds a local image only by its name.
+            local = (f"{name}:{tag}" for tag in store.own_tags(own_tag) if store.images.digest(name, tag) == digest)
+            reference = store.images.reference(name, digest) if store.in_registry else next(local, digest)
+            contexts[name] = f"docker-image://{reference}"
+        return contexts
+
+    def request(
+        self,
+        build: Build,
+        builder: buildx.Builder,
+        platform: str,
+        contexts: Mapping[str, str],
+        own_tag: str,
+        share: int,
+    ) -> buildx.Request:
+        """The buildx request for one platform, as yet without an output or caches."""
+        settings = self._config.build
+        # As a secret the share is in no cache key, where a build argument would be.
+        options = [*secret_options(settings), buildx.options(id=SHARE_SECRET, src=str(self._file(b"%d\n" % share)))]
+        flags = [f"--secret={option}" for option in options] + [f"--network={settings.network}"]
+        flags += ["--allow=network.host"] if settings.network == "host" else []
+        flags += [f"--target={build.image.target}"] if build.image.target else []
+        return buildx.Request(
+            builder=builder,
+            platform=platform,
+            context=self._snapshots.of(build.tree),
+            dockerfile=self._file(build.dockerfile),
+            output="type=cacheonly",
+            timeout=build.image.timeout,
+            contexts=contexts,
+            args=build.image.args,
+            labels={**build.labels, BUILD_LABEL: own_tag},
+            flags=flags,
+        )

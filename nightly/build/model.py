@@ -1,0 +1,62 @@
+"""What a build is asked for, and what comes of it."""
+
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from nightly.plan.model import Build
+from nightly.store.record import CacheCounts, CheckResult, Failure, Span
+
+
+class BuiltImage(NamedTuple):
+    """An image of this project that exists."""
+
+    digest: str
+    own_tag: str
+
+
+@dataclass(frozen=True)
+class BuildOrder:
+    """One build, with all that only the moment decides."""
+
+    build: Build
+    parents: Mapping[str, BuiltImage]  # the images that it needs
+    tag: str  # to push it under
+    log: Path
+    on_step: Callable[[str], None]
+    priority: float = 0
+    last_builders: Collection[str] = ()
+    forced: bool = False  # nothing that an earlier run pushed counts
+    cache_bust: str = ""  # only layers that were built with the same value are reused
+
+    @property
+    def own_tag(self) -> str:
+        """The tag that names this key on these parents."""
+        return self.build.own_tag({name: parent.digest for name, parent in self.parents.items()})
+
+
+@dataclass
+class BuildOutcome:
+    """A digest, or else a failure with its message."""
+
+    digest: str | None = None
+    error: str = ""
+    failure: Failure | None = None
+    spans: list[Span] = field(default_factory=list)
+    # These go on in the background, so that what needs the image can start.
+    cache_saves: list[Future[list[CacheCounts]]] = field(default_factory=list)
+
+
+class Builds(Protocol):
+    """What makes images."""
+
+    def prepare(self, builds: Collection[Build]) -> None:
+        """Gets ready for these builds, and raises for whatever can be known to stop them."""
+
+    def build(self, order: BuildOrder) -> BuildOutcome:
+        """Builds and pushes one image."""
+
+    def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
+        """Builds an image a second time, without caches, and says which files differ."""

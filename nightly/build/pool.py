@@ -1,0 +1,122 @@
+"""The builders of a run, and their slots."""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+
+from nightly.build.slots import WaitingBuild, assign
+from nightly.config import model
+from nightly.engine import buildx
+from nightly.support import stop
+from nightly.support.errors import NightlyError
+from nightly.support.failures import Warn
+
+DEFAULT_JOBS = 2
+# Builds that become ready together should compete by priority, not by which thread came first.
+_GATHER = 0.05
+
+
+class NoBuilder(NightlyError):
+    """No builder that works can build the platform."""
+
+
+class Pool:
+    """The builders of a run. Each takes so many builds at once."""
+
+    def __init__(self, settings: model.BuildSettings, jobs: int | None, pushes: bool, warn: Warn) -> None:
+        """Reaches every builder. One that does not answer is left out, as long as another does."""
+        members = settings.builders if pushes else ()
+        self.limit = jobs or settings.jobs or sum(member.slots for member in members) or DEFAULT_JOBS
+        self.builders: dict[str, buildx.Builder] = {}
+        self.slots: dict[str, int] = {}
+        self._platforms: dict[str, Collection[str]] = {}
+        version = stop.spawn(buildx.version)
+        try:
+            if members:
+                self._add_members(members, warn)
+            else:
+                builder = buildx.inspect(None if pushes else buildx.engine_builder())
+                self._add(builder, self.limit, ())  # with no choice, any platform: a recipe may cross-compile
+        finally:
+            stop.result(version)  # a missing buildx explains any other error
+        self._free = dict(self.slots)
+        self._running = 0
+        self._waiting: dict[WaitingBuild, Future[str]] = {}
+        self._lock = threading.Lock()
+        for builder in self.builders.values():
+            if pushes and not builder.exports_cache:
+                warn(
+                    f"the builder {builder.name} cannot export a layer cache; turn on Docker's containerd image "
+                    "store, or run `docker buildx create --use`"
+                )
+
+    def _add(self, builder: buildx.Builder, slots: int, platforms: Collection[str]) -> None:
+        self.builders[builder.name] = builder
+        self.slots[builder.name] = min(slots, self.limit)
+        self._platforms[builder.name] = platforms
+
+    def _add_members(self, members: Collection[model.Builder], warn: Warn) -> None:
+        def reach(member: model.Builder) -> buildx.Builder | NightlyError:
+            try:
+                return buildx.inspect(member.name)
+            except NightlyError as error:
+                return error
+
+        answers = stop.in_parallel(reach, members)
+        if all(isinstance(answer, NightlyError) for answer in answers):
+            raise NightlyError("\n".join(map(str, answers)))
+        for member, answer in zip(members, answers, strict=True):
+            if isinstance(answer, NightlyError):
+                warn(str(answer).partition("\n")[0])
+            else:
+                self._add(answer, member.slots, member.platforms or answer.platforms[:1])
+
+    def able(self, platform: str) -> list[str]:
+        """The builders that can build the platform. Having none is an error."""
+        wanted = platform.removesuffix("/v8")
+        names = [name for name in list(self.builders) if wanted in (self._platforms[name] or [wanted])]
+        if not names:
+            raise NoBuilder(f"no working builder builds {platform}; add one under build.builders, with its `platforms`")
+        return names
+
+    @contextlib.contextmanager
+    def slot(self, platform: str, priority: float, warm: Collection[str]) -> Iterator[buildx.Builder]:
+        """Waits for a free slot, by preference on one of the `warm` builders, and yields its builder."""
+        granted: Future[str] = Future()
+        with self._lock:
+            known = dict(self.builders)
+            self._waiting[WaitingBuild(priority, self.able(platform), warm)] = granted
+        stop.sleep(_GATHER)
+        self._dispatch()
+        name = stop.result(granted)
+        try:
+            yield known[name]
+        finally:
+            with self._lock:
+                self._running -= 1
+                self._free[name] += 1
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        with self._lock:
+            if self._running < self.limit:
+                free = {name: self._free[name] for name in self.builders}
+                for waiting, name in assign(list(self._waiting), free, self.limit - self._running).items():
+                    self._running += 1
+                    self._free[name] -= 1
+                    self._waiting.pop(waiting).set_result(name)
+
+    def drop_if_dead(self, builder: buildx.Builder) -> bool:
+        """Takes a builder out of the pool if it no longer answers, and says whether it did."""
+        try:
+            buildx.inspect(builder.name, timeout=30)
+            return False
+        except NightlyError:
+            with self._lock:
+                self.builders.pop(builder.name, None)
+                for waiting in [waiting for waiting in self._waiting if not set(waiting.able) & set(self.builders)]:
+                    self._waiting.pop(waiting).set_exception(
+                        NoBuilder(f"the builder {builder.name} died, and none is left")
+                    )
+            return True

@@ -1,0 +1,1 @@
+"""A digest to verdicts: checks and benchmarks, in their lanes."""

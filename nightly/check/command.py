@@ -1,0 +1,130 @@
+"""Runs one check's or benchmark's command in a container, with its files, caches, lane and GPU."""
+
+import contextlib
+import tarfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TextIO
+
+from nightly.check.kernel_caches import KernelCaches
+from nightly.check.lanes import Lanes
+from nightly.check.model import ContainerEngine
+from nightly.config.model import Config, Lane
+from nightly.plan.model import Job, PlannedCheck
+from nightly.plan.snapshots import Snapshots
+from nightly.store.credentials import find_login
+from nightly.store.state import State
+from nightly.support.errors import NightlyError
+from nightly.support.files import unpack
+from nightly.support.once import Memo, Once
+from nightly.support.reference import Reference
+from nightly.support.text import duration
+
+OUT = "/nightly-out"
+
+
+class CommandFailed(Exception):
+    """The command ran, and did not pass."""
+
+    def __init__(self, reason: str, exit_code: int | None) -> None:
+        super().__init__(reason)
+        self.exit_code = exit_code
+
+
+class Commands:
+    """Runs the commands of checks and benchmarks. It reaches the engine only when one has to run."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: State,
+        snapshots: Snapshots,
+        kernel_caches: KernelCaches,
+        connect: Callable[[], ContainerEngine],
+    ) -> None:
+        self._config, self._snapshots, self._connect = config, snapshots, connect
+        self.state, self.kernel_caches = state, kernel_caches
+        self._lanes = Lanes()
+        self._engine: Once[ContainerEngine] = Once()  # a missing engine takes half a minute to find out
+        self._fetched: Memo[None] = Memo()
+        self._gpus: Memo[list[str]] = Memo()
+
+    def engine(self) -> ContainerEngine:
+        """The engine, connected on first use."""
+        return self._engine((), self._connect)
+
+    def prepare(self, check: PlannedCheck) -> None:
+        """Copies the check's files now, so that later edits do not reach it."""
+        if check.files:
+            self._snapshots.of(check.files)
+
+    def fetch(self, reference: str) -> None:
+        """Makes sure that the engine has the image."""
+
+        def login() -> dict[str, str]:
+            found = find_login(Reference.parse(reference).host)
+            return dict(zip(("username", "password", "identitytoken"), found or (), strict=False))
+
+        self._fetched(reference, lambda: self.engine().fetch(reference, login))
+
+    @contextlib.contextmanager
+    def turn(self, check: PlannedCheck, reference: str) -> Iterator[str | None]:
+        """Waits for the check's turn in its lane, and yields its GPU."""
+        lane = self._lane(check)
+        self.fetch(reference)
+        gpus = self._gpus((), lambda: self.engine().gpus(reference)) if "all" in lane.gpus else lane.gpus
+        with self._lanes.hold(check.spec.lane, lane.slots, gpus, alone=check.is_benchmark) as gpu:
+            yield gpu
+
+    def _lane(self, check: PlannedCheck) -> Lane:
+        return self._config.lanes.get(check.spec.lane) or Lane()
+
+    def run(self, job: Job, check: PlannedCheck, reference: str, gpu: str | None, log: TextIO, out: Path) -> int:
+        """Runs the command, and gives its exit code if that is a pass. $NIGHTLY_OUT lands in `out` either way."""
+        from nightly.engine.containers import Container
+
+        spec, lane, folders = check.spec, self._lane(check), [OUT, *self.kernel_caches.paths(job, check)]
+        with self.state.scratch() as scratch:
+            downloads = {folder: scratch / f"{index}.tar" for index, folder in enumerate(folders)}
+            container = Container(
+                image=reference,
+                command=spec.run,
+                timeout=spec.timeout,
+                env={"NIGHTLY_OUT": OUT, **spec.env},
+                upload=self._upload(job, check, folders, scratch / "upload.tar"),
+                downloads=downloads,
+                gpu=gpu,
+                cpus=lane.cpus,
+                low_priority=lane.low_priority,
+                network=self._config.build.network,
+            )
+            ended = self.engine().run(container, log.write)
+            if downloads[OUT].exists():
+                try:
+                    with tarfile.open(downloads[OUT]) as archive:
+                        unpack(archive, out)
+                except tarfile.TarError as error:
+                    raise NightlyError(f"cannot read $NIGHTLY_OUT: {error}") from None
+            if ended.code is not None and not ended.out_of_memory:  # what a killed command left may be half written
+                self.kernel_caches.keep(job, check, downloads)
+        if ended.code is None:
+            raise CommandFailed(f"stopped after {duration(spec.timeout)}; raise its `timeout` if it needs longer", None)
+        if ended.code not in (0, *spec.ok_exit_codes):
+            memory = "killed for lack of memory; give its lane fewer `slots`"
+            raise CommandFailed(memory if ended.out_of_memory else f"exit code {ended.code}", ended.code)
+        return ended.code
+
+    def _upload(self, job: Job, check: PlannedCheck, folders: list[str], path: Path) -> Path:
+        def readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:
+            member.mode |= 0o055 if member.mode & 0o100 else 0o044
+            return member
+
+        with tarfile.open(path, "w") as archive:
+            for folder in folders:  # the image's user may be anyone
+                member = tarfile.TarInfo(folder.strip("/"))
+                member.type, member.mode = tarfile.DIRTYPE, 0o777
+                archive.addfile(member)
+            if check.files:
+                archive.add(self._snapshots.of(check.files), "checks", filter=readable_by_all)
+            self.kernel_caches.restore(job, check, archive)
+        return path

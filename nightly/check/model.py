@@ -1,0 +1,45 @@
+"""What checking an image is asked for, and what it needs of an engine."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from nightly.plan.model import Job
+from nightly.store.record import CheckResult, JobId
+
+if TYPE_CHECKING:
+    from nightly.engine.containers import Container, Exit
+
+
+@dataclass(frozen=True)
+class CheckOrder:
+    """One job's image, to be put through that job's checks and benchmarks."""
+
+    job: Job
+    digest: str
+    baseline: str | None  # the image that benchmarks are compared with
+    on_step: Callable[[str], None]
+
+
+class Checks(Protocol):
+    """What gives images their verdicts."""
+
+    def prepare(self, jobs: list[Job], digests: Mapping[JobId, str | None]) -> None:
+        """Gets ready for these jobs, given the images that exist already, and raises if a check could not run."""
+
+    def start(self, order: CheckOrder) -> list[Future[CheckResult]]:
+        """Starts the job's checks and benchmarks, and gives their verdicts in the job's order."""
+
+
+class ContainerEngine(Protocol):
+    """What runs commands in images."""
+
+    def fetch(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
+        """Makes sure that the engine has the image."""
+
+    def gpus(self, image: str) -> list[str]:
+        """The indexes of the engine's GPUs, as a container of this image sees them."""
+
+    def run(self, container: "Container", log: Callable[[str], object]) -> "Exit":
+        """Runs a container to its end, and removes it."""

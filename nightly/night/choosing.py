@@ -1,0 +1,56 @@
+"""Turns the user's selection into the jobs of a run."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from nightly.config import load
+from nightly.night.request import Request, Selection
+from nightly.night.workspace import Workspace
+from nightly.plan.model import Job, Plan
+from nightly.plan.select import changed_cells, choose_cells
+from nightly.store.record import JobId
+from nightly.support.errors import UsageError, unknown
+
+
+@dataclass(frozen=True)
+class Work:
+    """The part of a plan that one run does."""
+
+    plan: Plan
+    jobs: list[Job]  # each after those that it needs
+    forced: frozenset[str] = frozenset()  # keys to build although they exist
+    left_to_others: frozenset[str] = frozenset()  # keys that this run must not build
+
+
+def cell_names(space: Workspace, selection: Selection) -> set[str]:
+    """The cells that --cell, --where and --changed-since leave."""
+    names = {cell.name for cell in choose_cells(space.project.cells, selection.cells or (), selection.where or ())}
+    if selection.changed_since is not None:
+        files = load.find(space.configs or ())
+        names &= changed_cells(space.planner.offline(), files, selection.changed_since, space.state.folder)
+    return names
+
+
+def jobs_of(plan: Plan, cells: Collection[str], images: Sequence[str] | None) -> list[Job]:
+    """The jobs of these cells and images, not counting the images that they need."""
+    known = plan.project.config.images
+    for name in images or ():
+        if name not in known:
+            raise UsageError("--image: " + unknown("image", name, known))
+    jobs = [job for job in plan.jobs.values() if job.cell.name in cells and job.name in (images or known)]
+    if cells and not jobs:
+        raise UsageError("the chosen cells make no such image; see `images` and their `variants`")
+    return jobs
+
+
+def work_for(plan: Plan, cells: Collection[str], request: Request, only: Collection[JobId] | None) -> Work:
+    """The chosen jobs and those that they need. `only` narrows the choice further."""
+    chosen = [job for job in jobs_of(plan, cells, request.selection.images) if only is None or job.id in only]
+    uses = Counter(job.build.key for job in plan.jobs.values() if job.build)
+    shared = frozenset(key for key, count in uses.items() if count > 1)
+    if request.selection.shared == "only":
+        chosen = [job for job in plan.with_needs({job.id for job in chosen}) if job.build and job.build.key in shared]
+    left_to_others = shared if request.selection.shared == "never" else frozenset()
+    forced = frozenset(job.build.key for job in chosen if job.build and request.options.force) - left_to_others
+    return Work(plan, plan.with_needs({job.id for job in chosen}), forced, left_to_others)

@@ -1,0 +1,45 @@
+"""Puts together what builds and checks images on Docker."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nightly.build.model import Builds
+from nightly.build.runner import BuildRunner
+from nightly.check.command import Commands
+from nightly.check.kernel_caches import KernelCaches
+from nightly.check.model import Checks, ContainerEngine
+from nightly.check.runner import CheckRunner
+from nightly.config.model import Config
+from nightly.night.request import Options
+from nightly.plan.snapshots import Snapshots
+from nightly.store.logs import Logs
+from nightly.store.state import State
+from nightly.store.store import Store
+from nightly.support.failures import Warn
+
+
+class Engine(NamedTuple):
+    """All that a night needs of Docker."""
+
+    builds: Builds
+    checks: Checks
+
+
+MakeEngine = Callable[[Config, Store, State, Options, Snapshots, Logs, Warn], Engine]
+
+
+def docker_engine(
+    config: Config, store: Store, state: State, options: Options, snapshots: Snapshots, logs: Logs, warn: Warn
+) -> Engine:
+    """Builds through buildx, and checks through the SDK. Neither is reached until there is work for it."""
+
+    def connect() -> ContainerEngine:
+        from nightly.engine.containers import Containers  # the SDK is slow to import
+
+        return Containers(state.owner)
+
+    commands = Commands(config, state, snapshots, KernelCaches(config, store, snapshots.folder, warn), connect)
+    return Engine(
+        BuildRunner(config, store, state, snapshots, options.jobs, warn),
+        CheckRunner(store, commands, logs, warn, chosen_baseline=bool(options.against)),
+    )

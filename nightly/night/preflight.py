@@ -1,0 +1,43 @@
+"""Finds out, before anything is built, whatever can be known to stop a run."""
+
+import functools
+
+from nightly.night.choosing import Work
+from nightly.night.engine import Engine
+from nightly.night.request import Options
+from nightly.night.reuse import Preview
+from nightly.store.store import Store
+from nightly.support import stop
+from nightly.support.errors import NightlyError, UsageError
+from nightly.support.failures import Warn
+
+
+def guard_published(store: Store, work: Work, preview: Preview, warn: Warn) -> None:
+    """Stops a second run in a night's hour that would turn what that night published into failures."""
+    lock, records = work.plan.lock, store.records
+    if lock.date not in records.dates():
+        return
+    if preview.refused:
+        published = {result.job_id for result in records.night(lock.date).images if result.good}
+        if clashes := sorted({preview.results[job_id].reason for job_id in preview.refused & published}):
+            advice = f"`--night {lock.date} --failed` finishes that night and leaves what it published"
+            raise UsageError("\n".join([*clashes[:10], advice]))
+    if any(lock.sources.get(name, source) != source for name, source in records.lock(lock.date).sources.items()):
+        warn(f"night {lock.date} has run before with other commits; from now on `--night {lock.date}` means this run's")
+
+
+def preflight(store: Store, engine: Engine, work: Work, options: Options, preview: Preview) -> None:
+    """Tries the sources, builders, push access and engine, each only if the run will need it."""
+    errors = work.plan.lock.errors
+    unresolved = [errors[name] for name in work.plan.project.config.sources if name in errors]
+    if unresolved and not any(job.build for job in work.jobs):
+        raise NightlyError("\n".join(unresolved))
+    jobs = [job for job in work.jobs if preview.results[job.id].status != "failed"]
+    digests = {job.id: preview.results[job.id].digest for job in jobs}
+    to_build = [job.build for job in jobs if job.build and (options.check_reproducible or not digests[job.id])]
+    if builds := [build for build in dict.fromkeys(to_build) if build.key not in work.left_to_others]:
+        repositories = sorted({job.name for job in jobs} | {f"{store.name}-records"})
+        access = stop.spawn(functools.partial(stop.in_parallel, store.images.check_push_access, repositories))
+        engine.builds.prepare(builds)
+        stop.result(access)
+    engine.checks.prepare(jobs, digests)

@@ -1,0 +1,91 @@
+"""Starts each job the moment that all it waits for has a verdict, those with the longest way to go first."""
+
+import functools
+import graphlib
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import TypeVar
+
+from nightly.config.model import Variant
+from nightly.plan.model import Job
+from nightly.store.record import JobId, Result
+from nightly.support import stop
+
+N = TypeVar("N", bound=Hashable)
+Node = JobId | str  # a job, or a variant, which waits for all of its jobs
+
+_WIND_DOWN = 3.5  # seconds for builds and containers to end after a signal
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A job whose turn has come."""
+
+    job: Job
+    needs: list[Result]
+    failed_variants: list[str]  # of those that it comes after
+    priority: float
+    verdict: Future[Result]  # set it to let the jobs that wait for this one start
+
+
+def longest_paths(needs: Mapping[N, Collection[N]], seconds: Mapping[N, float]) -> dict[N, float]:
+    """For each node, its own time plus that of the longest chain that waits for it."""
+    lengths: dict[N, float] = {}
+    after: dict[N, float] = {}
+    for node in reversed(list(graphlib.TopologicalSorter(needs).static_order())):
+        lengths[node] = seconds.get(node, 0) + after.get(node, 0)
+        for need in needs.get(node, ()):
+            after[need] = max(after.get(need, 0), lengths[node])
+    return lengths
+
+
+def schedule(
+    jobs: Sequence[Job], variants: Mapping[str, Variant], seconds: Mapping[Node, float], run: Callable[[Turn], None]
+) -> None:
+    """Calls `run` for each job, in a thread of its own, and returns when all have ended or a signal has come."""
+    by_id = {job.id: job for job in jobs}
+    waits_for: dict[Node, list[Node]] = {name: [] for name in variants}
+    for job in jobs:
+        waits_for[job.id] = [*job.needs, *(variants[job.cell.variant].after if variants else ())]
+        waits_for.setdefault(job.cell.variant, []).append(job.id)
+    priority = longest_paths(waits_for, seconds)
+    order = graphlib.TopologicalSorter(waits_for)
+    order.prepare()
+    verdicts: dict[Node, Result] = {}
+    undecided: dict[Future[Result], JobId] = {}
+    threads: list[Future[None]] = []
+
+    def start(job: Job) -> None:
+        after = [node for node in waits_for[job.id] if isinstance(node, str)]
+        failed = [name for name in after if not all(verdicts[other].good for other in waits_for[name])]
+        turn = Turn(job, [verdicts[need] for need in job.needs], failed, priority[job.id], Future())
+        undecided[turn.verdict] = job.id
+        threads.append(stop.spawn(functools.partial(_run, run, turn)))
+
+    try:
+        while order.is_active():
+            ready = sorted(order.get_ready(), key=lambda node: -priority[node])
+            for node in ready:
+                if isinstance(node, str):
+                    order.done(node)
+                else:
+                    start(by_id[node])
+            for verdict in () if ready else stop.first_done(list(undecided)):
+                job_id = undecided.pop(verdict)
+                verdicts[job_id] = verdict.result()
+                order.done(job_id)
+            stop.check()
+        for thread in threads:
+            stop.result(thread)
+    except stop.Interrupted:
+        wait(threads, _WIND_DOWN)
+
+
+def _run(run: Callable[[Turn], None], turn: Turn) -> None:
+    try:
+        run(turn)
+    except Exception as error:
+        if not turn.verdict.done():
+            turn.verdict.set_exception(error)  # or the scheduler would wait for ever
+        raise

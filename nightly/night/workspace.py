@@ -1,0 +1,103 @@
+"""From the options that all commands take to a project and its store."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightly.config import load
+from nightly.config.project import Project
+from nightly.plan.planner import Planner
+from nightly.store.record import Record
+from nightly.store.records import SCOPE, Records
+from nightly.store.state import State
+from nightly.store.store import Store, registry_address
+from nightly.support.errors import NightlyError, UsageError
+from nightly.support.failures import Warn
+
+
+@dataclass
+class Workspace:
+    """A project's configuration, planner, state folder and store, each opened on first use."""
+
+    warn: Warn
+    configs: Sequence[Path] | None
+    state_folder: Path
+    registry: str | None = None
+    no_push: bool = False
+    scope: str | None = None
+
+    @functools.cached_property
+    def state(self) -> State:
+        """The state folder."""
+        return State(self.state_folder.resolve())
+
+    @functools.cached_property
+    def project(self) -> Project:
+        """The loaded configuration, with its cells."""
+        project = load.load(load.find(self.configs or ()))
+        for warning in project.warnings:
+            self.warn(warning)
+        return project
+
+    @property
+    def has_project(self) -> bool:
+        """Whether there is a configuration. Records can be read with nothing but a registry's address."""
+        try:
+            return bool(load.find(self.configs or ()))
+        except UsageError:
+            if self.registry or self.state.folder.exists():
+                return False
+            raise
+
+    @functools.cached_property
+    def planner(self) -> Planner:
+        """What makes the project's plans."""
+        return Planner(self.project, self.state.folder)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        """Where the project keeps its images, records and caches."""
+        return self._store(local=self.no_push)
+
+    def _store(self, local: bool) -> Store:
+        config = self.project.config if self.has_project else None
+        name = config.name if config else "nightly"
+        written = self.registry or (config and config.registry)
+        scope = self.scope or _pull_request_scope()
+        if scope and not SCOPE.fullmatch(scope):
+            raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
+        address = registry_address(written) if written else None
+        if address and not local:
+            return Store.of_registry(name, address, scope)
+        from nightly.engine.images import EngineImages  # the SDK is slow to import
+
+        return Store.of_machine(name, EngineImages(), self.state, scope, address)
+
+    def records_of(self, date: str | None) -> Records:
+        """The records that hold this night, or any without a date. --no-push can replay one from the registry."""
+        records = self.store.records
+        if self.no_push and not (date in records.dates() if date else records.dates()):
+            return self._store(local=False).records
+        return records
+
+    def recorded_night(self, date: str | None) -> Record:
+        """The night of that date, or else the newest, with all its runs merged."""
+        records = self.records_of(date)
+        return records.night(date or self.dates(records)[-1])
+
+    def dates(self, records: Records | None = None) -> list[str]:
+        """The recorded nights, oldest first. Having none is an error."""
+        if dates := (records or self.store.records).dates():
+            return dates
+        where = f"{self.store.registry.registry}, or you are not logged in there" if self.store.registry else None
+        raise NightlyError(f"no night is recorded in {where or self.state.folder}; `nightly build` runs one")
+
+
+def _pull_request_scope() -> str:
+    if not os.environ.get("GITHUB_EVENT_NAME", "").startswith(("pull_request", "merge_group")):
+        return ""
+    number = re.search(r"(?:pull/|pr-)(\d+)", os.environ.get("GITHUB_REF", ""))
+    return f"pr-{number[1]}" if number else "pr"

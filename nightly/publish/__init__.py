@@ -1,0 +1,1 @@
+"""A digest to its public tags."""

@@ -1,1 +1,0 @@
-"""Runs a plan: scheduling, builds, checks, tags, and the upkeep of what they leave."""

@@ -1,0 +1,1 @@
+"""Looking after a project between nights: prune, retention and doctor."""
