@@ -1,0 +1,1 @@
+"""A registry and an engine in memory, for testing a night's decisions in milliseconds."""

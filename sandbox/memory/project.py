@@ -1,0 +1,93 @@
+"""A real configuration and planner, on a registry and an engine in memory."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from nightly.config.load import load
+from nightly.config.lock import Lock, LockedSource
+from nightly.night import choosing
+from nightly.night.request import LockChoice, Options, Request, Selection
+from nightly.night.stages import run_jobs
+from nightly.plan.planner import Planner
+from nightly.store.record import JobId, Record, Result
+from nightly.store.state import State
+from nightly.store.store import Store
+from nightly.support.text import fingerprint
+from sandbox.memory.engine import MemoryEngine
+from sandbox.memory.registry import MemoryRegistry
+
+
+class Silent:
+    """An observer that shows nothing."""
+
+    def say(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    def step(self, job_id: JobId, text: str) -> None: ...
+
+    def finished(self, result: Result) -> None: ...
+
+
+def commit_id(source: str, version: int) -> str:
+    """The id of a source's commit with that number."""
+    return fingerprint([source, version], 40)
+
+
+class MemoryProject:
+    """The cells v-1 and v-2 each build `app` from the source `up`, and `child` on top. Change `config` to taste."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.state = folder, State(folder / "state")
+        self.registry, self.engine = MemoryRegistry(), MemoryEngine()
+        self.state.work.mkdir(parents=True)
+        (folder / "context").mkdir()
+        (folder / "context/app").write_text("FROM scratch\nCOPY --from=up / /\n")
+        (folder / "context/child").write_text("FROM app\n")
+        self.config: dict[str, Any] = {
+            "sources": {"up": {"git": "git://upstream.invalid/up"}},
+            "variants": {"v": {"matrix": {"n": [1, 2]}}},
+            "images": {"app": _image("app", sources=["up"]), "child": _image("child", needs=["app"])},
+        }
+        self._planners: dict[str, Planner] = {}
+
+    @property
+    def planner(self) -> Planner:
+        """The planner of the configuration as it stands."""
+        if (text := json.dumps(self.config)) not in self._planners:
+            (self.folder / "nightly.yml").write_text(text)
+            self._planners[text] = Planner(load([self.folder / "nightly.yml"]), self.state.folder)
+        return self._planners[text]
+
+    def lock(self, time: datetime, versions: Mapping[str, int]) -> Lock:
+        """The lock of a night in which each source stands at the commit with that number."""
+        sources = {
+            name: LockedSource(git=self.config["sources"][name]["git"], commit=commit_id(name, version))
+            for name, version in versions.items()
+        }
+        return Lock.at(time).model_copy(update={"sources": sources})
+
+    def run(
+        self, lock: Lock, store: Store | None = None, cell: str | None = None, image: str | None = None, **options: Any
+    ) -> Record:
+        """Runs `nightly build` from a lock."""
+        request = Request(Selection(images=[image] if image else None), LockChoice(), Options(**options))
+        plan = self.planner.plan(lock)
+        work = choosing.work_for(plan, [cell] if cell else {known.name for known in plan.project.cells}, request, None)
+        store = store or self.registry.store()
+        return run_jobs(store, self.state, work, request.options, Silent(), make_engine=self.engine)
+
+
+def _image(name: str, **inputs: list[str]) -> dict[str, Any]:
+    return {
+        "context": "context",
+        "dockerfile": f"context/{name}",
+        "args": {"N": "${{ matrix.n }}"},
+        "tags": ["${{ cell }}-${{ date }}"],
+        "moving-tags": ["${{ cell }}"],
+        "checks": {"works": {"run": ["true"]}},
+        **inputs,
+    }

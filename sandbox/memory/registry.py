@@ -1,0 +1,114 @@
+"""A registry in memory, behind the interfaces that the store uses."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nightly.store.store import Store
+from nightly.support.errors import NightlyError
+
+ADDRESS = "registry.invalid/ml"
+# Called with a request's method, repository and tag before it takes effect. It may wait or raise.
+Network = Callable[[str, str, str], None]
+
+
+@dataclass
+class MemoryRegistry:
+    """What a registry holds. As on a real one, deleting a digest takes all its tags along."""
+
+    labels: dict[str, dict[str, dict[str, str]]] = field(default_factory=lambda: defaultdict(dict))  # by digest
+    tags: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    documents: dict[str, dict[str, bytes]] = field(default_factory=lambda: defaultdict(dict))
+    on_tag: Callable[[str, str, str], None] = lambda image, tag, digest: None
+
+    def store(self, network: Network = lambda *_: None, scope: str = "") -> Store:
+        """The store as one process sees it."""
+        records, caches = (MemoryDocuments(self, f"nightly-{kind}", network) for kind in ("records", "cache"))
+        return Store("nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, in_registry=True)
+
+
+@dataclass
+class MemoryImages:
+    """`store.images.Images` on a registry in memory."""
+
+    registry: MemoryRegistry
+    network: Network
+
+    def push(self, image: str, digest: str, labels: dict[str, str], tag: str) -> None:
+        """Uploads a new image, as a builder does."""
+        self.network("PUT", image, tag)
+        self.registry.labels[image][digest] = labels
+        self.registry.tags[image][tag] = digest
+
+    def name(self, image: str) -> str:
+        return f"{ADDRESS}/{image}"
+
+    def digest(self, image: str, tag: str) -> str | None:
+        self.network("HEAD", image, tag)
+        return tag if tag in self.registry.labels[image] else self.registry.tags[image].get(tag)
+
+    def reference(self, image: str, digest: str) -> str:
+        return f"{self.name(image)}@{digest}"
+
+    def tag(self, image: str, digest: str, tag: str) -> None:
+        labels = self.labels(image, digest)
+        self.push(image, digest, labels, tag)  # a client writes the whole manifest again
+        self.registry.on_tag(image, tag, digest)
+
+    def tags(self, image: str) -> list[str]:
+        self.network("LIST", image, "")
+        return sorted(self.registry.tags[image])
+
+    def labels(self, image: str, digest: str) -> dict[str, str]:
+        self.network("GET", image, digest)
+        if digest not in self.registry.labels[image]:
+            raise NightlyError(f"{self.reference(image, digest)} is gone from the registry")
+        return self.registry.labels[image][digest]
+
+    def size(self, image: str, digest: str) -> int:
+        return len(json.dumps(self.labels(image, digest)))
+
+    def children(self, image: str, digest: str) -> list[str]:
+        return []
+
+    def check_push_access(self, image: str) -> None:
+        self.network("POST", image, "")
+
+    def untag(self, image: str, tag: str) -> None:
+        self.network("DELETE", image, tag)
+        self.registry.tags[image].pop(tag, None)
+
+    def delete(self, image: str, digest: str) -> None:
+        self.network("DELETE", image, digest)
+        self.registry.labels[image].pop(digest, None)
+        self.registry.tags[image] = {tag: named for tag, named in self.registry.tags[image].items() if named != digest}
+
+
+@dataclass
+class MemoryDocuments:
+    """`store.documents.Documents` on a registry in memory. It keeps no attachments."""
+
+    registry: MemoryRegistry
+    repository: str
+    network: Network
+
+    def names(self) -> list[str]:
+        self.network("LIST", self.repository, "")
+        return sorted(self.registry.documents[self.repository])
+
+    def get(self, name: str) -> bytes | None:
+        self.network("GET", self.repository, name)
+        return self.registry.documents[self.repository].get(name)
+
+    def put(self, name: str, document: bytes, attachment: Path | None = None) -> None:
+        self.network("PUT", self.repository, name)
+        self.registry.documents[self.repository][name] = document
+
+    def download(self, name: str, path: Path) -> None:
+        raise NightlyError(f"{self.repository}:{name} has no attachment")
+
+    def delete(self, name: str) -> None:
+        self.network("DELETE", self.repository, name)
+        self.registry.documents[self.repository].pop(name, None)
