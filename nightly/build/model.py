@@ -60,3 +60,6 @@ class Builds(Protocol):
 
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
         """Builds an image a second time, without caches, and says which files differ."""
+
+    def finish(self) -> None:
+        """Waits for the cache uploads that are still under way."""

@@ -164,6 +164,9 @@ class BuildRunner:
         except (buildx.BuildFailed, NightlyError, OSError) as error:
             return reproducible.failed(f"the second build failed: {error}", order.log)
 
+    def finish(self) -> None:
+        """Each job has waited for its own cache uploads."""
+
 
 def _log_writer(order: BuildOrder, prefix: str) -> Callable[[str], None]:
     def write(text: str) -> None:

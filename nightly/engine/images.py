@@ -92,6 +92,15 @@ class EngineImages:
     def size(self, image: str, digest: str) -> int:
         return int(self._inspect(digest).get("Size", 0))
 
+    def layers(self, image: str, digest: str) -> dict[str, int]:
+        return {}
+
+    def backup(self, image: str, digest: str) -> str:
+        return ""
+
+    def restore(self, image: str, backup: str) -> None:
+        raise NightlyError("the engine cannot bring a deleted image back")
+
     def children(self, image: str, digest: str) -> list[str]:
         return []
 

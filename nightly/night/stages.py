@@ -96,6 +96,7 @@ def run_jobs(
             schedule(work.jobs, config.variants, seconds, lambda turn: JobRun(tools, turn).run())
         finally:
             record = journal.close(state.logs)
+            engine.builds.finish()
     return record
 
 

@@ -31,6 +31,15 @@ class Images(Protocol):
     def size(self, image: str, digest: str) -> int:
         """The bytes of the image's layers."""
 
+    def layers(self, image: str, digest: str) -> dict[str, int]:
+        """The bytes to pull for each of the image's layers, by the layer's digest. The engine has none to pull."""
+
+    def backup(self, image: str, digest: str) -> str:
+        """A text from which `restore` can bring back an image that has just been deleted. Empty if none can."""
+
+    def restore(self, image: str, backup: str) -> None:
+        """Brings a deleted image back under its digest. The children of an index must be there already."""
+
     def children(self, image: str, digest: str) -> list[str]:
         """The digests that an index names, or none for a plain image."""
 
@@ -86,6 +95,21 @@ class RegistryImages:
 
     def size(self, image: str, digest: str) -> int:
         return sum(layer["size"] for layer in self._first_platform(image, digest).fields.get("layers", []))
+
+    def layers(self, image: str, digest: str) -> dict[str, int]:
+        return {
+            layer["digest"]: layer["size"] for layer in self._first_platform(image, digest).fields.get("layers", [])
+        }
+
+    def backup(self, image: str, digest: str) -> str:
+        # The manifest is enough: a registry keeps the layers until its next garbage collection.
+        manifest = self.repository(image).manifest(digest)
+        return f"{manifest.media_type}\n{manifest.body.decode()}" if manifest else ""
+
+    def restore(self, image: str, backup: str) -> None:
+        media_type, _, body = backup.partition("\n")
+        manifest = Manifest(media_type, body.encode())
+        self.repository(image).put_manifest(manifest.digest, manifest)
 
     def children(self, image: str, digest: str) -> list[str]:
         manifest = self.repository(image).manifest(digest)

@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 TICK = 0.1
 _received: list[int] = []
-_thread = threading.local()
+_shielded = contextvars.ContextVar("shielded", default=False)
 
 
 class Interrupted(Exception):
@@ -39,18 +39,18 @@ def exit_code() -> int:
 
 def check() -> None:
     """Raises Interrupted if a signal has arrived."""
-    if _received and not getattr(_thread, "shielded", False):
+    if _received and not _shielded.get():
         raise Interrupted
 
 
 @contextlib.contextmanager
 def shielded() -> Iterator[None]:
-    """In this block the thread waits and retries in spite of a signal: for what must be written before the end."""
-    _thread.shielded = True
+    """Lets the block, and threads that it starts, go on in spite of a signal: for what must be written in any case."""
+    token = _shielded.set(True)
     try:
         yield
     finally:
-        _thread.shielded = False
+        _shielded.reset(token)
 
 
 def sleep(seconds: float) -> None:

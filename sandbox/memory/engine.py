@@ -64,6 +64,9 @@ class _Builds:
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
         return CheckResult(name=REPRODUCIBLE, status="passed", required=False)
 
+    def finish(self) -> None:
+        """There are no caches to upload."""
+
 
 @dataclass
 class _Checks:

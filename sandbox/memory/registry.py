@@ -70,6 +70,18 @@ class MemoryImages:
     def size(self, image: str, digest: str) -> int:
         return len(json.dumps(self.labels(image, digest)))
 
+    def layers(self, image: str, digest: str) -> dict[str, int]:
+        return {"base": 1000, digest: 1}
+
+    def backup(self, image: str, digest: str) -> str:
+        self.network("GET", image, digest)
+        return json.dumps([digest, labels]) if (labels := self.registry.labels[image].get(digest)) else ""
+
+    def restore(self, image: str, backup: str) -> None:
+        digest, labels = json.loads(backup)
+        self.network("PUT", image, digest)
+        self.registry.labels[image][digest] = labels
+
     def children(self, image: str, digest: str) -> list[str]:
         return []
 
