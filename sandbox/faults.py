@@ -21,7 +21,7 @@ from sandbox.httpd import Answer, Request
 # A status; a reset before the registry hears of the request; one after it has acted; or no answer at all.
 Fault = int | Literal["reset", "lost", "stall"]
 
-_ROUTE = re.compile(r"/v2/(?P<repository>.+)/(?P<kind>manifests|blobs|tags)/(?P<name>[^?]*)")
+_ROUTE = re.compile(r"/v2/(?P<repository>.+)/(?P<kind>manifests|blobs|tags|referrers)/(?P<name>[^?]*)")
 _HOP_BY_HOP = ("connection", "transfer-encoding", "keep-alive")
 
 
@@ -99,9 +99,16 @@ class FaultyRegistry:
             self._closed.wait()
         if fault in ("reset", "stall"):
             return None
-        answer = self._token(request) if request.path.startswith("/token") else self._registry(request)
+        answer = self._route(request)
         answer.headers["Date"] = email.utils.formatdate(time.time() + self.clock_ahead, usegmt=True)
         return None if fault == "lost" else answer
+
+    def _route(self, request: Request) -> Answer:
+        return self._token(request) if request.path.startswith("/token") else self._registry(request)
+
+    def _house_rule(self, request: Request, repository: str, kind: str, name: str) -> Answer | None:
+        """Where a subclass answers a logged-in request in the registry's place."""
+        return None
 
     def _fault(self, line: str) -> tuple[Fault | None, str | None]:
         with self._lock:
@@ -120,7 +127,7 @@ class FaultyRegistry:
         form = parse_qs(request.body.decode() or urlsplit(request.path).query)
         offered = form.get("password") or form.get("refresh_token") or request.headers.get_all("Authorization")
         if offered and offered[0] not in (self.password, f"Basic {self.login}"):
-            return _error(401, "UNAUTHORIZED", "incorrect username or password")
+            return error_answer(401, "UNAUTHORIZED", "incorrect username or password")
         scopes = [scope.split(":") for scope in " ".join(form.get("scope", [])).split()] if offered else []
         token = secrets.token_hex(16)
         self._tokens[token] = {(scope[1], action) for scope in scopes for action in scope[2].split(",")}, 0
@@ -148,21 +155,21 @@ class FaultyRegistry:
                     error = ',error="insufficient_scope"'
                 else:
                     return None
-        answer = _error(401, "UNAUTHORIZED", "authentication required")
+        answer = error_answer(401, "UNAUTHORIZED", "authentication required")
         answer.headers["WWW-Authenticate"] = self._challenge(request, repository) + error
         return answer
 
     def _registry(self, request: Request) -> Answer:
         route = _ROUTE.match(request.path)
         repository, kind, name = route.groups() if route else ("", "", "")
-        if refusal := self._turned_away(request, repository):
+        if refusal := self._turned_away(request, repository) or self._house_rule(request, repository, kind, name):
             return refusal
         reads, writes = request.method in ("GET", "HEAD"), request.method == "PUT"
         if request.method == "DELETE" and self.refuses_deletion:
-            return _error(405, "UNSUPPORTED", "The operation is unsupported.")
+            return error_answer(405, "UNSUPPORTED", "The operation is unsupported.")
         frozen = writes and kind == "manifests" and ":" not in name and self.immutable
         if frozen and re.search(frozen, name) and name in self._tags(repository):
-            return _error(412, "PRECONDITION", f"'{repository}:{name}' is configured as immutable")
+            return error_answer(412, "PRECONDITION", f"'{repository}:{name}' is configured as immutable")
         if kind == "tags" and self.page and (tags := self._tags(repository)):
             return self._page(request, repository, tags, self.page)
         headers = {name: ", ".join(request.headers.get_all(name, [])) for name in request.headers}
@@ -171,9 +178,9 @@ class FaultyRegistry:
             self._written.add(repository)
             if kind == "manifests":
                 self.tagged.append((repository, name, answer.headers["Docker-Content-Digest"]))
-        hidden = self.missing != 404 and reads and kind != "blobs" and repository not in self._written
+        hidden = self.missing != 404 and reads and kind in ("manifests", "tags") and repository not in self._written
         if hidden and answer.status == 404 and not self._tags(repository):
-            answer = _error(self.missing, "DENIED", "requested access to the resource is denied")
+            answer = error_answer(self.missing, "DENIED", "requested access to the resource is denied")
             answer.headers["WWW-Authenticate"] = self._challenge(request, repository) + ',error="insufficient_scope"'
         if reads and not self.tells_digests:
             answer.headers.pop("Docker-Content-Digest", None)
@@ -184,7 +191,7 @@ class FaultyRegistry:
 
     def _page(self, request: Request, repository: str, tags: list[str], size: int) -> Answer:
         last = parse_qs(urlsplit(request.path).query).get("last", [""])[0]
-        rest = [tag for tag in tags if tag > last]
+        rest = tags[tags.index(last) + 1 :] if last in tags else [tag for tag in tags if tag > last]
         answer = Answer.json({"name": repository, "tags": rest[:size]})
         if rest[size:]:
             answer.headers["Link"] = f'</v2/{repository}/tags/list?n={size}&last={rest[size - 1]}>; rel="next"'
@@ -200,7 +207,8 @@ class FaultyRegistry:
             return Answer(reply.status, reply.read(), told)
 
 
-def _error(status: int, code: str, message: str) -> Answer:
+def error_answer(status: int, code: str, message: str) -> Answer:
+    """Make an error in the form that the distribution specification gives."""
     return Answer.json({"errors": [{"code": code, "message": message}]}, status)
 
 

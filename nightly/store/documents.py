@@ -5,12 +5,15 @@ import shutil
 from pathlib import Path
 from typing import Protocol
 
-from nightly.store.registry import OCI_MANIFEST, Manifest, Repository
+from nightly.store.registry import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository, describe
 from nightly.support.errors import NightlyError
 from nightly.support.files import replacing
 
-_DOCUMENT = "application/vnd.nightly.document.v1+json"
-_ATTACHMENT = "application/vnd.nightly.attachment.v1+gzip"
+# GitLab and Quay take only the media types that they know, so a document looks like an image for no platform.
+_LAYER = "application/vnd.oci.image.layer.v1.tar"
+_CONFIG = b'{"architecture":"unknown","os":"unknown","config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
+_FORMAT = "nightly.document"  # the annotation that marks a document, with the version of this layout
+_FORMAT_1 = "application/vnd.nightly.document.v1+json"  # there the document was the config, and had this type
 # Up to this size a document is repeated in its manifest, which saves its reader a request.
 _INLINE = 32 << 10
 
@@ -35,7 +38,10 @@ class Documents(Protocol):
 
 
 class RegistryDocuments:
-    """Documents in a registry's repository. Each is a manifest, and its name is the tag."""
+    """Documents in a registry's repository. Each is a manifest whose tag is its name.
+
+    The last layer is the document, and a layer before it is the attachment.
+    """
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
@@ -44,20 +50,31 @@ class RegistryDocuments:
         return self.repository.tags()
 
     def get(self, name: str) -> bytes | None:
-        manifest = self.repository.manifest(name)
-        config = manifest.fields.get("config", {}) if manifest else {}
-        if config.get("mediaType") != _DOCUMENT:
+        if not (manifest := self.repository.manifest(name)):
             return None
-        return base64.b64decode(config["data"]) if "data" in config else self.repository.blob(config["digest"])
+        try:
+            if _FORMAT in manifest.fields.get("annotations", {}):
+                blob = manifest.fields["layers"][-1]
+            elif (blob := manifest.fields.get("config", {})).get("mediaType") != _FORMAT_1:
+                return None
+            return base64.b64decode(blob["data"]) if "data" in blob else self.repository.blob(blob["digest"])
+        except (LookupError, ValueError, TypeError, AttributeError):
+            raise NightlyError(f"the manifest of {self.repository.name}:{name} is damaged") from None
 
     def put(self, name: str, document: bytes, attachment: Path | None = None) -> None:
-        config = self.repository.put_blob(document, _DOCUMENT)
-        layer = self.repository.put_blob(attachment, _ATTACHMENT) if attachment else dict(config)
+        self.repository.put_manifest(name, self.upload(name, document, attachment))
+
+    def upload(self, name: str, document: bytes, attachment: Path | None = None) -> Manifest:
+        """Uploads a document's blobs, and returns the manifest that stores it once it is put."""
+        config = describe(_CONFIG, OCI_CONFIG)
+        if not self.repository.has_blob(config["digest"]):
+            self.repository.put_blob(_CONFIG, OCI_CONFIG)
+        layers = [self.repository.put_blob(attachment, f"{_LAYER}+gzip")] if attachment else []
+        layers.append(self.repository.put_blob(document, _LAYER))
         if len(document) <= _INLINE:
-            config["data"] = base64.b64encode(document).decode()
+            layers[-1]["data"] = base64.b64encode(document).decode()
         # With its name inside, no two documents share a digest, so deleting one leaves the others.
-        manifest = Manifest.of(OCI_MANIFEST, config=config, layers=[layer], annotations={"nightly.name": name})
-        self.repository.put_manifest(name, manifest)
+        return Manifest.of(OCI_MANIFEST, config=config, layers=layers, annotations={_FORMAT: "2", "nightly.name": name})
 
     def download(self, name: str, path: Path) -> None:
         manifest = self.repository.manifest(name)

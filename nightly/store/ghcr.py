@@ -9,6 +9,8 @@ from nightly.store.credentials import find_login
 from nightly.support import secrets, web
 from nightly.support.retry import retrying
 
+HOST = "ghcr.io"
+
 
 class Package:
     """A GHCR repository as GitHub's Packages API knows it."""
@@ -19,7 +21,7 @@ class Package:
         path = f"{owner}/packages/container/{quote(name, safe='')}/versions"
         self._candidates = [f"{api}/orgs/{path}", f"{api}/users/{path}"]
         token = os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN")
-        self._token = token or getattr(find_login("ghcr.io"), "password", "")
+        self._token = token or getattr(find_login(HOST), "password", "")
         secrets.register(self._token)
         self._versions: dict[str, str] = {}  # digest to URL
 

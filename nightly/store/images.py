@@ -62,9 +62,7 @@ class RegistryImages:
 
     def repository(self, image: str) -> Repository:
         """The client of one repository in the namespace."""
-        if image not in self._repositories:
-            self._repositories[image] = Repository(self.name(image))
-        return self._repositories[image]
+        return self._repositories.get(image) or self._repositories.setdefault(image, Repository(self.name(image)))
 
     def name(self, image: str) -> str:
         return f"{self.registry}/{image}"

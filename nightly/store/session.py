@@ -8,8 +8,6 @@ import re
 import threading
 import time
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
-from typing import IO
 from urllib.parse import urljoin, urlsplit
 
 from nightly.store.credentials import Login, find_login
@@ -26,7 +24,8 @@ class Session:
         self.host = host
         scheme = "http" if is_loopback(host) else "https"
         self.root = f"{scheme}://{'registry-1.docker.io' if host == HUB else host}"
-        self._authorization: dict[str, str] = {}
+        self._authorization: dict[tuple[str, ...], str] = {}  # by scopes
+        self._challenges: dict[tuple[str, ...], str] = {}
         self._renewing = threading.Lock()
         self._width = threading.Semaphore(10)
         self._clock: tuple[datetime, float] | None = None  # the last Date header, and time.monotonic() then
@@ -36,36 +35,41 @@ class Session:
         method: str,
         repository: str,
         path: str,
-        body: bytes | Path | None = None,
+        body: bytes | web.Upload | None = None,
         headers: dict[str, str] | None = None,
-        into: IO[bytes] | None = None,
+        stream: bool = False,
+        also_reads: str = "",
     ) -> web.Reply:
-        """Sends a request once, logging in if need be. `path` is below the repository, or is a whole URL."""
+        """Sends a request once, logging in if need be. `path` is below the repository, or is a whole URL.
+
+        `also_reads` names a second repository that the request needs, as a mount does.
+        """
         url = urljoin(f"{self.root}/v2/{repository}/", path)
         deletes = method == "DELETE" and path.startswith("manifests/")
         actions = "pull" if method in ("GET", "HEAD") else "pull,push,delete" if deletes else "pull,push"
-        scope = f"repository:{repository}:{actions}"
+        scopes = (f"repository:{repository}:{actions}", *([f"repository:{also_reads}:pull"] if also_reads else []))
         ours = url.startswith(self.root + "/")
 
         def send(authorization: str | None) -> web.Reply:
             sent = (headers or {}) | ({"Authorization": authorization} if authorization and ours else {})
-            with self._width:
-                if isinstance(body, Path):
-                    with body.open("rb") as file:
-                        return web.send(method, url, headers=sent, data=file)
-                return web.send(method, url, into, headers=sent, data=body)
+            # An upload can take hours, and must not keep a tag or a record waiting.
+            with contextlib.nullcontext() if isinstance(body, web.Upload) else self._width:
+                return web.send(method, url, stream=stream, headers=sent, data=body)
 
-        used = self._authorization.get(scope)
+        used = self._authorization.get(scopes)
         reply = send(used)
-        # A 401 is the first challenge or an expired token. Only one given to a brand-new token is a refusal.
+        # A 401 is the first challenge or an expired token, and ECR answers an expired login with 403.
+        # Only what is said to a brand-new login is a refusal.
         fresh = False
-        while reply.status == 401 and ours and not fresh:
+        while (reply.status == 401 or (reply.status == 403 and used)) and ours and not fresh:
             with self._renewing:
-                if fresh := self._authorization.get(scope) == used:
-                    self._authorization[scope] = self._authorize(reply.headers.get("WWW-Authenticate", ""), scope)
-                if used == self._authorization[scope]:
+                if reply.status == 401:
+                    self._challenges[scopes] = reply.headers.get("WWW-Authenticate", "")
+                if fresh := self._authorization.get(scopes) == used:
+                    self._authorization[scopes] = self._authorize(self._challenges[scopes], scopes)
+                if used == self._authorization[scopes]:
                     break
-                used = self._authorization[scope]
+                used = self._authorization[scopes]
             reply = send(used)
         self._note_time(reply)
         if reply.status == 401 and "invalid_token" in reply.headers.get("WWW-Authenticate", ""):
@@ -90,7 +94,7 @@ class Session:
                 told = email.utils.parsedate_to_datetime(reply.headers.get("Date", ""))
                 self._clock = told.replace(tzinfo=told.tzinfo or UTC), time.monotonic()
 
-    def _authorize(self, challenge: str, scope: str) -> str:
+    def _authorize(self, challenge: str, scopes: tuple[str, ...]) -> str:
         login = find_login(self.host)
         if not challenge.lower().startswith("bearer"):
             if not login:
@@ -100,10 +104,11 @@ class Session:
         realm = fields.get("realm", "")
         if not (realm.startswith("https://") or (is_loopback(self.host) and is_loopback(urlsplit(realm).netloc))):
             raise NightlyError(f"{self.host} wants the login sent to {realm!r}, which is not HTTPS")
-        query = {"service": fields.get("service", ""), "scope": fields.get("scope", scope)}
+        wanted = [fields.get("scope", scopes[0]), *scopes[1:]]
+        query = {"service": fields.get("service", ""), "scope": wanted}
         if login and login.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": login.identity_token, "client_id": "nightly"}
-            reply = web.send("POST", realm, data=query | grant)
+            reply = web.send("POST", realm, data=query | grant | {"scope": " ".join(wanted)})
         else:
             reply = web.send("GET", realm, params=query, headers={"Authorization": _basic(login)} if login else {})
         if reply.status in (403, 404):  # said of a repository that does not exist yet, too

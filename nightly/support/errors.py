@@ -23,9 +23,10 @@ class LoginRefused(NightlyError):
 class TransientError(NightlyError):
     """A fault that may pass, so the call is worth repeating."""
 
-    def __init__(self, message: str, retry_after: float = 0) -> None:
+    def __init__(self, message: str, retry_after: float = 0, may_last: float = 0) -> None:
+        """`retry_after` is the pause that the server asked for. The fault is retried for `may_last` seconds or more."""
         super().__init__(message)
-        self.retry_after = retry_after
+        self.retry_after, self.may_last = retry_after, may_last
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

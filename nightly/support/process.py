@@ -70,11 +70,11 @@ def stream(command: Sequence[str], sink: Sink, timeout: float, env: Mapping[str,
     return follow(process, timeout, {process.stdout: sink})
 
 
-def capture(command: Sequence[str], timeout: float = 60) -> tuple[int, str]:
+def capture(command: Sequence[str], timeout: float = 60, env: Mapping[str, str] | None = None) -> tuple[int, str]:
     """Runs a short command and returns its exit code and output. Running out of time is exit code 124."""
     chunks: list[bytes] = []
     try:
-        code = stream(command, chunks.append, timeout)
+        code = stream(command, chunks.append, timeout, env)
     except TimeoutError:
         return 124, f"{' '.join(command[:3])} gave no answer in {timeout:.0f} s"
     return code, b"".join(chunks).decode(errors="replace").strip()

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import tenacity
 
@@ -56,7 +56,8 @@ def retrying(work: Callable[[], R]) -> R:
     def gives_up(state: tenacity.RetryCallState) -> bool:
         fault_times.append(state.seconds_since_start or 0)
         waited = max(state.idle_for, fault_times[-1] - fault_times[0])
-        if state.attempt_number < ATTEMPTS or (waited < granted.seconds and not stop.requested()):
+        limit = 0 if stop.requested() else max(granted.seconds, _fault(state).may_last)
+        if state.attempt_number < ATTEMPTS or waited < limit:
             return False
         granted.seconds = 0
         return True
@@ -71,8 +72,10 @@ def retrying(work: Callable[[], R]) -> R:
     return policy(work)
 
 
+def _fault(state: tenacity.RetryCallState) -> TransientError:
+    return cast(TransientError, state.outcome and state.outcome.exception())
+
+
 def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    asked = error.retry_after if isinstance(error, TransientError) else 0
     backoff = min(0.5 * 2.0 ** min(state.attempt_number - 1, 10), LONGEST_BACKOFF)
-    return min(asked, LONGEST_WAIT) + random.uniform(backoff / 2, backoff)
+    return min(_fault(state).retry_after, LONGEST_WAIT) + random.uniform(backoff / 2, backoff)

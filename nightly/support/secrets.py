@@ -1,19 +1,22 @@
 """Keeps credentials out of whatever is printed or stored."""
 
 import re
+import threading
 from urllib.parse import unquote
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+@")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 # Masking anything shorter would shred the logs, and show the value by what goes missing.
 SHORTEST = 4
-_known: list[str] = []
+_known: list[str] = []  # the longest first, so that a secret that contains another is masked whole
+_lock = threading.Lock()
 
 
 def register(secret: str) -> None:
     """Masks this value from now on; line by line, since logs put a prefix before each line."""
     lines = {line.strip() for line in _CERTIFICATE.sub("", secret).splitlines()}
-    _known[:] = sorted({*_known, *(line for line in lines if len(line) >= SHORTEST)}, key=len, reverse=True)
+    with _lock:
+        _known[:] = sorted({*_known, *(line for line in lines if len(line) >= SHORTEST)}, key=len, reverse=True)
 
 
 def without_credentials(url: str) -> str:
@@ -31,6 +34,8 @@ def without_credentials(url: str) -> str:
 
 def redact(text: str) -> str:
     """Returns the text with each registered secret, and the login of any URL, replaced by `***`."""
-    for secret in _known:
+    with _lock:
+        known = list(_known)
+    for secret in known:
         text = text.replace(secret, "***")
     return _USERINFO.sub("***@", text) if "://" in text else text

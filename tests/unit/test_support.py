@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+import sys
 import tarfile
 import threading
 import time
@@ -157,3 +158,14 @@ def test_a_signal_ends_a_running_process():
     assert stop.exit_code() == 143
     with pytest.raises(ProcessLookupError):
         os.kill(pids[0], 0)
+
+
+def test_secrets_that_threads_register_together_are_all_masked():
+    values = [f"{number}-of-many-secrets-{number}" for number in range(600)]
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        masked = stop.in_parallel(lambda value: secrets.register(value) or secrets.redact(value), values)
+    finally:
+        sys.setswitchinterval(usual)
+    assert set(masked) == set(map(secrets.redact, values)) == {"***"}
