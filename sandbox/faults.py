@@ -62,6 +62,8 @@ class FaultyRegistry:
         """Each request as `METHOD PATH`, which is also what rules match."""
         self.tagged: list[tuple[str, str, str]] = []
         """The repository, tag and digest of each manifest that the registry took."""
+        self.referrers: dict[str, bytes] = {}
+        """What the referrers API answers for a digest. The registry behind has no such API."""
         self.injected = 0
         self._tokens: dict[str, tuple[set[tuple[str, str]], int]] = {}
         self._written: set[str] = set()
@@ -170,6 +172,8 @@ class FaultyRegistry:
         frozen = writes and kind == "manifests" and ":" not in name and self.immutable
         if frozen and re.search(frozen, name) and name in self._tags(repository):
             return error_answer(412, "PRECONDITION", f"'{repository}:{name}' is configured as immutable")
+        if kind == "referrers" and name in self.referrers:
+            return Answer(200, self.referrers[name], {"Content-Type": "application/vnd.oci.image.index.v1+json"})
         if kind == "tags" and self.page and (tags := self._tags(repository)):
             return self._page(request, repository, tags, self.page)
         headers = {name: ", ".join(request.headers.get_all(name, [])) for name in request.headers}

@@ -13,7 +13,7 @@ from typing import Any
 
 import requests
 
-from sandbox import debian
+from sandbox import conda, debian
 from sandbox.process import Daemon, SandboxError, free_port, listening
 
 _OCI = "application/vnd.oci.image"
@@ -34,6 +34,19 @@ def serve(folder: Path) -> Iterator[str]:
     (folder / "config.yml").write_text(json.dumps(settings))
     env = {name: value for name, value in os.environ.items() if not name.startswith("REGISTRY_")}
     daemon = Daemon([program, "serve", folder / "config.yml"], folder / "registry.log", env=env)
+    try:
+        daemon.wait_until(lambda: listening(port))
+        yield f"127.0.0.1:{port}"
+    finally:
+        daemon.stop()
+
+
+@contextmanager
+def crane(folder: Path) -> Iterator[str]:
+    """Yield the host and port of crane's registry, a second implementation. Its content is in memory."""
+    folder.mkdir(parents=True, exist_ok=True)
+    port = free_port(folder / "port")
+    daemon = Daemon([conda.program("crane"), "registry", "serve", f"--address=127.0.0.1:{port}"], folder / "crane.log")
     try:
         daemon.wait_until(lambda: listening(port))
         yield f"127.0.0.1:{port}"

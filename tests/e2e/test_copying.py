@@ -1,0 +1,180 @@
+"""Copies, mirrors and signatures, between real registries and with the real cosign. No image is built."""
+
+import json
+import os
+import tracemalloc
+
+import pytest
+
+from nightly.plan.model import BUILD_LABEL
+from nightly.publish.copying import copy_image
+from nightly.publish.mirrors import Mirrors
+from nightly.publish.signatures import signature_digests
+from nightly.publish.signing import Signer
+from nightly.store.registry import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
+from nightly.store.store import Store
+from nightly.support import retry
+from nightly.support.errors import NightlyError
+from sandbox import conda, registry
+from sandbox.cosign import Cosign
+from sandbox.faults import FaultyRegistry, docker_config
+from sandbox.process import run
+
+LAYER = "application/vnd.oci.image.layer.v1.tar"
+
+
+@pytest.fixture(scope="module")
+def far(tmp_path_factory):
+    """A second registry, of another make."""
+    with registry.crane(tmp_path_factory.mktemp("crane")) as address:
+        yield address
+
+
+@pytest.fixture
+def store(lab):
+    return Store.of_registry("nightly", lab.registry)
+
+
+@pytest.fixture
+def cosign(lab, monkeypatch):
+    made = Cosign(lab.folder / "cosign", lab.env)
+    for name in ("PATH", "COSIGN_KEY", "COSIGN_PASSWORD"):
+        monkeypatch.setenv(name, made.env[name])
+    return made
+
+
+def push(store, *tags, content=None, labels=(BUILD_LABEL,), architecture="amd64"):
+    """Pushes a new image `app`, and gives its digest."""
+    app = store.registry.repository("app")
+    layer = app.put_blob(content or os.urandom(100), LAYER)
+    config = {
+        "os": "linux",
+        "architecture": architecture,
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+        "config": {"Labels": dict.fromkeys(labels, "")},
+    }
+    manifest = Manifest.of(OCI_MANIFEST, config=app.put_blob(json.dumps(config).encode(), OCI_CONFIG), layers=[layer])
+    for tag in tags or [manifest.digest]:
+        app.put_manifest(tag, manifest)
+    return manifest.digest
+
+
+def digests(name):
+    repository = Repository(name)
+    return {tag: repository.digest(tag) for tag in repository.tags()}
+
+
+def test_an_index_is_copied_whole_and_never_held_in_memory(lab, store, far):
+    parts = {"linux/amd64": push(store, content=os.urandom(40 << 20)), "linux/arm64": push(store, architecture="arm64")}
+    digest = store.registry.merge("app", parts, "both")
+    tracemalloc.start()
+    copy_image(store.registry.repository("app"), Repository(f"{far}/{lab.name}/app"), digest)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 << 20
+    assert "PASS" in run(conda.program("crane"), "validate", "--fast", f"--remote={far}/{lab.name}/app@{digest}")
+    copy = Repository(f"{far}/{lab.name}/app")
+    assert len(copy.blob(copy.existing(parts["linux/amd64"]).fields["layers"][0]["digest"])) == 40 << 20
+
+
+def test_within_a_registry_blobs_are_mounted(lab, store, proxy, monkeypatch):
+    digest = push(store)
+    proxy.auth = "token"
+    config = docker_config(lab.folder / "docker", lab.env, {"auths": {proxy.address: {"auth": proxy.login}}})
+    monkeypatch.setenv("DOCKER_CONFIG", config["DOCKER_CONFIG"])
+    copy_image(Repository(f"{lab.registry}/app"), Repository(f"{lab.registry}/released"), digest)
+    assert lab.digest("released", digest) == digest
+    assert proxy.count("(GET|PUT) .*/blobs/") == 0 and proxy.count("/token.*scope=.*released.*scope=.*app")
+
+
+def test_a_mirror_that_was_down_catches_up_on_what_passed(lab, store, far, pauses):
+    warnings = []
+    with FaultyRegistry(far) as proxy:
+        addresses = [f"{proxy.address}/{lab.name}", f"{far}/{lab.name}/healthy"]
+        first = push(store, "nightly-key-1", "v-0101", "v")
+        Mirrors(addresses, store, warnings.append).follow("app", ["v-0101", "v"])
+
+        outage = proxy.fail(".", 503)
+        second = push(store, "nightly-key-2", "v-0102", "v")
+        with retry.patience(300):
+            Mirrors(addresses, store, warnings.append).follow("app", ["v-0102", "v"])
+        assert len(warnings) == 1 and f"the mirror {addresses[0]} is behind" in warnings[0]
+        assert len(pauses) == retry.ATTEMPTS - 1
+        wanted = {"v-0101": first, "v-0102": second, "v": second}
+        assert digests(f"{addresses[1]}/app") == wanted
+
+        # The next night's image is rejected, a pull request has built one, and someone has pushed their own.
+        outage.times = 0
+        push(store, "nightly-key-3")
+        push(store, "pr-7-v")
+        store.records.documents.put("pr-7___lock-0103", b"{}")
+        push(store, "by-hand", labels=())
+        Mirrors(addresses, store.scoped("pr-7"), warnings.append).follow("app", ["pr-7-v"])
+        Mirrors(addresses, store, warnings.append).catch_up("app", ["v"])
+        assert (digests(f"{addresses[0]}/app"), len(warnings)) == (wanted, 1)
+
+
+def test_a_mirror_ends_on_the_newer_image_if_the_tag_moves_during_the_copy(lab, store, far):
+    push(store, "v")
+    newer = []
+    with FaultyRegistry(far) as proxy:
+
+        def another_night():
+            if proxy.seen[-1].endswith("/manifests/v") and not newer:
+                newer.append(push(store, "v"))
+
+        proxy.at_random = another_night
+        Mirrors([f"{proxy.address}/{lab.name}"], store, pytest.fail).follow("app", ["v"])
+    assert digests(f"{far}/{lab.name}/app") == {"v": newer[0]}
+
+
+@pytest.mark.parametrize("bundle", ["true", "false"], ids=["cosign 3", "cosign 2"])
+def test_a_signature_is_made_once_travels_and_is_deleted(lab, store, far, cosign, monkeypatch, bundle):
+    monkeypatch.setenv("COSIGN_NEW_BUNDLE_FORMAT", bundle)
+    app, digest = store.registry.repository("app"), push(store, "v")
+    for _ in range(2):
+        Signer("env://COSIGN_KEY").sign(app, digest)
+    Mirrors([f"{far}/{lab.name}"], store, pytest.fail).follow("app", ["v"])
+    assert cosign.signatures(f"{app.name}:v") == cosign.signatures(f"{far}/{lab.name}/app:v") == 1
+
+    # A new key signs again. The mirror gains that signature, and keeps one that was made only there.
+    rotated, local = Cosign(lab.folder / "rotated", lab.env), Cosign(lab.folder / "local", lab.env)
+    Signer(str(lab.folder / "rotated/cosign.key")).sign(app, digest)
+    Signer(str(lab.folder / "local/cosign.key")).sign(Repository(f"{far}/{lab.name}/app"), digest)
+    Mirrors([f"{far}/{lab.name}"], store, pytest.fail).follow("app", ["v"])
+    assert [key.signatures(f"{far}/{lab.name}/app:v") for key in (cosign, rotated, local)] == [1, 1, 1]
+
+    doomed = signature_digests(app, digest)
+    for signature in doomed:
+        app.delete(signature)
+    assert lab.tags("app") == ["v"] and len(doomed) == (3 if bundle == "true" else 1)
+    assert not any(lab.digest("app", signature) for signature in doomed)
+
+
+def test_signatures_travel_from_a_registry_that_lists_referrers_itself(lab, store, far, cosign):
+    app, digest = store.registry.repository("app"), push(store, "v")
+    Signer("env://COSIGN_KEY").sign(app, digest)
+    index = app.existing(digest.replace(":", "-"))
+    app.delete(index.digest)
+    with FaultyRegistry(lab.box.registry) as proxy:
+        proxy.referrers = {digest: index.body}
+        copy_image(Repository(f"{proxy.address}/{lab.name}/app"), Repository(f"{far}/{lab.name}/app"), digest)
+    assert cosign.signatures(f"{far}/{lab.name}/app@{digest}") == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "variables", "message"),
+    [
+        ("env://COSIGN_KEY", {"PATH": "/nonexistent"}, "not on PATH"),
+        ("env://NO_SUCH_KEY", {}, "NO_SUCH_KEY not found"),
+        ("no-such-file.key", {}, "no such file"),
+        ("env://COSIGN_KEY", {"COSIGN_PASSWORD": "a-wrong-one"}, "decryption failed.*COSIGN_PASSWORD"),
+        (None, {}, "id-token: write"),
+    ],
+)
+def test_what_keeps_cosign_from_signing_is_named(cosign, monkeypatch, key, variables, message):
+    monkeypatch.delenv("ACTIONS_ID_TOKEN_REQUEST_URL", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(NightlyError, match=message):
+        Signer(key).check()
