@@ -54,8 +54,9 @@ class BuildInputs:
         """Copies the contexts now, and starts fetching the sources."""
         sources: dict[str, LockedSource] = {}
         for build in builds:
-            self._snapshots.of(build.tree)
-            sources |= {name: build.inputs.sources[name] for name in build.sources}
+            for tree in (build.tree, *build.folders.values()):
+                self._snapshots.of(tree)
+            sources |= build.sources
         for name, locked in sources.items():
             stop.spawn(functools.partial(self._source, name, locked))
 
@@ -78,8 +79,9 @@ class BuildInputs:
         return self._paths(content, write)
 
     def contexts(self, build: Build, parents: Mapping[str, BuiltImage]) -> dict[str, str]:
-        """The build's named contexts: its sources, its bases and the images that it needs."""
-        folders = {name: str(self._source(name, build.inputs.sources[name])) for name in build.sources}
+        """The build's named contexts: its sources, its folders, its bases and the images that it needs."""
+        folders = {name: str(self._source(name, locked)) for name, locked in build.sources.items()}
+        folders |= {name: str(self._snapshots.of(tree)) for name, tree in build.folders.items()}
         bases = {name: f"docker-image://{self._base(build, name)}" for name in build.bases}
         return folders | bases | self.built(parents)
 
@@ -119,6 +121,7 @@ class BuildInputs:
         options = [*secret_options(settings), buildx.options(id=SHARE_SECRET, src=str(self._file(b"%d\n" % share)))]
         flags = [f"--secret={option}" for option in options] + [f"--network={settings.network}"]
         flags += ["--allow=network.host"] if settings.network == "host" else []
+        flags += [f"--ssh={agent}" for agent in settings.ssh]
         flags += [f"--target={build.image.target}"] if build.image.target else []
         return buildx.Request(
             builder=builder,

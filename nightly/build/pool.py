@@ -56,8 +56,8 @@ class Pool:
         self.slots[builder.name] = min(slots, self.limit)
         self._platforms[builder.name] = platforms
 
-    def _add_members(self, members: Collection[model.Builder], warn: Warn) -> None:
-        def reach(member: model.Builder) -> buildx.Builder | NightlyError:
+    def _add_members(self, members: Collection[model.PoolMember], warn: Warn) -> None:
+        def reach(member: model.PoolMember) -> buildx.Builder | NightlyError:
             try:
                 return buildx.inspect(member.name)
             except NightlyError as error:

@@ -3,39 +3,23 @@
 import os
 import typing
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from nightly.config import validate, yamlfile
+from nightly.config import spelling, validate, yamlfile
 from nightly.config.cells import add_cells
 from nightly.config.model import Config
+from nightly.config.prepare import Preparation, Relocate
 from nightly.config.project import Project
+from nightly.config.values import explain
 from nightly.config.yamlfile import Address, Node
-from nightly.support import secrets
 from nightly.support.errors import UsageError, nearest, unknown
 
 DEFAULT_FILES = (Path("nightly.yml"), Path("configurations/nightly.yml"))
-_PATHS = (
-    "images.*.context",
-    "images.*.dockerfile",
-    "images.*.checks.*.files",
-    "images.*.benchmarks.*.files",
-    "build.secrets.*.file",
-)
-_EXPECTED = {
-    "dict_type": "expected a mapping",
-    "model_type": "expected a mapping",
-    "string_type": "expected one value",
-    "tuple_type": "expected a list",
-    "int_parsing": "expected a whole number",
-    "bool_parsing": "expected true or false",
-}
-
-Relocate = Callable[[Path], Path]
 
 
 def find(given: Sequence[Path]) -> list[Path]:
@@ -53,13 +37,12 @@ def find(given: Sequence[Path]) -> list[Path]:
 def load(files: Sequence[Path], relocate: Relocate = lambda path: path) -> Project:
     """Reads the files as one project. `relocate` redirects each path, to load the project from another revision."""
     problems: list[str] = []
-    root = _merge(files, relocate, problems)
-    _anchor_paths(root, relocate)
-    readable = _read_matrices(root, relocate, problems)
-    if (config := _validate(root, problems)) and readable:
-        project = Project(config, root)
+    found = Preparation(relocate, problems)
+    root = found.prepare(_merge(files, relocate, problems))
+    if (config := _validate(root, problems)) and found.complete:
+        project = Project(config, root, found.templates, found.deferred)
         mistakes = [*validate.links(config), *add_cells(project)]
-        mistakes += validate.templates(project)
+        mistakes += [*spelling.mistakes(project), *validate.templates(project)]
         # One mistake in a template shows in every cell, and a few examples are enough.
         shown: Counter[Address] = Counter()
         for address, message in dict.fromkeys(mistakes):
@@ -84,6 +67,8 @@ def _merge(files: Sequence[Path], relocate: Relocate, problems: list[str]) -> No
             kept = {key: child for key, child in node.value.items() if not key.startswith("x-")}
             if root is None and "variants" in kept:
                 _keep_blanks(kept["variants"])
+            if root is None and "sign" in kept and kept["sign"].value is None:
+                kept["sign"] = replace(kept["sign"], value={})
             root = yamlfile.overlay(root, replace(node, value=kept))
         except UsageError as error:
             problems.append(str(error))
@@ -102,50 +87,6 @@ def _keep_blanks(variants: Node) -> None:
         elif isinstance(variant.value, dict) and (matrix := variant.value.get("matrix")):
             axes = matrix.value if isinstance(matrix.value, dict) else {}
             axes.update({key: replace(axis, value=[]) for key, axis in axes.items() if axis.value is None})
-
-
-def _texts(node: Node, pattern: str) -> Iterator[tuple[dict[str, Node], str, str]]:
-    """Each text at a dotted pattern, with the mapping that holds it and its key there."""
-    first, _, rest = pattern.partition(".")
-    if isinstance(node.value, dict):
-        for key, child in list(node.value.items()):
-            if first in ("*", key) and rest:
-                yield from _texts(child, rest)
-            elif first == key and isinstance(child.value, str):
-                yield node.value, key, child.value
-
-
-def _beside(node: Node, text: str) -> Path:
-    return Path(os.path.abspath(node.file.parent.resolve() / os.path.expanduser(text)))
-
-
-def _anchor_paths(root: Node, relocate: Relocate) -> None:
-    """Makes each path absolute from the file that holds it."""
-    for pattern in _PATHS:
-        for holder, key, text in _texts(root, pattern):
-            holder[key] = replace(holder[key], value=str(relocate(_beside(holder[key], text))))
-    for holder, key, text in _texts(root, "sources.*.git"):
-        secrets.without_credentials(text)
-        if ":" not in text:
-            holder[key] = replace(holder[key], value=str(_beside(holder[key], text)))
-    for _, _, text in _texts(root, "sources.*.index"):
-        secrets.without_credentials(text)
-
-
-def _read_matrices(root: Node, relocate: Relocate, problems: list[str]) -> bool:
-    """Puts each matrix file in the place of its name, and says whether all could be read."""
-    readable, values = True, 0
-    for holder, key, text in _texts(root, "variants.*.matrix"):
-        named = holder[key]
-        try:
-            matrix = yamlfile.read(relocate(_beside(named, text)), problems)
-        except UsageError as error:
-            problems.append(f"{named.where}: in this matrix: {error}")
-            readable, matrix = False, replace(named, value=None)
-        holder[key] = replace(matrix, value={}) if matrix.value is None else matrix
-        if (values := values + matrix.size()) > yamlfile.MAX_VALUES:
-            raise UsageError(f"{named.where}: the matrices together pass the limit of {yamlfile.MAX_VALUES:,} values")
-    return readable
 
 
 def _validate(root: Node, problems: list[str]) -> Config | None:
@@ -171,8 +112,8 @@ def _validate(root: Node, problems: list[str]) -> Config | None:
             elif error["type"] == "missing":
                 problems.append(f"{where}: {name} is required")
             else:
-                message = _EXPECTED.get(error["type"], error["msg"].removeprefix("Value error, "))
-                problems.append(f"{where}: {name}: {message}")
+                if not (isinstance(error["input"], str) and "${{" in error["input"] and problems):  # said already
+                    problems.append(f"{where}: {name}: {explain(error)}")
                 if isinstance(holder, dict) and key in holder and _keys_at(address[:-1]).get(key):
                     del holder[key]
                     repaired = True

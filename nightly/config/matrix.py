@@ -55,9 +55,25 @@ def leaves(value: Any) -> Iterator[str]:
         yield value
 
 
+def as_list(value: Any) -> list[Any]:
+    """Gives an `include` or `exclude` as a list, since it may be blank or a single entry."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _templates(value: Any, address: Address) -> Iterator[Address]:
+    if isinstance(value, dict | list):
+        for step, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from [(*address, step)] if "${{" in str(step) else _templates(part, (*address, step))
+    elif value and "${{" in value:
+        yield address
+
+
 def expand(matrix: Values) -> Expansion:
     """Crosses the axes, removes what `exclude` matches, and applies `include`."""
-    found = Expansion()
+    refusal = "a matrix cannot use ${{ }}; write its values out, or override them with -c"
+    found = Expansion(errors=[Mistake(address, refusal) for address in _templates(matrix, ())])
+    if found.errors:
+        return found
     excludes, includes = _entries(matrix, "exclude", found), _entries(matrix, "include", found)
     if len({*matrix, *(key for _, entry in excludes + includes for key in entry)}) > MAX_KEYS:
         found.errors.append(Mistake((), f"the matrix has more than the limit of {MAX_KEYS} different keys"))
@@ -116,9 +132,8 @@ def _weight(value: Any) -> int:
 
 
 def _entries(matrix: Values, key: str, found: Expansion) -> list[tuple[Address, Values]]:
-    listed = matrix.get(key) or []
     entries: list[tuple[Address, Values]] = []
-    for index, entry in enumerate(listed if isinstance(listed, list) else [listed]):
+    for index, entry in enumerate(as_list(matrix.get(key))):
         if isinstance(entry, dict) and entry:
             entries.append(((key, index), entry))
         else:

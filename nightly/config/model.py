@@ -15,7 +15,9 @@ class Variant(Section):
     """A matrix of cells, and the vars that those cells use."""
 
     matrix: dict[str, Any] | None = Field(None, description="A file, or the mapping itself; GitHub Actions' rules.")
-    drop: Many[str] = Field((), description="Keys of the matrix to ignore.")
+    drop: Many[str] = Field((), description="Keys of the matrix, or of its includes, to ignore.")
+    exclude: Many[dict[str, Any]] = Field((), description="Added to the matrix's own `exclude`.")
+    include: Many[dict[str, Any]] = Field((), description="Added to the matrix's own `include`.")
     cell: Text | None = Field(None, description="Each cell's name. Default: the variant and its axis values.")
     vars: dict[Name, Text] = Field({}, description="Add to, or replace, the top-level vars.")
     after: Many[str] = Field((), description="Variants that must pass before this one starts.")
@@ -24,7 +26,7 @@ class Variant(Section):
 class Check(Section):
     """A command that runs in a built image and must pass before the image is tagged."""
 
-    run: Command = Field(description="A string runs in sh, a list as it is.")
+    run: Command = Field(description="A string runs in sh and fails at its first failing line. A list runs as it is.")
     files: str | None = Field(None, description="A folder or file that appears at /checks.")
     env: dict[str, Text] = Field({}, description="Environment variables.")
     lane: str = Field(DEFAULT_LANE, description="The lane to run in.")
@@ -32,6 +34,7 @@ class Check(Section):
     timeout: Duration = Field(1800, description="Default: 30m.")
     required: bool = Field(True, description="Whether a failure rejects the image.")
     allow_skip: bool = Field(False, description="Tag the image even when this cannot run, as with no GPU.")
+    retries: int = Field(0, ge=0, description="Further tries after a failure. A later pass counts, as flaky.")
     ok_exit_codes: Many[int] = Field((), description="Exit codes that pass, besides 0.")
     caches: Many[Name] = Field((), description="Caches kept between checks and nights.")
 
@@ -54,7 +57,8 @@ class Image(Section):
     labels: dict[str, Text] = Field({}, description="Labels to add.")
     variants: Many[str] = Field((), description="The variants that make this image. Default: all.")
     timeout: Duration = Field(43200, description="For one build. Default: 12h.")
-    bases: dict[Name, Text] = Field({}, description="Context names and the images behind them.")
+    bases: dict[str, Text] = Field({}, description="Context names, or images to redirect, and the images to use.")
+    contexts: dict[Name, str] = Field({}, description="Context names and the folders behind them.")
     sources: Many[str] = Field((), description="Sources, each a context of its name.")
     needs: Many[str] = Field((), description="Other images of the cell, each a context of its name.")
     args: dict[str, Text] = Field({}, description="Build arguments.")
@@ -63,6 +67,12 @@ class Image(Section):
     moving_tags: Many[Text] = Field((), description="Tags that follow the newest image that passed.")
     checks: dict[Name, Check] = Field({}, description="Commands that the image must pass.")
     benchmarks: dict[Name, Benchmark] = Field({}, description="Commands that write $NIGHTLY_OUT/benchmark.json.")
+
+    @property
+    def all_caches(self) -> list[str]:
+        """The ids of the caches that the build, the checks and the benchmarks use."""
+        checks = [*self.checks.values(), *self.benchmarks.values()]
+        return list(dict.fromkeys([*self.caches, *(cache for check in checks for cache in check.caches)]))
 
 
 class Secret(Section):
@@ -89,9 +99,6 @@ class PoolMember(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
-Builder = PoolMember
-
-
 class BuildSettings(Section):
     """The settings that apply to every build."""
 
@@ -101,6 +108,8 @@ class BuildSettings(Section):
     jobs: Count | None = Field(None, description="Builds at once. Default: 2, or all of a pool's slots.")
     provenance: bool = Field(False, description="Have BuildKit attach provenance.")
     sbom: bool = Field(False, description="Have BuildKit attach an SBOM.")
+    compression: Literal["gzip", "zstd"] = Field("gzip", description="How the layers that a build adds are packed.")
+    ssh: Many[str] = Field((), description="Agents or keys for RUN --mount=type=ssh, as buildx's --ssh takes them.")
 
 
 class Lane(Section):
@@ -115,6 +124,7 @@ class Lane(Section):
 class Cache(Section):
     """The settings of a cache that builds or checks keep between nights."""
 
+    key: Text | None = Field(None, description="An image's cells with equal keys share the cache. Default: the cell.")
     max_size: Size = Field(5 * 10**9, description="The oldest entries go first. Default: 5GB.")
     path: str | None = Field(None, pattern="^/.", description="Where checks find it. Default: /cache/ID.")
 
@@ -124,6 +134,23 @@ class Retention(Section):
 
     keep_last: Count | None = Field(None, description="Good images to keep for each cell.")
     keep_days: Count | None = Field(None, description="Keep every night younger than this.")
+    retired_days: Count | None = Field(None, description="Days until a removed cell's images go too. Default: never.")
+
+
+class Recover(Section):
+    """What a night does by itself when an upstream's new commit breaks an image."""
+
+    hold: Duration | None = Field(None, description="How long a source may be held at its last good commit.")
+    bisect: bool = Field(False, description="Find the commit to blame, once the night has published.")
+    builds: Count = Field(12, description="The most builds that recovery may spend in one night.")
+
+
+class Sign(Section):
+    """How cosign signs each image before it gets a public tag."""
+
+    key: str | None = Field(
+        None, min_length=1, description="A key file, or a URI such as env://COSIGN_KEY. Default: keyless."
+    )
 
 
 class Webhook(Section):
@@ -155,6 +182,9 @@ class Config(Section):
     lanes: dict[Name, Lane] = Field({}, description="Where checks and benchmarks run.")
     caches: dict[Name, Cache] = Field({}, description="Settings of the caches that images and checks list.")
     retention: Retention = Field(default_factory=lambda: Retention(), description="What `nightly prune` keeps.")
+    recover: Recover = Field(default_factory=lambda: Recover(), description="Holds and bisection after a failure.")
+    mirrors: Many[str] = Field((), description="Registries that get a copy of each image that passed, with its tags.")
+    sign: Sign | None = Field(None, description="Sign each image with cosign.")
     notify: Many[Webhook] = Field((), description="Told when a cell starts failing or recovers.")
 
     def cache(self, name: str) -> Cache:

@@ -1,19 +1,26 @@
 """A loaded configuration with its cells, ready to be filled in from a lock."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from nightly.config.lock import Lock, LockedSource
+from nightly.config import environment
+from nightly.config.lock import CellInputs, Lock, LockedSource
 from nightly.config.model import Config, Image
-from nightly.config.template import Cell, Names, NeedsCell, TemplateError, Unresolved
+from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateError, Unresolved
+from nightly.config.values import explain, git_ref
 from nightly.config.yamlfile import Address, Mistake, Node
+from nightly.support.errors import UsageError
 from nightly.support.secrets import redact
 from nightly.support.text import fingerprint
+
+STAND_IN = "1"  # valid as a tag, a ref, a count, a duration and a boolean
 
 
 @dataclass
@@ -22,6 +29,8 @@ class Project:
 
     config: Config
     root: Node
+    templates: list[Template]  # every text that holds a `${{ }}`
+    deferred: dict[Address, str]  # templates of values that are not text; `config` has a stand-in for each
     cells: list[Cell] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -29,12 +38,17 @@ class Project:
         """Puts the file and line of an address before a message."""
         return f"{self.root.at(address).where}: {message}"
 
+    def error(self, mistakes: Iterable[Mistake]) -> UsageError:
+        """Gives the error that reports these mistakes, each with its file and line."""
+        return UsageError("\n".join(dict.fromkeys(self.locate(*mistake) for mistake in mistakes)))
+
     def names(self, lock: Lock | None, cell: Cell | None) -> Names:
         """Gives what templates can see in this cell with this lock."""
-        texts: dict[str, tuple[Address, str]] = {key: (("vars", key), text) for key, text in self.config.vars.items()}
+        texts = {key: Template(("vars", key), text) for key, text in self.config.vars.items()}
         if cell and (variant := self.config.variants.get(cell.variant)):
-            texts |= {key: (("variants", cell.variant, "vars", key), text) for key, text in variant.vars.items()}
-        return Names(self.config.sources, texts, lock, cell)
+            here = ("variants", cell.variant, "vars")
+            texts |= {key: Template((*here, key), text) for key, text in variant.vars.items()}
+        return Names(self.config.sources, texts, lock.for_cell(cell.name) if lock and cell else lock, cell)
 
     def images_of(self, cell: Cell) -> Iterator[str]:
         """Yields the names of the images that a cell makes."""
@@ -43,51 +57,176 @@ class Project:
         )
 
     def image(self, name: str, names: Names) -> Image:
-        """The image with every template filled in. A TemplateError lists all of its mistakes."""
-        mistakes: list[Mistake] = []
-        image: Image = _fill(self.config.images[name], ("images", name), names, mistakes)
-        if mistakes:
-            raise TemplateError(mistakes)
+        """Gives the image with every template filled in. A TemplateError lists all of its mistakes."""
+        filler = _Filler(names, self.deferred)
+        image: Image = filler.fill(self.config.images[name], ("images", name))
+        if filler.mistakes:
+            raise TemplateError(filler.mistakes)
         return image
+
+    def cache_keys(self, image: str, names: Names) -> dict[str, str]:
+        """Gives the key of each cache that an image or its checks use, in the cell of `names`."""
+        return {cache: self._cache_key(cache, names) for cache in self.config.images[image].all_caches}
+
+    def lasting_cache_keys(self, cell: Cell) -> dict[str, str | None]:
+        """Gives the key of each cache that a cell uses, or None for a key that depends on the night's lock."""
+        keys: dict[str, str | None] = {}
+        for image in self.images_of(cell):
+            for cache in self.config.images[image].all_caches:
+                try:
+                    keys[cache] = self._cache_key(cache, self.names(None, cell))
+                except TemplateError:
+                    keys[cache] = None
+        return keys
+
+    def _cache_key(self, cache: str, names: Names) -> str:
+        key = self.config.cache(cache).key
+        return names.render("${{ cell }}" if key is None else key, ("caches", cache, "key"))
 
     def top_level_vars(self, lock: Lock) -> dict[str, str]:
         """Gives the value of each top-level var that is the same in every cell."""
         names, values = self.names(lock, None), {}
         for name in self.config.vars:
-            with contextlib.suppress(NeedsCell, Unresolved):
+            with contextlib.suppress(NeedsCell, Unresolved, TemplateError):
                 values[name] = redact(names.var(name))
         return values
 
-    def stand_in_lock(self) -> Lock:
-        """A lock made without the network, in which a source's commit follows from its definition alone."""
-        lock = Lock.at(datetime(2000, 1, 1, tzinfo=UTC))
+    def with_env(self, lock: Lock) -> Lock:
+        """Adds the environment variables that templates read. Those that the lock has already stay as they are."""
+        values, mistakes = dict(lock.env), []
+        for address, name, optional in environment.variables(self.templates):
+            if name in lock.env:
+                continue
+            values[name] = os.environ.get(name, "")
+            if name not in os.environ and not optional:
+                advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"
+                mistakes.append(Mistake(address, f"the environment variable {name} is not set; {advice}"))
+            elif environment.holds_secret(self.config, values[name]):
+                mistakes.append(Mistake(address, environment.refusal(name)))
+        if mistakes:
+            raise self.error(mistakes)
+        return lock.model_copy(update={"env": values})
+
+    @functools.cached_property
+    def ref_templates(self) -> dict[str, Template]:
+        """The sources whose `ref`, or whose `version` on the package index, is a template."""
+        found = {}
         for name, source in self.config.sources.items():
-            origin, seen = [], set()
-            link: str | None = name
-            while link in self.config.sources and link not in seen:
-                seen.add(link)
-                definition = self.config.sources[link]
-                origin.append(definition.model_dump())
-                link = definition.pinned_by.source if definition.pinned_by else None
-            commit = fingerprint(origin, 40)
-            lock.sources[name] = LockedSource(git=source.git, pypi=source.pypi, commit=commit, version=commit[:5])
-        return lock
+            key, text = ("ref", source.ref) if source.git else ("version", source.version)
+            if text and "${{" in text:
+                found[name] = Template(("sources", name, key), text)
+        return found
 
-
-def _fill(value: Any, address: Address, names: Names, mistakes: list[Mistake]) -> Any:
-    if isinstance(value, str):
+    def ref(self, source: str, names: Names) -> str:
+        """Fills in a source's `ref` or `version`. Empty text stands for the default."""
+        address, text = self.ref_templates[source]
+        ref = names.render(text, address)
         try:
-            return names.render(value, address)
+            if names.read_by([text]):
+                raise ValueError(f"a {address[-1]} cannot use another source; `pinned-by` reads one from a file")
+            return git_ref(ref) if ref and self.config.sources[source].git else ref
+        except ValueError as error:
+            raise TemplateError([Mistake(address, str(error))]) from None
+
+    def cell_refs(self, lock: Lock) -> dict[str, dict[str, str]]:
+        """For each source in `ref_templates`, gives the ref of every cell that uses it. `lock` supplies `env`."""
+        refs: dict[str, dict[str, str]] = {source: {} for source in self.ref_templates}
+        with_sources = lock.model_copy(update={"sources": self._stand_in_sources({}), "cells": {}})
+        for cell in self.cells if refs else ():
+            names = self.names(with_sources, cell)
+            try:
+                for source in self.sources_of(cell, names) & refs.keys():
+                    refs[source][cell.name] = self.ref(source, names)
+            except TemplateError as error:
+                raise self.error(error.mistakes) from None
+        return refs
+
+    def sources_of(self, cell: Cell, names: Names) -> set[str]:
+        """Gives the sources that a cell's images list or read in a template, and those that pin these."""
+        used: set[str] = set()
+        for image in self.images_of(cell):
+            used.update(self.config.images[image].sources)
+            with contextlib.suppress(TemplateError):  # reported where the image is validated or planned
+                self.image(image, names)
+                self.cache_keys(image, names)
+        used.update(read.source for read in names.sources_read)
+        return {link for source in used for link in self._with_pin_holders(source)}
+
+    def _with_pin_holders(self, source: str) -> list[str]:
+        chain: list[str] = []
+        link: str | None = source
+        while link in self.config.sources and link not in chain:
+            chain.append(link)
+            pin = self.config.sources[link].pinned_by
+            link = pin.source if pin else None
+        return chain
+
+    def stand_in_lock(self, env: Mapping[str, str] | None = None) -> Lock:
+        """Gives a lock made without the network, in which a source's commit follows from its definition alone."""
+        lock = Lock.at(datetime(2000, 1, 1, tzinfo=UTC))
+        for _, name, optional in sorted(environment.variables(self.templates), key=lambda use: not use.optional):
+            lock.env[name] = (env or {}).get(name, "" if optional else STAND_IN)
+        lock.sources = common = self._stand_in_sources({})
+        entries, cells = dict(common), {}
+        for cell in self.cells if self.ref_templates else ():
+            names, refs = self.names(lock, cell), {}
+            for name in self.ref_templates:
+                with contextlib.suppress(TemplateError):  # this cell may not use the source
+                    refs[name] = self.ref(name, names)
+            own = {name: source for name, source in self._stand_in_sources(refs).items() if source != common[name]}
+            entries |= {f"{name}@{source.commit}": source for name, source in own.items()}
+            cells[cell.name] = CellInputs(sources={name: f"{name}@{source.commit}" for name, source in own.items()})
+        return lock.model_copy(update={"sources": entries, "cells": cells})
+
+    def _stand_in_sources(self, refs: Mapping[str, str]) -> dict[str, LockedSource]:
+        definitions = {}
+        for name, source in self.config.sources.items():
+            filled = {"ref" if source.git else "version": refs[name] or None} if name in refs else {}
+            definitions[name] = source.model_copy(update=filled).model_dump()
+        locked = {}
+        for name, source in self.config.sources.items():
+            commit = fingerprint([definitions[link] for link in self._with_pin_holders(name)], 40)
+            locked[name] = LockedSource(git=source.git, pypi=source.pypi, commit=commit, version=commit[:5])
+        return locked
+
+
+@dataclass
+class _Filler:
+    """Fills in all the templates of a section, and collects their mistakes."""
+
+    names: Names
+    deferred: Mapping[Address, str]
+    mistakes: list[Mistake] = field(default_factory=list)
+
+    def fill(self, value: Any, address: Address) -> Any:
+        if isinstance(value, str):
+            try:
+                return self.names.render(value, address)
+            except TemplateError as error:
+                self.mistakes += error.mistakes
+        elif isinstance(value, tuple):
+            return tuple(self.fill(item, (*address, index)) for index, item in enumerate(value))
+        elif isinstance(value, dict):
+            return {self.fill(key, (*address, key)): self.fill(item, (*address, key)) for key, item in value.items()}
+        elif isinstance(value, BaseModel):
+            fields = sorted(value.model_fields_set)
+            return value.model_copy(update={name: self._field(value, name, address) for name in fields})
+        return value
+
+    def _field(self, section: BaseModel, name: str, address: Address) -> Any:
+        address = (*address, name.replace("_", "-"))
+        if address not in self.deferred:
+            return self.fill(getattr(section, name), address)
+        try:
+            return _reader(type(section), name).validate_python(self.names.render(self.deferred[address], address))
         except TemplateError as error:
-            mistakes += error.mistakes
-    elif isinstance(value, tuple):
-        return tuple(_fill(item, (*address, index), names, mistakes) for index, item in enumerate(value))
-    elif isinstance(value, dict):
-        return {key: _fill(item, (*address, key), names, mistakes) for key, item in value.items()}
-    elif isinstance(value, BaseModel):
-        filled = {
-            name: _fill(getattr(value, name), (*address, name.replace("_", "-")), names, mistakes)
-            for name in sorted(value.model_fields_set)
-        }
-        return value.model_copy(update=filled)
-    return value
+            self.mistakes += error.mistakes
+        except ValidationError as error:
+            self.mistakes.append(Mistake(address, f"{address[-1]}: {explain(error.errors()[0])}"))
+        return getattr(section, name)
+
+
+@functools.cache
+def _reader(section: type[BaseModel], name: str) -> TypeAdapter[Any]:
+    declared = section.model_fields[name]
+    return TypeAdapter(Annotated[declared.annotation, None, *declared.metadata])  # type: ignore[arg-type]

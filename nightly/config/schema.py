@@ -3,6 +3,7 @@
 from typing import Any
 
 from nightly.config.model import Config
+from nightly.config.prepare import DEFERRED_CHECK_KEYS
 
 Schema = dict[str, Any]
 
@@ -11,14 +12,19 @@ _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 # YAML 1.2, which editors follow, reads these as text.
 _BOOLEAN_WORDS = [spell(word) for word in ("yes", "no", "on", "off") for spell in (str.lower, str.title, str.upper)]
 # Entries of a list are replaced whole, never merged, so they must be complete.
-_LISTED = ("PoolMember", "Webhook")
+_LISTED = ("PoolMember", "Webhook", "Patch")
+_TEMPLATE: Schema = {"type": "string", "pattern": r"\$\{\{"}
 
 
 def schema() -> dict[str, Any]:
     """Gives the JSON Schema. Any file may override another, so no key is required and any may be null."""
     model = Config.model_json_schema()
     sections = {name: _section(section, name not in _LISTED) for name, section in model.pop("$defs").items()}
-    sections["PoolMember"] = {"anyOf": [_SCALAR, sections["PoolMember"]]}
+    for name in sections.keys() & {"PoolMember", "Patch"}:  # one text may stand for these
+        sections[name] = {"anyOf": [_SCALAR, sections[name]]}
+    for name in ("Check", "Benchmark"):
+        for key in sections[name]["properties"].keys() & DEFERRED_CHECK_KEYS:
+            sections[name]["properties"][key]["anyOf"].append(_TEMPLATE)
     sections["Variant"]["properties"]["matrix"]["anyOf"].append({"type": "string"})
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -1,18 +1,20 @@
-"""`${{ name }}`: a lookup, never code. What a lookup gives is not read again as a template."""
+"""Fills in `${{ }}`: says what each name stands for. What a name gives is not read again as a template."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from nightly.config import syntax
+from nightly.config.evaluate import MAX_LENGTH, TOO_LONG, Value, as_text, evaluate
 from nightly.config.lock import Lock
 from nightly.config.matrix import Values, find_key
 from nightly.config.source import Source
 from nightly.config.yamlfile import MAX_DEPTH, Address, Mistake
 from nightly.support.errors import unknown
 
-MAX_LENGTH = 1 << 16
-_LOOKUP = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
+_SOURCE_PARTS = ("commit", "short", "version")
+_WORKFLOW_ONLY = ("github", "inputs", "needs", "steps", "runner", "job", "strategy")
 
 
 class TemplateError(Exception):
@@ -40,15 +42,31 @@ class Cell:
     matrix: Values
 
 
+class Template(NamedTuple):
+    """A text that may hold `${{ }}`, and where the configuration has it."""
+
+    address: Address
+    text: str
+
+
+class SourceRead(NamedTuple):
+    """A use of `sources.SOURCE.PART` by a template."""
+
+    source: str
+    part: str
+
+
 @dataclass
 class Names:
     """What templates can see. Without a lock or a cell, their names are not available."""
 
     sources: Mapping[str, Source]
-    vars: Mapping[str, tuple[Address, str]]
+    vars: Mapping[str, Template]
     lock: Lock | None = None
     cell: Cell | None = None
+    sources_read: set[SourceRead] = field(default_factory=set)  # by all that was rendered so far
     _values: dict[str, str] = field(default_factory=dict)
+    _read_by_var: dict[str, set[SourceRead]] = field(default_factory=dict)
     _broken: dict[str, TemplateError] = field(default_factory=dict)
     _open: list[str] = field(default_factory=list)
 
@@ -57,27 +75,32 @@ class Names:
         if "${{" not in text:
             return text
         mistakes: list[Mistake] = []
-        length = len(text)
-
-        def replace(found: re.Match[str]) -> str:
-            nonlocal length
+        rendered = ""
+        for part in syntax.parse(text):
             try:
-                if not found[2]:
-                    raise ValueError("a ${{ is never closed; add }}")
-                value = self._look_up(found[1].strip())
-                if (length := length + len(value)) > MAX_LENGTH:
-                    raise ValueError(f"expands past the limit of {MAX_LENGTH:,} characters")
-                return value
+                piece = self._text_of(part)
+                if len(rendered) + len(piece) > MAX_LENGTH:
+                    raise ValueError(TOO_LONG)
+                rendered += piece
             except ValueError as error:
                 mistakes.append(Mistake(address, str(error)))
+            except RecursionError:
+                mistakes.append(Mistake(address, "the expression is nested too deeply"))
             except TemplateError as error:
-                mistakes.extend(error.mistakes)
-            return ""
-
-        rendered = _LOOKUP.sub(replace, text)
+                mistakes += error.mistakes
         if mistakes:
             raise TemplateError(list(dict.fromkeys(mistakes)))
         return rendered
+
+    def read_by(self, texts: Iterable[str]) -> set[SourceRead]:
+        """Gives what these templates read of the sources, directly or through vars."""
+        earlier, self.sources_read = self.sources_read, set()
+        try:
+            for text in texts:
+                self.render(text, ())
+            return set(self.sources_read)
+        finally:
+            self.sources_read |= earlier
 
     def var(self, name: str) -> str:
         """Gives a var's value, with its own templates filled in."""
@@ -92,6 +115,7 @@ class Names:
                 raise ValueError(f"vars use one another deeper than the limit of {MAX_DEPTH} levels")
             address, text = self.vars[name]
             self._open.append(name)
+            earlier, self.sources_read = self.sources_read, set()
             try:
                 self._values[name] = self.render(text, address)
             except TemplateError as error:
@@ -99,37 +123,65 @@ class Names:
                 raise
             finally:
                 self._open.pop()
+                self._read_by_var[name], self.sources_read = self.sources_read, earlier
+        self.sources_read |= self._read_by_var[name]
         return self._values[name]
 
-    def _look_up(self, name: str) -> str:
-        root, _, rest = name.partition(".")
+    def _text_of(self, part: syntax.Expression | syntax.Invalid) -> str:
+        if isinstance(part, syntax.Invalid):
+            raise ValueError(part.message)
+        value = evaluate(part, self.look_up)
+        if isinstance(part, syntax.Name) and isinstance(value, dict | list):
+            raise ValueError(f"{part} holds several values; name one of them")
+        return as_text(value)
+
+    def look_up(self, name: syntax.Name) -> Value:
+        """Gives a name's value. An optional matrix key or var that this cell lacks is null."""
+        root, rest = name.steps[0], ".".join(name.steps[1:])
         if root == "vars" and rest:
+            if name.optional and rest not in self.vars:
+                self._need_cell()
+                return None
             return self.var(rest)
-        if name in ("cell", "variant") or (root == "matrix" and rest):
-            if not self.cell:
-                raise NeedsCell
-            if name == "cell" and not self.cell.name:
+        if root == "matrix":
+            return _in_matrix(self._need_cell(), name)
+        if str(name) == "variant":
+            return self._need_cell().variant
+        if str(name) == "cell":
+            if not self._need_cell().name:
                 raise ValueError("a cell's name cannot use `cell`")
-            return _in_matrix(self.cell, rest) if rest else self.cell.name if name == "cell" else self.cell.variant
-        if name == "date" or root == "sources":
+            return self._need_cell().name
+        if str(name) == "date" or root == "sources" or (root == "env" and rest):
             if not self.lock:
-                raise ValueError(f"a cell keeps its name from night to night, so it cannot use {name!r}")
-            return self.lock.date if name == "date" else self._of_source(rest, self.lock)
-        if not re.fullmatch(r"[\w.-]+", name):
-            raise ValueError(f"{name[:80]!r} is not a name; ${{{{ }}}} only looks a value up")
+                raise ValueError(f"a cell keeps its name from night to night, so it cannot use {str(name)!r}")
+            if root == "env" and rest not in self.lock.env:
+                raise Unresolved(f"the lock has no value for env.{rest}; use it in the configuration and resolve again")
+            if root == "sources":
+                return self._of_source(rest, self.lock)
+            return self.lock.env[rest] if root == "env" else self.lock.date
+        if root == "secrets":
+            raise ValueError("a template's value is stored and published; pass a secret through `build.secrets`")
+        if root in _WORKFLOW_ONLY:
+            raise ValueError(f"only a workflow knows {name}; put it in an environment variable and use env.NAME")
         axes = self.cell.matrix if self.cell else {}
         known = ["date", "cell", "variant", *(f"vars.{v}" for v in self.vars), *(f"matrix.{key}" for key in axes)]
-        raise ValueError(unknown("name", name, known + self._source_names()))
+        raise ValueError(unknown("name", str(name), known + self._source_names()))
+
+    def _need_cell(self) -> Cell:
+        if not self.cell:
+            raise NeedsCell
+        return self.cell
 
     def _source_names(self) -> list[str]:
-        return [f"sources.{name}.{part}" for name in self.sources for part in ("commit", "short", "version")]
+        return [f"sources.{name}.{part}" for name in self.sources for part in _SOURCE_PARTS]
 
     def _of_source(self, path: str, lock: Lock) -> str:
         name, _, part = path.rpartition(".")
-        if name not in self.sources or part not in ("commit", "short", "version"):
+        if name not in self.sources or part not in _SOURCE_PARTS:
             raise ValueError(unknown("name", f"sources.{path}", self._source_names()))
         if part == "version" and self.sources[name].git and not self.sources[name].version_file:
             raise ValueError(f"the source {name!r} has no version; give it a version-file")
+        self.sources_read.add(SourceRead(name, part))
         value: str | None = getattr(lock.sources.get(name), part, None)
         if value is None:
             raise Unresolved(lock.errors.get(name, f"the lock has no {part} of {name}; resolve again"))
@@ -137,10 +189,14 @@ class Names:
 
 
 def matrix_value(matrix: Values, path: str) -> Any:
-    """Follows a dotted path. A KeyError carries the part that was found and the keys below it."""
-    value: Any = matrix
+    """Gives the value at a path such as `image.cuda` or `archs[0]`, or raises KeyError."""
+    return _follow(matrix, re.sub(r"\[(\d+)\]", r".\1", path).split("."))
+
+
+def _follow(value: Any, steps: Sequence[str]) -> Any:
+    """A KeyError carries the part of the path that was found, and the keys below it."""
     walked = ""
-    for step in re.sub(r"\[(\d+)\]", r".\1", path).split("."):
+    for step in steps:
         entries = {str(i): item for i, item in enumerate(value)} if isinstance(value, list) else value
         key = find_key(entries, step) if isinstance(entries, dict) else None
         if key is None:
@@ -149,13 +205,12 @@ def matrix_value(matrix: Values, path: str) -> Any:
     return value
 
 
-def _in_matrix(cell: Cell, path: str) -> str:
+def _in_matrix(cell: Cell, name: syntax.Name) -> Value:
     try:
-        value = matrix_value(cell.matrix, path)
+        return _follow(cell.matrix, name.steps[1:])
     except KeyError as error:
+        if name.optional:
+            return None
         walked, keys = error.args
-        message = unknown("name", f"matrix.{path}", (f"matrix.{walked}{key}" for key in keys))
+        message = unknown("name", str(name), (f"matrix.{walked}{key}" for key in keys))
         raise ValueError(f"in variant {cell.variant!r}, {message}") from None
-    if isinstance(value, dict | list):
-        raise ValueError(f"matrix.{path} holds several values; name one of them")
-    return value or ""

@@ -1,6 +1,7 @@
 """Finds the mistakes that span several keys: dangling names, cycles and bad templates."""
 
 import graphlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from nightly.config.model import DEFAULT_LANE, Config, Image
@@ -19,12 +20,6 @@ def links(config: Config) -> Mistakes:
     """Yields each name that refers to nothing, and each cycle."""
     pins = {name: [source.pinned_by.source] if source.pinned_by else [] for name, source in config.sources.items()}
     yield from _graph("source", pins, ("sources",), "pinned-by")
-    for name, source in config.sources.items():
-        for key in ("git", "index", "version", "version-file"):
-            if "${{" in (getattr(source, key.replace("-", "_")) or ""):
-                yield Mistake(
-                    ("sources", name, key), "a source cannot use ${{ }}; write it out, or override it with -c"
-                )
     for name, holders in pins.items():
         if holders and holders[0] in config.sources and not config.sources[holders[0]].git:
             yield Mistake(("sources", name, "pinned-by"), "only a git source can hold a pin")
@@ -48,11 +43,12 @@ def _image_links(config: Config, name: str, image: Image) -> Mistakes:
             yield Mistake(
                 (*here, "needs"), f"variant {lacking[0]!r} does not make {need}; align the two images' `variants`"
             )
-    contexts = [*image.bases, *image.sources, *image.needs]
+    contexts = [*filter(is_context_name, image.bases), *image.contexts, *image.sources, *image.needs]
     for context in contexts:
         if contexts.count(context) > 1:
             yield Mistake(
-                here, f"{context!r} appears twice among bases, sources and needs; each is a context of that name"
+                here,
+                f"{context!r} appears twice among bases, contexts, sources and needs; each is a context of that name",
             )
         elif context not in image.needs and not REPOSITORY.fullmatch(context):
             yield Mistake(
@@ -61,9 +57,6 @@ def _image_links(config: Config, name: str, image: Image) -> Mistakes:
     yield from _graph("check", {key: check.after for key, check in image.checks.items()}, (*here, "checks"), "after")
     for key, benchmark in image.benchmarks.items():
         yield from _known("check", benchmark.after, image.checks, (*here, "benchmarks", key, "after"))
-    for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks)):
-        for key, check in group.items():
-            yield from _known("lane", [check.lane], {DEFAULT_LANE, *config.lanes}, (*here, kind, key, "lane"))
 
 
 def _known(kind: str, used: Iterable[str], known: Iterable[str], address: Address) -> Mistakes:
@@ -88,6 +81,11 @@ def templates(project: Project) -> Mistakes:
         yield Mistake(("images",), f"cells times images is over the limit of {MAX_IMAGES:,}")
         return
     lock = project.stand_in_lock()
+    used = {cache for image in project.config.images.values() for cache in image.all_caches}
+    for cache, settings in project.config.caches.items():
+        if settings.key is not None and cache not in used:
+            warning = f"no image or check lists the cache {cache!r}, so its key does nothing"
+            project.warnings.append(project.locate(("caches", cache), warning))
     for cell in [None, *project.cells]:
         names = project.names(lock, cell)
         own_vars = [name for name, (address, _) in names.vars.items() if not cell or address[0] == "variants"]
@@ -100,13 +98,25 @@ def templates(project: Project) -> Mistakes:
                 pass
         for name in project.images_of(cell) if cell else ():
             try:
-                yield from filled_image(name, project.image(name, names))
+                yield from filled_image(project.config, name, project.image(name, names))
+                project.cache_keys(name, names)
             except TemplateError as error:
                 yield from error.mistakes
+        if cell and project.ref_templates:
+            for name in sorted(project.sources_of(cell, project.names(lock, cell)) & project.ref_templates.keys()):
+                try:
+                    project.ref(name, names)
+                except TemplateError as error:
+                    yield from error.mistakes
 
 
-def filled_image(name: str, image: Image) -> Mistakes:
-    """Yields what is wrong with an image's tags and bases once its templates are filled in."""
+def is_context_name(key: str) -> bool:
+    """Says whether a key of `bases` is a plain name, and not an image that the Dockerfile names and it redirects."""
+    return not re.search(r"[/:@]|\$\{\{", key)
+
+
+def filled_image(config: Config, name: str, image: Image) -> Mistakes:
+    """Yields what is wrong with an image's tags, bases and lanes once its templates are filled in."""
     for key, tags in (("tags", image.tags), ("moving-tags", image.moving_tags)):
         for index, tag in enumerate(tags):
             if not TAG.fullmatch(tag):
@@ -119,5 +129,10 @@ def filled_image(name: str, image: Image) -> Mistakes:
     for key, reference in image.bases.items():
         try:
             Reference.parse(reference)
+            if not is_context_name(key):
+                Reference.parse(key)
         except ValueError as error:
             yield Mistake(("images", name, "bases", key), str(error))
+    for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks)):
+        for key, check in group.items():
+            yield from _known("lane", [check.lane], {DEFAULT_LANE, *config.lanes}, ("images", name, kind, key, "lane"))

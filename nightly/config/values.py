@@ -4,12 +4,23 @@ import re
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, GetPydanticSchema, WithJsonSchema
+from pydantic_core import ErrorDetails
+
+from nightly.config.script import shell_command
 
 T = TypeVar("T")
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NUMBER = r"\d+(?:\.\d+)?"
+_EXPECTED = {
+    "dict_type": "expected a mapping",
+    "model_type": "expected a mapping",
+    "string_type": "expected one value",
+    "tuple_type": "expected a list",
+    "int_parsing": "expected a whole number",
+    "bool_parsing": "expected true or false",
+}
 _SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 
 
@@ -57,7 +68,12 @@ def _listed(value: Any) -> Any:
 
 
 def _command(value: Any) -> Any:
-    return ["sh", "-c", value] if isinstance(value, str) else value
+    return shell_command(value) if isinstance(value, str) else value
+
+
+def explain(error: ErrorDetails) -> str:
+    """Words one of pydantic's errors for someone who wrote YAML."""
+    return _EXPECTED.get(error["type"], error["msg"].removeprefix("Value error, "))
 
 
 Text = Annotated[str, _SCALAR]

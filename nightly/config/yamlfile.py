@@ -22,6 +22,10 @@ _NULL = "tag:yaml.org,2002:null"
 _LAYOUT = re.compile(r"[ \xa0-]*(?:[\w.-]+:[ \xa0]*)?")
 
 
+class Unquoted(str):
+    """A value that was typed without quotes, which an expression may take for a number or a boolean."""
+
+
 class Mistake(NamedTuple):
     """Something wrong in a configuration, and the address of the value at fault."""
 
@@ -199,7 +203,9 @@ class _Loader(yaml.SafeLoader):
             return self._mapping((self._nodes[key], self._nodes[child]) for key, child in composed.value)
         if re.search(r"[\0\ud800-\udfff]", composed.value):
             raise UsageError(f"{here.where}: a backslash escape here gives no character; use single quotes")
-        return None if composed.tag == _NULL else str(composed.value)
+        if composed.tag == _NULL:
+            return None
+        return str(composed.value) if getattr(composed, "style", None) else Unquoted(composed.value)
 
     def _mapping(self, pairs: Iterable[tuple[Node, Node]]) -> dict[str, Node]:
         entries: dict[str, Node] = {}
@@ -217,7 +223,7 @@ class _Loader(yaml.SafeLoader):
                 self._problems.append(f"{key.where}: duplicate key {key.value!r}, first on line {lines[key.value]}")
             else:
                 lines[key.value] = key.line
-                entries[key.value] = replace(child, line=key.line)
+                entries[str(key.value)] = replace(child, line=key.line)
         return entries
 
 

@@ -1,166 +1,179 @@
 """Reads from a Dockerfile what it takes from outside: images, named contexts and cache mounts."""
 
-import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import PurePosixPath
 
+from nightly.plan import instructions, stages
+from nightly.plan.instructions import Edit
+from nightly.plan.stages import Mount, Stage
 from nightly.support.errors import unknown
-
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:(:?[-+?]|##?|%%?|//?)((?:[^{}]|\{[^{}]*\})*))?\})")
-_HEREDOC = re.compile(r"""(?:^|\s)\d*<<(-?)(["']?)([\w.-]+)\2""")
-_QUOTED = re.compile(r"""(?<!<<)(?<!<<-)(?:"(?:\\.|[^"\\])*"|'[^']*')|<<-?(["'])[\w.-]+\1""")
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 
 
 @dataclass(frozen=True)
 class CacheMount:
+    """How the stages that a build uses mount one cache."""
+
     base: str  # what its stage starts from, and so an image known to have a shell
     ownership: str  # uid, gid and mode: BuildKit keeps mounts apart that differ in these
+    exclusive: bool = False  # some step mounts it with sharing=locked or sharing=private
+    steps: int = 1  # the RUN steps that mount it
 
 
 @dataclass(frozen=True)
-class Needs:
+class Analysis:
+    """What a build takes from outside its Dockerfile, and the Dockerfile and target to hand to BuildKit."""
+
     outside: tuple[str, ...]  # context names and image references, of the stages that the target uses
-    base: str
+    only_copied: frozenset[str]  # those of them that no FROM names
+    base: str  # the one that the target starts from
+    stage_names: frozenset[str]
+    labels: frozenset[str]  # the keys that the Dockerfile sets in the image
     mounts: Mapping[str, CacheMount]
     all_mount_ids: frozenset[str]
+    dockerfile: str
+    target: str | None
 
 
-@dataclass
-class _Stage:
-    name: str
-    base: str
-    uses: list[str] = field(default_factory=list)
-    mounts: dict[str, str] = field(default_factory=dict)
+def context_name(reference: str) -> str:
+    """Gives the name under which BuildKit looks for a context that replaces this image."""
+    short = re.sub(r"^(?:index\.)?docker\.io/", "", reference)
+    return re.sub(r"^library/(?=[^/]+$)", "", short).removesuffix(":latest")
 
 
-@functools.cache
-def _instructions(text: str) -> list[tuple[str, list[str]]]:
-    directive = re.match(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*(\S)", text, re.IGNORECASE)
-    escape = directive[1] if directive else "\\"
-    lines = iter(text.splitlines())
-    found = []
-    pending = ""
-    for line in lines:
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        if line.rstrip().endswith(escape):
-            pending += line.rstrip()[:-1]
-            continue
-        whole, pending = pending + line, ""
-        keyword, *words = _WORD.findall(whole)
-        found.append((keyword.upper(), words))
-        if keyword.upper() in ("RUN", "COPY", "ADD", "ONBUILD"):
-            unquoted = _QUOTED.sub(lambda quoted: quoted[0] if quoted[1] else "", whole)
-            for dash, _, end in _HEREDOC.findall(unquoted):
-                _skip_until(lines, end, "\t" if dash else "")
-    return found
+def analyse(
+    text: str,
+    args: Mapping[str, str],
+    target: str | None,
+    contexts: Collection[str],
+    platform: str,
+    build_platform: str | None = None,
+    caches: Collection[str] = (),
+) -> Analysis:
+    """Follows the target through its stages as BuildKit does. A ValueError says why that cannot be done.
 
-
-def _skip_until(lines: Iterator[str], end: str, indent: str) -> None:
-    for line in lines:
-        if line.lstrip(indent) == end:
-            return
-
-
-def _expand(word: str, values: Mapping[str, str]) -> str:
-    def replace(found: re.Match[str]) -> str:
-        name, operator, operand = found[1] or found[2], found[3] or "", _expand(found[4] or "", values)
-        value = values.get(name, "")
-        is_set = bool(value) if operator.startswith(":") else name in values
-        if operator.endswith("-"):
-            return value if is_set else operand
-        if operator.endswith("+"):
-            return operand if is_set else ""
-        return _edit(value, operator, operand) if operator[:1] in ("#", "%", "/") else value
-
-    return re.sub(r"[\"']", "", _VARIABLE.sub(replace, word))
-
-
-def _edit(value: str, operator: str, operand: str) -> str:
-    glob, _, replacement = operand.partition("/") if operator[0] == "/" else (operand, "", "")
-    pattern = re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
-    if operator[0] == "/":
-        return re.sub(pattern, lambda _: replacement, value, count=2 - len(operator))
-    lengths = range(len(value) + 1)
-    for length in lengths if len(operator) == 1 else reversed(lengths):
-        cut = length if operator[0] == "#" else len(value) - length
-        removed, rest = (value[:cut], value[cut:]) if operator[0] == "#" else (value[cut:], value[:cut])
-        if re.fullmatch(pattern, removed):
-            return rest
-    return value
-
-
-def _stages(text: str, args: Mapping[str, str], platform: str) -> list[_Stage]:
-    system, architecture, variant = [*platform.split("/"), "", ""][:3]
-    parts = {"PLATFORM": platform, "OS": system, "ARCH": architecture, "VARIANT": variant}
-    top = {f"{side}{name}": value for side in ("TARGET", "BUILD") for name, value in parts.items()}
-    values = top
-    stages: list[_Stage] = []
-    for keyword, words in _instructions(text):
-        flags = words[: next((index for index, word in enumerate(words) if not word.startswith("--")), None)]
-        rest = words[len(flags) :]
-        if keyword == "ARG":
-            for name, has_default, default in (word.partition("=") for word in words):
-                if name in args or has_default:
-                    values[name] = args[name] if name in args else _expand(default, values)
-        elif keyword == "FROM" and rest:
-            stages.append(_Stage(rest[2].lower() if len(rest) > 2 else "", _expand(rest[0], top)))
-            values = dict(top)
-        elif stages:
-            for name, _, value in (_expand(flag, values).partition("=") for flag in flags):
-                if name == "--from":
-                    stages[-1].uses.append(value)
-                elif name == "--mount":
-                    _add_mount(stages[-1], dict(option.partition("=")[::2] for option in value.split(",")))
-    return stages
-
-
-def _add_mount(stage: _Stage, options: dict[str, str]) -> None:
-    if options.get("from"):
-        stage.uses.append(options["from"])
-    if options.get("type") == "cache" and "id" in options:
-        stage.mounts[options["id"]] = "".join(
-            f",{key}={options[key]}" for key in ("uid", "gid", "mode") if key in options
-        )
-
-
-def analyse(text: str, args: Mapping[str, str], target: str | None, contexts: Collection[str], platform: str) -> Needs:
-    """Follows the target through its stages as BuildKit does: a named context replaces the stage of that name."""
-    stages = _stages(text, args, platform)
-    by_name = {stage.name: index for index, stage in enumerate(stages) if stage.name}
-    if not stages:
+    Two things make it change the Dockerfile. Each base reaches BuildKit as a context, and a context replaces the stage
+    of its name, so the stage in `FROM tools AS tools` gets another name. And a cache mount without an id gets the one
+    among `caches` that its folder is named after.
+    """
+    walk = _Walk(stages.read(text, args, platform, build_platform or platform), contexts)
+    if not walk.stages:
         raise ValueError("it has no FROM")
-    if target and target.lower() not in by_name:
-        raise ValueError(unknown("target", target, by_name))
-    outside: dict[str, None] = {}
-    mounts: dict[str, CacheMount] = {}
-    roots: dict[int, str] = {}
+    if target and target.lower() not in walk.by_name:
+        raise ValueError(unknown("target", target, walk.by_name))
+    final = walk.by_name[target.lower()] if target else walk.stages[-1]
+    base = walk.visit(final)
+    every_mount = [mount for stage in walk.stages for mount in stage.mounts]
+    unclaimed = set(caches) - {mount.options.get("id") for mount in every_mount}
+    new_names = walk.new_names()
+    edits = [*walk.renaming(new_names), *_giving_ids(every_mount, unclaimed)]
+    return Analysis(
+        outside=tuple(walk.outside),
+        only_copied=frozenset(walk.outside.keys() - walk.roots.values()),
+        base=base,
+        stage_names=frozenset(walk.by_name),
+        labels=frozenset(() if walk.is_replaced(final) else final.labels),
+        mounts=walk.cache_mounts(unclaimed),
+        all_mount_ids=frozenset(filter(None, (_cache_id(mount, unclaimed) for mount in every_mount))),
+        dockerfile=instructions.edited(text, edits),
+        target=new_names.get(final, target) if target else None,
+    )
 
-    def follow(name: str, before: int) -> str:
-        index = int(name) if name.isdigit() else by_name.get(name.lower(), before)
-        if index < before:
-            return visit(index)
+
+class _Walk:
+    """Visits the stages that a target uses, and notes what they take from outside."""
+
+    def __init__(self, found: list[Stage], contexts: Collection[str]) -> None:
+        self.stages = found
+        self.by_name = {stage.name: stage for stage in found if stage.name}
+        self.outside: dict[str, None] = {}
+        self.roots: dict[Stage, str] = {}  # each visited stage, and what it starts from in the end
+        self._contexts = {context_name(name): name for name in contexts}
+
+    def is_replaced(self, stage: Stage) -> bool:
+        return stage.name in self._contexts and not _starts_from_its_name(stage)
+
+    def visit(self, stage: Stage) -> str:
+        if stage not in self.roots:
+            if self.is_replaced(stage):
+                self.roots[stage] = self._take(stage.name)
+            else:
+                self.roots[stage] = self.visit(stage.parent) if stage.parent else self._take(stage.base.name)
+            # BuildKit looks these up even for a stage that a context replaces.
+            for use in stage.uses:
+                if used := self._stage_named(use.name):
+                    self.visit(used)
+                else:
+                    self._take(use.name)
+        return self.roots[stage]
+
+    def _stage_named(self, name: str) -> Stage | None:
+        if name.isdecimal() and int(name) < len(self.stages):
+            return self.stages[int(name)]
+        return self.by_name.get(name.lower())
+
+    def _take(self, name: str) -> str:
         if not name:
             raise ValueError("a FROM is empty; give its ARG a value under `args`")
         if name != "scratch":
-            name = name.removesuffix(":latest") if name.removesuffix(":latest") in contexts else name
-            outside[name] = None
+            name = self._contexts.get(context_name(name), name)
+            self.outside[name] = None
         return name
 
-    def visit(index: int) -> str:
-        stage = stages[index]
-        if index not in roots:
-            if stage.name in contexts:
-                roots[index] = follow(stage.name, 0)
-            else:
-                roots[index] = follow(stage.base, index)
-                mounts.update({name: CacheMount(roots[index], owner) for name, owner in stage.mounts.items()})
-            # BuildKit looks these up even for a stage that a context replaces.
-            for name in stage.uses:
-                follow(name, len(stages))
-        return roots[index]
+    def cache_mounts(self, unclaimed: Collection[str]) -> dict[str, CacheMount]:
+        mounts: dict[str, CacheMount] = {}
+        for stage, root in self.roots.items():
+            for mount in () if self.is_replaced(stage) else stage.mounts:
+                if name := _cache_id(mount, unclaimed):
+                    options, earlier = mount.options, mounts.get(name)
+                    owner = "".join(f",{key}={options[key]}" for key in ("uid", "gid", "mode") if key in options)
+                    exclusive = options.get("sharing", "shared").lower() != "shared"
+                    mounts[name] = CacheMount(
+                        root,
+                        owner,
+                        exclusive or bool(earlier and earlier.exclusive),
+                        earlier.steps + 1 if earlier else 1,
+                    )
+        return mounts
 
-    base = visit(by_name[target.lower()] if target else len(stages) - 1)
-    return Needs(tuple(outside), base, mounts, frozenset(name for stage in stages for name in stage.mounts))
+    def new_names(self) -> dict[Stage, str]:
+        """Gives another name to each stage that a context would replace against the user's wish."""
+        handed_over = {context_name(name) for name in self.outside}
+        names = {}
+        for stage in self.roots:
+            is_mere_alias = stage.is_empty and _starts_from_its_name(stage) and not stage.base.instruction.flags
+            if stage.name in handed_over and not self.is_replaced(stage) and not is_mere_alias:
+                names[stage] = f"{stage.name}-stage"
+                while names[stage] in {*self.by_name, *self._contexts, *handed_over}:
+                    names[stage] += "-2"
+        return names
+
+    def renaming(self, new_names: Mapping[Stage, str]) -> Iterator[Edit]:
+        for stage in self.stages if new_names else ():
+            if stage in new_names:
+                yield Edit(stage.base.instruction, stage.base.word + 2, new_names[stage])
+            if stage.parent and stage.parent in new_names:
+                yield Edit(stage.base.instruction, stage.base.word, new_names[stage.parent])
+            for name, instruction, word in stage.uses:
+                if (used := self.by_name.get(name.lower())) and used in new_names:
+                    old = rf"""(?i)(?<=from=)(["']?){re.escape(name)}(?=["',]|$)"""
+                    yield Edit(instruction, word, re.sub(old, rf"\g<1>{new_names[used]}", instruction.words[word]))
+
+
+def _starts_from_its_name(stage: Stage) -> bool:
+    return not stage.parent and context_name(stage.base.name) == stage.name
+
+
+def _cache_id(mount: Mount, unclaimed: Collection[str]) -> str | None:
+    if "id" in mount.options or "from" in mount.options:
+        return mount.options.get("id")
+    target = next((mount.options[key] for key in ("target", "dst", "destination") if key in mount.options), "")
+    folder = PurePosixPath(target).name.lstrip(".")
+    return folder if folder in unclaimed else None
+
+
+def _giving_ids(mounts: list[Mount], unclaimed: Collection[str]) -> Iterator[Edit]:
+    for mount in mounts:
+        if "id" not in mount.options and (name := _cache_id(mount, unclaimed)):
+            yield Edit(mount.instruction, mount.word, f"{mount.instruction.words[mount.word]},id={name}")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nightly.config.lock import Lock
+from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Benchmark, Check, Image
 from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError, Unresolved
@@ -33,10 +33,13 @@ class Build:
     image: Image
     platforms: tuple[str, ...]
     dockerfile: bytes
+    dockerfile_is_edited: bool  # see `dockerfile.analyse`
     tree: Tree
+    folders: Mapping[str, Tree]  # the named contexts that are folders of the project
     bases: Mapping[str, str]  # context name to reference, as it was written
-    sources: tuple[str, ...]  # those that the Dockerfile takes as contexts
+    sources: Mapping[str, LockedSource]  # those that the Dockerfile takes as contexts
     mounts: Mapping[str, Mapping[str, CacheMount]]  # by platform, then by id
+    cache_keys: Mapping[str, str]  # by id; builds of an image with equal keys share the cache
     labels: Mapping[str, str]
     inputs: Inputs
 
@@ -80,6 +83,7 @@ class Job:
     tags: tuple[str, ...] = ()
     moving_tags: tuple[str, ...] = ()
     checks: tuple[PlannedCheck, ...] = ()  # benchmarks too
+    cache_keys: Mapping[str, str] = field(default_factory=dict)  # by id, for this cell's build and checks
 
     @property
     def id(self) -> JobId:

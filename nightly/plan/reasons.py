@@ -10,6 +10,12 @@ def differences(old: Inputs, new: Inputs) -> list[str]:
         for name, source in new.sources.items()
         if name in old.sources and old.sources[name].commit != source.commit
     ]
+    found += [
+        f"{name}'s patches or keep-git changed"
+        for name, source in new.sources.items()
+        if (earlier := old.sources.get(name)) and earlier.commit == source.commit
+        if earlier.content_id != source.content_id
+    ]
     if moved := [name for name, digest in new.bases.items() if old.bases.get(name) != digest]:
         found.append(f"base moved ({', '.join(moved)})")
     parts = [name for name in {**old.recipe, **new.recipe} if old.recipe.get(name) != new.recipe.get(name)]

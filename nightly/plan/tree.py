@@ -14,6 +14,7 @@ from typing import NamedTuple
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.text import fingerprint
 
+_USUAL_FOLDER = stat.S_IFDIR | 0o755
 _TOKEN = re.compile(r"\*\*/?|\\.|\[[^\]]+\]|.")
 
 
@@ -71,46 +72,63 @@ class Tree:
     def scan(cls, root: Path, ignore_file: Path, state: Path) -> "Tree":
         """Reads a folder or one file. `.git` at the top and the state folder differ in each run, and are left out."""
         if root.is_file():
-            entries: tuple[Entry, ...] = (_entry(root.resolve(), root.name),)
+            entries: tuple[Entry, ...] = (_entry(root.resolve(), root.name, root.parent.stat().st_mode),)
             root = root.parent
         else:
             text = ignore_file.read_text("utf-8-sig", errors="replace") if ignore_file.is_file() else ""
             root = root.resolve()
-            entries = tuple(_walk(root, "", Ignore(text), {root / ".git", state}))
+            entries = tuple(_walk(root, "", Ignore(text), {root / ".git", state}, root.stat().st_mode))
         return cls(root, entries, fingerprint(entries))
 
     def copy_to(self, folder: Path) -> Path:
         """Copies the files to a new folder, so that a `git pull` during the night cannot change what is built."""
-        folder.mkdir(parents=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(folder)
         for entry in self.entries:
-            target = folder / entry.path
-            target.parent.mkdir(parents=True, exist_ok=True)
+            source, target = self.root / entry.path, folder / entry.path
+            if not target.parent.exists():
+                _make_folder(target.parent)
             if stat.S_ISLNK(entry.mode):
                 target.symlink_to(entry.content)
                 continue
             if stat.S_ISDIR(entry.mode):
                 target.mkdir()
             else:
-                shutil.copyfile(self.root / entry.path, target)
+                shutil.copyfile(source, target)
+                if _hash(target) != entry.content:
+                    raise NightlyError(f"{source} changed while the night was starting; run again")
+                # As with `docker build`, make sees which of two files is the newer.
+                os.utime(target, ns=(source.stat().st_mtime_ns,) * 2)
             target.chmod(stat.S_IMODE(entry.mode))
-            if _entry(target, entry.path) != entry:
-                raise NightlyError(f"{self.root / entry.path} changed while the night was starting; run again")
         return folder
 
 
-def _entry(path: Path, name: str) -> Entry:
+def _make_folder(path: Path) -> None:
+    """Makes a folder that has no entry, and those above it, whatever the umask is."""
+    if not path.parent.exists():
+        _make_folder(path.parent)
+    path.mkdir()
+    path.chmod(stat.S_IMODE(_USUAL_FOLDER))
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _entry(path: Path, name: str, root_mode: int) -> Entry:
     mode = path.lstat().st_mode
     if stat.S_ISLNK(mode):
         return Entry(name, stat.S_IFLNK, os.readlink(path))
-    # Write bits for group and others come from the machine's umask, not from the project.
-    mode = stat.S_IFMT(mode) | mode & 0o755
-    if stat.S_ISDIR(mode):
-        return Entry(name, mode | 0o700, "")
-    with path.open("rb") as file:
-        return Entry(name, mode, hashlib.file_digest(file, "sha256").hexdigest())
+    # Bits that come from the machine must not change the key. The group's write bit is the umask's. So is everyone's
+    # where the context's own folder has it, and a folder inherits setgid from the one above.
+    inherited = root_mode & (stat.S_IWOTH | (stat.S_ISGID if stat.S_ISDIR(mode) else 0))
+    if not mode & (stat.S_ISUID | stat.S_ISGID | stat.S_ISVTX | stat.S_IWOTH) & ~inherited:
+        mode = stat.S_IFMT(mode) | mode & 0o755
+    return Entry(name, mode | 0o700, "") if stat.S_ISDIR(mode) else Entry(name, mode, _hash(path))
 
 
-def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path]) -> Iterator[Entry]:
+def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path], root_mode: int) -> Iterator[Entry]:
     for path in sorted(folder.iterdir()):
         name = prefix + path.name
         hidden = ignore.hides(name)
@@ -119,6 +137,10 @@ def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path]) -> Iterat
         if path in never or name == ".dockerignore":
             continue
         if not hidden and (is_folder or path.is_symlink() or path.is_file()):
-            yield _entry(path, name)
+            yield _entry(path, name, root_mode)
         if is_folder and (ignore.has_exceptions or not hidden):
-            yield from _walk(path, f"{name}/", ignore, never)
+            inside = list(_walk(path, f"{name}/", ignore, never, root_mode))
+            # A hidden folder still reaches the build with what it holds. With the usual mode it needs no entry.
+            if hidden and inside and (own := _entry(path, name, root_mode)).mode != _USUAL_FOLDER:
+                yield own
+            yield from inside

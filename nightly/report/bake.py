@@ -6,8 +6,10 @@ from typing import Any
 
 from nightly.build.inputs import secret_options
 from nightly.config.lock import LockedSource
+from nightly.plan.dockerfile import context_name
 from nightly.plan.model import Build, Job, Plan
 from nightly.store.store import Store
+from nightly.support.errors import UsageError
 
 
 def bake_file(plan: Plan, jobs: Sequence[Job], store: Store) -> dict[str, Any]:
@@ -31,17 +33,20 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
     image, settings = build.image, plan.project.config.build
     contexts = {name: f"docker-image://{build.pinned_base(name)}" for name in build.bases}
     contexts |= {name: f"target:{_name(name, key)}" for name, key in build.inputs.needs.items()}
-    contexts |= {name: _source(name, plan.lock.sources[name], helpers) for name in build.sources}
+    contexts |= {name: _source(name, locked, helpers) for name, locked in build.sources.items()}
+    contexts |= image.contexts
     layers = [reference for platform in build.platforms for reference in store.layer_caches(build.cache_name(platform))]
     target = {
         "context": image.context,
-        "dockerfile": image.dockerfile or "Dockerfile",
+        "dockerfile": None if build.dockerfile_is_edited else image.dockerfile or "Dockerfile",
+        "dockerfile-inline": build.dockerfile.decode(errors="replace") if build.dockerfile_is_edited else None,
         "target": image.target,
         "platforms": list(build.platforms),
-        "contexts": contexts,
+        "contexts": {context_name(name): value for name, value in contexts.items()},
         "args": image.args,
         "labels": dict(build.labels),
         "secret": secret_options(settings),
+        "ssh": list(settings.ssh),
         "network": settings.network if settings.network != "default" else None,
         "cache-from": [f"type=registry,ref={reference}" for reference in layers],
         "attest": [
@@ -52,6 +57,11 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
 
 
 def _source(name: str, source: LockedSource, helpers: dict[str, dict[str, Any]]) -> str:
+    if source.content_id != source.commit:
+        raise UsageError(
+            f"bake cannot apply the patches or keep-git of the source {name}; "
+            f"to export without them, set them to null in a second -c file"
+        )
     if source.git:
         # BuildKit takes an HTTP URL for git only by its ending.
         url = re.sub(r"(\.git)?/?$", ".git", source.git, count=1) if source.git.startswith("http") else source.git

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from nightly.config.lock import LockedSource
 from nightly.config.source import Source
-from nightly.config.template import Cell, Names, NeedsCell, TemplateError, Unresolved
+from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateError, Unresolved
 from tests import records
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -19,7 +19,7 @@ CELL = Cell("base-1", "base", {"py": "3.10", "image": {"cuda": "12"}, "archs": [
 
 
 def render(text, cell=CELL, **variables):
-    texts = {name: (("vars", name), value) for name, value in variables.items()}
+    texts = {name: Template(("vars", name), value) for name, value in variables.items()}
     return Names(SOURCES, texts, LOCK, cell).render(text, ("here",))
 
 
@@ -60,8 +60,8 @@ def test_lookups(name, value):
         ("${{ sources.bare.version }}", "give it a version-file"),
         ("${{ sources.torch.__class__ }}", "unknown name"),
         ("${{ matrix.image }}", "several values"),
-        ("${{ 1 + 1 }}", "only looks a value up"),
-        ("${{ }}", "not a name"),
+        ("${{ 1 + 1 }}", "no arithmetic"),
+        ("${{ }}", "expected a name or a value"),
         ("${{ date }", "never closed"),
     ],
 )

@@ -1,0 +1,182 @@
+"""Reads an image's own files: its contexts, and what its Dockerfile takes from outside."""
+
+import functools
+import hashlib
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightly.config.model import BuildSettings, Config, Image
+from nightly.config.validate import is_context_name
+from nightly.config.yamlfile import Address
+from nightly.plan.dockerfile import Analysis, analyse
+from nightly.plan.official import OFFICIAL_IMAGES
+from nightly.plan.tree import Tree
+from nightly.support.errors import NightlyError, nearest
+from nightly.support.reference import Reference
+from nightly.support.text import fingerprint
+
+
+class ImageMistake(Exception):
+    """An image's settings do not fit its files. The address starts at the image."""
+
+    def __init__(self, address: Address, message: str) -> None:
+        self.address, self.message = address, message
+
+
+def native_platform() -> str:
+    """Linux on the processor type of this machine."""
+    machine = platform.machine().lower()
+    return "linux/" + {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All of a build that does not depend on the lock."""
+
+    image: Image  # with the target that goes with `dockerfile`
+    path: str  # of the Dockerfile
+    dockerfile: bytes
+    is_edited: bool  # `dockerfile` differs from the file
+    tree: Tree
+    folders: Mapping[str, Tree]
+    analyses: Mapping[str, Analysis]  # by platform
+    bases: Mapping[str, str]  # context name to reference
+
+    @property
+    def platforms(self) -> tuple[str, ...]:
+        """The platforms to build for, sorted."""
+        return tuple(self.analyses)
+
+    def takes(self, context: str) -> bool:
+        """Says whether the stages that are built use a named context."""
+        return any(context in analysis.outside for analysis in self.analyses.values())
+
+    def fingerprints(self, settings: BuildSettings) -> dict[str, str]:
+        """Gives a hash of each part, under the name by which a change in it is reported."""
+        parts: dict[str, object] = {
+            "Dockerfile": hashlib.sha256(self.dockerfile).hexdigest(),
+            "context files": self.tree.hash,
+            "target": self.image.target,
+            "platforms": self.platforms,
+            "labels": self.image.labels,
+            "source list": sorted(self.image.sources),
+            "attestations": [settings.provenance, settings.sbom],
+        }
+        parts |= {f"arg {name}": value for name, value in self.image.args.items()}
+        parts |= {f"context {name}": tree.hash for name, tree in self.folders.items()}
+        return {name: fingerprint(value, 24) for name, value in parts.items()}
+
+
+class RecipeReader:
+    """Reads each file once, so that all the plans of a run see the same working tree."""
+
+    def __init__(self, config: Config, state: Path) -> None:
+        self._config = config
+        self._scan = functools.cache(lambda root, ignore: Tree.scan(Path(root), Path(ignore), state))
+        self._read = functools.cache(lambda path: Path(path).read_bytes())
+        self._in_engine = functools.cache(_in_engine)
+
+    def tree(self, root: str, address: Address, ignore: str | None = None) -> Tree:
+        """Gives the files of a folder, less those that its .dockerignore, or else `ignore`, hides."""
+        try:
+            return self._scan(root, ignore or f"{root}/.dockerignore")
+        except OSError as error:
+            raise ImageMistake(address, _unreadable(error)) from None
+
+    def recipe(self, name: str, image: Image) -> Recipe:
+        """Reads the files of an image whose templates are filled in."""
+        path = image.dockerfile or f"{image.context}/Dockerfile"
+        own_ignore = f"{path}.dockerignore"
+        tree = self.tree(image.context, ("context",), own_ignore if Path(own_ignore).exists() else None)
+        for context, folder in image.contexts.items():
+            if Path(folder).is_file():
+                raise ImageMistake(("contexts", context), f"{folder} is a file; name the folder that holds it")
+        folders = {context: self.tree(folder, ("contexts", context)) for context, folder in image.contexts.items()}
+        try:
+            content = self._read(path)
+        except OSError as error:
+            raise ImageMistake(("dockerfile",), _unreadable(error)) from None
+        text = content.decode("utf-8-sig", errors="surrogateescape")
+        analyses = self._analyse(path, text, image)
+        first = next(iter(analyses.values()))
+        is_edited = first.dockerfile != text
+        outside = dict.fromkeys(context for analysis in analyses.values() for context in analysis.outside)
+        # A redirect is for an image that some cell's Dockerfile names. The other cells need not lock it.
+        bases = {key: reference for key, reference in image.bases.items() if is_context_name(key) or key in outside}
+        for reference in outside:
+            if reference not in _contexts(image):
+                self._check_direct_image(reference, name, image, path, first)
+                bases[reference] = reference
+        return Recipe(
+            image=image.model_copy(update={"target": first.target}),
+            path=path,
+            dockerfile=first.dockerfile.encode(errors="surrogateescape") if is_edited else content,
+            is_edited=is_edited,
+            tree=tree,
+            folders=folders,
+            analyses=analyses,
+            bases=bases,
+        )
+
+    def _analyse(self, path: str, text: str, image: Image) -> dict[str, Analysis]:
+        analyses = {}
+        for on in sorted(set(image.platforms)) or [native_platform()]:
+            if not 2 <= len(on.split("/")) <= 3 or not on.replace("/", "").isalnum():
+                raise ImageMistake(("platforms",), f"{on!r} is not a platform such as linux/amd64")
+            try:
+                analyses[on] = analyse(
+                    text, image.args, image.target, _contexts(image), on, self._build_platform(on), image.caches
+                )
+            except ValueError as error:
+                raise ImageMistake(("target",), f"in {path}: {error}") from None
+        if len({analysis.dockerfile for analysis in analyses.values()}) > 1:
+            raise ImageMistake(
+                ("platforms",), f"in {path}, a stage that only some platforms use is named like an image; rename it"
+            )
+        for cache in image.caches:
+            if not any(cache in analysis.all_mount_ids for analysis in analyses.values()):
+                raise ImageMistake(("caches",), f"{path} has no RUN --mount=type=cache,id={cache}")
+        return analyses
+
+    def _build_platform(self, target: str) -> str:
+        """A pool gives a build to a builder of its own platform. Any other builder is taken to be like this machine."""
+        return target if self._config.build.builders else native_platform()
+
+    def _check_direct_image(self, reference: str, name: str, image: Image, path: str, analysis: Analysis) -> None:
+        """Refuses a name that would be looked up in a registry, though it was hardly meant as an image."""
+        if reference != name and (reference in self._config.images or reference in self._config.sources):
+            key = "needs" if reference in self._config.images else "sources"
+            raise ImageMistake((key,), f"{path} uses {reference}; list it under `{key}`")
+        is_bare = reference in analysis.only_copied and is_context_name(reference)
+        if is_bare and reference not in OFFICIAL_IMAGES and not self._in_engine(reference):
+            meant = nearest(reference, {*analysis.stage_names, *_contexts(image)})
+            raise ImageMistake(
+                ("contexts",),
+                f"{path} takes files from {reference!r}, which is no stage, context or well-known image"
+                + (f"; did you mean {meant!r}?" if meant else ".")
+                + f" For a folder, add `contexts: {{{reference}: PATH}}`;"
+                + f" for an image, `bases: {{{reference}: IMAGE}}`",
+            )
+        try:
+            Reference.parse(reference)
+        except ValueError as error:
+            raise ImageMistake(("args",), f"in {path}: {error}") from None
+
+
+def _contexts(image: Image) -> tuple[str, ...]:
+    return *image.bases, *image.contexts, *image.sources, *image.needs
+
+
+def _in_engine(reference: str) -> bool:
+    from nightly.engine.images import EngineImages  # the SDK is slow to import
+
+    try:
+        return bool(Reference.parse(reference) and EngineImages().id_of(reference))
+    except (NightlyError, ValueError):
+        return False
+
+
+def _unreadable(error: OSError) -> str:
+    return f"cannot read {error.filename}: {error.strerror} (a path starts from the file that holds it)"
