@@ -64,7 +64,7 @@ def _typed(value: Value) -> Value:
         return value
     if value in ("true", "True", "TRUE", "false", "False", "FALSE"):
         return value[0] in "tT"
-    return value if math.isnan(number := _number(value)) else number
+    return number if math.isfinite(number := _number(value)) else value
 
 
 def _number(value: Value) -> float:
@@ -91,7 +91,7 @@ def _comparable(left: Value, right: Value) -> tuple[Any, Any]:
 def _equal(left: Value, right: Value) -> bool:
     if isinstance(left, dict | list):
         return left is right
-    if all(isinstance(side, str) and not isinstance(_typed(side), bool) for side in (left, right)):
+    if all(isinstance(side, str) and "." in side for side in (left, right)):  # versions, though 3.10 is 3.1 as a number
         return bool(left.upper() == right.upper())
     return bool(operator.eq(*_comparable(left, right)))
 
