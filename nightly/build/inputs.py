@@ -31,7 +31,12 @@ def secret_options(settings: BuildSettings) -> list[str]:
 
 
 def load_secrets(settings: BuildSettings) -> None:
-    """Makes sure that every secret exists, and has its value masked."""
+    """Makes sure that every secret and ssh key exists, and has each secret's value masked."""
+    for name, _, paths in (entry.partition("=") for entry in settings.ssh):
+        if not paths and not os.environ.get("SSH_AUTH_SOCK"):
+            raise UsageError(f"build.ssh: no ssh agent is running; start one, or name a key: {name}=PATH")
+        if missing := [path for path in paths.split(",") if path and not Path(path).exists()]:
+            raise UsageError(f"build.ssh: there is no {missing[0]}")
     for name, secret in settings.secrets.items():
         try:
             secrets.register(

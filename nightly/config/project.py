@@ -168,12 +168,13 @@ class Project:
             lock.env[name] = (env or {}).get(name, "" if optional else STAND_IN)
         lock.sources = common = self._stand_in_sources({})
         entries, cells = dict(common), {}
+        with_refs = functools.cache(lambda *refs: self._stand_in_sources(dict(refs)))
         for cell in self.cells if self.ref_templates else ():
             names, refs = self.names(lock, cell), {}
             for name in self.ref_templates:
                 with contextlib.suppress(TemplateError):  # this cell may not use the source
                     refs[name] = self.ref(name, names)
-            own = {name: source for name, source in self._stand_in_sources(refs).items() if source != common[name]}
+            own = {name: source for name, source in with_refs(*refs.items()).items() if source != common[name]}
             entries |= {f"{name}@{source.commit}": source for name, source in own.items()}
             cells[cell.name] = CellInputs(sources={name: f"{name}@{source.commit}" for name, source in own.items()})
         return lock.model_copy(update={"sources": entries, "cells": cells})

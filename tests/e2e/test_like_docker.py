@@ -1,6 +1,7 @@
 """nightly's image is the one that `docker buildx build` makes of the same files."""
 
 import json
+import subprocess
 import tarfile
 
 import pytest
@@ -101,9 +102,25 @@ def test_a_stage_named_like_its_base_keeps_its_steps(plain):
     lab.app |= {"bases": {name: lab.base}, "target": name}
     [pushed] = lab.night()["images"]
     assert lab.read(pushed["reference"], "/ran") == "ran"
+
+
+def test_bake_and_build_both_pass_on_folders_ssh_and_a_renamed_stage(plain):
+    lab = plain
+    subprocess.run(["openssl", "genrsa", "-out", lab.folder / "key.pem", "2048"], check=True, capture_output=True)
+    step = "RUN --network=none --mount=type=ssh,required --mount=from=common,target=/c cp /c/word /word"
+    lab.write("app/Dockerfile", f"FROM base AS base\n{step}\nFROM base\n")
+    lab.write("common/word", "shared")
+    lab.app |= {"bases": {"base": lab.base}, "contexts": {"common": "common"}}
+    lab.config["build"]["ssh"] = "default"
+    assert "no ssh agent" in lab.run("build", code=2, env={"SSH_AUTH_SOCK": ""}).stderr
+    lab.config["build"]["ssh"] = "default=key.pem"
+
+    assert lab.read(lab.night()["images"][0]["reference"], "/word") == "shared"
+
     lab.write("docker-bake.json", lab.run("bake").stdout)
-    [target] = json.loads((lab.folder / "docker-bake.json").read_text())["target"].values()
-    assert f"AS {target['target']}\n" in target["dockerfile-inline"]
+    command = ["docker", "buildx", "bake", "--set=*.output=type=local,dest=baked"]
+    subprocess.run(command, cwd=lab.folder, env=lab.env, check=True)
+    assert (lab.folder / "baked/word").read_text() == "shared"
 
 
 def test_the_builders_platform_chooses_a_base_and_a_redirect_replaces_one(plain):

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,13 @@ def test_accepts_what_users_write(text):
 )
 def test_refuses_mistakes(text):
     assert len(errors(text)) == 1
+
+
+def test_the_manual_names_every_key_and_its_examples_validate():
+    docs = SHIPPED.parent / "docs"
+    in_code = " ".join(re.findall(r"`([^`\n]+)`", (docs / "configuration.md").read_text()))
+    sections = [VALIDATOR.schema, *VALIDATOR.schema["$defs"].values()]
+    keys = {key for section in sections for key in section.get("anyOf", [section])[-1]["properties"]}
+    assert keys - set(re.findall(r"[\w-]+", in_code)) == set()
+    examples = re.findall(r"```yaml\n(.*?)```", (docs / "migrating.md").read_text(), re.DOTALL)
+    assert [errors(text) for text in examples if "images:" in text] == [[], [], []]
