@@ -1,5 +1,6 @@
 """Short ways to run a project in memory, and to look at what it published."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 
@@ -20,3 +21,14 @@ def statuses(results):
 
 def public_tags(project, image):
     return {tag: digest for tag, digest in project.registry.tags[image].items() if not tag.startswith("nightly-key-")}
+
+
+def interrupted_by(project, request, action):
+    """A store whose first request of that method, repository and tag takes so long that `action` runs meanwhile."""
+    pending = [action]
+
+    def network(*made):
+        if re.fullmatch(request, " ".join(made)) and pending:
+            pending.pop()()
+
+    return project.registry.store(network)

@@ -1,9 +1,9 @@
 """Runs a benchmark in a new image and in its baseline, turn and turn about."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
 from nightly.check import outputs, statistics
 from nightly.check.command import CommandFailed, Commands
@@ -21,7 +21,7 @@ class Measurement:
     job: Job
     check: PlannedCheck
     gpu: str | None
-    log: TextIO
+    log: Callable[[str], None]
     needs_baseline: bool  # the user named the baseline, so doing without it is an error
 
     def compare(self, spec: Benchmark, reference: str, baseline: str | None, out: Path) -> CheckResult:
@@ -52,7 +52,7 @@ class Measurement:
         return outcome
 
     def _round(self, image: str, out: Path) -> statistics.Round:
-        self.log.write(f"nightly: round in {image}\n")
+        self.log(f"nightly: round in {image}\n")
         shutil.rmtree(out, ignore_errors=True)
         code = self.commands.run(self.job, self.check, image, self.gpu, self.log, out)
         try:

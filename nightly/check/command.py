@@ -4,7 +4,6 @@ import contextlib
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
 
 from nightly.check.kernel_caches import KernelCaches
 from nightly.check.lanes import Lanes
@@ -79,7 +78,9 @@ class Commands:
     def _lane(self, check: PlannedCheck) -> Lane:
         return self._config.lanes.get(check.spec.lane) or Lane()
 
-    def run(self, job: Job, check: PlannedCheck, reference: str, gpu: str | None, log: TextIO, out: Path) -> int:
+    def run(
+        self, job: Job, check: PlannedCheck, reference: str, gpu: str | None, log: Callable[[str], None], out: Path
+    ) -> int:
         """Runs the command, and gives its exit code if that is a pass. $NIGHTLY_OUT lands in `out` either way."""
         from nightly.engine.containers import Container
 
@@ -98,7 +99,7 @@ class Commands:
                 low_priority=lane.low_priority,
                 network=self._config.build.network,
             )
-            ended = self.engine().run(container, log.write)
+            ended = self.engine().run(container, log)
             if downloads[OUT].exists():
                 try:
                     with tarfile.open(downloads[OUT]) as archive:

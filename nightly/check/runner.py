@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import shutil
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -85,15 +87,11 @@ class CheckRunner:
         log, out = (self._logs.path(job.id, f"{kind}-{check.name}{ending}") for ending in (".log", ""))
         outcome = CheckResult(name=check.name, status="passed")
         try:
-            with self._commands.turn(check, reference) as gpu, log.open("w", encoding="utf-8", buffering=1) as file:
+            with self._commands.turn(check, reference) as gpu:
                 order.on_step(f"{kind} {check.name}")
                 started, clock = now(), time.monotonic()
                 try:
-                    if isinstance(check.spec, Benchmark):
-                        measurement = Measurement(self._commands, job, check, gpu, file, self._chosen_baseline)
-                        outcome = measurement.compare(check.spec, reference, order.baseline, out)
-                    else:
-                        outcome.exit_code = self._commands.run(job, check, reference, gpu, file, out)
+                    outcome = self._with_retries(order, check, reference, gpu, log, out)
                 finally:
                     seconds = round(time.monotonic() - clock, 2)
                     outcome.span = Span(lane=check.spec.lane, started=started, seconds=seconds)
@@ -101,7 +99,7 @@ class CheckRunner:
             return CheckResult(name=check.name, status="skipped", reason=str(error))
         except CommandFailed as error:
             outcome.status, outcome.reason, outcome.exit_code = "failed", str(error), error.exit_code
-            outcome.excerpt = _tail(log)
+            outcome.excerpt = _tail(log) if log.exists() else ""
         except (NightlyError, OSError) as error:
             return CheckResult(name=check.name, status="failed", reason=redact(f"could not be run: {error}"))
         outcome.log, outcome.stored_log = str(log), self._logs.upload(log)
@@ -111,6 +109,32 @@ class CheckRunner:
             outcome.out, outcome.junit = str(out), outputs.junit_counts(out)
         self._commands.kernel_caches.save(job, check)
         self._remember(check, order.digest, outcome)
+        return outcome
+
+    def _with_retries(
+        self, order: CheckOrder, check: PlannedCheck, reference: str, gpu: str | None, log: Path, out: Path
+    ) -> CheckResult:
+        write = functools.partial(self._logs.append, log)
+        write("")
+
+        def one_try() -> CheckResult:
+            if isinstance(check.spec, Benchmark):
+                measurement = Measurement(self._commands, order.job, check, gpu, write, self._chosen_baseline)
+                return measurement.compare(check.spec, reference, order.baseline, out)
+            code = self._commands.run(order.job, check, reference, gpu, write, out)
+            return CheckResult(name=check.name, status="passed", exit_code=code)
+
+        for failures in itertools.count():
+            try:
+                outcome = one_try()
+                break
+            except CommandFailed as error:
+                if failures >= check.spec.retries:
+                    raise
+                write(f"nightly: try {failures + 1} failed ({error}); trying again\n")
+                shutil.rmtree(out, ignore_errors=True)  # its JUnit files would count against a later pass
+        if failures and outcome.status == "passed":
+            outcome.flaky, outcome.reason = True, f"flaky: passed on try {failures + 1}"
         return outcome
 
     def _remember(self, check: PlannedCheck, digest: str, outcome: CheckResult) -> None:

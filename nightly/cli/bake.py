@@ -23,7 +23,7 @@ def bake(
 
     space = o.workspace(config, state, registry, no_push)
     request = Request(Selection(cell, where, images=image), LockChoice(lock_file, night, ref, date), Options())
-    work = lock_and_plan(space, request, choose_cells(space, request))
+    [work] = lock_and_plan(space, request, choose_cells(space, request))
     if errors := dict.fromkeys(job.error for job in work.jobs if job.error):
         raise NightlyError("\n".join(errors))
     console.out_json(bake_file(work.plan, work.jobs, space.store))

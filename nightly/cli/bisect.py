@@ -21,10 +21,10 @@ def bisect(
     good: Annotated[str | None, Option(metavar="DATE", help="The good night. Default: the last before it.")] = None,
     as_json: o.Json = False,
 ) -> None:
+    from nightly.config.links import commit_url
     from nightly.recover.bisect import Bisection, history
     from nightly.recover.trial import Trials
     from nightly.report import progress
-    from nightly.report.links import commit_url
     from nightly.store.records import BISECT_SCOPE
     from nightly.support.files import write_atomic
 

@@ -11,7 +11,7 @@ from nightly.support.errors import UsageError
 from nightly.support.text import counted
 
 if TYPE_CHECKING:
-    from nightly.upkeep.prune import Deletion
+    from nightly.upkeep.deletion import Deletion
 
 
 def prune(
@@ -26,20 +26,17 @@ def prune(
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, nothing changes.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.upkeep.deleting import delete
-    from nightly.upkeep.prune import Pruner
+    from nightly.upkeep import prune as pruning
 
     space = o.workspace(config, state, registry, no_push)
-    keep = space.project.config.retention
-    if keep_last or keep_days:
-        keep = keep.model_copy(
-            update={"keep_last": keep_last or keep.keep_last, "keep_days": keep_days or keep.keep_days}
-        )
+    given = {"keep_last": keep_last, "keep_days": keep_days}
+    keep = space.project.config.retention.model_copy(update={rule: n for rule, n in given.items() if n})
     if not (keep.keep_last or keep.keep_days):
         raise UsageError("say what to keep: --keep-last N, --keep-days N, or the same under `retention`")
     with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
-        deletions = Pruner(space.project, space.store.scoped(""), space.state, keep).deletions()
-        done = delete(deletions, console.err) if yes else set()
+        store = space.store.scoped("")
+        store.set_clock(space.warn)
+        deletions, done = pruning.prune(space.project, store, space.state, keep, yes, console.err)
     if as_json:
         entries = [{"kind": d.kind, "name": d.name, "why": d.why, "deleted": d in done} for d in deletions]
         console.out_json({"format": 1, "deletions": entries})

@@ -27,6 +27,7 @@ def status(
     except ValueError as error:
         raise UsageError(f"--max-age: {error}") from None
     space = o.workspace(config, state, registry, no_push, scope)
+    space.store.set_clock(space.warn)
     if not space.has_project:
         space.dates()
     grid = view.grid(space.store.records, space.project if space.has_project else None, cell or (), nights, limit)

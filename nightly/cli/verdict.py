@@ -28,6 +28,7 @@ def verdict(
     space = o.workspace(config, state, registry, scope=scope)
     plan = space.planner.plan(Lock.read(lock_file))
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
+    space.store.set_clock(space.warn)
     record = judge(plan, jobs, space.store.records)
     notify.notify(space.project, space.store.records, record, progress.Lines().warn)
     conclude(record, as_json, summary)

@@ -17,6 +17,7 @@ from nightly.support.failures import CannotRun
 from nightly.support.log import Lines
 
 OWNER_LABEL = "nightly.owner"
+_OLD_DRIVER = re.compile(r"unsatisfied condition: ((?:cuda|driver)>=?[\d.]*\d)")
 _NO_GPU = re.compile(r"could not select device driver|nvidia-container|CDI|GPU vendor", re.IGNORECASE)
 
 
@@ -64,7 +65,7 @@ class Containers:
     def fetch(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
         """Pulls an image named by digest only if it is missing, and one named by tag if a registry may have it."""
         if not (("sha256:" in reference or "/" not in reference) and self._images.id_of(reference)):
-            self._images.pull(reference, login())
+            self._images.pull(reference, login)
 
     def gpus(self, image: str) -> list[str]:
         """The indexes of the engine's GPUs. Only a container can tell, on a remote daemon."""
@@ -126,6 +127,8 @@ class Containers:
         try:
             self._api.start(container_id)
         except APIError as error:
+            if container.gpu and (needed := _OLD_DRIVER.search(str(error.explanation))):
+                raise CannotRun(f"the NVIDIA driver is too old for this image, which needs {needed[1]}") from None
             if container.gpu and _NO_GPU.search(str(error.explanation)):
                 raise CannotRun(f"no GPU ({error.explanation})") from None
             if re.search("executable file not found|no such file", str(error.explanation)):

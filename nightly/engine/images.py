@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from docker.errors import APIError, NotFound
@@ -38,17 +38,19 @@ class EngineImages:
         """The image's id, or None if the engine does not have it."""
         return self._inspect(reference).get("Id")
 
-    def pull(self, reference: str, login: Mapping[str, str]) -> None:
+    def pull(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
         """Pulls an image, and tries again after a fault that may pass."""
 
         def once() -> None:
             try:
-                events = self._api.pull(*parse_repository_tag(reference), stream=True, decode=True, auth_config=login)
+                events = self._api.pull(*parse_repository_tag(reference), stream=True, decode=True, auth_config=login())
                 error = next((event["error"] for event in events if "error" in event), None)
             except APIError as failure:
                 error = str(failure.explanation)
             if error and re.search(r"no match(ing manifest)? for", error):
                 raise CannotRun(f"this engine cannot run the image's platform: {error}")
+            if error and (passing := re.search("rate limit|403 Forbidden|expired", error)):  # GHCR's and ECR's ways
+                raise TransientError(f"cannot pull {reference}: {error}", may_last=300 * (passing[0] == "rate limit"))
             if error:
                 kind = NightlyError if _PULL_REFUSED.search(error) else TransientError
                 raise kind(f"cannot pull {reference}: {error}")

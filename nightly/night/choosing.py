@@ -21,6 +21,8 @@ class Work:
     jobs: list[Job]  # each after those that it needs
     forced: frozenset[str] = frozenset()  # keys to build although they exist
     left_to_others: frozenset[str] = frozenset()  # keys that this run must not build
+    amends: bool = False  # the lock replaces that of a recorded night, for these jobs' cells only
+    supporting: frozenset[JobId] = frozenset()  # jobs that only serve others, and are neither tagged nor stored
 
 
 def cell_names(space: Workspace, selection: Selection) -> set[str]:
@@ -44,7 +46,9 @@ def jobs_of(plan: Plan, cells: Collection[str], images: Sequence[str] | None) ->
     return jobs
 
 
-def work_for(plan: Plan, cells: Collection[str], request: Request, only: Collection[JobId] | None) -> Work:
+def work_for(
+    plan: Plan, cells: Collection[str], request: Request, only: Collection[JobId] | None, amends: bool = False
+) -> Work:
     """The chosen jobs and those that they need. `only` narrows the choice further."""
     chosen = [job for job in jobs_of(plan, cells, request.selection.images) if only is None or job.id in only]
     uses = Counter(job.build.key for job in plan.jobs.values() if job.build)
@@ -53,4 +57,4 @@ def work_for(plan: Plan, cells: Collection[str], request: Request, only: Collect
         chosen = [job for job in plan.with_needs({job.id for job in chosen}) if job.build and job.build.key in shared]
     left_to_others = shared if request.selection.shared == "never" else frozenset()
     forced = frozenset(job.build.key for job in chosen if job.build and request.options.force) - left_to_others
-    return Work(plan, plan.with_needs({job.id for job in chosen}), forced, left_to_others)
+    return Work(plan, plan.with_needs({job.id for job in chosen}), forced, left_to_others, amends)

@@ -1,6 +1,9 @@
 """One job, which is one image of one cell, from start to end: build, check, publish, clean up."""
 
+import contextlib
 import functools
+import traceback
+from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,14 +18,17 @@ from nightly.night.request import Options
 from nightly.night.reuse import Decision, Reuse
 from nightly.night.scheduler import Turn
 from nightly.plan.model import Build, Job
-from nightly.publish.publisher import Publisher
+from nightly.publish.publisher import WITHDRAWN, Publisher
 from nightly.store.logs import Logs
+from nightly.store.notes import Forced
 from nightly.store.record import LANE_PREFIX, REPRODUCIBLE, CacheCounts, CheckResult, Failure, now
 from nightly.store.store import Store
-from nightly.support import stop
+from nightly.support import retry, stop
 from nightly.support.errors import NightlyError
 from nightly.support.once import Once
 from nightly.support.secrets import redact
+
+_CONTAINERS_END = 3.0  # seconds after a signal
 
 
 @dataclass(frozen=True)
@@ -60,26 +66,30 @@ class JobRun:
         self._result = turn.job.blank_result()
         self._order: BuildOrder | None = None
         self._built: SharedBuild | None = None
+        self._patience = retry.Patience(0)
         self._verdicts: list[Future[CheckResult]] = []
 
     def run(self) -> None:
         """Does the job. Those that need its image start before the cleaning up."""
-        try:
-            stop.check()
-            if build := self._ready_build():
-                decision = self._reuse_or_build(build)
-                if digest := self._result.digest:
-                    self._check(digest)
-                    if self._result.good:
-                        self._publish(digest, decision)
-        except stop.Interrupted:
-            self._set(status="cancelled", reason="the run was interrupted")
-        except (NightlyError, OSError) as error:
-            self._set(status="failed", reason=str(error), failure=Failure(cause="other"))
-        self._record()
-        self._turn.verdict.set_result(self._result)
-        self._clean_up()
-        self._record()
+        with retry.patience(0) as self._patience:
+            try:
+                stop.check()
+                if build := self._ready_build():
+                    decision = self._reuse_or_build(build)
+                    if digest := self._result.digest:
+                        self._check(digest)
+                        self._publish(build, digest, decision)
+            except stop.Interrupted:
+                self._set(status="cancelled", reason="the run was interrupted")
+            except Exception as error:  # even a bug must cost only this image
+                self._set(status="failed", reason=self._explain(error), failure=Failure(cause="other"))
+            self._set(
+                reason=redact(self._result.reason), finished=None if self._result.status == "cancelled" else now()
+            )
+            self._tools.journal.update(self._result)
+            self._turn.verdict.set_result(self._result)
+            self._clean_up()
+        self._tools.journal.update(self._result)
         self._tools.observer.finished(self._result)
 
     def _ready_build(self) -> Build | None:
@@ -108,25 +118,25 @@ class JobRun:
         else:
             self._build(order, decision.reason)
         if digest := self._result.digest:
-            self._set(reference=tools.store.images.reference(build.name, digest))
-            self._set(size=tools.store.images.size(build.name, digest))
+            images = tools.store.images
+            self._set(reference=images.reference(build.name, digest), size=images.size(build.name, digest))
+            self._set(pull=self._bytes_to_pull(digest))
         return decision
 
     def _build_order(self, build: Build) -> BuildOrder:
         tools, forced = self._tools, build.key in self._tools.work.forced
         parents = {need.image: BuiltImage(need.digest or "", need.own_tag or "") for need in self._turn.needs}
-        own_tag = build.own_tag({name: image.digest for name, image in parents.items()})
-        good = tools.reuse.last_good(self._job.id)
+        tag = tools.store.own_tags(build.own_tag({name: image.digest for name, image in parents.items()}))[0]
+        good, forced_before = tools.reuse.last_good(self._job.id), tools.reuse.last_forced(build)
         return BuildOrder(
             build=build,
             parents=parents,
-            tag=tools.store.own_tags(own_tag)[0],
+            tag=f"{tag}_forced-{tools.logs.run_id}" if forced else tag,  # the good build keeps its key for now
             log=tools.logs.path(self._job.id, "log"),
             on_step=functools.partial(tools.observer.step, self._job.id),
             priority=self._turn.priority,
             last_builders={span.lane.removeprefix(LANE_PREFIX) for span in (good.spans if good else ())},
-            forced=forced,
-            cache_bust=tools.logs.run_id if forced else "",
+            cache_bust=tools.logs.run_id if forced else forced_before.cache_bust if forced_before else "",
         )
 
     def _build(self, order: BuildOrder, reason: str) -> None:
@@ -147,6 +157,17 @@ class JobRun:
             self._set(status="reused", reason=f"shares the build of {built.first.cell.name}")
         if outcome.failure:
             self._set(status="failed", reason=outcome.error)
+        else:
+            self._patience.seconds = retry.worth_waiting(sum(span.seconds for span in outcome.spans))
+
+    def _bytes_to_pull(self, digest: str) -> int | None:
+        images, name, good = self._tools.store.images, self._job.name, self._tools.reuse.last_good(self._job.id)
+        had: Collection[str] = ()
+        if good and good.result.digest:
+            with contextlib.suppress(NightlyError):  # it may be gone
+                had = images.layers(name, good.result.digest)
+        layers = images.layers(name, digest)
+        return sum(size for layer, size in layers.items() if layer not in had) if layers else None
 
     def _check(self, digest: str) -> None:
         tools, job = self._tools, self._job
@@ -167,15 +188,28 @@ class JobRun:
                 (benchmarks if check.is_benchmark else checks).append(stop.result(verdict))
         self._set(checks=checks, benchmarks=benchmarks)
 
-    def _publish(self, digest: str, decision: Decision) -> None:
-        for tag in self._tools.publisher.publish(self._job, self._result, digest, decision.replaces_tags):
+    def _publish(self, build: Build, digest: str, decision: Decision) -> None:
+        tools = self._tools
+        if self._result.good and tools.store.records.is_withdrawn_now(digest):
+            self._set(status="rejected", reason=WITHDRAWN)
+        if not self._result.good:
+            return
+        if build.key in tools.work.forced and self._order:
+            date, cache_bust = tools.work.plan.lock.date, self._order.cache_bust
+            forced = Forced(cache_bust=cache_bust, date=date, digest=digest, written=now())
+            tools.publisher.adopt_forced(self._job, self._order.own_tag, forced)
+        if self._job.id in tools.work.supporting:
+            return
+        for tag in tools.publisher.publish(self._job, self._result, digest, decision.replaces_tags):
             self._set(tags=[*self._result.tags, tag.reference])
             if tag.moves:
                 self._set(moving_tags=[*self._result.moving_tags, tag.reference])
 
     def _clean_up(self) -> None:
-        """Waits for what no tag depends on: optional checks, the uploads of the log and caches, and a second build."""
+        """Waits for what no tag depends on: mirrors, optional checks, the log, the caches, and a second build."""
         try:
+            if self._result.good and self._result.tags:
+                self._tools.publisher.mirror(self._job)
             if self._verdicts and self._result.status != "cancelled":
                 self._await_verdicts(optional_too=True)
             if built := self._built:
@@ -185,9 +219,14 @@ class JobRun:
                     self._set(cache=CacheCounts(hits=sum(c.hits for c in counts), misses=sum(c.misses for c in counts)))
             if self._tools.options.check_reproducible and self._order and (digest := self._result.digest):
                 self._compare_with_rebuild(self._order, digest)
-        except (stop.Interrupted, NightlyError) as error:
+        except Exception as error:
             where = f"{self._job.name} in {self._job.cell.name}"
-            self._tools.journal.warn(f"{where} lacks its optional checks or caches: {str(error) or 'interrupted'}")
+            self._tools.journal.warn(f"{where} lacks its optional checks or caches: {self._explain(error)}")
+        # Each check removes its own container, so none may be left running.
+        with contextlib.suppress(stop.Interrupted):
+            stop.all_done(self._verdicts)
+        with stop.shielded():
+            stop.all_done(self._verdicts, _CONTAINERS_END)
 
     def _compare_with_rebuild(self, order: BuildOrder, digest: str) -> None:
         def compare() -> CheckResult:
@@ -200,6 +239,9 @@ class JobRun:
     def _set(self, **fields: object) -> None:
         self._result = self._result.updated(**fields)
 
-    def _record(self) -> None:
-        self._set(reason=redact(self._result.reason), finished=None if self._result.status == "cancelled" else now())
-        self._tools.journal.update(self._result)
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, NightlyError | OSError | stop.Interrupted):
+            return str(error) or "interrupted"
+        log = self._tools.logs.path(self._job.id, "bug.log")
+        self._tools.logs.append(log, redact("".join(traceback.format_exception(error))))
+        return f"a bug in nightly ({type(error).__name__}: {error}); please report it with {log}"

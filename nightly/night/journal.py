@@ -1,31 +1,32 @@
 """Keeps a run's record in the store up to date, so that a kill loses next to nothing."""
 
 import contextlib
-from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
-from nightly.config.lock import Lock
+from nightly.night.choosing import Work
 from nightly.night.observer import Warnings
-from nightly.plan.model import Job
-from nightly.store.record import Record, Result, lane_times
+from nightly.store.record import JobId, Record, Result, lane_times, now
 from nightly.store.records import Records
-from nightly.support import stop
+from nightly.support import retry, stop
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.failures import only_warning
 from nightly.support.files import write_atomic
 
 _GATHER = 1.0  # results that come within this time share one write
+_SHARE_OF_JOBS = 0.1  # news of fewer waits for more,
+_SECONDS_A_JOB = 5.0  # but only for this long
 _LAST_WRITE = 3.0  # after a signal; GitHub allows 7.5 s in all
 
 
 class Journal:
     """The results and warnings of one run. Until it is opened, it stores nothing."""
 
-    def __init__(self, records: Records, lock: Lock, jobs: Iterable[Job], run_id: str, warn: Warnings) -> None:
-        self._records, self._lock, self._run_id, self.warn = records, lock, run_id, warn
-        self._results = {job.id: job.blank_result() for job in jobs}
-        self._changed = False
+    def __init__(self, records: Records, work: Work, run_id: str, warn: Warnings) -> None:
+        self._records, self._lock, self._amends = records, work.plan.lock, work.amends
+        self._supporting, self._run_id, self.warn = work.supporting, run_id, warn
+        self._results = {job.id: job.blank_result() for job in work.jobs}
+        self._unwritten: set[JobId] = set()
         self._closed: Future[None] = Future()
         self._writer: Future[None] | None = None
         self._edition = 0
@@ -33,32 +34,44 @@ class Journal:
     def record(self) -> Record:
         """The run as it stands."""
         images = list(self._results.values())
-        running = bool(self._writer) and not self._closed.done()
         return Record(
-            lock=self._lock, images=images, lanes=lane_times(images), warnings=self.warn.texts, running=running
+            lock=self._lock,
+            images=images,
+            lanes=lane_times(images),
+            warnings=[*self._records.warnings, *self.warn.texts],
+            running=not self._closed.done(),
+            amends=self._amends,
         )
 
     def open(self) -> None:
-        """Stores the list of work and then the lock, so that a stored lock always comes with what `--failed` needs."""
-        self._write(self.record().model_copy(update={"running": True}))
-        self._records.save_lock(self._lock)
+        """Stores the list of work, which tells a prune what to leave and `--failed` what to do, and then the lock."""
+        self._write()
+        if not self._amends:
+            self._records.save_lock(self._lock)
         self._writer = stop.spawn(self._keep_up)
 
     def update(self, result: Result) -> None:
         """Takes a job's newest result."""
         self._results[result.job_id] = result
-        self._changed = True
+        self._unwritten.add(result.job_id)
 
     def _keep_up(self) -> None:
+        """Writes the whole record each time, so a large one waits for more news, or uploads would grow as a square."""
         with stop.shielded():
+            written, size = now(), len(self._results)
             while not stop.first_done([self._closed], _GATHER):
-                if self._changed:
-                    self._changed = False
+                overdue = (now() - written).total_seconds() > size * _SECONDS_A_JOB
+                if self._unwritten and (overdue or len(self._unwritten) >= size * _SHARE_OF_JOBS):
+                    written, self._unwritten = now(), set()
                     with contextlib.suppress(NightlyError, OSError):  # the last write says so, if it lasts
-                        self._write(self.record())
-            self._write(self.record())
+                        self._write()
+            built = sum(result.seconds for result in self._results.values() if result.digest)
+            with retry.patience(retry.worth_waiting(built) if built else 0):
+                self._write()
 
-    def _write(self, record: Record) -> None:
+    def _write(self) -> None:
+        record = self.record()
+        record.images = [result for result in record.images if result.job_id not in self._supporting]
         name = f"run-{self._lock.date}-{self._run_id}"
         try:
             self._records.write(f"{name}-{self._edition}", record)
@@ -68,8 +81,8 @@ class Journal:
             self._edition += 1
             self._records.write(f"{name}-{self._edition}", record)
 
-    def close(self, spare_folder: Path) -> Record:
-        """Stores the final record, or else leaves it in the spare folder, and gives it."""
+    def close(self, spare_folder: Path) -> None:
+        """Stores the final record, or else leaves it in the spare folder."""
         self._closed.set_result(None)
         if writer := self._writer:
             with contextlib.suppress(stop.Interrupted):
@@ -81,4 +94,3 @@ class Journal:
                 self.warn(f"could not store the record ({why}); it is in {path}, and `--failed` will store it anew")
                 with only_warning(self.warn, "write the record"):
                     write_atomic(path, self.record().model_dump_json())
-        return self.record()

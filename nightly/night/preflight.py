@@ -2,6 +2,7 @@
 
 import functools
 
+from nightly.config.lock import Lock
 from nightly.night.choosing import Work
 from nightly.night.engine import Engine
 from nightly.night.request import Options
@@ -17,12 +18,14 @@ def guard_published(store: Store, work: Work, preview: Preview, warn: Warn) -> N
     lock, records = work.plan.lock, store.records
     if lock.date not in records.dates():
         return
-    if preview.refused:
-        published = {result.job_id for result in records.night(lock.date).images if result.good}
+    if preview.refused and (night := records.find_night(lock.date)):
+        published = {result.job_id for result in night.images if result.good}
         if clashes := sorted({preview.results[job_id].reason for job_id in preview.refused & published}):
             advice = f"`--night {lock.date} --failed` finishes that night and leaves what it published"
+            advice = "the change reaches images that this night has published" if work.amends else advice
             raise UsageError("\n".join([*clashes[:10], advice]))
-    if any(lock.sources.get(name, source) != source for name, source in records.lock(lock.date).sources.items()):
+    earlier = None if work.amends else records.read(Lock, f"lock-{lock.date}")
+    if earlier and any(lock.sources.get(name, source) != source for name, source in earlier.sources.items()):
         warn(f"night {lock.date} has run before with other commits; from now on `--night {lock.date}` means this run's")
 
 

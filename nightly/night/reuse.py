@@ -2,12 +2,15 @@
 
 import functools
 import graphlib
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nightly.night.choosing import Work
 from nightly.plan.model import BUILD_LABEL, Build, Job
 from nightly.plan.reasons import differences
-from nightly.publish.publisher import tag_is_taken
+from nightly.publish.publisher import WITHDRAWN, tag_is_taken
+from nightly.store.notes import Forced
 from nightly.store.record import JobId, LastGood, Result
 from nightly.store.store import Store
 from nightly.support import stop
@@ -33,53 +36,90 @@ class Preview:
 
 
 class Reuse:
-    """Looks at the store as it stood when the run began."""
+    """Looks at the store for one run."""
 
-    def __init__(self, store: Store, forced: Collection[str]) -> None:
-        self._store, self._forced = store, forced
+    def __init__(self, store: Store, work: Work) -> None:
+        self._store, self._work = store, work
         self._digests: Memo[str | None] = Memo()
         self._last_good: Memo[LastGood | None] = Memo()
+        self._forced_before: Memo[Forced | None] = Memo()
+        self._jobs_by_key: dict[str, list[JobId]] = defaultdict(list)
+        for job in work.plan.jobs.values():
+            self._jobs_by_key[job.build.key if job.build else ""].append(job.id)
 
     def decide(self, job: Job, build: Build, parents: Mapping[str, str] | None) -> Decision:
         """Decides for one job, given the digests of the images that it needs, or None if one is yet to be built."""
         store = self._store
-        own_tag = None if parents is None or build.key in self._forced else build.own_tag(parents)
-        candidates = (self._digest(job.name, tag) for tag in store.own_tags(own_tag)) if own_tag else ()
-        digest = next(filter(None, candidates), None)
-        dated = {tag: found for tag in job.tags if store.guards_dated_tags and (found := self._digest(job.name, tag))}
-        # The same key can have been built again since. What this night published then stays.
-        for other in set(dated.values()) - {digest} if own_tag else ():
-            if store.images.labels(job.name, other).get(BUILD_LABEL) == own_tag:
-                digest = other
-        taken = [tag for tag, found in dated.items() if found != digest]
-        if taken and not self._forced:
-            return Decision(tag_is_taken(store.public_reference(job.name, taken[0])), refused=True)
+        if build.key in self._work.forced:
+            return Decision("forced", replaces_tags=True)
+        guarded = job.tags if store.guards_dated_tags and job.id not in self._work.supporting else ()
+        dated = {tag: found for tag in guarded if (found := self._digest(job.name, tag))}
+        digest = None if parents is None else self._existing(job, build, build.own_tag(parents), set(dated.values()))
+        taken = {tag: other for tag, other in dated.items() if other != digest}
+        if taken and not self._follows_forced_parent(job, build, parents, set(taken.values())):
+            return Decision(tag_is_taken(store.public_reference(job.name, min(taken))), refused=True)
         reason = "already built" if digest else self._reason_to_build(job, build)
-        return Decision(reason, digest, replaces_tags=bool(self._forced))
+        return Decision(reason, digest, replaces_tags=bool(taken))
+
+    def _existing(self, job: Job, build: Build, own_tag: str, dated: set[str]) -> str | None:
+        """The image to reuse. The key may have been built again, and then what this night published comes first."""
+        digest = next(filter(None, (self._digest(job.name, tag) for tag in self._store.own_tags(own_tag))), None)
+        published = dated - {digest}
+        if not job.tags and (forced := self.last_forced(build)) and forced.date > self._work.plan.lock.date:
+            night = self._store.records.find_night(self._work.plan.lock.date)
+            if (then := night and night.find(job.id)) and then.good and then.digest:
+                published = set(filter(None, [self._digest(job.name, then.digest)]))
+        return next((other for other in sorted(published) if self._own_tag_of(job, other) == own_tag), digest)
+
+    def _follows_forced_parent(self, job: Job, build: Build, parents: Mapping[str, str] | None, old: set[str]) -> bool:
+        """Whether the old images stand on a parent that --force has replaced in this night."""
+        plan = self._work.plan
+        ancestors = [other.build for other in plan.with_needs(set(job.needs)) if other.build]
+        if not any(
+            other.key in self._work.forced or ((forced := self.last_forced(other)) and forced.date == plan.lock.date)
+            for other in ancestors
+        ):
+            return False
+        on_parents = parents and build.own_tag(parents).rpartition("-")[2]
+        return all(self._own_tag_of(job, digest).rpartition("-")[2] != on_parents for digest in old)
+
+    def last_forced(self, build: Build) -> Forced | None:
+        """The newest forced build that passed in any cell that has this build."""
+
+        def read() -> Forced | None:
+            notes = filter(None, map(self._store.records.forced, self._jobs_by_key[build.key]))
+            return max(notes, key=lambda note: note.written, default=None)
+
+        return self._forced_before(build.key, read)
+
+    def look_again(self) -> None:
+        """Forgets which images exist. Only what is seen after the run's record is stored is safe from a prune."""
+        self._digests = Memo()
 
     def last_good(self, job_id: JobId) -> LastGood | None:
         """The job's last good result from before this run."""
         return self._last_good(job_id, lambda: self._store.records.last_good(job_id))
 
+    def _own_tag_of(self, job: Job, digest: str) -> str:
+        return self._store.images.labels(job.name, digest).get(BUILD_LABEL, "")
+
     def _digest(self, image: str, tag: str) -> str | None:
         return self._digests((image, tag), lambda: self._store.images.digest(image, tag))
 
     def _reason_to_build(self, job: Job, build: Build) -> str:
-        if build.key in self._forced:
-            return "forced"
         if not (good := self.last_good(job.id)):
             return "no earlier good image"
         if changes := differences(good.result.inputs, build.inputs):
             return "; ".join(changes)
         return f"{', '.join(build.image.needs)} was built anew" if job.needs else "the earlier image is gone"
 
-    def preview(self, jobs: list[Job]) -> Preview:
+    def preview(self) -> Preview:
         """Decides for all jobs at once, as far as that can be done before anything is built."""
+        jobs = self._work.jobs
         preview = Preview({job.id: job.blank_result() for job in jobs}, set())
         by_id = {job.id: job for job in jobs}
         order = graphlib.TopologicalSorter({job.id: job.needs for job in jobs})
         order.prepare()
-        self._store.records.dates()  # one listing, before the threads each ask for it
         while ready := order.get_ready():
             results = stop.in_parallel(functools.partial(self._preview, preview), map(by_id.__getitem__, ready))
             preview.results.update(zip(ready, results, strict=True))
@@ -105,6 +145,8 @@ class Reuse:
         if decision.refused:
             preview.refused.add(job.id)
             return result.updated(status="failed", reason=decision.reason)
+        if self._store.records.is_withdrawn(decision.digest):
+            return result.updated(status="failed", reason=WITHDRAWN, digest=decision.digest)
         tags = [self._store.public_reference(job.name, tag) for tag in job.tags + job.moving_tags]
         status = "reuse" if decision.digest else "build"
         return result.updated(status=status, reason=decision.reason, digest=decision.digest, tags=tags)

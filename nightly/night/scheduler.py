@@ -3,7 +3,7 @@
 import functools
 import graphlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -76,10 +76,12 @@ def schedule(
                 verdicts[job_id] = verdict.result()
                 order.done(job_id)
             stop.check()
+        stop.all_done(threads)
         for thread in threads:
-            stop.result(thread)
+            thread.result()
     except stop.Interrupted:
-        wait(threads, _WIND_DOWN)
+        with stop.shielded():
+            stop.all_done(threads, _WIND_DOWN)
 
 
 def _run(run: Callable[[Turn], None], turn: Turn) -> None:

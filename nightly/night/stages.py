@@ -1,7 +1,8 @@
 """A night from top to bottom. `plan` goes through the first stages only."""
 
+import contextlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import mean
 
 from nightly.config.lock import Lock
@@ -11,36 +12,53 @@ from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.job import JobRun, Tools
 from nightly.night.journal import Journal
 from nightly.night.observer import Observer, Warnings
+from nightly.night.ownership import warn_of_clash
 from nightly.night.preflight import guard_published, preflight
 from nightly.night.request import Options, Request
+from nightly.night.resuming import starting_points
 from nightly.night.reuse import Reuse
 from nightly.night.scheduler import Node, schedule
 from nightly.night.workspace import Workspace
 from nightly.plan.snapshots import Snapshots
 from nightly.publish.publisher import Publisher
+from nightly.publish.rescue import rescue_all
 from nightly.store.logs import Logs
-from nightly.store.record import JobId, Record, Result, now
+from nightly.store.record import JobId, Record, Result, lane_times, now
 from nightly.store.state import State, WhenHeld
 from nightly.store.store import Store
+from nightly.support import stop
+from nightly.support.failures import Warn, only_warning
+
+Recover = Callable[[Work, Record], Record]  # takes a run that has ended, and gives its record as it then stands
+_BUNDLED_AT_ONCE = 30  # nights
 
 
-def run_night(space: Workspace, request: Request, observer: Observer, when_held: WhenHeld) -> Record:
+def run_night(
+    space: Workspace, request: Request, observer: Observer, when_held: WhenHeld, recover: Recover | None = None
+) -> Record:
     """Runs `nightly build`, and gives its record."""
     if not (cells := choose_cells(space, request)):
         return _nothing_to_do(request, observer)
+    records = []
     with space.state.hold(when_held, observer.say):
-        work = lock_and_plan(space, request, cells)
-        _announce(work.plan.lock, space.store.scope, observer)
-        return run_jobs(space.store, space.state, work, request.options, observer)
+        space.store.set_clock(observer.warn)
+        for work in lock_and_plan(space, request, cells):
+            _announce(work, request, space.store.scope, observer)
+            record = run_jobs(space.store, space.state, work, request.options, observer)
+            records.append(recover(work, record) if recover and not stop.requested() else record)
+            if stop.requested():
+                break
+    return _joined(records)
 
 
 def plan_night(space: Workspace, request: Request, observer: Observer) -> Record:
     """Runs `nightly plan`, and gives what `build` would do."""
     if not (cells := choose_cells(space, request)):
         return _nothing_to_do(request, observer)
-    work = lock_and_plan(space, request, cells)
-    preview = Reuse(space.store, work.forced).preview(work.jobs)
-    return Record(lock=work.plan.lock, images=list(preview.results.values()))
+    space.store.set_clock(observer.warn)
+    works = lock_and_plan(space, request, cells)
+    previews = [(work.plan.lock, Reuse(space.store, work).preview()) for work in works]
+    return _joined([Record(lock=lock, images=list(preview.results.values())) for lock, preview in previews])
 
 
 def choose_cells(space: Workspace, request: Request) -> set[str]:
@@ -52,16 +70,15 @@ def choose_cells(space: Workspace, request: Request) -> set[str]:
     return cells
 
 
-def lock_and_plan(space: Workspace, request: Request, cells: set[str]) -> Work:
-    """Makes or finds the lock, plans from it, and picks the jobs to do."""
-    choice, failed = request.lock, request.selection.failed
-    given = Lock.read(choice.file) if choice.file else None
-    earlier = space.recorded_night(given.date if given else choice.night) if choice.night or failed else None
-    lock = locking.lock_sources(space, choice, given or (earlier.lock if earlier else None))
-    plan = locking.plan_from(space, lock, engine_bases=not space.store.in_registry)
-    locking.write_lock(plan.lock, choice)
-    unfinished = {result.job_id for result in earlier.images if not result.good} if earlier and failed else None
-    return choosing.work_for(plan, cells, request, unfinished)
+def lock_and_plan(space: Workspace, request: Request, cells: set[str]) -> list[Work]:
+    """Makes or finds the lock, plans from it, and picks the jobs. Only `--failed` can take up several nights."""
+    works = []
+    for start in starting_points(space, request, cells):
+        lock = locking.lock_sources(space, start.choice, start.lock)
+        plan = locking.plan_from(space, lock, engine_bases=not space.store.in_registry)
+        works.append(choosing.work_for(plan, cells, request, start.only, start.amends))
+    locking.write_lock(works[-1].plan.lock, request.lock)
+    return works
 
 
 def run_jobs(
@@ -79,25 +96,51 @@ def run_jobs(
         return Record(lock=lock)
     run_id, warn = uuid.uuid4().hex[:8], Warnings(observer)
     logs = Logs(store, state, lock.date, run_id, warn)
-    journal = Journal(store.records, lock, work.jobs, run_id, warn)
-    reuse = Reuse(store, work.forced)
+    journal = Journal(store.records, work, run_id, warn)
+    reuse, publisher = Reuse(store, work), Publisher(store, work.plan, warn)
 
-    preview = reuse.preview(work.jobs)
+    rescue_all(store, warn)
+    preview = reuse.preview()
     if recorded:
         guard_published(store, work, preview, warn)
+        warn_of_clash(work.plan, store.records, warn)
     with state.scratch() as folder:
         engine = make_engine(config, store, state, options, Snapshots(folder), logs, warn)
+        publisher.prepare()
         preflight(store, engine, work, options, preview)
         if recorded:
             journal.open()
-        tools = Tools(work, options, store, engine, reuse, Publisher(store, work.plan, warn), logs, journal, observer)
+            reuse.look_again()
+        tools = Tools(work, options, store, engine, reuse, publisher, logs, journal, observer)
         try:
             seconds = _expected_seconds(reuse, preview.results)
             schedule(work.jobs, config.variants, seconds, lambda turn: JobRun(tools, turn).run())
+            if recorded:
+                _catch_up_mirrors(work, reuse, publisher)
         finally:
-            record = journal.close(state.logs)
+            journal.close(state.logs)
             engine.builds.finish()
-    return record
+    if recorded:
+        _tidy_up(store, publisher, warn)
+    return journal.record()
+
+
+def _catch_up_mirrors(work: Work, reuse: Reuse, publisher: Publisher) -> None:
+    with contextlib.suppress(stop.Interrupted):
+        stop.check()
+        publisher.catch_up_mirrors(work.jobs, [good.result for job in work.jobs if (good := reuse.last_good(job.id))])
+
+
+def _tidy_up(store: Store, publisher: Publisher, warn: Warn) -> None:
+    """Mends what overlapping nights and prunes did to this run's tags, and bundles the records of finished nights."""
+    with contextlib.suppress(stop.Interrupted):
+        stop.check()
+        with only_warning(warn, "make sure that no other machine has undone this run's tags"):
+            store.records.refresh()
+            rescue_all(store, warn)
+            publisher.settle()
+        with only_warning(warn, "bundle the records of earlier nights"):
+            stop.in_parallel(store.records.bundle, store.records.dates()[-_BUNDLED_AT_ONCE:-1])
 
 
 def _expected_seconds(reuse: Reuse, preview: Mapping[JobId, Result]) -> dict[Node, float]:
@@ -110,9 +153,22 @@ def _expected_seconds(reuse: Reuse, preview: Mapping[JobId, Result]) -> dict[Nod
     return {job_id: 0 if result.digest else by_key.get(result.key, usual) for job_id, result in preview.items()}
 
 
-def _announce(lock: Lock, scope: str, observer: Observer) -> None:
+def _announce(work: Work, request: Request, scope: str, observer: Observer) -> None:
+    lock = work.plan.lock
     commits = "".join(f", {name} {source.label}" for name, source in lock.sources.items())
     observer.say(f"night {lock.date}{f' in scope {scope}' if scope else ''}{commits}")
+    if request.lock.refs and not scope and any(job.moving_tags for job in work.jobs):
+        observer.warn(
+            f"the images of --ref {' '.join(request.lock.refs)} will take the moving tags if they pass; "
+            "to try a commit without publishing it as the nightly, stop now and add --scope NAME"
+        )
+
+
+def _joined(records: list[Record]) -> Record:
+    """One record for the runs of several nights, under the lock of the last."""
+    images = list({result.job_id: result for record in records for result in record.images}.values())
+    warnings = list(dict.fromkeys(warning for record in records for warning in record.warnings))
+    return records[-1].model_copy(update={"images": images, "warnings": warnings, "lanes": lane_times(images)})
 
 
 def _nothing_to_do(request: Request, observer: Observer) -> Record:

@@ -1,11 +1,11 @@
 """Joins what several jobs reported of one night. Silence is a failure."""
 
-import uuid
 from collections.abc import Sequence
 
 from nightly.plan.model import Job, Plan
 from nightly.store.record import Failure, Record, Result, lane_times, merge, now
 from nightly.store.records import Records
+from nightly.support.failures import only_warning
 
 
 def judge(plan: Plan, jobs: Sequence[Job], records: Records) -> Record:
@@ -16,12 +16,14 @@ def judge(plan: Plan, jobs: Sequence[Job], records: Records) -> Record:
     reported = {result.job_id: result for result in night.images if result.finished}
     silent = [_never_reported(job) for job in jobs if job.id not in reported]
     if silent:  # so that `status` shows them and `--failed` takes them up
-        records.write(f"run-{lock.date}-{uuid.uuid4().hex[:8]}-0", Record(lock=lock, images=silent))
         if lock.date not in records.dates():
             records.save_lock(lock)
+        records.add_run(Record(lock=lock, images=silent))
     results = reported | {result.job_id: result for result in silent}
     images = [results[job.id] for job in jobs]
-    return Record(lock=lock, images=images, lanes=lane_times(images), warnings=night.warnings)
+    with only_warning(records.warn, "bundle the night's records"):
+        records.bundle(lock.date)
+    return Record(lock=night.lock, images=images, lanes=lane_times(images), warnings=night.warnings)
 
 
 def _never_reported(job: Job) -> Result:

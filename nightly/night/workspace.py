@@ -71,10 +71,10 @@ class Workspace:
             raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
         address = registry_address(written) if written else None
         if address and not local:
-            return Store.of_registry(name, address, scope)
+            return Store.of_registry(name, address, scope, self.warn)
         from nightly.engine.images import EngineImages  # the SDK is slow to import
 
-        return Store.of_machine(name, EngineImages(), self.state, scope, address)
+        return Store.of_machine(name, EngineImages(), self.state, scope, address, self.warn)
 
     def records_of(self, date: str | None) -> Records:
         """The records that hold this night, or any without a date. --no-push can replay one from the registry."""

@@ -2,16 +2,23 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nightly.plan.model import Job, Plan
+from nightly.publish.mirrors import Mirrors
+from nightly.publish.settle import settle
+from nightly.publish.signing import Signer
+from nightly.store.notes import Forced
 from nightly.store.record import JobId, LastGood, Result, now
+from nightly.store.records import job_note
 from nightly.store.store import Store
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.failures import Warn, only_warning
 from nightly.support.once import Memo
+
+WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
 
 
 class WrittenTag(NamedTuple):
@@ -33,27 +40,60 @@ class Publisher:
 
     def __init__(self, store: Store, plan: Plan, warn: Warn) -> None:
         self._store, self._lock, self._warn = store, plan.lock, warn
+        config = plan.project.config
+        # A pull request's image must not carry the project's signature.
+        self._signer = Signer(config.sign.key) if config.sign and store.registry and not store.scope else None
+        self._mirrors = Mirrors(config.mirrors, store, warn)
         self._written: Memo[bool] = Memo()  # cells that share an image may share its tags
+        self._claims: dict[JobId, LastGood] = {}
         self._sharing: dict[tuple[str, str], list[JobId]] = defaultdict(list)
         for job in plan.jobs.values():
             for tag in job.moving_tags:
                 self._sharing[job.name, tag].append(job.id)
 
+    def prepare(self) -> None:
+        """Raises if images could not be signed."""
+        if self._signer:
+            self._signer.check()
+
+    def adopt_forced(self, job: Job, own_tag: str, forced: Forced) -> None:
+        """Gives a forced build that has passed its key's tag, and has later builds start from its layers."""
+        self._store.records.write(job_note("forced", job.id), forced)
+        self._store.images.tag(job.name, forced.digest, self._store.own_tags(own_tag)[0])
+
     def publish(self, job: Job, result: Result, digest: str, replace: bool) -> Iterator[WrittenTag]:
-        """Writes the dated tags, notes the image as the last good one, then moves the moving tags.
+        """Signs the image, writes the dated tags, notes the image as the last good one, then moves the moving tags.
 
         Each tag is yielded as soon as it is written. `replace` lets a dated tag leave another image.
         """
-        dated = [self._store.public_reference(job.name, tag) for tag in job.tags]
+        if self._signer and self._store.registry:
+            self._signer.sign(self._store.registry.repository(job.name), digest)
+        dated, moving = ([self._store.public_reference(job.name, t) for t in ts] for ts in (job.tags, job.moving_tags))
         for tag, reference in zip(job.tags, dated, strict=True):
             self._written((job.name, tag, digest), functools.partial(self._write_dated, job.name, tag, digest, replace))
             yield WrittenTag(reference, moves=False)
         # The note comes before a tag moves, so that even a kill in between leaves older nights no way in.
-        if not self._note_last_good(job, result.updated(tags=dated)):
+        if not self._note_last_good(job, result.updated(tags=dated, moving_tags=moving)):
             return
-        for tag in job.moving_tags:
+        for tag, reference in zip(job.moving_tags, moving, strict=True):
             if self._written((job.name, tag, digest), functools.partial(self._move, job, tag, digest)):
-                yield WrittenTag(self._store.public_reference(job.name, tag), moves=True)
+                yield WrittenTag(reference, moves=True)
+
+    def mirror(self, job: Job) -> None:
+        """Copies a job's tags, and the images that they name, to the mirrors."""
+        self._mirrors.follow(job.name, [*job.tags, *job.moving_tags])
+
+    def catch_up_mirrors(self, jobs: Sequence[Job], earlier: Sequence[Result]) -> None:
+        """Gives the mirrors what they missed while they were down. `earlier` are the jobs' previous good results."""
+        for image in dict.fromkeys(job.name for job in jobs):
+            moving = [tag for job in jobs if job.name == image for tag in job.moving_tags]
+            replaced = [tag.rpartition(":")[2] for result in earlier if result.image == image for tag in result.tags]
+            self._mirrors.catch_up(image, [*moving, *replaced])
+
+    def settle(self) -> None:
+        """Mends whatever another machine's writes made of this run's. Call it once the run's record is stored."""
+        sharing = {other for ids in self._sharing.values() if self._claims.keys() & ids for other in ids}
+        settle(self._store, list(self._claims.values()), sharing)
 
     def _write_dated(self, image: str, tag: str, digest: str, replace: bool) -> bool:
         store = self._store
@@ -69,12 +109,16 @@ class Publisher:
         """Says whether this is the newest night that has passed for the job."""
         records, lock = self._store.records, self._lock
         previous = records.last_good_now(job.id)
-        if previous and previous.is_newer_than(lock.time):
+        if self._is_newer(previous) and previous:
             if job.moving_tags:
                 self._warn(f"the moving tags of {job.name} stay with the newer night {previous.date}")
             return False
+        if previous and previous.has_wrong_clock:
+            self._warn(f"night {previous.date} ran on a machine whose clock was ahead, so it does not count as newer")
         spans = result.spans or (previous.spans if previous else [])
-        good = LastGood(date=lock.date, time=lock.time, result=result, spans=spans, written=now())
+        good = self._claims[job.id] = LastGood(
+            date=lock.date, time=lock.time, result=result, spans=spans, written=now()
+        )
         if job.moving_tags:
             records.save_last_good(good)
         else:
@@ -82,11 +126,15 @@ class Publisher:
                 records.save_last_good(good)
         return True
 
+    def _is_newer(self, good: LastGood | None) -> bool:
+        return bool(
+            good and good.is_newer_than(self._lock.time) and not self._store.records.is_withdrawn(good.result.digest)
+        )
+
     def _move(self, job: Job, tag: str, digest: str) -> bool:
         store = self._store
         others = [job_id for job_id in self._sharing[job.name, tag] if job_id != job.id]
-        rivals = stop.in_parallel(store.records.last_good_now, others)
-        if any(good and good.is_newer_than(self._lock.time) for good in rivals):
+        if any(map(self._is_newer, stop.in_parallel(store.records.last_good_now, others))):
             return False
         if store.images.digest(job.name, store.public_tag(tag)) != digest:
             store.images.tag(job.name, digest, store.public_tag(tag))

@@ -97,7 +97,7 @@ class Trials:
 
     def exists(self, lock: Lock) -> bool:
         """Whether the lock's image is built already."""
-        return bool(Reuse(self._store, ()).preview(self.work_for(lock).jobs).results[self._symptom.job_id].digest)
+        return bool(Reuse(self._store, self.work_for(lock)).preview().results[self._symptom.job_id].digest)
 
     def is_kept(self, result: Result) -> bool:
         """Whether the result's image still exists."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from nightly.config.links import compare_url
 from nightly.report import console
-from nightly.report.links import compare_url
 from nightly.store.record import Record, Result
 from nightly.support import text
 

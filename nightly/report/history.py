@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nightly.config.links import commit_url, compare_url
 from nightly.config.lock import LockedSource
-from nightly.report.links import commit_url, compare_url
 from nightly.store.record import JobId, Record, Result, cell_status
 from nightly.support import secrets
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from nightly.config.links import commit_url
 from nightly.config.lock import Lock
 from nightly.report import terminal
-from nightly.report.links import commit_url
 from nightly.store.record import Record
 from nightly.support.secrets import redact
 from nightly.support.text import duration, printable

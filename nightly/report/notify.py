@@ -7,8 +7,9 @@ from typing import Any
 
 from nightly.config.model import Webhook
 from nightly.config.project import Project
+from nightly.store.notes import CellState
 from nightly.store.record import Record, Result
-from nightly.store.records import CellState, Records
+from nightly.store.records import Records
 from nightly.support import secrets, stop, web
 from nightly.support.errors import NightlyError
 from nightly.support.retry import retrying

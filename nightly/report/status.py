@@ -47,7 +47,8 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
     rows = []
     for name in dict.fromkeys(cell.name for cell in choose_cells(cells, globs, ()) if images[cell.name]):
         goods = [good for image in images[name] if (good := last_good.get(JobId(name, image)))]
-        age = max((now() - good.since).total_seconds() for good in goods) if len(goods) == len(images[name]) else None
+        known = len(goods) == len(images[name]) and not any(good.has_wrong_clock for good in goods)
+        age = max((now() - good.since).total_seconds() for good in goods) if known else None
         statuses: dict[str, str] = {date: cell_status(night[name]) for date, night in recent.items() if name in night}
         statuses |= {date: "running" for date in running if statuses.get(date) == "cancelled"}
         rows.append(CellRow(name, statuses, goods, age, max_age is not None and (age is None or age > max_age)))
@@ -80,7 +81,7 @@ def print_grid(found: Grid) -> None:
 def _line(row: CellRow, dates: list[str]) -> tuple[str, ...]:
     statuses = (row.nights.get(date, "-") for date in dates)
     if row.age is None:
-        return row.cell, *statuses, "never", ""
+        return row.cell, *statuses, "unknown" if any(good.has_wrong_clock for good in row.last_good) else "never", ""
     # The cell's stalest image; of equally old ones the last, which the others only serve.
     stalest = min(reversed(row.last_good), key=lambda good: good.date).result
     return row.cell, *statuses, duration(max(0, row.age)), (*stalest.tags, stalest.reference or "")[0]

@@ -24,8 +24,14 @@ class Logs:
     def path(self, job_id: JobId, name: str) -> Path:
         """A new path among the night's logs. The run's id is in it, so a second try overwrites nothing."""
         folder = self.state.night_logs(self.store.scope, self.date) / job_id.cell
-        folder.mkdir(parents=True, exist_ok=True)
+        with only_warning(self.warn, "make a folder for logs"):
+            folder.mkdir(parents=True, exist_ok=True)
         return folder / f"{job_id.image.replace('/', '_')}.{self.run_id}.{name}"
+
+    def append(self, log: Path, text: str) -> None:
+        """Adds to a log. A full disk costs the log, and not the image."""
+        with only_warning(self.warn, "write a log"), log.open("a", encoding="utf-8") as file:
+            file.write(text)
 
     def upload(self, log: Path) -> str | None:
         """Copies a log to the registry, for machines that did not run the night, and gives its name there."""

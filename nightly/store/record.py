@@ -1,12 +1,14 @@
 """What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
 
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple, Self
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
 from nightly.config.lock import Lock, LockedSource, Stored, Versioned
+from nightly.support.clock import TOLERANCE
+from nightly.support.clock import now as now
 from nightly.support.failures import Cause
 
 Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled", "build", "reuse"]
@@ -21,11 +23,6 @@ class JobId(NamedTuple):
 
     cell: str
     image: str
-
-
-def now() -> datetime:
-    """The present time, in UTC."""
-    return datetime.now(UTC)
 
 
 class Failure(Stored):
@@ -74,6 +71,7 @@ class CheckResult(Stored):
     required: bool = True
     rejects: bool = False
     remembered: bool = False
+    flaky: bool = False  # it passed, but not on the first try
     reason: str = ""
     excerpt: str = ""
     exit_code: int | None = None
@@ -103,6 +101,20 @@ class Inputs(Stored):
     recipe: dict[str, str] = {}  # "Dockerfile", "arg X" and so on, to a hash
 
 
+class Culprit(Stored):
+    """What a night's own bisection found to have broken an image."""
+
+    kind: str
+    message: str
+    source: str | None = None
+    commit: str | None = None
+    subject: str | None = None
+    link: str | None = None
+    revert: str | None = None  # the line for the source's `patches`
+    candidates: list[str] = []
+    packages: list[str] = []
+
+
 class Result(Stored):
     """What became of one image in one cell."""
 
@@ -124,7 +136,9 @@ class Result(Stored):
     moving_tags: list[str] = []  # those among `tags` that move
     own_tag: str | None = None
     size: int | None = None
+    pull: int | None = None  # the bytes that a machine with the last good image must fetch
     failure: Failure | None = None
+    culprit: Culprit | None = None
     cache: CacheCounts | None = None
     spans: list[Span] = []
     stored_log: str | None = None
@@ -159,6 +173,7 @@ class Record(Versioned):
     lanes: dict[str, float] = {}  # wall time in seconds
     warnings: list[str] = []
     running: bool = False
+    amends: bool = False  # its lock replaces the night's for this run's cells only
     updated: AwareDatetime = Field(default_factory=now)
 
     def is_alive(self, at: datetime) -> bool:
@@ -193,7 +208,18 @@ class LastGood(Versioned):
 
     def is_newer_than(self, time: datetime) -> bool:
         """Whether this night outranks one of that time. A mistyped year does not outrank the real nights."""
-        return (self.time if time > now() else self.since) > time
+        return (self.time if time > now() else self.since) > time and not self.has_wrong_clock
+
+    def outranks(self, other: "LastGood") -> bool:
+        """Whether this is of a newer night than the other, or of the same night and published later."""
+        if self.time == other.time:
+            return (self.written or self.time) > (other.written or other.time)
+        return self.is_newer_than(other.time)
+
+    @property
+    def has_wrong_clock(self) -> bool:
+        """Whether it claims to have been written in the future, so that its age is unknown."""
+        return bool(self.written and self.written > now() + 10 * TOLERANCE)
 
 
 def cell_status(results: Iterable[Result]) -> Status:
@@ -229,7 +255,7 @@ def merge(lock: Lock, runs: Iterable[Record]) -> Record:
         latest[result.job_id] = result
     images = list((results | latest).values())
     return Record(
-        lock=lock,
+        lock=_amended(lock, ordered),
         images=images,
         lanes=lane_times(images),
         warnings=list(dict.fromkeys(warning for run in ordered for warning in run.warnings)),
@@ -237,6 +263,15 @@ def merge(lock: Lock, runs: Iterable[Record]) -> Record:
         running=any(run.running and not _overtaken(run, latest) for run in ordered),
         updated=ordered[-1].updated if ordered else lock.time,
     )
+
+
+def _amended(lock: Lock, runs: Iterable[Record]) -> Lock:
+    """The night's lock with the holds and repairs of its runs, which come oldest first."""
+    newest = {result.cell: run for run in runs if run.lock.time == lock.time for result in run.images}
+    for cell, run in newest.items():
+        if run.amends:
+            lock = lock.with_cell(cell, run.lock)
+    return lock
 
 
 def _overtaken(run: Record, latest: Mapping[JobId, Result]) -> bool:

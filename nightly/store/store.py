@@ -2,6 +2,7 @@
 
 import copy
 import re
+from datetime import datetime
 from typing import Self
 
 from nightly.store.caches import Caches
@@ -9,7 +10,9 @@ from nightly.store.documents import Documents, FolderDocuments, RegistryDocument
 from nightly.store.images import Images, RegistryImages
 from nightly.store.records import Records, in_scope
 from nightly.store.state import State
+from nightly.support import clock
 from nightly.support.errors import UsageError
+from nightly.support.failures import Warn
 from nightly.support.reference import TAG, Reference
 from nightly.support.text import fingerprint
 
@@ -31,35 +34,61 @@ class Store:
     """A project's images, records and caches. A scope, such as a pull request's, writes only under its own name."""
 
     def __init__(
-        self, name: str, home: str, images: Images, records: Documents, caches: Documents, scope: str, in_registry: bool
+        self,
+        name: str,
+        home: str,
+        images: Images,
+        records: Documents,
+        caches: Documents,
+        scope: str,
+        in_registry: bool,
+        warn: Warn = lambda _: None,
     ) -> None:
         self.name, self.scope, self.in_registry = name, scope, in_registry
         self.project = f"{home}/{name}"  # tells projects apart on a builder
         self.images = images
         self.registry = images if isinstance(images, RegistryImages) else None
-        self.records = Records(records, scope)
+        self.records = Records(records, scope, warn)
         self.caches = Caches(caches, scope)
 
     @classmethod
-    def of_registry(cls, name: str, address: str, scope: str = "") -> Self:
+    def of_registry(cls, name: str, address: str, scope: str = "", warn: Warn = lambda _: None) -> Self:
         """The store in a registry."""
         images = RegistryImages(address)
         records, caches = (RegistryDocuments(images.repository(f"{name}-{kind}")) for kind in ("records", "cache"))
-        return cls(name, address, images, records, caches, scope, in_registry=True)
+        return cls(name, address, images, records, caches, scope, in_registry=True, warn=warn)
 
     @classmethod
-    def of_machine(cls, name: str, images: Images, state: State, scope: str = "", address: str | None = None) -> Self:
+    def of_machine(
+        cls,
+        name: str,
+        images: Images,
+        state: State,
+        scope: str = "",
+        address: str | None = None,
+        warn: Warn = lambda _: None,
+    ) -> Self:
         """The store in the engine and the state folder. `address` is the registry that --no-push passes over."""
         records, caches = (FolderDocuments(state.folder / f"{name}-{kind}") for kind in ("records", "cache"))
-        return cls(name, address or state.owner, images, records, caches, scope, in_registry=False)
+        return cls(name, address or state.owner, images, records, caches, scope, in_registry=False, warn=warn)
 
     def scoped(self, scope: str) -> Self:
         """The same store as another scope sees it. The real nights have the empty scope."""
         other = copy.copy(self)
         other.scope = scope
-        other.records = Records(self.records.documents, scope)
+        other.records = self.records.scoped(scope)
         other.caches = Caches(self.caches.documents, scope)
         return other
+
+    def registry_time(self) -> datetime | None:
+        """The time by the registry's clock, if there is one that tells it."""
+        return self.registry.repository(f"{self.name}-records").now() if self.registry else None
+
+    def set_clock(self, warn: Warn) -> None:
+        """Goes by the registry's time from here on, if this machine's clock is far from it."""
+        self.records.dates()  # which is needed in any case, and its answer tells the time
+        if told := self.registry_time():
+            clock.follow(told, warn)
 
     @property
     def guards_dated_tags(self) -> bool:

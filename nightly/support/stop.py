@@ -84,6 +84,13 @@ def first_done(futures: Collection[Future[R]], timeout: float = float("inf")) ->
     return [future for future in futures if future.done()]
 
 
+def all_done(futures: Iterable[Future[R]], timeout: float = float("inf")) -> None:
+    """Waits until all of the futures are done, but not past a signal or the timeout."""
+    end = time.monotonic() + timeout
+    for future in futures:
+        first_done([future], end - time.monotonic())
+
+
 def result(future: Future[R], timeout: float = float("inf")) -> R:
     """Waits for a future, but not past a signal or the timeout."""
     if not first_done([future], timeout):

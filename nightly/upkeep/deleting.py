@@ -1,36 +1,81 @@
-"""Carries out what prune has listed."""
+"""Carries out what prune has listed, beside nights that may be running on other machines."""
 
 import contextlib
+import uuid
 from collections.abc import Callable
+from datetime import datetime, timedelta
 
+from nightly.publish.rescue import new_notice_name, rescue, unknown_runs
+from nightly.store.notes import PruneNotice
+from nightly.store.record import Result, now
 from nightly.store.registry import DeletionRefused
+from nightly.store.store import Store
 from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
-from nightly.support.failures import CannotRun
-from nightly.upkeep.prune import Deletion
+from nightly.support.failures import CannotRun, only_warning
+from nightly.upkeep.deletion import Deletion
+
+_LOOK_EVERY = timedelta(seconds=2)
 
 
-def delete(deletions: list[Deletion], say: Callable[[str], None]) -> set[Deletion]:
-    """Deletes in order, and gives what went. After a failure the records stay: they alone show what is nightly's."""
-    done: set[Deletion] = set()
-    failed = hopeless = False
-    for deletion in deletions:
-        stop.check()
-        if (hopeless and deletion.kind != "logs") or (failed and deletion.kind == "record"):
-            continue
+class Deleter:
+    """Deletes in order. After a failure the records stay, since they alone show that what is left is nightly's."""
+
+    def __init__(self, store: Store, notice: PruneNotice, say: Callable[[str], None]) -> None:
+        self._store, self._notice, self._say = store, notice, say
+        self.done: set[Deletion] = set()
+        self.called_off: set[Deletion] = set()  # since a run that the listing did not know of uses them
+        self._failed = self._hopeless = False
+        self._in_use: list[Result] = []
+        self._next_look: datetime | None = None
+
+    def delete(self, deletions: list[Deletion]) -> None:
+        """Announces the deletions, makes them, and then undoes any that another machine's run came to need."""
+        records, name = self._store.records, new_notice_name(uuid.uuid4().hex[:8])
+        announced = self._store.in_registry and self._notice.images
+        if announced:
+            records.write(name, self._notice)
+        for deletion in deletions:
+            stop.check()
+            self._delete(deletion)
+        if announced:
+            with only_warning(self._warn, "look for nights that ran meanwhile; the next night or prune will"):
+                records.refresh()
+                if not rescue(self._store, self._notice, self._warn) and not self._hopeless:
+                    records.documents.delete(name)
+        if copies := [copy for deletion in self.done for copy in deletion.engine_copies]:
+            _remove_from_engine(copies)
+
+    def _delete(self, deletion: Deletion) -> None:
+        if (self._hopeless and deletion.kind != "logs") or (self._failed and deletion.kind == "record"):
+            return
         try:
-            deletion.do()
-            done.add(deletion)
+            if self._is_in_use(deletion) or (self.called_off and deletion.kind == "record"):
+                self.called_off.add(deletion)
+            else:
+                deletion.do()
+                self.done.add(deletion)
         except NightlyError as error:
-            hopeless = isinstance(error, DeletionRefused | LoginRefused | TransientError)
-            if hopeless:
-                say(f"error: {error}; the rest stays, and the registry's own retention rules can remove it")
-            elif not failed:
-                say(f"error: {error}; going on with what can be deleted")
-            failed = True
-    if copies := [copy for deletion in done for copy in deletion.engine_copies]:
-        _remove_from_engine(copies)
-    return done
+            self._hopeless = isinstance(error, DeletionRefused | LoginRefused | TransientError)
+            if self._hopeless:
+                self._say(f"error: {error}; the rest stays, and the registry's own retention rules can remove it")
+            elif not self._failed:
+                self._say(f"error: {error}; going on with what can be deleted")
+            self._failed = True
+
+    def _is_in_use(self, deletion: Deletion) -> bool:
+        if deletion.images and not (self._next_look and now() < self._next_look):
+            started = now()
+            self._store.records.refresh()
+            runs = unknown_runs(self._store.records, self._notice.known_runs).values()
+            self._in_use = [result for run in runs for result in run.images]
+            self._next_look = now() + max(_LOOK_EVERY, now() - started)  # so looking takes half the time at most
+        if deletion.kind == "tag" and not any(doomed.own_tags for doomed in deletion.images):
+            return any(deletion.name in result.tags for result in self._in_use)
+        return any(doomed.is_used_by(result) for doomed in deletion.images for result in self._in_use)
+
+    def _warn(self, text: str) -> None:
+        self._say(f"warning: {text}")
 
 
 def _remove_from_engine(references: list[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nightly.config.load import load
 from nightly.config.lock import Lock, LockedSource
+from nightly.config.model import Retention
 from nightly.night import choosing
 from nightly.night.request import LockChoice, Options, Request, Selection
 from nightly.night.stages import run_jobs
@@ -16,6 +17,7 @@ from nightly.store.record import JobId, Record, Result
 from nightly.store.state import State
 from nightly.store.store import Store
 from nightly.support.text import fingerprint
+from nightly.upkeep.prune import Pruned, prune
 from sandbox.memory.engine import MemoryEngine
 from sandbox.memory.registry import MemoryRegistry
 
@@ -79,6 +81,11 @@ class MemoryProject:
         work = choosing.work_for(plan, [cell] if cell else {known.name for known in plan.project.cells}, request, None)
         store = store or self.registry.store()
         return run_jobs(store, self.state, work, request.options, Silent(), make_engine=self.engine)
+
+    def prune(self, store: Store | None = None, yes: bool = True, **keep: int) -> Pruned:
+        """Runs `nightly prune`, with the keys of `retention` as arguments."""
+        store, retention = store or self.registry.store(), Retention().model_copy(update=keep)
+        return prune(self.planner.project, store, self.state, retention, yes, Silent().say)
 
 
 def _image(name: str, **inputs: list[str]) -> dict[str, Any]:

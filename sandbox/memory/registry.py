@@ -22,11 +22,14 @@ class MemoryRegistry:
     tags: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
     documents: dict[str, dict[str, bytes]] = field(default_factory=lambda: defaultdict(dict))
     on_tag: Callable[[str, str, str], None] = lambda image, tag, digest: None
+    warnings: list[str] = field(default_factory=list)
 
     def store(self, network: Network = lambda *_: None, scope: str = "") -> Store:
         """The store as one process sees it."""
         records, caches = (MemoryDocuments(self, f"nightly-{kind}", network) for kind in ("records", "cache"))
-        return Store("nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, in_registry=True)
+        return Store(
+            "nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, True, self.warnings.append
+        )
 
 
 @dataclass

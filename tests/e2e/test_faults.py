@@ -154,8 +154,9 @@ def everything_stored(lab):
         repository = Repository(f"{lab.registry}/{name}")
         for manifest in map(repository.existing, repository.tags()):
             yield manifest.body + repository.blob(manifest.fields["config"]["digest"])
-            logs = [layer for layer in manifest.fields["layers"] if "attachment" in layer["mediaType"]]
-            yield from (gzip.decompress(repository.blob(log["digest"])) for log in logs)
+            for layer in manifest.fields["layers"] if name == "nightly-records" else ():
+                content = repository.blob(layer["digest"])
+                yield gzip.decompress(content) if layer["mediaType"].endswith("+gzip") else content
 
 
 def test_credentials_and_secrets_appear_nowhere(lab):

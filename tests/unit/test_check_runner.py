@@ -1,13 +1,18 @@
 """Checks on an engine that has two GPUs, which no machine that runs these tests has."""
 
+import errno
 import threading
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from docker.errors import APIError
 
 from nightly.check.command import Commands
 from nightly.check.kernel_caches import KernelCaches
 from nightly.check.runner import CheckRunner
-from nightly.engine.containers import Exit
+from nightly.engine.containers import Container, Containers, Exit
+from nightly.support.failures import CannotRun
 from tests.nights import night, statuses
 
 
@@ -37,7 +42,7 @@ def gpus(project):
         commands = Commands(config, state, snapshots, caches, lambda: containers)
         return in_memory(config, store)._replace(checks=CheckRunner(store, commands, logs, warn, False))
 
-    project.engine = engine
+    project.engine, containers.in_memory = engine, in_memory
     del project.config["images"]["child"]
     project.config["lanes"] = {"gpu": {"gpus": "all"}}
     project.config["images"]["app"]["checks"] = {"cuda": {"run": ["true"], "lane": "gpu", "allow-skip": True}}
@@ -56,3 +61,49 @@ def test_each_check_gets_a_gpu_of_its_own_and_a_pass_is_remembered(project, gpus
 def test_with_a_gpu_allow_skip_excuses_no_failure(project, gpus):
     gpus.exit_code = lambda container: 1
     assert set(statuses(night(project, 1)).values()) == {"rejected"}
+
+
+def test_a_driver_that_refuses_one_image_does_not_skip_anothers_check(project, gpus):
+    refused = threading.Event()
+
+    def compiles(order):
+        return order.build.first_cell == "v-1" or refused.wait(30)
+
+    def list_gpus(image):
+        if not refused.is_set():
+            refused.set()
+            raise CannotRun("the NVIDIA driver is too old")
+        return ["0"]
+
+    gpus.in_memory.compiles, gpus.gpus, gpus.exit_code = compiles, list_gpus, lambda container: 1
+    results = night(project, 1)
+    assert (results["v-1/app"].checks[0].status, results["v-2/app"].status) == ("skipped", "rejected")
+
+
+def test_a_driver_that_is_too_old_is_not_taken_for_a_missing_gpu(monkeypatch):
+    said = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.2, please update your driver"
+    api = Mock(**{"version.return_value": {"Version": "28"}, "containers.return_value": []})
+    api.create_container.return_value, api.start.side_effect = {"Id": "1"}, APIError("", explanation=said)
+    monkeypatch.setattr("nightly.engine.containers.connect", lambda: api)
+    with pytest.raises(CannotRun, match=r"^the NVIDIA driver is too old for this image, which needs cuda>=13\.2$"):
+        Containers("test").run(Container("image", ["true"], 60, gpu="0"), print)
+
+
+@pytest.mark.parametrize(
+    ("codes", "status", "flaky"), [([0], "built", False), ([1, 1, 0], "built", True), ([1] * 3, "rejected", False)]
+)
+def test_a_check_is_tried_as_often_as_its_retries_allow(project, gpus, codes, status, flaky):
+    project.config["images"]["app"]["checks"]["cuda"]["retries"] = 2
+    gpus.exit_code = lambda container: codes[len(gpus.ran) - 1]
+    app = night(project, 1, cell="v-1")["v-1/app"]
+    assert (app.status, app.checks[0].flaky, len(gpus.ran)) == (status, flaky, len(codes))
+
+
+def test_a_full_disk_costs_a_checks_log_and_not_the_image(project, gpus, monkeypatch):
+    def open_unless_log(path, mode="r", *more, real=Path.open, **options):
+        if path.name.endswith("cuda.log"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(path, mode, *more, **options)
+
+    monkeypatch.setattr(Path, "open", open_unless_log)
+    assert set(statuses(night(project, 1)).values()) == {"built"}

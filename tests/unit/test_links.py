@@ -1,7 +1,7 @@
 import pytest
 
+from nightly.config.links import commit_url, compare_url
 from nightly.config.lock import LockedSource
-from nightly.report.links import commit_url, compare_url
 
 OLD, NEW = "a" * 40, "b" * 40
 

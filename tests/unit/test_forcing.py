@@ -1,0 +1,59 @@
+"""What `--force` replaces, and what it leaves."""
+
+import pytest
+
+from nightly.support.errors import UsageError
+from tests.nights import night, public_tags, statuses
+
+
+def test_later_builds_start_from_a_forced_builds_layers_unless_it_was_rejected(project):
+    def cache_bust(results, job="v-1/app"):
+        return project.engine.built[results[job].digest].cache_bust
+
+    assert cache_bust(night(project, 1)) == ""
+    forced = cache_bust(night(project, 2, version=1, force=True, cell="v-1"))
+    third = night(project, 3)
+    assert forced and (cache_bust(third), cache_bust(third, "v-2/app")) == (forced, "")
+
+    project.engine.passes = lambda order, check: False
+    night(project, 4, version=3, force=True)
+    assert cache_bust(night(project, 5)) == forced
+
+
+def test_the_good_build_keeps_its_key_until_a_forced_one_has_passed(project):
+    good = night(project, 1)["v-1/app"]
+    project.engine.passes = lambda order, check: order.digest == good.digest
+    assert night(project, 2, version=1, force=True)["v-1/app"].status == "rejected"
+    assert night(project, 3, version=1)["v-1/app"].digest == good.digest
+
+    project.engine.passes = lambda order, check: True
+    forced = night(project, 4, version=1, force=True)["v-1/app"]
+    assert night(project, 5, version=1)["v-1/app"].digest == forced.digest != good.digest
+
+
+def test_forcing_a_child_leaves_the_guard_on_its_parents_tags(project):
+    night(project, 1)
+    before = public_tags(project, "app")
+    with pytest.raises(UsageError, match="app:v-1-26010105 already names another image"):
+        night(project, 1, version=2, force=True, image="child")
+    assert public_tags(project, "app") == before
+
+
+@pytest.mark.parametrize("parent_has_tags", [True, False])
+def test_children_follow_a_parent_that_was_forced_in_their_night_and_only_there(project, parent_has_tags):
+    if not parent_has_tags:
+        project.config["images"]["app"]["tags"] = []
+    first = night(project, 1)
+    night(project, 2, version=1)
+    parent = night(project, 2, version=1, force=True, image="app")["v-1/app"]
+    child = night(project, 2, version=1)["v-1/child"]
+    assert project.engine.built[child.digest].parents["app"].digest == parent.digest
+    assert public_tags(project, "child")["v-1-26010205"] == public_tags(project, "child")["v-1"] == child.digest
+
+    replayed = night(project, 1)
+    assert set(statuses(replayed).values()) == {"reused"}
+    assert replayed["v-1/child"].digest == first["v-1/child"].digest
+
+    project.config["images"]["child"]["args"]["N"] += "-changed"
+    with pytest.raises(UsageError, match="already names another image"):
+        night(project, 2, version=1)

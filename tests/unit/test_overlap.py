@@ -1,0 +1,89 @@
+"""Nights and prunes on several machines at once, each stopped at the worst moment for the other to run."""
+
+import contextlib
+from datetime import timedelta
+
+import pytest
+
+from nightly.store.record import JobId, now
+from nightly.support.stop import Interrupted
+from tests.nights import interrupted_by, night, public_tags, statuses
+
+
+@pytest.mark.parametrize("slow", ["PUT app v-1", "PUT nightly-records good-v-1-app-.*", "HEAD app v-1"])
+def test_an_older_nights_slow_write_does_not_outlast_a_newer_night(project, slow):
+    newer = {}
+    store = interrupted_by(project, slow, lambda: newer.update(night(project, 2)))
+    night(project, 1, store=store, cell="v-1", image="app")
+    assert public_tags(project, "app")["v-1"] == newer["v-1/app"].digest
+    assert project.registry.store().records.last_good(JobId("v-1", "app")).date == "26010205"
+
+
+@pytest.mark.parametrize("moment", ["LIST app ", "PUT nightly-records prune-.*", "DELETE app .*", "DELETE child .*"])
+def test_a_night_that_reuses_an_old_key_beside_a_prune_keeps_its_images(project, moment):
+    night(project, 1)
+    night(project, 2)
+    third = {}
+    project.prune(interrupted_by(project, moment, lambda: third.update(night(project, 3, version=1))), keep_last=1)
+    for result in third.values():
+        tags = public_tags(project, result.image)
+        assert tags[result.cell] == tags[f"{result.cell}-26010305"] == result.digest
+    assert set(statuses(night(project, 4, version=1)).values()) == {"reused"}
+
+
+def test_the_next_run_finishes_the_rescue_for_a_prune_that_was_killed(project):
+    first = night(project, 1)
+    night(project, 2)
+    deleted = []
+
+    def network(method, repository, tag):
+        if deleted:
+            raise Interrupted
+        if method == "DELETE":
+            deleted.append(night(project, 3, version=1))
+
+    with contextlib.suppress(Interrupted):
+        project.prune(project.registry.store(network), keep_last=1)
+    assert "v-1-26010305" not in public_tags(project, "app")
+    assert set(statuses(night(project, 4, version=1)).values()) == {"reused"}
+    assert public_tags(project, "app")["v-1-26010305"] == first["v-1/app"].digest
+
+
+def test_a_deletion_that_lands_in_the_middle_of_a_night_is_undone_by_that_night(project):
+    first = night(project, 1, cell="v-1", image="app")["v-1/app"]
+    night(project, 2, cell="v-1", image="app")
+
+    def killed(method, repository, tag):
+        if method == "DELETE":
+            raise Interrupted
+
+    with contextlib.suppress(Interrupted):
+        project.prune(project.registry.store(killed), keep_last=1)
+    store = interrupted_by(project, "PUT app v-1", lambda: project.registry.store().images.delete("app", first.digest))
+    night(project, 3, version=1, store=store, cell="v-1", image="app")
+    assert public_tags(project, "app")["v-1-26010305"] == public_tags(project, "app")["v-1"] == first.digest
+
+
+def test_a_night_that_a_wrong_clock_dated_ahead_does_not_freeze_the_moving_tags(project):
+    night(project, 1)
+    records, ahead = project.registry.store().records, now() + timedelta(days=30)
+    for good in records.all_last_good():
+        records.save_last_good(good.model_copy(update={"time": ahead, "written": ahead}))
+    assert night(project, 2)["v-1/app"].digest == public_tags(project, "app")["v-1"]
+
+
+def test_a_bug_in_one_job_costs_only_that_job_and_waits_for_its_containers(project):
+    project.config["images"]["app"]["checks"]["other"] = {"run": ["true"]}
+    ended = []
+
+    def passes(order, check):
+        if (order.job.cell.name, check.name) == ("v-1", "works"):
+            raise KeyError("oops")
+        ended.append((order.job.cell.name, check.name))
+        return True
+
+    project.engine.passes = passes
+    results = night(project, 1, image="app")
+    assert statuses(results) == {"v-1/app": "failed", "v-2/app": "built"}
+    assert "a bug in nightly (KeyError: 'oops')" in results["v-1/app"].reason and ("v-1", "other") in ended
+    assert not project.registry.store().records.night("26010105").running
