@@ -31,25 +31,26 @@ env:
 jobs:
   resolve:
     # A fork's pull request may not push, and should not run on your builders.
-    if: ${{ !github.event.pull_request.head.repo.fork }}
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: ubuntu-latest
     outputs:
       matrix: ${{ steps.matrix.outputs.matrix }}
       any: ${{ steps.matrix.outputs.any }}
     steps:
       - &checkout
-        uses: actions/checkout@v4
+        uses: actions/checkout@v7
         with:
           fetch-depth: 0
+          clean: false # keeps .nightly, with the fetched sources, on a runner of your own
       - &python
-        uses: actions/setup-python@v5
+        uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - &install
         name: Install nightly
-        run: pip install "${NIGHTLY_PACKAGE:?set the repository variable NIGHTLY_PACKAGE}"
+        run: pip install --force-reinstall "${NIGHTLY_PACKAGE:?set the repository variable NIGHTLY_PACKAGE}"
       - &login
-        uses: docker/login-action@v3
+        uses: docker/login-action@v4
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
@@ -58,7 +59,7 @@ jobs:
       - run: nightly resolve -o "$RUNNER_TEMP/lock.json" || test -s "$RUNNER_TEMP/lock.json"
       - id: matrix
         run: nightly matrix --format github --cell "$CELLS" ${BASE:+--changed-since "$BASE"}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: lock
           path: ${{ runner.temp }}/lock.json
@@ -71,22 +72,38 @@ jobs:
     timeout-minutes: 1440
     steps:
       - *checkout
+      - &runner
+        id: runner
+        name: Clean the checkout, and name this runner's builder
+        run: |
+          git clean -ffdxq --exclude=/.nightly
+          rm -rf .nightly/logs
+          echo "builder=nightly-$(cksum <<<"$RUNNER_NAME" | cut -d' ' -f1)" >>"$GITHUB_OUTPUT"
       - *python
       - *install
       - *login
       - &buildx
-        uses: docker/setup-buildx-action@v3
+        uses: docker/setup-buildx-action@v4
         with:
+          name: ${{ steps.runner.outputs.builder }}
+          keep-state: true
           driver-opts: |
             env.BUILDKIT_STEP_LOG_MAX_SIZE=-1
             env.BUILDKIT_STEP_LOG_MAX_SPEED=-1
       - &lock
-        uses: actions/download-artifact@v4
+        uses: actions/download-artifact@v8
         with:
           name: lock
           path: ${{ runner.temp }}
       # exec, so that a cancelled job's signal reaches nightly.
       - run: exec nightly build --lock "$RUNNER_TEMP/lock.json" --shared only --cell "$CELLS" ${BASE:+--changed-since "$BASE"}
+        env:
+          BUILDX_BUILDER: ${{ steps.runner.outputs.builder }}
+      - &tidy
+        name: Remove the images that earlier nights pulled for their checks
+        if: always()
+        continue-on-error: true
+        run: docker image prune --all --force --filter label=nightly.build --filter until=48h
 
   cell:
     needs: [resolve, shared]
@@ -98,6 +115,7 @@ jobs:
       matrix: ${{ fromJSON(needs.resolve.outputs.matrix) }}
     steps:
       - *checkout
+      - *runner
       - *python
       - *install
       - *login
@@ -106,8 +124,10 @@ jobs:
       - run: exec nightly build --lock "$RUNNER_TEMP/lock.json" --shared never --cell "$CELL"
         env:
           CELL: ${{ matrix.cell }}
+          BUILDX_BUILDER: ${{ steps.runner.outputs.builder }}
+      - *tidy
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: logs-${{ matrix.cell }}
           path: .nightly/logs
@@ -117,12 +137,35 @@ jobs:
 
   verdict:
     needs: [resolve, shared, cell]
-    if: ${{ !cancelled() && needs.resolve.result != 'skipped' }}
+    # GitHub counts a skipped job as a passed check, so this one is never skipped.
+    if: always()
     runs-on: ubuntu-latest
     steps:
+      - name: Fail if the night did not start
+        env:
+          RESOLVE: ${{ needs.resolve.result }}
+        run: |
+          if [ "$RESOLVE" = skipped ]; then
+            echo "::error::Nothing is built for a fork. Review it, then push its commits to a branch here."
+          fi
+          test "$RESOLVE" = success
       - *checkout
       - *python
       - *install
       - *login
       - *lock
       - run: nightly verdict --lock "$RUNNER_TEMP/lock.json" --cell "$CELLS" ${BASE:+--changed-since "$BASE"}
+
+  prune:
+    needs: [resolve, verdict]
+    if: ${{ !cancelled() && github.event_name == 'schedule' && needs.resolve.result == 'success' }}
+    runs-on: ubuntu-latest
+    steps:
+      - *checkout
+      - *python
+      - *install
+      - *login
+      # Exit code 2 says that the configuration has no `retention`, and so keeps everything.
+      - run: nightly prune --yes || test $? = 2
+        env:
+          GH_TOKEN: ${{ github.token }}

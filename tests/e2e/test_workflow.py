@@ -29,10 +29,10 @@ class Actions:
         self.event, self.base = {"GITHUB_EVENT_NAME": "schedule", "GITHUB_REF": "refs/heads/main"}, ""
         self.artifacts = {}
 
-    def job(self, name, cell=""):
-        """Gives the exit code, the outputs, and all that was printed and summarised."""
-        runner = self.lab.folder / f"runners/{next(self._numbers)}"
-        runner.mkdir(parents=True)
+    def job(self, name, cell="", runner=None, resolve="success"):
+        """Gives the exit code, the outputs, and all that was printed and summarised. A named runner is kept."""
+        runner = self.lab.folder / f"runners/{runner or next(self._numbers)}"
+        (runner / "checkout").mkdir(parents=True, exist_ok=True)
         values = {
             "vars.NIGHTLY_PACKAGE": "",
             "github.repository": self.lab.name,
@@ -40,6 +40,9 @@ class Actions:
             "github.event.pull_request.base.sha": self.base,
             "matrix.cell": cell,
             "runner.temp": str(runner),
+            "needs.resolve.result": resolve,
+            "steps.runner.outputs.builder": "default",
+            "github.token": "",
         }
 
         def filled(texts):
@@ -47,22 +50,27 @@ class Actions:
 
         files = {"GITHUB_OUTPUT": runner / "output", "GITHUB_STEP_SUMMARY": runner / "summary"}
         env = self.lab.env | self.event | {"GITHUB_ACTIONS": "true", "RUNNER_TEMP": runner, **files}
+        env["RUNNER_NAME"] = f"Runner {runner.name}"
         env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
         code, text = 0, ""
         for step in self.workflow["jobs"][name]["steps"]:
             action = step.get("uses", "").partition("@")[0]
             if action == "actions/checkout":
-                self.repo.git("clone", "--quiet", ".", str(runner / "checkout"))
+                if step["with"].get("clean", True):
+                    shutil.rmtree(runner / "checkout", ignore_errors=True)
+                if not (runner / "checkout/.git").exists():
+                    self.repo.git("clone", "--quiet", ".", str(runner / "checkout"))
             elif action == "actions/upload-artifact":
                 self.artifacts[filled(step["with"])["name"]] = filled(step["with"])["path"]
-            elif action == "actions/download-artifact":
+            elif action == "actions/download-artifact" and not code:
                 shutil.copy(self.artifacts[step["with"]["name"]], filled(step["with"])["path"])
             elif "run" in step and not step["run"].startswith("pip install") and not code:
                 own = filled(self.workflow["env"] | step.get("env", {}))
                 assert own["NIGHTLY_REGISTRY"] == self.lab.registry
                 command = ["bash", "-e", "-c", step["run"]]
                 done = subprocess.run(command, cwd=runner / "checkout", env=env | own, capture_output=True, text=True)
-                code, text = done.returncode, text + done.stdout + done.stderr
+                code = 0 if step.get("continue-on-error") else done.returncode
+                text += done.stdout + done.stderr
         output, summary = (file.read_text() if file.exists() else "" for file in files.values())
         return code, dict(line.split("=", 1) for line in output.splitlines()), text + summary
 
@@ -144,3 +152,34 @@ def test_a_pull_request_that_changes_no_cell_passes(actions):
     actions.repo.commit({"README.md": "words\n"})
     cells, code, text = actions.play()
     assert (cells, code) == ([], 0) and "nothing to do" in text, text
+
+
+def test_a_pull_request_from_a_fork_fails_the_verdict(actions):
+    jobs = actions.workflow["jobs"]
+    assert "head.repo.full_name == github.repository" in jobs["resolve"]["if"]
+    assert jobs["verdict"]["if"] == "always()"
+    code, _, text = actions.job("verdict", resolve="skipped")
+    assert code == 1 and "Nothing is built for a fork" in text
+
+
+def test_a_runner_of_ones_own_stays_warm_and_the_registry_is_pruned(lab, actions):
+    [buildx] = [step for step in actions.workflow["jobs"]["cell"]["steps"] if "setup-buildx" in step.get("uses", "")]
+    assert buildx["with"]["keep-state"] and buildx["with"]["name"] == "${{ steps.runner.outputs.builder }}"
+    checkout = lab.folder / "runners/kept/checkout"
+    lab.run("build", "--date", lab.next_date(), "--image", "app", "--registry", lab.registry, "--state", "runners/x")
+    lab.up.commit({"version.txt": "2.0\n"})
+    actions.passing("resolve")
+    builder = actions.passing("shared", "", "kept")["builder"]
+    for name in (".nightly/warm", "app/stray"):
+        (checkout / name).touch()
+    assert actions.passing("shared", "", "kept")["builder"] == builder
+    assert re.fullmatch(r"nightly-\d+", builder)
+    assert ((checkout / ".nightly/warm").exists(), (checkout / "app/stray").exists()) == (True, False)
+
+    actions.passing("prune")
+    assert lab.digest("app", "v-1-26010105")
+    lab.config["retention"] = {"keep-last": 1}
+    lab.save()
+    actions.repo.commit({})
+    actions.passing("prune")
+    assert lab.digest("app", "v-1") and not lab.digest("app", "v-1-26010105")
