@@ -2,17 +2,25 @@
 
 import functools
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nightly.build.inputs import load_secrets
+from nightly.build.pool import Pool
+from nightly.config.model import Config
 from nightly.engine import buildx
 from nightly.night import locking
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
+from nightly.publish.signing import Signer
+from nightly.store.images import RegistryImages
 from nightly.store.state import State
+from nightly.store.store import Store, registry_address
 from nightly.support import process, stop, text
 from nightly.support.errors import NightlyError
+from nightly.support.once import Once
+from nightly.upkeep.trial_write import try_writing
 
 
 class Examination(NamedTuple):
@@ -35,7 +43,8 @@ def examine(space: Workspace) -> list[Finding]:
     loaded = _finding(Examination("configuration", lambda: str(space.project and space.store)))
     if loaded.exit_code:
         return [*stop.in_parallel(_finding, _of_machine(space.state)), loaded]
-    return stop.in_parallel(_finding, [*_of_machine(space.state), *_of_project(space)])
+    project = [*_of_project(space), *_of_builders(space), *_of_publishing(space.project.config, space.store)]
+    return stop.in_parallel(_finding, [*_of_machine(space.state), *project])
 
 
 def _finding(examination: Examination) -> Finding:
@@ -53,6 +62,10 @@ def _of_machine(state: State) -> Iterator[Examination]:
 
     def disk() -> str:
         existing = next(folder for folder in (state.folder, *state.folder.parents) if folder.exists())
+        try:
+            tempfile.TemporaryFile(dir=existing).close()
+        except OSError as error:
+            raise NightlyError(f"cannot write to {existing}: {error.strerror}; choose another --state") from None
         return f"{text.size(shutil.disk_usage(existing).free)} free for {state.folder}"
 
     yield Examination("git", lambda: process.capture(["git", "--version"])[1])
@@ -65,11 +78,6 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
     planner, store = space.planner, space.store
     config = planner.project.config
 
-    def builder(name: str | None) -> str:
-        found = buildx.inspect(name)
-        cache = "" if found.exports_cache else "; cannot export a layer cache without the containerd image store"
-        return f"{found.name}: {found.driver} driver, BuildKit {found.version}, {', '.join(found.platforms[:1])}{cache}"
-
     def configuration() -> str:
         cells, images = len(planner.project.cells), len(planner.offline().jobs)
         return f"{text.counted(cells, 'cell')}, {text.counted(images, 'image')}"
@@ -78,9 +86,15 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
         load_secrets(config.build)
         return ", ".join(config.build.secrets) or "none are configured"
 
-    def push(image: str) -> str:
-        store.images.check_push_access(image)
-        return store.images.name(image)
+    def gpus() -> str:
+        from nightly.engine.gpu_support import missing_gpu_support
+
+        if missing := missing_gpu_support():
+            raise NightlyError(
+                f"the check {needs_gpu[0]} needs a GPU, and the engine says: {missing}\n"
+                "Install the NVIDIA Container Toolkit, or give the check `allow-skip`"
+            )
+        return "the engine can hand out GPUs"
 
     def upstreams() -> str:
         lock = locking.plan_from(space, locking.lock_sources(space, LockChoice(), None), not store.in_registry).lock
@@ -89,13 +103,59 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
         return f"{text.counted(len(lock.sources), 'source')}, {text.counted(len(lock.bases), 'base')}"
 
     yield Examination("configuration", configuration)
-    names: list[str | None] = [member.name for member in config.build.builders]
+    yield Examination("secrets", secrets)
+    yield Examination("upstreams", upstreams)
+    with_gpus = {name for name, lane in config.lanes.items() if lane.gpus}
+    checks = [pair for image in config.images.values() for pair in (*image.checks.items(), *image.benchmarks.items())]
+    if needs_gpu := [name for name, c in checks if c.lane in with_gpus and c.required and not c.allow_skip]:
+        yield Examination("gpus", gpus)
+
+
+def _of_builders(space: Workspace) -> Iterator[Examination]:
+    settings, pushes = space.project.config.build, space.store.in_registry
+    pools: Once[Pool] = Once()
+
+    def pool() -> Pool:
+        return pools((), lambda: Pool(settings, None, pushes, lambda _: None))
+
+    def builder(name: str | None) -> str:
+        # The pool leaves out a member that does not answer. Asking it again gives the reason.
+        found = (pool().builders.get(name) or buildx.inspect(name)) if name else next(iter(pool().builders.values()))
+        cache = "" if found.exports_cache else "; cannot export a layer cache without the containerd image store"
+        return f"{found.name}: {found.driver} driver, BuildKit {found.version}, {', '.join(found.platforms[:1])}{cache}"
+
+    def platforms() -> str:
+        builds = [job.build for job in space.planner.offline().jobs.values() if job.build]
+        if not pushes and (several := [build.name for build in builds if len(build.platforms) > 1]):
+            raise NightlyError(f"{several[0]} is for several platforms, which needs a registry")
+        wanted = sorted({platform for build in builds for platform in build.platforms})
+        for platform in wanted:
+            pool().able(platform)
+        return ", ".join(wanted)
+
+    names: list[str | None] = [member.name for member in settings.builders if pushes]
     for name in names or [None]:
         yield Examination("builder", functools.partial(builder, name))
-    yield Examination("secrets", secrets)
-    if store.in_registry:
-        for image in (*config.images, f"{store.name}-records", f"{store.name}-cache"):
-            yield Examination("push", functools.partial(push, image))
-    else:
+    yield Examination("platforms", platforms)
+
+
+def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
+    if not (main := store.registry):
         yield Examination("registry", lambda: "none; images go to the local engine")
-    yield Examination("upstreams", upstreams)
+        return
+    moves = {name: bool(image.moving_tags) for name, image in config.images.items()}
+
+    def push(images: RegistryImages, name: str, moves_tags: bool) -> str:
+        return images.name(name) + try_writing(images.repository(name), moves_tags, is_public=name in config.images)
+
+    def mirror(address: str, name: str) -> str:
+        return push(RegistryImages(registry_address(address)), name, moves[name])
+
+    # A night with moving tags must be able to replace the record of its last good images.
+    own = {f"{store.name}-records": any(moves.values()), f"{store.name}-cache": False}
+    for name, moves_tags in (moves | own).items():
+        yield Examination("push", functools.partial(push, main, name, moves_tags))
+    for address in config.mirrors:
+        yield from (Examination("mirror", functools.partial(mirror, address, name)) for name in config.images)
+    if sign := config.sign:
+        yield Examination("sign", lambda: f"cosign, as {Signer(sign.key).check()}")
