@@ -30,9 +30,11 @@ demo example bench chaos: $(READY)
 kernel-caches: $(READY)
 	$(BIN)/python -m sandbox.kernel_caches
 
-browser:
+browser: $(READY)
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \
-		{ apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium; } || \
+		{ [ "$$(id -u)" = 0 ] && grep -qx ID=debian /etc/os-release && \
+			apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium; } || \
+		$(BIN)/playwright install --only-shell chromium || \
 		{ echo "The tests of the report page need Chromium on PATH; install it." >&2; exit 1; }
 
 $(READY): pyproject.toml

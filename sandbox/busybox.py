@@ -1,17 +1,19 @@
 """The root file system of the smallest useful base image."""
 
+import functools
 import io
-import shutil
 import tarfile
 from pathlib import Path
 
-from sandbox import debian
-from sandbox.process import SandboxError, run
+from sandbox import containers, debian
+from sandbox.process import run
+
+_IMAGE = "busybox:musl"  # linked statically
 
 
 def rootfs(marker: str = "") -> bytes:
     """A tar archive that depends only on the busybox binary and on `marker`, which lands in /etc/marker."""
-    program = _program()
+    program, applets = _busybox()
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
 
@@ -24,7 +26,7 @@ def rootfs(marker: str = "") -> bytes:
             add(folder, tarfile.DIRTYPE, 0o755)
         add("tmp", tarfile.DIRTYPE, 0o1777)
         add("bin/busybox", tarfile.REGTYPE, 0o755, program.read_bytes())
-        for applet in sorted(set(run(program, "--list").split()) - {"busybox"}):
+        for applet in sorted(set(applets.split()) - {"busybox"}):
             add(f"bin/{applet}", tarfile.SYMTYPE, 0o777, target="busybox")
         add("usr/bin/env", tarfile.SYMTYPE, 0o777, target="../../bin/busybox")
         add("etc/passwd", tarfile.REGTYPE, 0o644, b"root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n")
@@ -33,9 +35,11 @@ def rootfs(marker: str = "") -> bytes:
     return buffer.getvalue()
 
 
-def _program() -> Path:
-    if debian.release():
-        return next(debian.unpacked("busybox-static").glob("**/bin/busybox"))
-    if found := shutil.which("busybox"):
-        return Path(found)
-    raise SandboxError("no busybox on PATH: install a statically linked one (busybox-static)")
+@functools.cache
+def _busybox() -> tuple[Path, str]:
+    """The binary, and the list of its applets."""
+    if containers.why_needed():
+        program = containers.copied_out(_IMAGE, "/bin/busybox")
+        return program, containers.docker("run", "--rm", "--network=none", _IMAGE, "busybox", "--list")
+    program = next(debian.unpacked("busybox-static").glob("**/bin/busybox"))
+    return program, run(program, "--list")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from sandbox import conda
+from sandbox import programs
 from sandbox.process import SandboxError, run
 
 
@@ -15,7 +15,7 @@ class Cosign:
     def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
         self._folder = folder
         (folder / "bin").mkdir(parents=True)
-        (folder / "bin/cosign").symlink_to(conda.program("cosign"))
+        (folder / "bin/cosign").symlink_to(programs.find("cosign"))
         self.env = {name: value for name, value in env.items() if not name.startswith(("COSIGN_", "SIGSTORE_"))}
         self.env |= {"PATH": f"{folder / 'bin'}{os.pathsep}{env['PATH']}", "COSIGN_PASSWORD": "password-of-the-key"}
         run("cosign", "generate-key-pair", env=self.env, cwd=folder)

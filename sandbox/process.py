@@ -62,7 +62,7 @@ class Daemon:
         wrapper: Sequence[str] = (),
         cleanup: str = ":",
     ) -> None:
-        self._name, self._log = Path(command[0]).name, log
+        self._log = log
         guarded = [*wrapper, "sh", "-c", _LIFELINE, "sh", *map(str, command)]
         with log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -82,7 +82,7 @@ class Daemon:
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 tail = self._log.read_text(errors="replace")[-2000:]
-                raise SandboxError(f"{self._name} did not start; the end of {self._log}:\n{tail}")
+                raise SandboxError(f"a part of the sandbox did not start; the end of {self._log}:\n{tail}")
             time.sleep(0.03)
 
     def stop(self) -> None:

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import platform
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +12,16 @@ from typing import Any
 
 import requests
 
-from sandbox import conda, debian
-from sandbox.process import Daemon, SandboxError, free_port, listening
+from sandbox import containers, debian, programs
+from sandbox.process import Daemon, free_port, listening, run
 
+_IMAGE = "registry:2"
 _OCI = "application/vnd.oci.image"
 
 
 @contextmanager
 def serve(folder: Path) -> Iterator[str]:
     """Yield the registry's host and port. Its content stays in `folder`."""
-    program = _program()
     folder.mkdir(parents=True, exist_ok=True)
     port = free_port(folder / "port")
     settings = {
@@ -32,8 +31,11 @@ def serve(folder: Path) -> Iterator[str]:
         "http": {"addr": f"127.0.0.1:{port}", "secret": "sandbox"},
     }
     (folder / "config.yml").write_text(json.dumps(settings))
-    env = {name: value for name, value in os.environ.items() if not name.startswith("REGISTRY_")}
-    daemon = Daemon([program, "serve", folder / "config.yml"], folder / "registry.log", env=env)
+    command, log = ["serve", str(folder / "config.yml")], folder / "registry.log"
+    if containers.why_needed():
+        daemon = containers.daemon(containers.new_name(), _IMAGE, _container_options(folder), command, log)
+    else:
+        daemon = Daemon([_program(), *command], log, env=_environment())
     try:
         daemon.wait_until(lambda: listening(port))
         yield f"127.0.0.1:{port}"
@@ -46,7 +48,7 @@ def crane(folder: Path) -> Iterator[str]:
     """Yield the host and port of crane's registry, a second implementation. Its content is in memory."""
     folder.mkdir(parents=True, exist_ok=True)
     port = free_port(folder / "port")
-    daemon = Daemon([conda.program("crane"), "registry", "serve", f"--address=127.0.0.1:{port}"], folder / "crane.log")
+    daemon = Daemon([programs.find("crane"), "registry", "serve", f"--address=127.0.0.1:{port}"], folder / "crane.log")
     try:
         daemon.wait_until(lambda: listening(port))
         yield f"127.0.0.1:{port}"
@@ -54,12 +56,27 @@ def crane(folder: Path) -> Iterator[str]:
         daemon.stop()
 
 
-def _program() -> str | Path:
-    if debian.release():
-        return debian.unpacked("docker-registry") / "usr/bin/docker-registry"
-    if found := shutil.which("docker-registry") or shutil.which("registry"):
-        return found
-    raise SandboxError("no registry program on PATH: install docker-registry (also packaged as docker-distribution)")
+def collect_garbage(folder: Path) -> None:
+    """Run the registry's garbage collection on the content in `folder`. Nothing may be pushed meanwhile."""
+    command = ["garbage-collect", str(folder / "config.yml")]
+    if containers.why_needed():
+        containers.docker("run", "--rm", "--network=none", *_container_options(folder), _IMAGE, *command)
+    else:
+        run(_program(), *command, env=_environment())
+
+
+def _program() -> Path:
+    return debian.unpacked("docker-registry") / "usr/bin/docker-registry"
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith("REGISTRY_")}
+
+
+def _container_options(folder: Path) -> list[str]:
+    """The container writes to the same folder as the process would, as this user."""
+    user = f"--user={os.getuid()}:{os.getgid()}"
+    return [user, f"--volume={folder}:{folder}", "--security-opt=label=disable", "--entrypoint=registry"]
 
 
 def push(registry: str, name: str, rootfs: bytes) -> str:

@@ -15,7 +15,7 @@ from nightly.store.registry import OCI_CONFIG, OCI_MANIFEST, Manifest, Repositor
 from nightly.store.store import Store
 from nightly.support import retry
 from nightly.support.errors import NightlyError
-from sandbox import conda, registry
+from sandbox import programs, registry
 from sandbox.cosign import Cosign
 from sandbox.faults import FaultyRegistry, docker_config
 from sandbox.process import run
@@ -72,7 +72,7 @@ def test_an_index_is_copied_whole_and_never_held_in_memory(lab, store, far):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 << 20
-    assert "PASS" in run(conda.program("crane"), "validate", "--fast", f"--remote={far}/{lab.name}/app@{digest}")
+    assert "PASS" in run(programs.find("crane"), "validate", "--fast", f"--remote={far}/{lab.name}/app@{digest}")
     copy = Repository(f"{far}/{lab.name}/app")
     assert len(copy.blob(copy.existing(parts["linux/amd64"]).fields["layers"][0]["digest"])) == 40 << 20
 

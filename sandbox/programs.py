@@ -1,0 +1,31 @@
+"""cosign and crane: from PATH, else from conda-forge, else out of their makers' images."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from sandbox import containers
+from sandbox.debian import CACHE
+from sandbox.process import SandboxError, run
+
+_IMAGES = {"cosign": "ghcr.io/sigstore/cosign/cosign:v3.0.4", "crane": "gcr.io/go-containerregistry/crane:latest"}
+
+
+def find(name: str) -> Path:
+    """Return the program's path. One that has to be fetched is kept in the sandbox's cache."""
+    if found := shutil.which(name):
+        return Path(found)
+    prefix = CACHE / f"conda-{name}"
+    program = prefix / "bin" / name
+    if not shutil.which("micromamba"):
+        if sys.platform != "linux":
+            raise SandboxError(f"this needs {name}; install it, or install micromamba, which then fetches it")
+        return containers.copied_out(_IMAGES[name], f"/ko-app/{name}")
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{prefix}.lock"):
+        if not program.exists():
+            print(f"sandbox: fetching {name} from conda-forge", file=sys.stderr)
+            run("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge", name)
+    return program
