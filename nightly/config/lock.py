@@ -126,11 +126,23 @@ class LockedSource(Stored):
         return self.model_copy(update={"patches": tuple(p.model_copy(update={"content": None}) for p in self.patches)})
 
 
+class Hold(Stored):
+    """Says that a source or base is kept at an older commit or digest, because its newest one breaks an image."""
+
+    commit: str  # the held commit, or a base's digest
+    head: str  # what the night would have taken
+    since: str  # the first night of the hold
+    culprit: str | None = None  # the commit that broke it, once that is known
+    reason: str = ""
+    ahead: list[str] = []  # the cell's images that passed before the hold was made, and keep what they published
+
+
 class CellInputs(Stored):
     """What one cell takes in place of the lock's common sources and bases."""
 
     sources: dict[str, str] = {}  # a source's name, to its key in the lock's `sources` or `errors`
     bases: dict[str, Digest] = {}
+    held: dict[str, Hold] = {}
 
 
 class Lock(Versioned):
@@ -148,12 +160,14 @@ class Lock(Versioned):
     errors: dict[str, str] = {}  # why a source or base is missing above
     env: dict[str, str] = {}  # the variables that templates read as env.NAME
     cells: dict[str, CellInputs] = {}
+    held: dict[str, Hold] = {}  # in one cell's view: its holds, by source name or base reference
     warnings: list[str] = []  # where something was taken that the user may not expect
 
     @model_serializer(mode="wrap")
     def _fields_in_use(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields: dict[str, Any] = serialize(self)
-        return {name: value for name, value in fields.items() if value or name not in ("env", "cells", "warnings")}
+        optional = ("env", "cells", "held", "warnings")
+        return {name: value for name, value in fields.items() if value or name not in optional}
 
     @model_validator(mode="after")
     def _cells_name_entries(self) -> Self:
@@ -191,11 +205,11 @@ class Lock(Versioned):
         sources |= {name: self.sources[key] for name, key in own.sources.items() if key in self.sources}
         errors = {name: error for name, error in self.errors.items() if name not in hidden and name not in own.bases}
         errors |= {name: self.errors[key] for name, key in own.sources.items() if key not in self.sources}
-        update = {"sources": sources, "bases": self.bases | own.bases, "errors": errors, "cells": {}}
-        return self.model_copy(update=update)
+        update = {"sources": sources, "bases": self.bases | own.bases, "errors": errors, "held": self.held | own.held}
+        return self.model_copy(update=update | {"cells": {}})
 
     def with_cell(self, cell: str, wanted: "Lock") -> "Lock":
-        """A copy in which this cell takes its sources and bases from `wanted`. Other cells keep theirs."""
+        """A copy in which this cell takes its sources, bases and holds from `wanted`. Other cells keep theirs."""
         now, wanted = self.for_cell(cell), wanted.for_cell(cell)
         sources, errors = dict(self.sources), dict(self.errors)
         own = (self.cells.get(cell) or CellInputs()).model_copy(deep=True)
@@ -213,6 +227,7 @@ class Lock(Versioned):
         own.bases = {
             base: digest for base, digest in (own.bases | wanted.bases).items() if self.bases.get(base) != digest
         }
+        own.held = dict(wanted.held)
         changed = self.model_copy(update={"sources": sources, "errors": errors})
         return changed.with_cell_inputs(self.cells | {cell: own})
 
@@ -224,7 +239,7 @@ class Lock(Versioned):
             update={
                 "sources": {key: source for key, source in self.sources.items() if key not in unused},
                 "errors": {key: error for key, error in self.errors.items() if key not in unused},
-                "cells": {cell: own for cell, own in cells.items() if own.sources or own.bases},
+                "cells": {cell: own for cell, own in cells.items() if own.sources or own.bases or own.held},
             }
         )
 

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from nightly.config.lock import CellInputs, Lock, LockedPatch, LockedSource
+from nightly.config.lock import CellInputs, Hold, Lock, LockedPatch, LockedSource
 from nightly.support.errors import NightlyError
 
 OLD, NEW = "sha256:" + "0" * 64, "sha256:" + "1" * 64
@@ -47,6 +47,7 @@ def test_the_content_id_follows_what_a_build_gets():
 def test_one_cell_takes_other_inputs_and_gives_them_up_again():
     night = lock(sources={"up": at("a"), "dep": at("d")}, bases={"base:1": NEW})
     held = lock(sources={"up": at("b"), "dep": at("d")}, bases={"base:1": OLD})
+    held.held = {"up": Hold(commit="b" * 40, head="a" * 40, since="26010105")}
     both = stored(night.with_cell("one", held).with_cell("two", held))
     assert list(both.sources) == ["up", "dep", "up@bbbbbbb"]
     assert (both.for_cell("one"), both.for_cell("two"), both.for_cell("three")) == (held, held, night)
