@@ -28,8 +28,7 @@ def main() -> None:
             if number == 1:
                 # As on a throw-away runner, only the registry remembers.
                 shutil.rmtree(box.folder / "state")
-                if box.engine.private:
-                    box.engine.wipe()
+                box.engine.wipe()
 
         print(f"\n{'cache':10}{'run':>4}{'hits':>6}{'misses':>8}{'seconds':>9}")
         for name in _CACHES:

@@ -28,7 +28,6 @@ class BuildOrder:
     on_step: Callable[[str], None]
     priority: float = 0
     last_builders: Collection[str] = ()
-    forced: bool = False  # nothing that an earlier run pushed counts
     cache_bust: str = ""  # only layers that were built with the same value are reused
 
     @property
@@ -45,7 +44,7 @@ class BuildOutcome:
     error: str = ""
     failure: Failure | None = None
     spans: list[Span] = field(default_factory=list)
-    # These go on in the background, so that what needs the image can start.
+    # Uploads of caches, with ccache's counts. They go on in the background, so that what needs the image can start.
     cache_saves: list[Future[list[CacheCounts]]] = field(default_factory=list)
 
 

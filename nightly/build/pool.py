@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from nightly.build.slots import WaitingBuild, assign
 from nightly.config import model
@@ -19,6 +20,13 @@ _GATHER = 0.05
 
 class NoBuilder(NightlyError):
     """No builder that works can build the platform."""
+
+
+class Slot(NamedTuple):
+    """A build's place on a builder."""
+
+    builder: buildx.Builder
+    release_caches: Callable[[], None]  # lets the next build of the same caches start while this one is pushed
 
 
 class Pool:
@@ -43,8 +51,10 @@ class Pool:
         self._free = dict(self.slots)
         self._running = 0
         self._waiting: dict[WaitingBuild, Future[str]] = {}
+        self._in_use: set[tuple[str, Hashable]] = set()
         self._lock = threading.Lock()
         for builder in self.builders.values():
+            _refuse_what_it_cannot_make(builder, settings, pushes)
             if pushes and not builder.exports_cache:
                 warn(
                     f"the builder {builder.name} cannot export a layer cache; turn on Docker's containerd image "
@@ -81,28 +91,48 @@ class Pool:
         return names
 
     @contextlib.contextmanager
-    def slot(self, platform: str, priority: float, warm: Collection[str]) -> Iterator[buildx.Builder]:
-        """Waits for a free slot, by preference on one of the `warm` builders, and yields its builder."""
+    def slot(
+        self,
+        platform: str,
+        priority: float,
+        warm: Collection[str],
+        caches: Collection[Hashable] = (),
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> Iterator[Slot]:
+        """Waits for a free slot on a builder where no build is compiling into the caches, by preference a warm one."""
         granted: Future[str] = Future()
         with self._lock:
             known = dict(self.builders)
-            self._waiting[WaitingBuild(priority, self.able(platform), warm)] = granted
+            self._waiting[WaitingBuild(priority, self.able(platform), warm, caches)] = granted
         stop.sleep(_GATHER)
         self._dispatch()
+        if not granted.done():
+            on_wait()
         name = stop.result(granted)
+        held = {(name, cache) for cache in caches}
+
+        def release_caches() -> None:
+            with self._lock:
+                self._in_use -= held
+                held.clear()
+            self._dispatch()
+
         try:
-            yield known[name]
+            yield Slot(known[name], release_caches)
         finally:
             with self._lock:
                 self._running -= 1
                 self._free[name] += 1
-            self._dispatch()
+            release_caches()
 
     def _dispatch(self) -> None:
         with self._lock:
             if self._running < self.limit:
                 free = {name: self._free[name] for name in self.builders}
-                for waiting, name in assign(list(self._waiting), free, self.limit - self._running).items():
+                for waiting, name in assign(
+                    list(self._waiting), free, self.limit - self._running, self._in_use
+                ).items():
+                    self._in_use.update((name, cache) for cache in waiting.caches)
                     self._running += 1
                     self._free[name] -= 1
                     self._waiting.pop(waiting).set_result(name)
@@ -120,3 +150,16 @@ class Pool:
                         NoBuilder(f"the builder {builder.name} died, and none is left")
                     )
             return True
+
+
+def _refuse_what_it_cannot_make(builder: buildx.Builder, settings: model.BuildSettings, pushes: bool) -> None:
+    asked = {
+        "build.provenance": settings.provenance,
+        "build.sbom": settings.sbom,
+        "build.compression: zstd": pushes and settings.compression == "zstd",
+    }
+    if not builder.exports_cache and (wanted := [key for key, is_set in asked.items() if is_set]):
+        raise NightlyError(
+            f"{wanted[0]} does not work on Docker's classic image store, which the builder {builder.name} uses; "
+            "turn on the containerd image store, or run `docker buildx create --use`"
+        )

@@ -1,5 +1,7 @@
 """Runs one buildx build that pushes its image, and runs it again after a fault that may pass."""
 
+import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -7,19 +9,27 @@ from nightly.build.model import BuildOrder
 from nightly.build.pool import Pool
 from nightly.config.model import BuildSettings
 from nightly.engine import buildx
+from nightly.engine.progress import Diagnosis, Watcher, is_refusal, may_pass
 from nightly.store.store import Store
+from nightly.support import retry
 from nightly.support.errors import TransientError
 from nightly.support.failures import Warn
-from nightly.support.retry import retrying
 
 PUSHING = ("exporting", "pushing")  # how the names of BuildKit's last steps start
+_CUT_SHORT = "the build was cut short"
 
 
 class BuilderDied(Exception):
     """The builder of that name stopped answering in the middle of a build."""
 
 
-@dataclass(frozen=True)
+def with_cache_bust(request: buildx.Request, word: str) -> buildx.Request:
+    """Returns a request that reuses only layers which were built with the same word, if there is one."""
+    # A host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
+    return replace(request, flags=[*request.flags, f"--add-host=nightly-{word}.invalid:127.0.0.1"]) if word else request
+
+
+@dataclass
 class Push:
     """One platform of an image on its way to a tag."""
 
@@ -29,67 +39,96 @@ class Push:
     warn: Warn
     order: BuildOrder
     tag: str
+    log: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self._started = time.monotonic()
+        self._built = False
 
     def publishing(self, request: buildx.Request) -> buildx.Request:
-        """The request with its output, attestations and layer caches."""
-        store, build = self.store, self.order.build
-        name = f"{store.images.name(build.name)}:{self.tag}"
-        flags = [
-            *request.flags,
-            f"--provenance={str(self.settings.provenance).lower()}",
-            f"--sbom={str(self.settings.sbom).lower()}",
-        ]
-        if layers := store.layer_caches(build.cache_name(request.platform)):
-            flags += [f"--cache-from=type=registry,ref={reference}" for reference in layers]
-            if request.builder.exports_cache:
-                # ECR takes a cache only in the form of an image manifest.
-                form = "mode=max,image-manifest=true,oci-mediatypes=true,ignore-error=true"
-                flags.append(f"--cache-to=type=registry,ref={layers[0]},{form}")
-        if self.order.cache_bust:
-            # A host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
-            flags.append(f"--add-host=nightly-{self.order.cache_bust}.invalid:127.0.0.1")
-        # On the containerd store, `true` makes buildx push a second time, through the engine, which points the tag
-        # at each part of an index in turn. BuildKit takes an empty value for true, and buildx does not.
-        push = "" if request.builder.driver == "docker" and request.builder.exports_cache else "true"
-        output = f"type=image,name={name}" + (f",push={push},unpack=false" if store.in_registry else "")
-        return replace(request, flags=flags, output=output)
+        """Returns the request with its output and attestations."""
+        settings, name = self.settings, f"{self.store.images.name(self.order.build.name)}:{self.tag}"
+        request = with_cache_bust(request, self.order.cache_bust)
+        flags = [*request.flags, f"--provenance={settings.provenance}".lower(), f"--sbom={settings.sbom}".lower()]
+        if not self.store.in_registry:
+            return replace(request, flags=flags, output=f"type=image,name={name}")
+        # Layers that exist already, such as the base's, stay as they are: clusters have pulled those before.
+        zstd = ",compression=zstd,oci-mediatypes=true" if settings.compression == "zstd" else ""
+        return replace(request, flags=flags, output=buildx.push_output(request.builder, name) + zstd)
 
-    def run(self, request: buildx.Request, write: Callable[[str], None], on_step: Callable[[str], None]) -> None:
-        """Builds until the image is pushed. The builder keeps finished steps, so another try compiles nothing."""
+    def run(self, request: buildx.Request, watcher: Watcher) -> str | None:
+        """Builds until the image is pushed, and returns why its layer cache was not exported, if it was not.
+
+        The builder keeps finished steps, so another try compiles nothing.
+        """
         failures: list[buildx.BuildFailed] = []
-        image, registry = self.order.build.name, self.store.registry
+        refusals = 0
 
-        def attempt() -> None:
-            nonlocal request
+        def attempt() -> str | None:
+            nonlocal request, refusals
             try:
-                if error := buildx.build(request, write, on_step).cache_export_error():
-                    self.warn(f"could not export the layer cache of {image}: {error}")
-                return
+                return buildx.build(request, self.log, watcher).cache_export_error()
             except buildx.BuildFailed as failure:
                 failures.append(failure)
             found = failures[-1].diagnosis
             if found.cause != "step" and self.pool.drop_if_dead(request.builder):
-                write(f"nightly: the builder {request.builder.name} died\n")
+                self.log(f"nightly: the builder {request.builder.name} died\n")
                 raise BuilderDied(request.builder.name)
-            was_pushing = registry and found.step.startswith(PUSHING)
+            pushing = self.store.in_registry and found.step.startswith(PUSHING)
+            if pushing and not self._built:
+                self._built, patience.seconds = True, self._worth_waiting()
             # A push's answer can get lost. BuildKit also fails a finished build, at no step, if it is slow to file it
             # in its history. Either way the image is there, and an immutable tag would refuse another push.
-            may_be_done = registry and (was_pushing or not found.step) and not self.order.forced
-            if may_be_done and self.store.images.digest(image, self.tag):
-                write("nightly: the image was pushed all the same\n")
-                return
+            may_be_done = self.store.in_registry and (pushing or not found.step)
+            if may_be_done and self.store.images.digest(self.order.build.name, self.tag):
+                self.log("nightly: the image was pushed all the same\n")
+                return _CUT_SHORT if _exports_cache(request) else None
+            refusals += is_refusal(found.summary)
             without_cache = [flag for flag in request.flags if not flag.startswith("--cache-from")]
             if found.cause == "other" and "sha256:" in found.summary and without_cache != request.flags:
                 request = replace(request, flags=without_cache)  # the layer cache may be damaged
-            elif was_pushing and found.cause in ("login", "network") and "403 Forbidden" not in found.summary:
-                # This waits out a Retry-After, which BuildKit ignores, and tells a lapsed token from a refused login.
-                self.store.images.check_push_access(image)
-            elif found.cause != "network":
+            elif refusals >= retry.ATTEMPTS or not self._may_pass(found, pushing):
                 raise failures[-1]
-            write(f"nightly: transient failure: {found.summary}\n")
+            self.log(f"nightly: transient failure: {found.summary}\n")
             raise TransientError(found.summary)
 
         try:
-            retrying(attempt)
+            with retry.patience(0) as patience:
+                return retry.retrying(attempt)
         except TransientError:
             raise failures[-1] from None
+
+    def export_layer_cache(self, request: buildx.Request, error: str) -> None:
+        """Tries again to export a layer cache that failed with this error, and warns if that is no use."""
+
+        def attempt() -> None:
+            nonlocal error
+            try:
+                error = buildx.build(replace(request, output="type=cacheonly"), self.log).cache_export_error() or ""
+            except buildx.BuildFailed as failure:
+                error = failure.diagnosis.summary
+            if may_pass(error):
+                raise TransientError(error)
+
+        if may_pass(error) or error == _CUT_SHORT:
+            with contextlib.suppress(TransientError), retry.patience(0 if is_refusal(error) else self._worth_waiting()):
+                retry.retrying(attempt)
+        if error:
+            self.warn(f"could not export the layer cache of {self.order.build.name}: {error}")
+
+    def _may_pass(self, found: Diagnosis, pushing: bool) -> bool:
+        if not (pushing and self.store.registry and found.cause in ("login", "network")):
+            return found.cause == "network"
+        repository = self.store.registry.repository(self.order.build.name)
+        if "403" in found.summary and found.cause == "login":
+            return repository.denial_has_passed(found.summary)
+        # This waits out a Retry-After, which BuildKit ignores, and tells a lapsed token from a refused login.
+        repository.check_push_access()
+        return True
+
+    def _worth_waiting(self) -> float:
+        return retry.worth_waiting(time.monotonic() - self._started)
+
+
+def _exports_cache(request: buildx.Request) -> bool:
+    return any(flag.startswith("--cache-to") for flag in request.flags)

@@ -1,32 +1,38 @@
 """Builds an image: each platform on a builder of the pool, with its caches restored before and saved after."""
 
+import contextlib
 import functools
 import shlex
 import threading
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from nightly.build import reproducible, slots
+from nightly.build import head_start, reproducible, slots
 from nightly.build.caches import BuildCaches
 from nightly.build.inputs import BuildInputs, load_secrets
+from nightly.build.layer_cache import LayerCaches
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
-from nightly.build.pool import NoBuilder, Pool
-from nightly.build.push import PUSHING, BuilderDied, Push
+from nightly.build.pool import NoBuilder, Pool, Slot
+from nightly.build.push import PUSHING, BuilderDied, Push, with_cache_bust
 from nightly.config.model import Config
-from nightly.engine import buildx, mounts
+from nightly.engine import buildx
+from nightly.engine.progress import Watcher
 from nightly.plan.model import Build
 from nightly.plan.snapshots import Snapshots
-from nightly.store.record import LANE_PREFIX, CheckResult, Failure, Span, now
+from nightly.store.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Span, now
 from nightly.store.state import State
 from nightly.store.store import Store
-from nightly.support import stop
+from nightly.support import retry, stop
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
-from nightly.support.failures import Cause, Warn
-from nightly.support.once import Memo, Once
+from nightly.support.failures import Cause, Warn, only_warning
+from nightly.support.once import Once
 from nightly.support.secrets import redact
 
 _CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
+_HEAD_START_AFTER = 15  # seconds; a shorter wait is not worth another call of buildx
 
 
 class BuildRunner:
@@ -39,7 +45,8 @@ class BuildRunner:
         self._inputs = BuildInputs(config, store, state, snapshots)
         self._new_pool = functools.partial(Pool, config.build, jobs, store.in_registry, warn)
         self._pools: Once[Pool] = Once()  # builders that do not answer are asked only once
-        self._mounts: Memo[set[str] | None] = Memo()
+        self._caches = BuildCaches(config, store, state, snapshots.folder, warn)
+        self._layer_caches = LayerCaches(store, config.build.compression)
         self._unfinished: dict[str, slots.UnfinishedBuild] = {}
         self._lock = threading.Lock()
 
@@ -54,19 +61,15 @@ class BuildRunner:
         for build in builds:
             needs = [need for need in build.inputs.needs.values() if need in self._unfinished]
             waits_for = {key for need in needs for key in (need, *self._unfinished[need].waits_for)}
-            self._unfinished[build.key] = slots.UnfinishedBuild(len(build.platforms), waits_for)
-        builders = self._pool.builders.values()
-        if any(build.image.caches for build in builds):
-            for builder in builders:
-                stop.spawn(functools.partial(self._mounts_of, builder))  # while the sources are fetched
-
-    def _mounts_of(self, builder: buildx.Builder) -> set[str] | None:
-        return self._mounts(builder.name, lambda: mounts.held_by(builder))
+            caches = self._caches.of(build, build.platforms[0])
+            self._unfinished[build.key] = slots.UnfinishedBuild(len(build.platforms), waits_for, caches)
+        self._pools((), self._new_pool)
 
     def build(self, order: BuildOrder) -> BuildOutcome:
         """Builds and pushes one image. A failure is part of the outcome, and is not raised."""
         outcome = BuildOutcome()
-        order.log.touch()
+        log = self._log_writer(order, "")
+        log("")
         try:
             outcome.digest = self._all_platforms(order, outcome)
         except buildx.BuildFailed as error:
@@ -75,7 +78,7 @@ class BuildRunner:
             outcome.failure = Failure(cause=found.cause, step=found.step, excerpt=found.excerpt)
         except (NightlyError, OSError) as error:
             outcome.error, outcome.failure = redact(str(error)), Failure(cause=_CAUSES.get(type(error), "input"))
-            _log_writer(order, "")(f"nightly: {outcome.error}\n")
+            log(f"nightly: {outcome.error}\n")
         finally:
             with self._lock:
                 self._unfinished.pop(order.build.key, None)
@@ -93,59 +96,87 @@ class BuildRunner:
         def part(platform: str) -> str:
             tag = f"{order.tag}_{platform.replace('/', '-')}"
             # A platform that an earlier run finished is not built again for another's sake.
-            finished = None if order.forced else registry.digest(build.name, tag)
-            return finished or self._one_platform(order, outcome, platform, tag)
+            return registry.digest(build.name, tag) or self._one_platform(order, outcome, platform, tag)
 
         parts = {platform: stop.spawn(functools.partial(part, platform)) for platform in build.platforms}
         for future in parts.values():
             future.exception()  # let every platform end before one's failure is raised
-        return registry.merge(build.name, {platform: future.result() for platform, future in parts.items()}, order.tag)
+        with _patience_for(outcome):
+            return registry.merge(build.name, {platform: part.result() for platform, part in parts.items()}, order.tag)
 
     def _one_platform(self, order: BuildOrder, outcome: BuildOutcome, platform: str, tag: str) -> str:
+        caches = self._caches.of(order.build, platform)
+        started: Future[None] = Future()
+
+        def waiting() -> None:
+            order.on_step("waiting for a builder")
+            if caches and len(self._pool.able(platform)) == 1:
+                stop.spawn(lambda: self._head_start(order, platform, started))
+
         while True:
             try:
-                with self._pool.slot(platform, order.priority, order.last_builders) as builder:
-                    self._on_builder(order, outcome, builder, platform, tag)
+                with self._pool.slot(platform, order.priority, order.last_builders, caches, waiting) as slot:
+                    if not started.done():
+                        started.set_result(None)
+                    self._on_builder(order, outcome, slot, platform, tag)
                 break
             except BuilderDied as death:
                 self._warn(f"the builder {death} died; its builds go to another, if there is one")
-        if digest := self._store.images.digest(order.build.name, tag):
-            return digest
+        with _patience_for(outcome):
+            if digest := self._store.images.digest(order.build.name, tag):
+                return digest
         raise NightlyError(f"{self._store.images.name(order.build.name)}:{tag} was built, but cannot be found")
 
-    def _on_builder(
-        self, order: BuildOrder, outcome: BuildOutcome, builder: buildx.Builder, platform: str, tag: str
-    ) -> None:
-        build = order.build
-        write = _log_writer(order, f"{platform} " if len(build.platforms) > 1 else "")
+    def _head_start(self, order: BuildOrder, platform: str, started: Future[None]) -> None:
+        """Runs a waiting build's early steps in a slot that nobody else wants. If they fail, the build will say so."""
+        if stop.first_done([started], _HEAD_START_AFTER):
+            return
+        with self._pool.slot(platform, float("-inf"), ()) as slot, self._state.scratch() as folder:
+            if not started.done():
+                request = with_cache_bust(self._request(order, slot.builder, platform), order.cache_bust)
+                if early := head_start.early_steps(
+                    self._with_caches(request, order.build), order.build.mounts[platform], folder
+                ):
+                    with contextlib.suppress(buildx.BuildFailed):
+                        buildx.build(early, self._log_writer(order, "while waiting: "))
+
+    def _on_builder(self, order: BuildOrder, outcome: BuildOutcome, slot: Slot, platform: str, tag: str) -> None:
+        """Restores the caches, then builds and pushes. What is left to upload goes on in the background."""
+        build, builder = order.build, slot.builder
+        log = self._log_writer(order, f"{platform} " if len(build.platforms) > 1 else "")
         started, clock = now(), time.monotonic()
         order.on_step(f"building on {builder.name}")
-        request = self._request(order, builder, platform)
-        caches = BuildCaches(self._config, self._store, self._state, self._warn, build, request)
-        if build.image.caches:
-            request = replace(request, args={**request.args, "BUILDKIT_CACHE_MOUNT_NS": caches.namespace})
-        push = Push(self._config.build, self._store, self._pool, self._warn, order, tag)
-        request = push.publishing(request)
-        save_caches = functools.cache(lambda: outcome.cache_saves.append(stop.spawn(caches.save)))
+        push = Push(self._config.build, self._store, self._pool, self._warn, order, tag, log)
+        request = self._with_caches(push.publishing(self._request(order, builder, platform)), build)
+        turn = self._caches.turn(build, request, log, slot.release_caches)
 
         def on_step(name: str) -> None:
             order.on_step(name)
-            if name.startswith(PUSHING):  # every step is done, so the caches can go beside the image
-                save_caches()
+            if name.startswith(PUSHING):
+                turn.end()
+
+        def export_layer_cache(error: str) -> list[CacheCounts]:
+            push.export_layer_cache(request, error)
+            return []
 
         try:
-            for line in caches.restore(lambda: self._mounts_of(builder)):
-                write(f"nightly: {line}\n")
-            write(f"nightly: {redact(shlex.join(request.command()))}\n")
-            push.run(request, write, on_step)
-        except buildx.BuildFailed:
-            save_caches()
-            raise
-        else:
-            save_caches()
+            noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform)))
+            turn.begin()
+            stop.result(noted)
+            log(f"nightly: {redact(shlex.join(request.command()))}\n")
+            if error := push.run(request, Watcher(on_step, turn.step_ended)):
+                outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
         finally:
+            turn.end()
+            outcome.cache_saves += [turn.saved] if turn.saved else []
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
+            turn.wait_until_passed_on()
+
+    def _with_caches(self, request: buildx.Request, build: Build) -> buildx.Request:
+        flags = [*request.flags, *self._layer_caches.flags(build.cache_name(request.platform), request.builder)]
+        namespace = {"BUILDKIT_CACHE_MOUNT_NS": self._caches.namespace(build, request.platform)}
+        return replace(request, flags=flags, args={**request.args, **(namespace if build.image.caches else {})})
 
     def _request(self, order: BuildOrder, builder: buildx.Builder, platform: str) -> buildx.Request:
         contexts = self._inputs.contexts(order.build, order.parents)
@@ -157,20 +188,31 @@ class BuildRunner:
         """Builds an image's first platform a second time, without caches, and says which files differ."""
         build, platform = order.build, order.build.platforms[0]
         try:
-            with self._state.scratch() as folder, self._pool.slot(platform, 0, ()) as builder:
+            with self._state.scratch() as folder, self._pool.slot(platform, 0, ()) as slot:
                 itself = self._inputs.built({build.name: BuiltImage(digest, order.own_tag)})
-                request = self._request(order, builder, platform)
+                request = self._request(order, slot.builder, platform)
                 return reproducible.compare(build, itself, request, folder, order.log)
         except (buildx.BuildFailed, NightlyError, OSError) as error:
             return reproducible.failed(f"the second build failed: {error}", order.log)
 
     def finish(self) -> None:
-        """Each job has waited for its own cache uploads."""
+        """Waits for the saves that a signal has cut in on, and frees what builds left in the registry and builders."""
+        deleted = None if stop.requested() else stop.spawn(self._layer_caches.delete_overwritten)
+        with contextlib.suppress(stop.Interrupted):
+            self._caches.finish()
+            if deleted:
+                stop.result(deleted)
+
+    def _log_writer(self, order: BuildOrder, prefix: str) -> Callable[[str], None]:
+        """Returns what appends to the build's log. A full disk costs the log, and not the build."""
+        action = f"write the log of {order.build.name} in {order.build.first_cell}"
+
+        def write(text: str) -> None:
+            with only_warning(self._warn, action), order.log.open("a", encoding="utf-8") as log:
+                log.write("".join(prefix + line for line in text.splitlines(keepends=True)) if prefix else text)
+
+        return write
 
 
-def _log_writer(order: BuildOrder, prefix: str) -> Callable[[str], None]:
-    def write(text: str) -> None:
-        with order.log.open("a", encoding="utf-8") as log:
-            log.write("".join(prefix + line for line in text.splitlines(keepends=True)) if prefix else text)
-
-    return write
+def _patience_for(outcome: BuildOutcome) -> AbstractContextManager[object]:
+    return retry.patience(retry.worth_waiting(sum(span.seconds for span in outcome.spans)))

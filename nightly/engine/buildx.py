@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nightly.engine.progress import Diagnosis, Progress
+from nightly.engine.progress import Diagnosis, Progress, Watcher
 from nightly.support import process, stop
 from nightly.support.errors import NightlyError
 from nightly.support.log import Lines
@@ -115,11 +115,23 @@ class Request:
         return [*command, *self.flags, str(self.context)]
 
 
-def build(
-    request: Request, log: Callable[[str], object] = lambda _: None, on_step: Callable[[str], None] = lambda _: None
-) -> Progress:
+def push_output(builder: Builder, name: str) -> str:
+    """Returns the value of --output that pushes an image under this name."""
+    # On the containerd store, `true` makes buildx push a second time, through the engine, which points the tag
+    # at each part of an index in turn. BuildKit takes an empty value for true, and buildx does not.
+    push = "" if builder.driver == "docker" and builder.exports_cache else "true"
+    return f"type=image,name={name},push={push},unpack=false"
+
+
+def forget_pushed(builder: Builder, name: str) -> None:
+    """Removes the copy that the classic image store keeps of a pushed image, whatever --output says."""
+    if not builder.exports_cache:
+        process.capture(["docker", "image", "rm", name])
+
+
+def build(request: Request, log: Callable[[str], object] = lambda _: None, watcher: Watcher | None = None) -> Progress:
     """Runs a build to its end, and raises BuildFailed if it fails."""
-    progress = Progress(on_step)
+    progress = Progress(watcher or Watcher())
 
     def take(text: str) -> None:
         log(text)

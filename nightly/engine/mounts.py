@@ -1,91 +1,135 @@
-"""Copies a BuildKit cache mount out of a builder and into one, by way of tiny builds."""
+"""Lists, fills and packs a BuildKit cache mount, by way of tiny builds. Only a RUN step can reach one."""
 
+import json
 import re
 import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nightly.engine import buildx
-from nightly.support import process
+from nightly.engine.listing import Listing
+from nightly.support import process, stop
+from nightly.support.cachefile import new_folders
 
 TIMEOUT = 3600
-ARCHIVE = "cache.tar.gz"
-# ccache keeps its counters in files named `stats`, one number a line. These are the lines that matter here.
-_MISSES, _HITS, _ZEROED_AT = 5, (9, 23), 32
-_DUMP_COUNTERS = "{ grep -Hns '' ?/stats */?/stats */?/?/stats || true; }"
+# Is in the name of every step and context of these builds, so that what they leave on the builder can be found.
+_MARK = "nightly-cache-transfer"
+_LISTS = f"{_MARK}-lists"
+_OUT = "/nightly-out"
+_SCRIPT = Path(__file__).with_name("mount.sh")
 
 
-def held_by(builder: buildx.Builder) -> set[str] | None:
-    """Each cache mount that the builder has, as NAMESPACE/ID; None if it does not say."""
-    command = ["docker", "buildx", "du", f"--builder={builder.name}", "--verbose", "--filter=type=exec.cachemount"]
-    code, output = process.capture(command)
-    return None if code else set(re.findall(r' with id "(.+)"$', output, re.MULTILINE))
+def layer_file(layer_id: str) -> str:
+    """Returns the name of the tar file that holds a layer's files."""
+    return f"{_MARK}-{layer_id}.tar"
 
 
 @dataclass(frozen=True)
 class Mount:
+    """One cache mount on one builder."""
+
     builder: buildx.Builder
     platform: str
     namespace: str
     id: str
-    ownership: str
-    shell_image: str  # as a build context; one that the build pulls anyway
+    options: str  # such as `,uid=1000`; BuildKit keeps mounts apart that differ in these
+    tools: str  # a build context with a shell and the usual file tools
+    context: Path  # the real build's, since the kubernetes driver picks a pod by this path
 
-    def stamp(self, folder: Path) -> int:
-        """Which archive the mount last held; 0 for a cold one."""
-        output = self._run(folder, "echo stamp=$(cat .nightly-stamp 2>/dev/null)")
-        found = re.search(r"^stamp=(\d+)$", "\n".join(output), re.MULTILINE)
-        return int(found[1]) if found else 0
+    def list(self, folder: Path) -> Listing:
+        """Lists the mount. Here and below, the folder is scratch space."""
+        return self._listing_after(folder, ["list"], {})
 
-    def restore(self, folder: Path, stamp: int) -> None:
-        """Unpacks the folder's archive over whatever the mount holds."""
-        script = (
-            f"tar -xzf /in/{ARCHIVE} --strip-components=1 && {_DUMP_COUNTERS} > .nightly-counters"
-            f" && echo {stamp} > .nightly-stamp"
+    def restore(
+        self, folder: Path, sources: Mapping[str, Sequence[str]], skipped: Mapping[str, Iterable[bytes]]
+    ) -> Listing:
+        """Unpacks layers, and lists the mount.
+
+        `sources` gives build contexts and the ids of the layers in each, and `skipped` each layer's unwanted paths.
+        """
+        contexts = {f"{_MARK}-{number}": source for number, source in enumerate(sources)}
+        files = [f"/{name}/{layer_file(one)}" for name, source in contexts.items() for one in sources[source]]
+        lists = _write_lists(folder, skipped, b"\0")
+        return self._listing_after(folder, ["restore", f"/{_LISTS}", *files], contexts | lists)
+
+    def restore_archive(self, folder: Path, archive: Path) -> Listing:
+        """Unpacks a gzipped tar file with one top folder, which must be alone in its folder, and lists the mount."""
+        return self._listing_after(
+            folder, ["restore-archive", f"/{_MARK}/{archive.name}"], {_MARK: str(archive.parent)}
         )
-        self._run(folder, script, "--mount=target=/in")
 
-    def export(self, folder: Path, stamp: int) -> tuple[Path, tuple[int, int] | None]:
-        """Gives a tar file of the mount, and ccache's hits and misses since the last export or restore."""
-        script = (
-            "mkdir /nightly-out && touch .nightly-counters && cp .nightly-counters /nightly-out/before"
-            f" && {_DUMP_COUNTERS} > .nightly-counters && cp .nightly-counters /nightly-out/after"
-            f" && echo {stamp} > .nightly-stamp"
-            " && tar -cf /nightly-out/cache.tar -C / nightly-cache"
-        )
-        out = folder / "out"
-        tail = "FROM scratch\nCOPY --from=work /nightly-out /\n"
-        self._run(folder, script, tail=tail, output=buildx.options(type="local", dest=str(out)))
-        return out / "cache.tar", ccache_counts((out / "before").read_text(), (out / "after").read_text())
+    def pack(self, folder: Path, mount_id: str, layers: Mapping[str, Iterable[bytes]], output: str) -> None:
+        """Sends an image to buildx's `output` with a layer for each id, which holds those paths as a tar file."""
+        lists = _write_lists(folder, {one: _with_folders(paths) for one, paths in layers.items()}, b"\n")
+        copies = [f"COPY --link --from=work {_OUT}/{layer_file(one)} /" for one in layers]
+        self._run(folder, ["pack", mount_id, f"/{_LISTS}"], lists, copies, output)
+
+    def _listing_after(self, folder: Path, arguments: Sequence[str], contexts: Mapping[str, str]) -> Listing:
+        output = buildx.options(type="local", dest=str(folder / "listing"))
+        self._run(folder, arguments, contexts, [f"COPY --from=work {_OUT} /{_MARK}"], output)
+        return Listing(folder / "listing" / _MARK)
 
     def _run(
-        self, folder: Path, script: str, flags: str = "", tail: str = "", output: str = "type=cacheonly"
-    ) -> list[str]:
-        # A new comment makes the step run. --no-cache would too, but hands it an empty mount.
-        mount = f"--mount=type=cache,id={self.id},target=/nightly-cache{self.ownership}"
-        dockerfile = folder / "Dockerfile"
-        dockerfile.write_text(
-            'FROM shell AS work\nUSER 0\nSHELL ["/bin/sh", "-c"]\n'
-            f"RUN --network=none {mount} {flags} cd /nightly-cache && {script} # {uuid.uuid4().hex}\n{tail}"
+        self, folder: Path, arguments: Sequence[str], contexts: Mapping[str, str], copies: Sequence[str], output: str
+    ) -> None:
+        # A new token makes the step run. --no-cache would too, but hands it an empty mount.
+        command = ["/bin/sh", f"/run/secrets/{_MARK}", arguments[0], uuid.uuid4().hex, *arguments[1:]]
+        mounts = [
+            f"--mount=type=cache,id={self.id},target=/nightly-cache{self.options}",
+            f"--mount=type=secret,id={_MARK}",  # the cheapest way to hand a builder a small file
+            *(f"--mount=from={name},target=/{name}" for name in contexts),
+        ]
+        run = f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}"
+        # With the group named too, no /etc/passwd is needed.
+        lines = ["FROM nightly-tools AS work", "USER 0:0", run, "FROM scratch", *copies]
+        (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
+        request = buildx.Request(
+            builder=self.builder,
+            platform=self.platform,
+            context=self.context,
+            dockerfile=folder / "Dockerfile",
+            output=output,
+            timeout=TIMEOUT,
+            contexts={"nightly-tools": self.tools, **contexts},
+            args={"BUILDKIT_CACHE_MOUNT_NS": self.namespace},
+            flags=["--provenance=false", f"--secret={buildx.options(id=_MARK, src=str(_SCRIPT))}"],
         )
-        contexts, args = {"shell": self.shell_image}, {"BUILDKIT_CACHE_MOUNT_NS": self.namespace}
-        request = buildx.Request(self.builder, self.platform, folder, dockerfile, output, TIMEOUT, contexts, args)
-        return buildx.build(request).output()
+        buildx.build(request)
 
 
-def ccache_counts(before: str, after: str) -> tuple[int, int] | None:
-    """Hits and misses between two dumps of the counters; None if this is not a ccache folder."""
+def remove_leftovers(builder: buildx.Builder, repository: str | None) -> None:
+    """Frees the copies that these builds left on a builder, and the layers pulled from the caches' repository."""
+    ours = _MARK + (f"|pulled from {re.escape(repository)}@" if repository else "")
 
-    def parse(dump: str) -> dict[tuple[str, int], int]:
-        return {(file, int(line)): int(count) for file, line, count in re.findall(r"^(.*):(\d+):(\d+)$", dump, re.M)}
+    def records(kind: str) -> list[str]:
+        command = ["docker", "buildx", "du", f"--builder={builder.name}", "--verbose", f"--filter=type={kind}"]
+        return process.capture(command)[1].split("\n\n")
 
-    old, new = parse(before), parse(after)
+    ids = [
+        found[1]
+        for some in stop.in_parallel(records, ("regular", "source.local"))
+        for record in some
+        if (found := re.search(r"^ID:\s+(\w+)$", record, re.M))
+        and re.search(rf"^Description:.*({ours})", record, re.M)
+        and not re.search(r"^Type:\s+exec\.cachemount", record, re.M)
+    ]
+    if ids:
+        only_these = f"--filter=id={'|'.join(ids)}"
+        process.capture(["docker", "buildx", "prune", f"--builder={builder.name}", "--force", only_these])
 
-    def growth(*lines: int) -> int:
-        return sum(
-            count - (old.get((file, line), 0) if old.get((file, _ZEROED_AT)) == new.get((file, _ZEROED_AT)) else 0)
-            for (file, line), count in new.items()
-            if line in lines
-        )
 
-    return (max(0, growth(*_HITS)), max(0, growth(_MISSES))) if new else None
+def _write_lists(folder: Path, paths: Mapping[str, Iterable[bytes]], end: bytes) -> dict[str, str]:
+    """Writes a list of paths for each layer, and returns the build context that holds them."""
+    (folder / "lists").mkdir()
+    for layer_id, some in paths.items():
+        with (folder / "lists" / layer_file(layer_id)).open("wb") as file:
+            file.writelines(b"./" + path + end for path in some)
+    return {_LISTS: str(folder / "lists")}
+
+
+def _with_folders(paths: Iterable[bytes]) -> Iterable[bytes]:
+    """Adds each path's folders before it, so that they keep their owner and mode."""
+    seen: set[bytes] = set()
+    for path in paths:
+        yield from (*new_folders(path, seen), path)

@@ -38,7 +38,7 @@ def docker_engine(
 
         return Containers(state.owner)
 
-    commands = Commands(config, state, snapshots, KernelCaches(config, store, snapshots.folder, warn), connect)
+    commands = Commands(config, state, snapshots, KernelCaches(config, store, state, snapshots.folder, warn), connect)
     return Engine(
         BuildRunner(config, store, state, snapshots, options.jobs, warn),
         CheckRunner(store, commands, logs, warn, chosen_baseline=bool(options.against)),

@@ -1,156 +1,178 @@
-"""Caches that travel: tar archives in the store, for compilers and for kernels alike.
+"""A project's stored caches, for compilers and for kernels alike: their names, and reading and writing catalogs.
 
-An archive is named `files-PREFIX.KEY.STAMP`. Each save takes a new name, so no writer overwrites another.
+Each save writes a catalog under a new name, `catalog-PREFIX.KEY.RANDOM`, and deletes those that it has merged.
+Format 1 stored a cache as one archive, `files-PREFIX.KEY.STAMP`. Those are still read.
 """
 
 import contextlib
 import functools
+import random
+import re
+import sqlite3
 import tarfile
-import threading
-import time
+import uuid
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
-from nightly.config.lock import Versioned
-from nightly.store.documents import Documents
+from nightly.store.catalog import Catalog, merge
+from nightly.store.documents import Documents, FolderDocuments, RegistryDocuments
 from nightly.store.records import in_scope, split_scope
+from nightly.store.shelves import FolderShelf, RegistryShelf, Shelf, StoredCatalog
 from nightly.support import stop
-from nightly.support.errors import NightlyError
-from nightly.support.files import below_top
+from nightly.support.errors import LoginRefused, NightlyError, TransientError
+from nightly.support.failures import Warn
+from nightly.support.retry import retrying
+from nightly.support.text import fingerprint, slug
 
 # What can go wrong with a cache. All of it only costs time.
-CACHE_ERRORS = (NightlyError, OSError, EOFError, TimeoutError, tarfile.TarError, zlib.error)
+CACHE_ERRORS = (NightlyError, OSError, EOFError, TimeoutError, tarfile.TarError, zlib.error, sqlite3.Error)
+# Where the registry refuses deletion, a cache has this many names of each kind, and then uses them again.
+_MAX_NAMES = 8
 
 
-class Archive(NamedTuple):
-    scope: str
+class CacheName(NamedTuple):
+    """Names a cache. The prefix stands for its id, image and platform, and the key for the cells that share it."""
+
     prefix: str
     key: str
-    stamp: int  # milliseconds since the epoch
+
+
+class CacheSpec(NamedTuple):
+    """A cache as the configuration asks for it. A check's cache has the platform `checks`."""
+
+    cache_id: str
+    image: str
+    platform: str
+    key: str
+    max_size: int
+
+    @property
+    def name(self) -> CacheName:
+        """The name under which it is stored."""
+        return CacheName(slug(self.cache_id, self.image, self.platform), fingerprint(self.key, 16))
+
+
+class CacheTag(NamedTuple):
+    """The parts of a stored name. The kind is `catalog`, `upload` or, in format 1, `files`."""
+
+    scope: str
+    kind: str
+    cache: CacheName
+    suffix: str
 
     @classmethod
-    def parse(cls, name: str) -> "Archive | None":
+    def parse(cls, name: str) -> "CacheTag | None":
+        """Returns None for a name that is not a cache's."""
         scope, rest = split_scope(name)
-        parts = rest.removeprefix("files-").split(".")
-        if rest.startswith("files-") and len(parts) == 3 and parts[2].isdigit():
-            return cls(scope, parts[0], parts[1], int(parts[2]))
-        return None
+        found = re.fullmatch(r"(catalog|upload|files)-([^.]+)\.([^.]*)\.([0-9a-f]+)", rest)
+        return cls(scope, found[1], CacheName(found[2], found[3]), found[4]) if found else None
 
     @property
     def name(self) -> str:
-        return in_scope(self.scope, f"files-{self.prefix}.{self.key}.{self.stamp}")
+        """The tag, or in a folder the file's name."""
+        return in_scope(self.scope, f"{self.kind}-{self.cache.prefix}.{self.cache.key}.{self.suffix}")
 
 
-def best(archives: Iterable[Archive], scope: str, prefix: str, key: str) -> Archive | None:
-    """The exact key first, else the newest with the prefix. A scope also reads the real nights' archives."""
-    usable = (archive for archive in archives if archive.prefix == prefix and archive.scope in ("", scope))
-    return max(usable, key=lambda archive: (archive.key == key, archive.stamp), default=None)
+def best_archive(tags: Iterable[CacheTag], name: CacheName) -> CacheTag | None:
+    """Returns the newest archive of format 1 with this name, or else with its prefix."""
+    archives = (tag for tag in tags if tag.kind == "files" and tag.cache.prefix == name.prefix)
+    return max(archives, key=lambda tag: (tag.cache == name, tag.suffix.zfill(20)), default=None)
 
 
 class Caches:
+    """The stored caches as one scope sees them. It reads the real nights' caches too, and writes only its own."""
+
     def __init__(self, documents: Documents, scope: str) -> None:
         self.documents, self.scope = documents, scope
-        self._saved: list[Archive] = []
+        self._written: dict[CacheName, CacheTag] = {}  # a registry's list of tags may lag behind
 
     @functools.cached_property
-    def _at_start(self) -> list[Archive]:
-        return [archive for name in self.documents.names() if (archive := Archive.parse(name))]
+    def shelf(self) -> Shelf:
+        """Where the catalogs and layers are."""
+        if isinstance(self.documents, RegistryDocuments):
+            return RegistryShelf(self.documents.repository)
+        if isinstance(self.documents, FolderDocuments):
+            return FolderShelf(self.documents.folder)
+        raise NightlyError("this store keeps no caches")
 
-    def find(self, prefix: str, key: str) -> Archive | None:
-        mine = [archive for archive in self._saved if (archive.prefix, archive.key) == (prefix, key)]
-        return best([*self._at_start, *mine], self.scope, prefix, key)
+    @property
+    def repository(self) -> str | None:
+        """The name of the registry's repository that holds the caches, if they are in one."""
+        return self.documents.repository.name if isinstance(self.documents, RegistryDocuments) else None
 
-    def download(self, archive: Archive, path: Path) -> None:
+    @functools.cached_property
+    def _at_start(self) -> list[CacheTag]:
+        return self._tags()
+
+    def _tags(self) -> list[CacheTag]:
+        tags = filter(None, map(CacheTag.parse, self.documents.names()))
+        return [tag for tag in tags if tag.scope in ("", self.scope)]
+
+    def archive(self, name: CacheName) -> CacheTag | None:
+        """Returns the newest archive of format 1 with this name, or else with its prefix."""
+        return best_archive(self._at_start, name)
+
+    def download(self, archive: CacheTag, path: Path) -> None:
+        """Writes an archive of format 1, a gzipped tar file with one top folder, to the path."""
         self.documents.download(archive.name, path)
 
-    def new(self, prefix: str, key: str) -> Archive:
-        previous = self.find(prefix, key)
-        return Archive(self.scope, prefix, key, max(time.time_ns() // 10**6, previous.stamp + 1 if previous else 0))
+    def read(self, name: CacheName, warn: Warn) -> list[StoredCatalog]:
+        """Returns the catalogs that a cache has right now. One that is damaged or too new is left out."""
 
-    def save(self, archive: Archive, path: Path) -> None:
-        previous = self.find(archive.prefix, archive.key)
-        self.documents.put(archive.name, Versioned().model_dump_json().encode(), path)
-        self._saved.append(archive)
-        if previous and previous[:3] == archive[:3]:
-            with contextlib.suppress(NightlyError):  # `prune` gets it later
-                self.documents.delete(previous.name)
+        def read_one(tag: CacheTag) -> StoredCatalog | bool:
+            try:
+                return self.shelf.read(tag.name) or False
+            except (TransientError, LoginRefused):
+                raise
+            except NightlyError as error:
+                warn(f"a part of a cache is not used: {error}")
+                return True
 
+        def listed() -> set[CacheTag]:
+            return {tag for tag in self._tags() if tag.kind == "catalog" and tag.cache == name}
 
-def survivors(entries: Mapping[PurePosixPath, tuple[float, int]], cap: int) -> set[PurePosixPath]:
-    """The newest entries, given as time and size, that fit under the cap. One that never could is passed over."""
-    kept = set()
-    room = cap
-    for path, (_, size) in sorted(entries.items(), key=lambda entry: entry[1][0], reverse=True):
-        if size <= cap:
-            if (room := room - size) < 0:
-                break
-            kept.add(path)
-    return kept
+        def attempt() -> list[StoredCatalog]:
+            tags = listed()
+            while True:
+                own = {self._written[name]} - tags if name in self._written else set()
+                found = stop.in_parallel(read_one, [*sorted(tags), *own])
+                # One that is gone was merged into a newer one a moment ago.
+                if all(found[: len(tags)]) or tags == (tags := listed()):
+                    return [stored for stored in found if isinstance(stored, StoredCatalog)]
 
+        return retrying(attempt)
 
-def pack(parts: Sequence[Path], packed: Path, cap: int, whole_folders: bool) -> None:
-    """Joins tar files into one under the cap; of two equal paths the newer stays. All gain the top folder `cache`.
+    def most_similar(self, name: CacheName, traits: Collection[str], warn: Warn) -> Catalog | None:
+        """Returns the image's other cache that a new one should start from: that of the most similar builds."""
+        others = {tag.cache for tag in self._at_start if tag.kind == "catalog" and tag.cache.prefix == name.prefix}
+        found = stop.in_parallel(lambda other: self.read(other, warn), sorted(others - {name}))
+        catalogs = [merge([stored.catalog for stored in some]) for some in found if some]
 
-    A kernel is several files in one folder, and half a kernel is worse than none: hence `whole_folders`.
-    """
-    with contextlib.ExitStack() as stack:
-        members: dict[PurePosixPath, tuple[tarfile.TarFile, tarfile.TarInfo]] = {}
-        for part in parts:
-            archive = stack.enter_context(tarfile.open(part))
-            for member in archive:
-                path = below_top(member.name)
-                if path and (path not in members or members[path][1].mtime <= member.mtime):
-                    members[path] = archive, member
+        def rank(catalog: Catalog) -> tuple[int, float]:
+            newest = max((use.seen.timestamp() for use in catalog.cells.values()), default=0)
+            return len(set(traits) & set(catalog.traits)), newest
 
-        def entry_of(path: PurePosixPath) -> PurePosixPath:
-            return path.parent if whole_folders and len(path.parts) > 1 else path
+        return max(catalogs, key=rank, default=None)
 
-        entries: dict[PurePosixPath, tuple[float, int]] = defaultdict(lambda: (0, 0))
-        for path, (_, member) in members.items():
-            if member.isfile():
-                newest, size = entries[entry_of(path)]
-                entries[entry_of(path)] = max(newest, member.mtime), size + member.size
-        kept = survivors(entries, cap)
-        written = stack.enter_context(tarfile.open(packed, "w:gz", compresslevel=1, format=tarfile.GNU_FORMAT))
-        for path, (archive, member) in members.items():
-            stop.check()
-            if member.isdir() or member.issym() or (member.isfile() and entry_of(path) in kept):
-                member.name = f"cache/{path}"
-                written.addfile(member, archive.extractfile(member) if member.isfile() else None)
+    def write(self, name: CacheName, catalog: Catalog, warn: Warn) -> None:
+        """Stores a catalog, merged with whatever other machines have stored meanwhile."""
+        current = self.read(name, warn)
+        own = [stored for stored in current if split_scope(stored.name)[0] == self.scope]
+        tag = self._next_tag("catalog", name, [stored.name for stored in own])
+        self.shelf.write(tag.name, merge([catalog, *(stored.catalog for stored in current)]))
+        self._written[name] = tag
+        with contextlib.suppress(NightlyError):  # a registry may refuse, and then the names are used again
+            for stored in own:
+                if stored.name != tag.name:
+                    self.shelf.delete(stored)
 
+    def upload_tag(self, name: CacheName) -> str:
+        """Returns a tag under which a builder may push new layers, until a catalog lists them."""
+        taken = [tag.name for tag in self._tags() if tag[:3] == (self.scope, "upload", name)]
+        return self._next_tag("upload", name, taken).name
 
-class KernelCache:
-    """One cache during one run. Every check works on a copy, and the copies are merged in one at a time."""
-
-    def __init__(self, caches: Caches, prefix: str, key: str, cap: int, folder: Path) -> None:
-        self._caches, self._prefix, self._key, self._cap = caches, prefix, key, cap
-        self._file = folder / f"{prefix}.{key}.tar.gz"
-        self._writer = threading.Lock()
-        self._fetched = self._changed = False
-
-    def current(self) -> Path | None:
-        with self._writer:
-            if not self._fetched:
-                self._fetched = True
-                if archive := self._caches.find(self._prefix, self._key):
-                    self._caches.download(archive, self._file.with_suffix(".part"))
-                    self._replace_by([self._file.with_suffix(".part")])
-            return self._file if self._file.exists() else None
-
-    def merge(self, copy: Path) -> None:
-        with self._writer:
-            self._replace_by([path for path in (self._file, copy) if path.exists()])
-            self._changed = True
-
-    def save(self) -> None:
-        with self._writer:
-            if self._changed:
-                self._caches.save(self._caches.new(self._prefix, self._key), self._file)
-                self._changed = False
-
-    def _replace_by(self, parts: list[Path]) -> None:
-        pack(parts, self._file.with_suffix(".new"), self._cap, whole_folders=True)
-        self._file.with_suffix(".new").replace(self._file)
+    def _next_tag(self, kind: str, name: CacheName, taken: list[str]) -> CacheTag:
+        suffix = random.choice(taken).rpartition(".")[2] if len(taken) >= _MAX_NAMES else uuid.uuid4().hex[:8]
+        return CacheTag(self.scope, kind, name, suffix)

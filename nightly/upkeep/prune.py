@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from nightly.config.model import Retention
 from nightly.config.project import Project
-from nightly.plan.model import cell_key
 from nightly.publish.rescue import notice_names, rescue_all
-from nightly.store.caches import Archive
 from nightly.store.notes import PruneNotice
 from nightly.store.records import digest_note, job_note, split_scope
 from nightly.store.state import State
@@ -19,6 +17,7 @@ from nightly.support.text import slug
 from nightly.upkeep.deleting import Deleter
 from nightly.upkeep.deletion import Deletion
 from nightly.upkeep.inventory import DATED_NAME, Inventory
+from nightly.upkeep.prune_caches import stale_caches
 from nightly.upkeep.prune_images import ImagePruner
 
 
@@ -56,27 +55,11 @@ def prune(
 
 
 def _of_caches(inventory: Inventory) -> Iterator[Deletion]:
-    documents = inventory.store.caches.documents
-    in_use = {cell_key(cell.name) for cell in inventory.project.cells} | {
-        key[:16] for key in inventory.kept_keys if key
-    }
-    names = documents.names()
-    archives = sorted(filter(None, map(Archive.parse, names)))
-    newest = {archive[:3]: archive for archive in archives}
-    for name in names:
-        scope, rest = split_scope(name)
-        archive = Archive.parse(name)
-        if not (archive or re.fullmatch(r"layers-.*\.[0-9a-f]{16}", rest)):
-            continue
-        if inventory.scope_is_over(scope):
-            why = f"the scope {scope} is over"
-        elif (archive.key if archive else rest.rpartition(".")[2]) not in in_use:
-            why = "no cell or kept image uses it"
-        elif archive and archive != newest[archive[:3]]:
-            why = "a newer one replaces it"
-        else:
-            continue
-        yield Deletion("cache", name, why, functools.partial(documents.delete, name))
+    own = [result for some in inventory.scopes.values() for result in (*some.kept, *(old for old, _ in some.dropped))]
+    recorded = {result.job_id for result in own} | set(inventory.retired)
+    built = {result.job_id for result in own if result.digest or result.spans}
+    for cache in stale_caches(inventory.project, inventory.store, recorded, built, inventory.scope_is_over):
+        yield Deletion("cache", cache.name, cache.why, cache.delete)
 
 
 def _of_records(inventory: Inventory, gone_digests: set[str]) -> Iterator[Deletion]:

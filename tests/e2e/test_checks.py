@@ -150,7 +150,7 @@ def test_kernel_caches_outlast_checks_nights_and_keys(lab):
     reader = {"run": "cat /kernels/a/k /kernels/b/k && touch /kernels/a/more", "caches": "kernels"}
     lab.app["checks"] = {"a": writer("a"), "b": writer("b"), "both": reader | {"after": ["a", "b"]}}
     lab.night()
-    assert len([tag for tag in lab.tags("nightly-cache") if tag.startswith("files-")]) == 1
+    assert len([tag for tag in lab.tags("nightly-cache") if tag.startswith("catalog-")]) == 1
     lab.up.commit({"new": "key"})
     lab.app["checks"] = {"both": reader}
     (check,) = lab.night("--state", "elsewhere")["images"][0]["checks"]

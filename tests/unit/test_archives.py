@@ -1,15 +1,22 @@
-"""Cache archives, and the comparison of two builds' files."""
+"""The caches of checks, ccache's counters, and the comparison of two builds' files."""
 
 import io
+import random
+import shutil
 import tarfile
-import time
+import uuid
 import zipfile
+from types import SimpleNamespace
+
+import pytest
 
 from nightly.build.reproducible import differing_files
-from nightly.engine.mounts import ccache_counts
-from nightly.store import caches
-from nightly.store.caches import Archive, Caches, KernelCache, best, pack
+from nightly.check.kernel_store import KernelCache
+from nightly.engine.listing import ccache_counts
+from nightly.store.cache_sync import CacheSync
+from nightly.store.caches import CacheName, Caches, CacheSpec, CacheTag, best_archive
 from nightly.store.documents import FolderDocuments
+from nightly.support.errors import NightlyError
 from nightly.support.stop import in_parallel
 
 
@@ -27,47 +34,54 @@ def names(path):
         return sorted(archive.getnames())
 
 
-def test_the_exact_key_comes_first_then_the_newest_of_the_prefix():
-    exact, newer = Archive("", "p", "k", 1), Archive("", "p", "other", 2)
-    stored = [exact, newer, Archive("", "q", "k", 3), Archive("pr-1", "p", "k", 4)]
-    assert [best(stored, "", "p", key) for key in ("k", "new")] == [exact, newer]
-    assert best(stored, "pr-1", "p", "k") == stored[-1]
-    assert best(stored, "pr-2", "p", "k") == exact
-    assert [Archive.parse(archive.name) for archive in stored] == stored
+def kernel_cache(folder, max_size=10**6):
+    """As a new run on a new machine opens it."""
+    scratch = folder / uuid.uuid4().hex
+    scratch.mkdir()
+    caches = Caches(FolderDocuments(folder / "store"), "")
+    sync = CacheSync(caches, CacheSpec("kernels", "app", "checks", "cell", 10**12), scratch, scratch, pytest.fail)
+    cache = KernelCache(caches, sync, max_size, scratch, pytest.fail)
+    return cache, cache.current("cell", (), CacheName("old", "key"))
+
+
+def test_of_format_1_the_exact_key_comes_first_then_the_newest_of_the_prefix():
+    stored = [CacheTag.parse(name) for name in ("files-p.k.1", "files-p.other.10", "files-p.k.2", "files-q.k.30")]
+    assert [best_archive(stored, CacheName("p", key)).name for key in ("k", "new")] == [
+        "files-p.k.2",
+        "files-p.other.10",
+    ]
 
 
 def test_the_cap_takes_whole_kernels_and_no_path_leads_outside(tmp_path):
     files = {f"top/{name}": bytes(10) for name in ("old/a", "old/b", "new/a", "new/b", "../../etc/x")}
-    part = tar(tmp_path / "part", files)
-    pack([part], tmp_path / "kernels", 35, whole_folders=True)
-    assert names(tmp_path / "kernels") == ["cache/new/a", "cache/new/b"]
-    pack([part], tmp_path / "objects", 35, whole_folders=False)
-    assert names(tmp_path / "objects") == ["cache/new/a", "cache/new/b", "cache/old/b"]
+    cache, _ = kernel_cache(tmp_path, max_size=35)
+    cache.merge(tar(tmp_path / "part", files))
+    cache.save()
+    assert names(kernel_cache(tmp_path)[1]) == ["cache/new/a", "cache/new/b"]
 
 
-def test_a_kernel_cache_has_one_writer_at_a_time_and_loses_nobodys_entries(tmp_path, monkeypatch):
-    writing, most = [], []
-
-    def slow_pack(*arguments, **options):
-        writing.append(1)
-        time.sleep(0.02)
-        most.append(len(writing))
-        pack(*arguments, **options)
-        writing.pop()
-
-    monkeypatch.setattr(caches, "pack", slow_pack)
-    store = FolderDocuments(tmp_path / "store")
-    cache = KernelCache(Caches(store, ""), "p", "k", 10**6, tmp_path)
+def test_a_kernel_cache_loses_nobodys_entries_and_stores_each_once(tmp_path):
+    kernels = {f"top/{number}/kernel": random.randbytes(50_000) for number in range(8)}
+    Caches(FolderDocuments(tmp_path / "store"), "").documents.put(
+        "files-old.key.1", b"{}", tar(tmp_path / "archive", {"cache/archived": b"x"})
+    )
+    cache, _ = kernel_cache(tmp_path)
 
     def check(number):
-        cache.merge(tar(tmp_path / f"copy{number}", {f"top/{number}/kernel": b"x"}))
+        cache.merge(tar(tmp_path / f"copy{number}", dict(list(kernels.items())[: number + 1])))
         cache.save()
 
     in_parallel(check, range(8))
-    assert max(most) == 1
-    assert len(store.names()) == 1
-    tomorrow = KernelCache(Caches(store, ""), "p", "next", 10**6, tmp_path)
-    assert names(tomorrow.current()) == [f"cache/{number}/kernel" for number in range(8)]
+    FolderDocuments(tmp_path / "store").delete("files-old.key.1")
+    assert names(kernel_cache(tmp_path)[1]) == [*(f"cache/{number}/kernel" for number in range(8)), "cache/archived"]
+    assert sum(blob.stat().st_size for blob in (tmp_path / "store/blobs").iterdir()) < 1.1 * 8 * 50_000
+
+
+def test_a_cache_does_not_take_the_last_of_the_disk(tmp_path, monkeypatch):
+    cache, _ = kernel_cache(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1500))
+    with pytest.raises(NightlyError, match=r"it needs 1 kB in .*, where only 1\.5 kB are free"):
+        cache.merge(tar(tmp_path / "copy", {"top/kernel": bytes(1000)}))
 
 
 def test_ccaches_counters_survive_being_zeroed():

@@ -38,7 +38,7 @@ def gpus(project):
     containers, in_memory = GpuEngine(), project.engine
 
     def engine(config, store, state, options, snapshots, logs, warn):
-        caches = KernelCaches(config, store, snapshots.folder, warn)
+        caches = KernelCaches(config, store, state, snapshots.folder, warn)
         commands = Commands(config, state, snapshots, caches, lambda: containers)
         return in_memory(config, store)._replace(checks=CheckRunner(store, commands, logs, warn, False))
 

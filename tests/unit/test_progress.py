@@ -1,12 +1,16 @@
+import time
+
 import pytest
 
-from nightly.engine.progress import Progress
+from nightly.engine.progress import Progress, Watcher
 
 STEP = "[build 2/3] RUN make"
+PIP_RETRY = "WARNING: Retrying (Retry(total={}, connect=None)) after connection broken by 'ConnectionResetError': /x/"
+NO_DISTRIBUTION = "ERROR: No matching distribution found for x"
 
 
 def follow(*lines):
-    progress = Progress(lambda _: None)
+    progress = Progress(Watcher())
     progress.feed("".join(f"{line}\n" for line in lines))
     return progress
 
@@ -33,6 +37,16 @@ def failed_step(*output, code=1, command="make"):
         ("network", ["ReadTimeoutError: HTTPSConnectionPool(host='index.example', port=443): Read timed out."]),
         ("step", ["curl: (22) The requested URL returned error: 404"]),
         ("step", ["Connection refused, retrying", *["compiling"] * 50, "AssertionError"]),
+        ("step", [PIP_RETRY.format(4), "Successfully installed x-1", "    def f(:", "SyntaxError: invalid syntax"]),
+        ("step", [PIP_RETRY.format(0), "Collecting x", "SyntaxError: invalid syntax"]),
+        ("step", [PIP_RETRY.format(4), NO_DISTRIBUTION]),
+        ("network", [PIP_RETRY.format(1), PIP_RETRY.format(0), NO_DISTRIBUTION]),
+        ("step", ["curl: (7) Failed to connect", "Warning: Will retry in 1 seconds", "make: *** No rule to make"]),
+        ("network", ["Warning: Will retry in 1 seconds", "curl: (7) Failed to connect", "make: *** [get] Error 7"]),
+        ("network", ["W: Failed to fetch: Temporary failure resolving 'mirror'", "E: Unable to locate package g++"]),
+        ("network", ["fatal: Could not resolve host: forge", "subprocess.CalledProcessError: Command 'git' failed"]),
+        ("network", ["Connection refused, retrying"]),
+        ("step", ["out of memory, retrying with a smaller batch", "NameError: name 'x' is not defined"]),
     ],
 )
 def test_why_a_step_failed(cause, output):
@@ -81,10 +95,30 @@ def test_caches_and_bystanders_take_no_blame():
 
 def test_steps_are_announced_once_and_a_timeout_names_the_last():
     seen = []
-    progress = Progress(seen.append)
+    progress = Progress(Watcher(seen.append))
     progress.feed(f"#1 [internal] load build definition\n#7 {STEP}\n#7 0.1 one\n\n#7 {STEP}\n#7 0.2 two\n")
     assert seen == [STEP]
     assert progress.timed_out("late") == ("timeout", STEP, "late", "one\ntwo")
+
+
+def test_a_steps_own_count_is_passed_on_sparingly(monkeypatch):
+    seen, clock = [], [100.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    progress = Progress(Watcher(seen.append))
+    progress.feed(f"#7 {STEP}\n")
+    for seconds, line in [(0, "[4127/7310] a.o"), (0, "[5000/7310] b.o"), (9, "[4128/7310] c.o"), (0, "[ 90%] Built")]:
+        clock[0] += seconds
+        progress.feed(f"#7 1.5 {line}\n")
+    assert seen == [STEP, f"[4127/7310] {STEP}", f"[ 90%] {STEP}"]
+
+
+def test_only_steps_that_end_well_are_reported_as_ended():
+    ended = []
+    progress = Progress(Watcher(on_end=lambda *step: ended.append(step)))
+    progress.feed(
+        "#5 one\n#5 CACHED\n#6 two\n#6 0.1 DONE 1s\n#6 DONE 0.2s\n#7 three\n#7 ERROR: no\n#8 four\n#8 CANCELED\n"
+    )
+    assert ended == [("one", False), ("two", True)]
 
 
 def test_an_end_without_a_word():

@@ -27,6 +27,16 @@ def test_a_build_shares_only_with_those_that_can_run_beside_it():
     assert [share("a", unfinished, slots) for slots in (1, 4)] == [1, 2]
 
 
+def test_builds_that_share_a_cache_take_turns_on_a_builder_and_have_its_cores_to_themselves():
+    first, second, third = (WaitingBuild(priority, ["a", "b"], ["a"], ["ccache"]) for priority in (9, 8, 7))
+    other = WaitingBuild(1, ["a"], [], ["pip"])
+    assert assign([first, second, third, other], {"a": 4, "b": 4}, 9) == {first: "a", second: "b", other: "a"}
+    assert assign([third], {"a": 3, "b": 3}, 9, in_use={("a", "ccache")}) == {third: "b"}
+    unfinished = dict.fromkeys("abc", UnfinishedBuild(1, [], ["ccache"]))
+    assert share("b", unfinished, 4) == 1
+    assert share("b", unfinished | dict.fromkeys("xy", UnfinishedBuild(1, [], ["other"])), 4) == 2
+
+
 def occupy(requests):
     """Runs all at once, and gives every set of holders that there was."""
     lanes, holding, seen, lock = Lanes(), {}, [], threading.Lock()

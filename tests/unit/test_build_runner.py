@@ -1,0 +1,99 @@
+"""The real build runner, with a stand-in for buildx's process: for faults that are slow or hard to stage."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from nightly.build.model import BuildOrder
+from nightly.build.runner import BuildRunner
+from nightly.config.load import load
+from nightly.config.lock import Lock
+from nightly.engine import buildx
+from nightly.engine.mounts import Mount
+from nightly.plan.planner import Planner
+from nightly.plan.snapshots import Snapshots
+from nightly.store.record import now
+from nightly.store.state import State
+from nightly.store.store import Store
+from nightly.support import process
+from nightly.support.errors import NightlyError
+
+BUILDER = buildx.Builder("default", "docker", "v0.13", ("linux/amd64",), exports_cache=True)
+PUSH_FAILS = "#9 exporting to image\n#9 ERROR: failed to push: 503 Service Unavailable\n"
+STEP_FAILS = '#7 [1/1] RUN get\n#7 1.0 Could not resolve host\n#7 ERROR: process "x" did not complete successfully: 1\n'
+
+
+class OneBuild:
+    """Runs one build. `outputs` are those of the tries that fail, and the try after them succeeds."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.outputs, self.commands, self.warnings = folder, [], [], []
+        self.builder, self.pushed = BUILDER, False
+        self.store = Store.of_registry("nightly", "registry.invalid/ml")
+        monkeypatch.setattr(process, "stream", self._stream)
+        monkeypatch.setattr(buildx, "version", lambda: "v0.13")
+        monkeypatch.setattr(buildx, "inspect", lambda *_, **__: self.builder)
+        monkeypatch.setattr("nightly.store.registry.Repository.check_push_access", lambda _: None)
+        monkeypatch.setattr("nightly.store.registry.Repository.digest", lambda *_: "sha256:1" if self.pushed else None)
+
+    def _stream(self, command, sink, *_):
+        self.commands.append(command)
+        self.pushed = not self.outputs
+        sink((self.outputs.pop(0) if self.outputs else "#1 DONE\n").encode())
+        return 0 if self.pushed else 1
+
+    def build(self, log=None, **settings):
+        (self.folder / "app").mkdir()
+        (self.folder / "app/Dockerfile").write_text("FROM scratch\n")
+        (self.folder / "nightly.yml").write_text(
+            yaml.safe_dump({"images": {"app": {"context": "app"}}, "build": settings})
+        )
+        project = load([self.folder / "nightly.yml"])
+        (job,) = Planner(project, self.folder / "state").plan(Lock.at(now())).jobs.values()
+        (scratch := self.folder / "scratch").mkdir()
+        runner = BuildRunner(project.config, self.store, State(scratch), Snapshots(scratch), None, self.warnings.append)
+        runner.prepare([job.build])
+        return runner.build(BuildOrder(job.build, {}, "tag", log or self.folder / "log", lambda _: None))
+
+
+@pytest.fixture
+def one(tmp_path, monkeypatch):
+    return OneBuild(tmp_path, monkeypatch)
+
+
+def test_a_finished_build_waits_five_minutes_for_the_registry(one, pauses):
+    one.outputs = [PUSH_FAILS] * 100
+    assert one.build().failure.cause == "network"
+    assert 300 <= sum(pauses) < 330
+
+
+def test_a_push_goes_through_after_two_minutes_of_503(one, pauses):
+    one.outputs = [PUSH_FAILS] * 16
+    assert one.build().digest
+    assert sum(pauses) > 120
+
+
+def test_a_network_error_in_a_step_gets_only_the_quick_tries(one, pauses):
+    one.outputs = [STEP_FAILS] * 100
+    assert (one.build().failure.cause, len(one.commands)) == ("network", 5)
+
+
+def test_a_full_disk_costs_the_log_and_not_the_build(one):
+    assert one.build(log=Path("/dev/full")).digest
+    assert "could not write the log of app in default: [Errno 28]" in one.warnings[0]
+
+
+@pytest.mark.parametrize("settings", [{"provenance": True}, {"sbom": True}, {"compression": "zstd"}])
+def test_what_the_classic_image_store_cannot_make_is_refused_before_building(one, settings):
+    one.builder = buildx.Builder("default", "docker", "v0.13", (), exports_cache=False)
+    with pytest.raises(NightlyError, match=f"build.{next(iter(settings))}.* classic image store"):
+        one.build(**settings)
+    assert one.commands == []
+
+
+def test_transfers_name_the_builds_own_context_by_which_kubernetes_picks_the_pod(one, tmp_path):
+    Mount(BUILDER, "linux/amd64", "ns", "ccache", "", "tools", Path("/the/context")).pack(
+        tmp_path, "id", {}, "type=tar"
+    )
+    assert one.commands[0][-1] == "/the/context"
