@@ -7,40 +7,44 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sandbox import Sandbox, SandboxError
-from sandbox.bench import memory, nights, plan, resolve
+from sandbox import Sandbox, SandboxError, containers
+from sandbox.bench import compression, entries, memory, nights, plan, resolve
 from sandbox.bench.report import table
 
-_FIGURES = {"resolve": resolve.measure, "plan": plan.measure, "memory": memory.measure}
-_PARTS = (*nights.TOOLS, *_FIGURES)
+_FIGURES = {"entries": entries.measure, "resolve": resolve.measure, "plan": plan.measure, "memory": memory.measure}
+_PARTS = (*nights.TOOLS, *_FIGURES, "compression")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sandbox.bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="a tool's nights, or another figure")
     parser.add_argument("--scale", type=float, default=1.0, help="size of every workload; targets are meant for 1")
-    parser.add_argument("--rounds", type=int, default=5, help="samples of each short measurement (default 5)")
+    parser.add_argument("--rounds", type=int, default=3, help="samples of each short measurement (default 3)")
+    parser.add_argument("--torch", default="torch==2.13.0", help="the wheel on which compression is measured")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work in this new folder and leave it behind")
     options = parser.parse_args()
     if options.scale <= 0 or options.rounds < 1:
         parser.error("--scale and --rounds must be positive")
     if options.keep and options.keep.exists():
         parser.error(f"{options.keep} exists, and a cold night needs an empty registry")
+    if obstacle := containers.why_needed():
+        raise SandboxError(f"the benchmark runs its engines and registry outside containers, but {obstacle}")
 
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch, Sandbox(options.keep or Path(scratch)) as box:
         tools = [name for name in nights.TOOLS if name in options.only]
-        if tools and not box.engine.private:
-            raise SandboxError("the nights wipe their builder, so they need a private engine (root on Debian)")
         print(_conditions(box, options.scale), flush=True)
+        rows: list[list[str]] = []
         if tools:
-            print(nights.measure(box, tools, options.scale, options.rounds), flush=True)
-        rows = []
+            times, rows = nights.measure(box, tools, options.scale, options.rounds)
+            print(times, flush=True)
         for name, measure in _FIGURES.items():
             if name in options.only:
                 rows.append(measure(box, options.scale, options.rounds))
                 print(": ".join(rows[-1][:2]), file=sys.stderr)
         if rows:
-            print(table(["figure", "measured", "target"], rows))
+            print(table(["figure", "measured", "target"], rows), flush=True)
+        if "compression" in options.only:
+            print(compression.measure(box, options.torch))
 
 
 def _conditions(box: Sandbox, scale: float) -> str:

@@ -1,125 +1,196 @@
-"""The five nights, played by each tool in turn."""
+"""The nights, played by each tool in turn, and the targets that they are held to."""
 
 import itertools
+import os
 import statistics
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from typing import NamedTuple
 
-from sandbox import Sandbox, SandboxError
+from sandbox import Sandbox
 from sandbox.bench import ccache_server, cli, toolchain
-from sandbox.bench.report import table, verdict
-from sandbox.bench.tools import Bake, BuildPerCell, Nightly, Tool
-from sandbox.bench.workload import CELLS, Workload
+from sandbox.bench.report import megabytes, table, verdict
+from sandbox.bench.tools import Bake, CcacheServer, Limit, Nightly, Tool
+from sandbox.bench.traffic import Traffic
+from sandbox.bench.workload import Workload
 from sandbox.engine import Engine
+from sandbox.process import run
 
-TOOLS = ("nightly", "A", "B", "C")
-_SHORT = 25  # seconds; a shorter night is repeated, since noise is a larger part of it
+TOOLS = ("nightly", "server", "bake", "limit")
+_AT_ONCE = "server, cells at once"
+_KEPT_NIGHTS = 10
 
 
-@dataclass(frozen=True)
-class Night:
-    name: str
+class Night(NamedTuple):
+    """A kind of night. The limits give the most that nightly may take, as a multiple of each peer's time."""
+
+    changed: float
     builder: str
-    change: Callable[[Workload], None] | None
     limits: dict[str, float]
-    """For each peer, the most that nightly may take as a multiple of its time."""
+
+    @property
+    def name(self) -> str:
+        return "cold" if self.builder == "empty" else f"{self.changed:.0%}"
 
 
-COLD = Night("cold", "empty", None, {"A": 1, "B": 1.10})
+# The large changes come first on wiped builders, so that the nights after them show what they leave to download.
 NIGHTS = (
-    COLD,
-    Night("nothing changed", "wiped", None, {"A": 1 / 10, "B": 1 / 10}),
-    Night("2% of source files changed", "wiped", Workload.change_sources, {"A": 1 / 5, "B": 1 / 5, "C": 1.10}),
-    Night("2% of source files changed", "kept", Workload.change_sources, {"B": 1.10}),
-    Night("a header that everything includes changed", "wiped", Workload.change_header, {"B": 1.15}),
+    Night(1, "empty", {"server": 1, "bake": 1 / 2}),
+    Night(0.02, "kept", {"bake": 1.25}),
+    Night(0.2, "kept", {"bake": 1}),
+    Night(0.6, "kept", {"bake": 1}),
+    Night(0.6, "wiped", {"server": 1}),
+    Night(0.2, "wiped", {"server": 1}),
+    Night(0.02, "wiped", {"server": 1.25}),
 )
 
 
 @dataclass(frozen=True)
-class Result:
+class Sample:
+    """One night of one tool. The bytes are counted for nightly only."""
+
     seconds: float
-    compiling: float
-    """Seconds in which some step was compiling; it means something only where no layer was reused."""
+    compiles: int
+    distinct: int
+    new_bytes: int
+    uploaded: int = 0
+    downloaded: int = 0
 
 
-def measure(box: Sandbox, names: Collection[str], scale: float, rounds: int) -> str:
+class Contest:
+    """The tools, and what each night has shown so far."""
+
+    def __init__(self, box: Sandbox, tools: dict[str, Tool], limit: Limit | None, rounds: int) -> None:
+        self._tools, self._limit, self._rounds = tools, limit, rounds
+        self._clock = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=day) for day in itertools.count())
+        self._traffic = Traffic(box, "nightly/nightly-cache")
+        self.samples: dict[tuple[str, str, str], list[Sample]] = defaultdict(list)
+        self.disk_growth = 0
+
+    def play(self) -> None:
+        """The tools take turns, since a shared machine's speed drifts."""
+        for night in NIGHTS:
+            for _ in range(self._rounds if night.changed < 0.1 else 1):
+                for name in ("nightly", *night.limits):
+                    self._one(name, night)
+            if "server" in night.limits and night.changed < 0.1:
+                self._one(_AT_ONCE, night)
+            if self._limit and night.builder != "wiped":
+                self._outside_containers(self._limit, night)
+            if "nightly" in self._tools and night is NIGHTS[0]:
+                self.disk_growth = -self._disk()
+            if "nightly" in self._tools and night is NIGHTS[3]:
+                while len(self.of_nightly("kept")) < _KEPT_NIGHTS:
+                    self._one("nightly", NIGHTS[1])
+                self.disk_growth += self._disk()
+
+    def of_nightly(self, *builders: str) -> list[Sample]:
+        """Returns nightly's samples on these kinds of builder."""
+        found = [some for (tool, _, builder), some in self.samples.items() if tool == "nightly" and builder in builders]
+        return [sample for some in found for sample in some]
+
+    def _one(self, name: str, night: Night) -> None:
+        if not (tool := self._tools.get(name.partition(",")[0])):
+            return
+        if isinstance(tool, CcacheServer):
+            tool.at_once = name == _AT_ONCE
+        if night.builder != "empty":
+            tool.workload.change(night.changed)
+        if night.builder != "kept":
+            tool.wipe()
+        os.sync()  # or one tool would pay for writing out another's files
+        seconds = cli.timed(lambda: tool.night(next(self._clock)))
+        changed, traffic = tool.workload.changed, self._traffic.since_last_call() if name == "nightly" else ()
+        distinct, new_bytes = len(tool.workload.compiles(changed)), tool.workload.object_bytes(changed)
+        self._note(name, night, Sample(seconds, tool.compiles(), distinct, new_bytes, *traffic))
+
+    def _outside_containers(self, limit: Limit, night: Night) -> None:
+        if night.builder != "empty":
+            limit.workload.change(night.changed)
+        os.sync()
+        distinct = len(limit.workload.compiles(limit.workload.changed))
+        self._note("limit", night, Sample(cli.timed(limit.night), distinct, distinct, 0))
+
+    def _note(self, name: str, night: Night, sample: Sample) -> None:
+        self.samples[name, night.name, night.builder].append(sample)
+        print(f"{name}: {night.name}, {night.builder}: {sample}", file=sys.stderr)
+
+    def _disk(self) -> int:
+        return int(run("du", "-s", "--block-size=1", self._tools["nightly"].engine.folder / "data").split()[0])
+
+
+def measure(box: Sandbox, names: Collection[str], scale: float, rounds: int) -> tuple[str, list[list[str]]]:
+    """Plays the nights, and returns the table of their times and the rows of the figures that are counts."""
     bases = {"devel": toolchain.push(box), "runtime": box.busybox()}
-    clock = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour) for hour in itertools.count())
     with ExitStack() as stack:
-        makers: dict[str, Callable[[str, Sandbox, Engine, Workload, dict[str, str]], Tool]] = {
-            "nightly": Nightly,
-            "A": BuildPerCell,
-            "B": Bake,
-            "C": partial(BuildPerCell, ccache_server=stack.enter_context(ccache_server.serve())),
-        }
-        engines = {name: stack.enter_context(Engine(box.folder / "engines" / name)) for name in names}
-        tools = [makers[name](name, box, engines[name], Workload(box, name, scale), bases) for name in names]
-        return _report([_play(tools, night, clock, rounds) for night in NIGHTS])
+        tools: dict[str, Tool] = {}
+        for name, kind in (("nightly", Nightly), ("server", CcacheServer), ("bake", Bake)):
+            if name in names:
+                engine = stack.enter_context(Engine(box.folder / "engines" / name))
+                tools[name] = kind(name, box, engine, Workload(box, name, scale), bases)
+        if isinstance(server := tools.get("server"), CcacheServer):
+            server.address = stack.enter_context(ccache_server.serve())
+        limit = Limit(Workload(box, "limit", scale), box.folder / "limit") if "limit" in names else None
+        contest = Contest(box, tools, limit, rounds)
+        contest.play()
+    return _times(contest), _counts(contest) if "nightly" in tools else []
 
 
-def _play(tools: list[Tool], night: Night, clock: Iterator[datetime], rounds: int) -> dict[str, Result]:
-    """The tools take turns, since a shared machine's speed drifts."""
-    # Everyone needs the cold night, which fills the caches.
-    players = [tool for tool in tools if night is COLD or tool.name in ("nightly", *night.limits)]
-    samples: dict[str, list[float]] = {tool.name: [] for tool in players}
-    for _ in range(1 if night is COLD else rounds):
-        for tool in players:
-            if any(seconds > _SHORT for seconds in samples[tool.name]):
-                continue
-            if night.change:
-                night.change(tool.workload)
-            if night.builder != "kept":
-                tool.wipe()
-            samples[tool.name].append(cli.timed(partial(tool.night, next(clock))))
-            print(f"{tool.name}: {night.name}, {night.builder}: {samples[tool.name][-1]:.2f} s", file=sys.stderr)
-    return {tool.name: Result(statistics.median(samples[tool.name]), _covered(_run_images(tool))) for tool in players}
+def _times(contest: Contest) -> str:
+    def median(tool: str, night: Night) -> tuple[float, float] | None:
+        builder = "kept" if tool == "limit" and night.builder == "wiped" else night.builder
+        if not (samples := contest.samples.get((tool, night.name, builder))):
+            return None
+        return statistics.median(s.seconds for s in samples), statistics.median(s.compiles for s in samples)
 
-
-def _run_images(tool: Tool) -> list[tuple[float, float]]:
-    """Refuse a stale or wrong image, and return the times between which its parts were compiled."""
-    spans = []
-    for cell in CELLS:
-        script = "/app/torch && /app/triton >/dev/null && cat /app/*.span"
-        docker_run = ["run", "--rm", "--network=none", "--pull=always", tool.moving_tag(cell), "sh", "-c", script]
-        output, *lines = tool.engine.docker(*docker_run).splitlines()
-        if output != (expected := tool.workload.expected_output(cell)):
-            raise SandboxError(f"{tool.moving_tag(cell)} prints {output!r}, not {expected!r}")
-        spans += [(float(start), float(end)) for start, end in map(str.split, lines)]
-    return spans
-
-
-def _covered(spans: list[tuple[float, float]]) -> float:
-    """The length of their union."""
-    total = reached = 0.0
-    for start, end in sorted(spans):
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
-
-
-def _report(results: list[dict[str, Result]]) -> str:
-    rows, shares = [], {}
-    for night, played in zip(NIGHTS, results, strict=True):
-        if night is COLD:
-            shares = {name: result.compiling / result.seconds for name, result in played.items()}
-        times = [f"{played[name].seconds:.1f} s" if name in played else "" for name in TOOLS]
+    rows = []
+    for night in sorted(NIGHTS, key=lambda night: (night.builder, night.changed)):
+        found = {tool: result for tool in (*TOOLS, _AT_ONCE) if (result := median(tool, night))}
+        shown = {tool: f"{seconds:.1f} s ({compiles:g})" for tool, (seconds, compiles) in found.items()}
+        if _AT_ONCE in found:
+            shown["server"] += f"; at once {shown[_AT_ONCE]}"
+            found["server"] = min(found["server"], found[_AT_ONCE])
         targets = [
-            _judge(peer, limit, played["nightly"].seconds / played[peer].seconds)
+            f"at most {limit:g}x {peer}: {verdict(ratio <= limit)} ({ratio:.2f}x)"
             for peer, limit in night.limits.items()
-            if {"nightly", peer} <= played.keys()
+            if {"nightly", peer} <= found.keys()
+            for ratio in [found["nightly"][0] / found[peer][0]]
         ]
-        rows.append([night.name, night.builder, *times, "<br>".join(targets)])
-    listed = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
-    note = f"Compiling, as a share of the cold night: {listed}. At least 90%: {verdict(min(shares.values()) >= 0.9)}."
-    return f"{table(['night', 'builder', *TOOLS, 'targets'], rows)}\n{note}\n"
+        rows.append([night.name, night.builder, *(shown.get(tool, "") for tool in TOOLS), "<br>".join(targets)])
+    return table(["night", "builder", *TOOLS, "target"], rows)
 
 
-def _judge(peer: str, limit: float, ratio: float) -> str:
-    if limit > 1:
-        return f"at most {limit:.2f}x {peer}'s time: {verdict(ratio <= limit)} ({ratio:.2f}x)"
-    factor = f"{1 / limit:.0f}x " if limit < 1 else ""
-    return f"{factor}faster than {peer}: {verdict(ratio < limit)} ({1 / ratio:.2f}x)"
+def _counts(contest: Contest) -> list[list[str]]:
+    every, kept, wiped = (contest.of_nightly(*kinds) for kinds in (("empty", "kept", "wiped"), ("kept",), ("wiped",)))
+    compiles = max(sample.compiles / sample.distinct for sample in every)
+    uploads = max(sample.uploaded / sample.new_bytes for sample in every)
+    used, most = every[0].new_bytes, max(sample.downloaded for sample in wiped)
+    on_kept, new = sum(sample.downloaded for sample in kept), sum(sample.new_bytes for sample in kept)
+    overall = sum(sample.uploaded for sample in every) / sum(sample.new_bytes for sample in every)
+    return [
+        [
+            f"compiles, in the worst of {len(every)} nights",
+            f"{compiles:.2f}x the distinct ones",
+            f"at most 1.05x: {verdict(compiles <= 1.05)}",
+        ],
+        [
+            "cache bytes uploaded",
+            f"{uploads:.2f}x the new entries in the worst night, {overall:.2f}x in all",
+            f"at most 1.2x: {verdict(uploads <= 1.2)}",
+        ],
+        ["cache bytes downloaded, kept builder", f"{on_kept:,} in {len(kept)} nights", f"none: {verdict(not on_kept)}"],
+        [
+            "cache bytes downloaded, wiped builder",
+            f"{megabytes(most)} in the worst night, {most / used:.2f}x what the night before used",
+            f"at most 1.5x: {verdict(most <= 1.5 * used)}",
+        ],
+        [
+            f"a kept builder's disk, over {len(kept)} nights",
+            f"grew by {megabytes(contest.disk_growth)}, {contest.disk_growth / new:.2f}x the new entries",
+            f"at most 2x: {verdict(contest.disk_growth <= 2 * new)}",
+        ],
+    ]

@@ -41,7 +41,7 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
             raise SandboxError(f"plan found {keys} builds in {cells * variants} cells")
         return seconds
 
-    small, large = cli.medians(lambda: plan(1), lambda: plan(10), rounds=rounds)
+    small, large = cli.medians(lambda: plan(1), lambda: plan(10), rounds=(rounds + 2) // 3)
     return [
         f"`plan`, {cells * 10:,} and {cells:,} cells",
         f"{large:.2f} s and {small:.2f} s",

@@ -9,3 +9,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def verdict(met: bool) -> str:
     return "met" if met else "**missed**"
+
+
+def megabytes(count: float) -> str:
+    return f"{count / 1e6:,.0f} MB"

@@ -1,35 +1,39 @@
-"""One night, as each tool does it: find the heads, build every cell, push a dated and a moving tag."""
+"""One night, as each tool does it: find the head, build every cell, push a dated and a moving tag."""
 
+import io
 import json
+import os
 import shutil
-import sys
-import tempfile
+import tarfile
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from sandbox import Sandbox
+from nightly.store.registry import Repository
+from sandbox import Sandbox, SandboxError
 from sandbox.bench import cli
-from sandbox.bench.workload import CELLS, PIN, Cell, Workload
+from sandbox.bench.workload import CELLS, Cell, Workload
 from sandbox.engine import Engine
 from sandbox.process import run
 
 RECIPE = Path(__file__).with_name("recipe")
-JOBS = len(CELLS)  # bake starts every target at once, so the others do too
 
 
 @dataclass
 class Tool(ABC):
+    """A way to build the cells, with an engine of its own, so that tools can take turns and still keep a builder."""
+
     name: str
     box: Sandbox
-    engine: Engine  # its own, so that tools can take turns and still keep a builder
+    engine: Engine
     workload: Workload
     bases: dict[str, str]
 
     @abstractmethod
-    def night(self, time: datetime) -> None: ...
+    def night(self, time: datetime) -> None:
+        """Builds and pushes every cell."""
 
     @property
     def folder(self) -> Path:
@@ -37,123 +41,113 @@ class Tool(ABC):
 
     @property
     def namespace(self) -> str:
-        return f"{self.box.registry}/{self.name.lower()}"
-
-    def moving_tag(self, cell: Cell) -> str:
-        return f"{self.namespace}/torch:{cell.name}"
+        return f"{self.box.registry}/{self.name}"
 
     def wipe(self) -> None:
-        """Become a new runner: only the registry and the ccache server remember anything."""
+        """Becomes a new runner: only the registry and the ccache server remember anything."""
         self.engine.wipe()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
         self.engine.docker("buildx", "inspect")  # BuildKit's own start is not part of a night
 
+    def compiles(self) -> int:
+        """Counts the last night's compiles, and refuses a stale or wrong image."""
+        repository, count = Repository(f"{self.namespace}/torch"), 0
+        for cell in CELLS:
+            layer = repository.blob(repository.existing(cell.name).fields["layers"][-1]["digest"])
+            with tarfile.open(fileobj=io.BytesIO(layer)) as archive:
+                texts = {file.name: content.read() for file in archive if (content := archive.extractfile(file))}
+            if not self.workload.is_right(cell, texts["app/result"].decode()):
+                raise SandboxError(f"the program in {repository.name}:{cell.name} printed {texts['app/result']!r}")
+            count += len(texts["app/compiles"].splitlines())
+        return count
+
 
 class Nightly(Tool):
+    """`nightly build` with one key for all cells, and otherwise as it comes."""
+
     def night(self, time: datetime) -> None:
-        options = ["--registry", self.namespace, "--date", time.isoformat(), "--jobs", str(JOBS)]
-        record = run(*cli.command("build", self.folder, self._config(), *options), env=self.engine.env)
-        (self.folder.parent / f"nightly-{time:%y%m%d%H}.json").write_text(record)
-        for entry in json.loads(record)["images"]:
-            # A cache that fails to travel is only a warning, and would pass here for slowness.
-            if entry["status"] == "built" and not entry["cache"]:
-                print(f"warning: no ccache counts for {entry['image']} in {entry['cell']}", file=sys.stderr)
-
-    def _config(self) -> dict[str, object]:
-        def image(target: str, flags: str, **args: str) -> dict[str, object]:
-            return {
-                "context": str(RECIPE),
-                "target": f"{target}-image",
-                "bases": dict(self.bases),
-                "sources": [f"{target}-source"],
-                "args": {f"{target.upper()}_FLAGS": flags, **args},
-                "caches": ["ccache"],
-                "tags": ["${{ cell }}-${{ date }}"],
-                "moving-tags": ["${{ cell }}"],
-            }
-
-        matrix = {"os": sorted({cell.os for cell in CELLS}), "cuda": sorted({cell.cuda for cell in CELLS})}
-        return {
-            "sources": {
-                "torch-source": {"git": self.workload.torch.url, "version-file": "version.txt"},
-                "triton-source": {
-                    "git": self.workload.triton.url,
-                    "pinned-by": {"source": "torch-source", "file": PIN},
-                },
-            },
-            "variants": {"all": {"matrix": matrix, "cell": "cuda${{ matrix.cuda }}-os${{ matrix.os }}"}},
-            "images": {
-                "triton": image("triton", "-DOS=${{ matrix.os }} -DCUDA=0"),
-                "torch": image("torch", "-DOS=${{ matrix.os }} -DCUDA=${{ matrix.cuda }}", TRITON="triton")
-                | {"needs": ["triton"]},
-            },
+        image = {
+            "context": str(RECIPE),
+            "bases": dict(self.bases),
+            "sources": ["source"],
+            "args": {"CUDA": "${{ matrix.cuda }}", "NCCL": "${{ matrix.nccl }}", "PADDING": self.workload.padding},
+            "caches": ["ccache"],
+            "tags": ["${{ cell }}-${{ date }}"],
+            "moving-tags": ["${{ cell }}"],
+        }
+        matrix = {"cuda": sorted({cell.cuda for cell in CELLS}), "nccl": sorted({cell.nccl for cell in CELLS})}
+        config = {
+            "registry": self.namespace,
+            "sources": {"source": {"git": self.workload.repo.url}},
+            "variants": {"all": {"matrix": matrix, "cell": "cuda${{ matrix.cuda }}-nccl${{ matrix.nccl }}"}},
+            "images": {"torch": image},
+            "caches": {"ccache": {"key": "all"}},
             "build": {"network": "host"},
         }
+        record = run(*cli.command("build", self.folder, config, "--date", time.isoformat()), env=self.engine.env)
+        # A cache that fails to travel is only a warning, and could pass here for speed.
+        if warnings := [text for text in json.loads(record)["warnings"] if "cache" in text]:
+            raise SandboxError(warnings[0])
 
 
 class _Peer(Tool):
     def contexts(self) -> dict[str, str]:
-        """Resolve the heads. BuildKit gets commits, not checkouts, so a cached step fetches nothing."""
-        torch, triton = self.workload.torch.url, self.workload.triton.url
-        with tempfile.TemporaryDirectory(dir=self.folder) as clone:
-            run("git", "clone", "--bare", "--depth=1", "--filter=blob:none", torch, clone)
-            head = run("git", "-C", clone, "rev-parse", "HEAD").strip()
-            pin = run("git", "-C", clone, "show", f"HEAD:{PIN}").strip()
+        """Resolves the head. BuildKit gets a commit, not a checkout."""
+        head = run("git", "ls-remote", self.workload.repo.url, "HEAD").split()[0]
         bases = {name: f"docker-image://{reference}" for name, reference in self.bases.items()}
-        return bases | {"torch-source": f"{torch}#{head}", "triton-source": f"{triton}#{pin}"}
+        return bases | {"source": f"{self.workload.repo.url}#{head}"}
 
-    def secret(self) -> str:
-        (self.folder / "share").write_text(str(JOBS))
+    def secret(self, share: int) -> str:
+        (self.folder / "share").write_text(str(share))
         return f"id=nightly-share,src={self.folder / 'share'}"
+
+    def args(self, cell: Cell) -> dict[str, str]:
+        return {"CUDA": str(cell.cuda), "NCCL": str(cell.nccl), "PADDING": str(self.workload.padding)}
 
     def cache(self, cell: Cell) -> str:
         return f"type=registry,ref={self.namespace}/cache:{cell.name}"
 
     def tags(self, cell: Cell, time: datetime) -> list[str]:
-        return [self.moving_tag(cell), f"{self.moving_tag(cell)}-{time:%y%m%d%H}"]
+        return [f"{self.namespace}/torch:{cell.name}{suffix}" for suffix in ("", f"-{time:%y%m%d%H}")]
 
 
 @dataclass
-class BuildPerCell(_Peer):
-    """Peer A; with a ccache server, peer C. Triton is compiled with each cell's flags."""
+class CcacheServer(_Peer):
+    """One `docker buildx build` for each cell, with one cache mount in front of a ccache server."""
 
-    ccache_server: str | None = None
+    address: str = ""
+    at_once: bool = False
 
     def night(self, time: datetime) -> None:
-        shared = ["--target=torch-image", "--push", "--provenance=false", "--network=host", f"--secret={self.secret()}"]
+        share = len(CELLS) if self.at_once else 1
+        shared = ["--push", "--provenance=false", "--network=host", f"--secret={self.secret(share)}"]
         shared += [f"--build-context={name}={value}" for name, value in self.contexts().items()]
-        # Without a server, ccache could only slow A down: all its nights are on an empty builder.
-        ccache = f"CCACHE_REMOTE_STORAGE={self.ccache_server}" if self.ccache_server else "LAUNCHER=env"
         dockerfile = self.folder / "Dockerfile"  # the shared one, allowed to reach the server
         dockerfile.write_text((RECIPE / "Dockerfile").read_text().replace("--network=none ", ""))
 
         def build(cell: Cell) -> None:
-            flags = f"-DOS={cell.os} -DCUDA={cell.cuda}"
-            own = [f"--build-arg={arg}" for arg in (ccache, f"TORCH_FLAGS={flags}", f"TRITON_FLAGS={flags}")]
+            args = {**self.args(cell), "CCACHE_REMOTE_STORAGE": self.address}
+            own = [f"--build-arg={name}={value}" for name, value in args.items()]
             own += [f"--tag={tag}" for tag in self.tags(cell, time)]
             own += [f"--cache-from={self.cache(cell)}", f"--cache-to={self.cache(cell)},mode=max"]
             self.engine.docker("buildx", "build", *shared, *own, f"--file={dockerfile}", str(RECIPE))
 
-        with ThreadPoolExecutor(JOBS) as pool:
+        with ThreadPoolExecutor(share) as pool:
             list(pool.map(build, CELLS))
 
 
 class Bake(_Peer):
-    """Peer B. Triton's flags name only the OS, so BuildKit compiles it once for each."""
+    """One `docker buildx bake`, whose targets share one cache mount."""
 
     def night(self, time: datetime) -> None:
-        shared = {"context": ".", "target": "torch-image", "contexts": self.contexts(), "secret": [self.secret()]}
+        shared = {"context": ".", "contexts": self.contexts(), "secret": [self.secret(len(CELLS))]}
         targets = {
             cell.name: shared
             | {
-                "args": {
-                    "TORCH_FLAGS": f"-DOS={cell.os} -DCUDA={cell.cuda}",
-                    "TRITON_FLAGS": f"-DOS={cell.os} -DCUDA=0",
-                },
+                "args": self.args(cell),
                 "tags": self.tags(cell, time),
-                # Every cell's cache: a step that two targets share may be exported by either.
-                "cache-from": [self.cache(other) for other in CELLS],
+                "cache-from": [self.cache(cell)],
                 "cache-to": [f"{self.cache(cell)},mode=max"],
             }
             for cell in CELLS
@@ -161,4 +155,41 @@ class Bake(_Peer):
         shutil.copytree(RECIPE, self.folder, dirs_exist_ok=True)  # bake asks before it reads outside its folder
         (self.folder / "docker-bake.json").write_text(json.dumps({"target": targets}))
         bake = ["docker", "buildx", "bake", "--push", "--provenance=false", *targets]
-        run(*bake, env=self.engine.env, cwd=self.folder)
+        try:
+            run(*bake, env=self.engine.env, cwd=self.folder)
+        except SandboxError as error:
+            if "400 Bad Request" not in str(error):  # the registry's answer when two targets push one blob at once
+                raise
+            run(*bake, env=self.engine.env, cwd=self.folder)
+
+
+@dataclass
+class Limit:
+    """What no tool can beat: the distinct compiles and the links, on all cores and outside any container."""
+
+    workload: Workload
+    folder: Path
+
+    def night(self) -> None:
+        """Compiles what the last commit changed, and links and runs each cell's program."""
+        root = self.folder
+        env = {**os.environ, "PADDING": str(self.workload.padding), "COMPILES": os.devnull}
+
+        def folder(defines: tuple[int, int]) -> Path:
+            (path := root / "-".join(map(str, defines))).mkdir(parents=True, exist_ok=True)
+            return path
+
+        def compile_one(job: tuple[str, tuple[int, int]]) -> None:
+            file, (cuda, nccl) = job
+            flags = ["-O2", "-MD", "-c", f"-DCUDA={cuda}", f"-DNCCL={nccl}"]
+            run(RECIPE / "padded-g++.sh", *flags, self.workload.repo.path / file, env=env, cwd=folder((cuda, nccl)))
+
+        def link(cell: Cell) -> None:
+            objects = [folder(cell.defines(file)) / file.replace(".cpp", ".o") for file in self.workload.files]
+            run("g++-12", "-s", "-fno-use-linker-plugin", *objects, "-o", root / cell.name)
+            if not self.workload.is_right(cell, result := run(root / cell.name, *objects)):
+                raise SandboxError(f"outside a container, the program of {cell.name} printed {result!r}")
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(compile_one, self.workload.compiles(self.workload.changed)))
+            list(pool.map(link, CELLS))

@@ -1,11 +1,13 @@
-"""Two C++ projects, one pinned by the other, and the commits that arrive between nights."""
+"""A C++ project shaped like pytorch, and the commits that arrive between nights."""
 
 from dataclasses import dataclass
 
 from sandbox import Sandbox
 
-PIN = "triton.txt"
-_TORCH_FILES, _TRITON_FILES = 80, 20
+# Of every 20 files, 15 compile alike in all cells, 4 differ by CUDA version, and 1 differs in every cell.
+_KINDS = [*(["common", "cuda", "common", "common", "common"] * 4)[:-1], "cell"]
+_FILES, _CACHE_BYTES = 100, 1e9
+PADDING_BLOCK = 100_000
 
 _HEADER = """\
 #pragma once
@@ -13,81 +15,107 @@ _HEADER = """\
 #include <map>
 #include <vector>
 
-constexpr long header_revision = {revision};
-extern long revisions, checksum;
+extern long stamp, checksum;
 
-// The cell's flags are template arguments, so no two cells compile the same code.
-template <int Unit, int Cuda = CUDA, int Os = OS> struct Sample {{
+template <int Unit, int Cuda = CUDA, int Nccl = NCCL> struct Sample {
   long key, weight;
-  explicit Sample(long i) : key((i * Unit + Cuda) % (Os + 97)), weight(i * Cuda + header_revision) {{}}
-  bool operator<(const Sample& other) const {{ return key < other.key; }}
-}};
+  explicit Sample(long i) : key((i * Unit + Cuda) % (Nccl + 97)), weight(i * Cuda) {}
+  bool operator<(const Sample& other) const { return key < other.key; }
+};
 
-template <class T> long reduce(long count) {{
+template <class T> long reduce(long count) {
   std::vector<T> samples;
   for (long i = 0; i < count; ++i) samples.emplace_back(i);
-  std::sort(samples.begin(), samples.end(), [](const T& a, const T& b) {{ return a.weight > b.weight; }});
+  std::sort(samples.begin(), samples.end(), [](const T& a, const T& b) { return a.weight > b.weight; });
   std::stable_sort(samples.begin(), samples.end());
   std::map<T, long> totals;
   for (const T& sample : samples) totals[sample] += sample.weight;
   return totals.begin()->second;
-}}
+}
 """
 _UNIT = """\
 #include "common.h"
 
 static const long registered = [] {{
   checksum += reduce<Sample<{unit}>>(200 + {revision});
-  return revisions += {revision} + header_revision;
+  return stamp += {revision} + CUDA + NCCL;
 }}();
 """
+# It reads every byte of every object, as the link of a real library does.
 _MAIN = """\
 #include <cstdio>
 
-long revisions, checksum;
-int main() { std::printf("%d %d %ld\\n", OS, CUDA, revisions); }
+long stamp, checksum;
+static char buffer[1 << 18];
+
+int main(int count, char** objects) {
+  long bytes = 0;
+  for (int i = 1; i < count; ++i) {
+    std::FILE* file = std::fopen(objects[i], "rb");
+    while (long read = std::fread(buffer, 1, sizeof buffer, file)) bytes += read;
+    std::fclose(file);
+  }
+  std::printf("%ld %ld\\n", stamp, bytes);
+}
 """
 
 
 @dataclass(frozen=True)
 class Cell:
-    os: int
+    """One CUDA version, with or without NCCL."""
+
     cuda: int
+    nccl: int
 
     @property
     def name(self) -> str:
-        return f"cuda{self.cuda}-os{self.os}"
+        return f"cuda{self.cuda}-nccl{self.nccl}"
+
+    def defines(self, file: str) -> tuple[int, int]:
+        """The values of CUDA and NCCL with which compile.sh compiles the file."""
+        return self.cuda * (not file.endswith("-common.cpp")), self.nccl * file.endswith("-cell.cpp")
 
 
-CELLS = [Cell(os, cuda) for os in (22, 24) for cuda in (128, 130)]
+CELLS = [Cell(cuda, nccl) for cuda in (128, 130) for nccl in (0, 1)]
 
 
 class Workload:
-    """Every tool gets repositories of its own, with the same files and the same changes."""
+    """Every tool gets a repository of its own, with the same files and changes of the same make-up."""
 
     def __init__(self, box: Sandbox, owner: str, scale: float) -> None:
-        self.torch, self.triton = box.repo(f"{owner}/torch"), box.repo(f"{owner}/triton")
-        self._units, triton_units = (max(1, round(files * scale)) for files in (_TORCH_FILES, _TRITON_FILES))
-        self._step = max(1, round((self._units + triton_units) * 0.02))
-        self._changed = self._header = 0
-        pin = self.triton.commit(_project(triton_units))
-        self.torch.commit(_project(self._units) | {PIN: f"{pin}\n", "version.txt": "1.0\n"})
+        self.repo = box.repo(f"{owner}/source")
+        count = max(1, round(_FILES * scale / len(_KINDS))) * len(_KINDS)
+        self._units = [f"{number:04}-{_KINDS[number % len(_KINDS)]}.cpp" for number in range(count)]
+        self._revisions = dict.fromkeys(self._units, 0)
+        self._next = 0
+        self.files = [*self._units, "main-common.cpp"]
+        self.changed = self.files
+        """The files that the last commit changed."""
+        self.padding = max(1, round(_CACHE_BYTES * scale / PADDING_BLOCK / len(self.compiles(self.files))))
+        self.repo.commit({"common.h": _HEADER, "main-common.cpp": _MAIN, **self._sources(self._units)})
 
-    def change_sources(self) -> None:
-        """Change 2% of the source files of the two projects together, all of them in torch."""
-        edits = (divmod(self._changed + i, self._units) for i in range(self._step))
-        self.torch.commit({f"unit{unit}.cpp": _UNIT.format(unit=unit, revision=lap + 1) for lap, unit in edits})
-        self._changed += self._step
+    def change(self, share: float) -> None:
+        """Commits a change to this share of the files: to neighbours, as a change to one part's header reaches."""
+        count = max(1, round(share * len(self._units)))
+        self.changed = [self._units[(self._next + step) % len(self._units)] for step in range(count)]
+        self._next += -(-count // len(_KINDS)) * len(_KINDS)
+        for file in self.changed:
+            self._revisions[file] += 1
+        self.repo.commit(self._sources(self.changed))
 
-    def change_header(self) -> None:
-        self._header += 1
-        self.torch.commit({"common.h": _HEADER.format(revision=self._header)})
+    def compiles(self, files: list[str]) -> list[tuple[str, tuple[int, int]]]:
+        """The distinct compiles of these files in all cells."""
+        return sorted({(file, cell.defines(file)) for file in files for cell in CELLS})
 
-    def expected_output(self, cell: Cell) -> str:
-        """What torch prints when it was compiled from the newest commit, for this cell."""
-        return f"{cell.os} {cell.cuda} {self._changed + self._header * self._units}"
+    def object_bytes(self, files: list[str]) -> int:
+        """The size of those compiles' objects, less the few kB of real code in each."""
+        return len(self.compiles(files)) * self.padding * PADDING_BLOCK
 
+    def is_right(self, cell: Cell, result: str) -> bool:
+        """Says whether the program printed this when it was made of the newest commit's whole objects for the cell."""
+        stamp, read = map(int, result.split())
+        expected = sum(revision + sum(cell.defines(file)) for file, revision in self._revisions.items())
+        return stamp == expected and read > len(self.files) * self.padding * PADDING_BLOCK
 
-def _project(units: int) -> dict[str, str]:
-    files = {f"unit{unit}.cpp": _UNIT.format(unit=unit, revision=0) for unit in range(units)}
-    return files | {"common.h": _HEADER.format(revision=0), "main.cpp": _MAIN}
+    def _sources(self, files: list[str]) -> dict[str, str]:
+        return {file: _UNIT.format(unit=int(file[:4]), revision=self._revisions[file]) for file in files}

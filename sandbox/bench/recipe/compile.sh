@@ -1,16 +1,20 @@
 #!/bin/sh
-# Usage: compile.sh NAME FLAGS. Builds /src into /out/NAME, and notes in /out/NAME.span when compilers ran.
+# Builds /src into /out/program. /out/result gets what that prints, and /out/compiles a line for each real compile.
 set -eu
-name=$1 flags=$2
 share=$(cat /run/secrets/nightly-share 2>/dev/null || echo 1)
 # Depend mode spares a miss its extra run of the preprocessor.
-export CCACHE_DIR=/ccache CCACHE_DEPEND=1 CCACHE_COMPILERCHECK=string:bench
+export CCACHE_DIR=/ccache CCACHE_DEPEND=1 CCACHE_COMPILERCHECK=string:bench CCACHE_COMPILERTYPE=gcc CCACHE_MAXSIZE=20G
+export COMPILES=/out/compiles
 
-mkdir /objects /out
+mkdir /out
+: >$COMPILES
 cd /objects
-read -r start _ </proc/uptime
-# shellcheck disable=SC2086  # flags are words
-printf '%s\n' /src/*.cpp | xargs -n 1 -P $((($(nproc) + share - 1) / share)) "$LAUNCHER" g++-12 -O2 -MD $flags -c
-read -r end _ </proc/uptime
-echo "$start $end" >"/out/$name.span"
-g++-12 -static -s -fno-use-linker-plugin ./*.o -o "/out/$name"
+for file in /src/*.cpp; do
+    case $file in
+    *-common.cpp) echo "$file -DCUDA=0 -DNCCL=0" ;;
+    *-cuda.cpp) echo "$file -DCUDA=$CUDA -DNCCL=0" ;;
+    *) echo "$file -DCUDA=$CUDA -DNCCL=$NCCL" ;;
+    esac
+done | xargs -n 3 -P $((($(nproc) + share - 1) / share)) ccache /padded-g++.sh -O2 -MD -c
+g++-12 -s -fno-use-linker-plugin ./*.o -o /out/program
+/out/program ./*.o >/out/result
