@@ -5,6 +5,7 @@ every listing has several.
 """
 
 import json
+import os
 import re
 import secrets
 import time
@@ -224,4 +225,4 @@ def _on_start(folder: Path, code: str) -> dict[str, str]:
     """nightly knows GHCR and Docker Hub by their host names, which this code replaces when Python starts."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "sitecustomize.py").write_text(code + "\n")
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
