@@ -340,9 +340,11 @@ class Repository:
             self._accept(ghcr.Package.named(self.path).delete(digest))
             return
         reply = self._session.call("DELETE", self.path, f"manifests/{digest}")
-        if reply.status == 403 and (tags := self._tags_known_to_name(digest)):
-            self._delete_tags(tags)  # Docker Hub keeps a manifest for as long as it has a tag
-            reply = self._session.call("DELETE", self.path, f"manifests/{digest}")
+        if reply.status == 403:  # Docker Hub keeps a manifest for as long as it has a tag
+            stop.in_parallel(self.digest, set(self.tags()) - self._seen.copy().keys())
+            if tags := self._tags_known_to_name(digest):
+                self._delete_tags(tags)
+                reply = self._session.call("DELETE", self.path, f"manifests/{digest}")
         self._accept(_refusal(reply))
         # Some registries leave the tags behind. If the digest is back too, another client has pushed it again.
         if (tags := self._tags_known_to_name(digest)) and not self.digest(digest):

@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from nightly.store import hub
 from nightly.store.documents import RegistryDocuments
 from nightly.store.registry import OCI_MANIFEST, Manifest, Repository
 from nightly.support import stop
@@ -139,3 +140,14 @@ def test_a_damaged_document_is_an_error_of_its_own(lab):
     documents.repository.put_manifest("a", Manifest.of(OCI_MANIFEST, **fields | {"layers": []}))
     with pytest.raises(NightlyError, match="nightly-records:a is damaged"):
         documents.get("a")
+
+
+def test_on_docker_hub_an_image_goes_with_tags_that_were_never_looked_up(lab, service, monkeypatch):
+    proxy = service(hosted.DockerHub)
+    monkeypatch.setattr(hub, "HOST", proxy.address)
+    monkeypatch.setattr(hub, "API", f"http://{proxy.address}/hub")
+    monkeypatch.setattr(stop, "sleep", lambda _: None)
+    for tag, marker in (("a", "1"), ("b", "1"), ("c", "2")):
+        lab.box.busybox(f"{lab.name}/app:{tag}", marker)
+    Repository(f"{lab.registry}/app").delete(lab.digest("app", "a"))
+    assert lab.tags("app") == ["c"]
