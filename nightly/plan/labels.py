@@ -1,10 +1,23 @@
 """The labels that say what an image was built from."""
 
+from collections.abc import Mapping
+
+from nightly.config.lock import Hold
 from nightly.plan.recipe import Recipe
 from nightly.store.record import Inputs
 from nightly.support.secrets import redact
 
 _OCI = "org.opencontainers.image."
+
+
+def hold_labels(held: Mapping[str, Hold]) -> dict[str, str]:
+    """Gives the labels that say which sources and bases were held when the image was built, since when and why."""
+    return {
+        f"nightly.held.{name}.{fact}": value
+        for name, hold in held.items()
+        for fact, value in (("head", hold.head), ("since", hold.since), ("reason", hold.reason))
+        if value
+    }
 
 
 def image_labels(name: str, key: str, inputs: Inputs, recipe: Recipe) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nightly.config.lock import Lock, LockedSource
+from nightly.config.lock import Hold, Lock, LockedSource
 from nightly.config.model import Benchmark, Check, Image
 from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError, Unresolved
@@ -84,6 +84,7 @@ class Job:
     moving_tags: tuple[str, ...] = ()
     checks: tuple[PlannedCheck, ...] = ()  # benchmarks too
     cache_keys: Mapping[str, str] = field(default_factory=dict)  # by id, for this cell's build and checks
+    held: Mapping[str, Hold] = field(default_factory=dict)  # its held sources and bases, and those of its needs
 
     @property
     def id(self) -> JobId:
@@ -92,7 +93,8 @@ class Job:
 
     def blank_result(self) -> Result:
         """The job's result before any work is done on it."""
-        known = {"key": self.build.key, "inputs": self.build.inputs} if self.build else {}
+        known: dict[str, object] = {"key": self.build.key, "inputs": self.build.inputs} if self.build else {}
+        known |= {"held": dict(self.held)} if self.held else {}
         reason = "the run did not get this far"
         return Result(cell=self.cell.name, image=self.name, variant=self.cell.variant, reason=reason).updated(**known)
 

@@ -3,16 +3,16 @@
 import graphlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nightly.config.lock import Lock, LockedSource
+from nightly.config.lock import Hold, Lock, LockedSource
 from nightly.config.model import Benchmark, Check
 from nightly.config.project import Project
 from nightly.config.template import Cell, Names, TemplateError, Unresolved
 from nightly.config.validate import filled_image, is_context_name
 from nightly.config.yamlfile import Address, Mistake
-from nightly.plan.labels import image_labels
+from nightly.plan.labels import hold_labels, image_labels
 from nightly.plan.model import Build, Job, Plan, PlannedCheck
 from nightly.plan.recipe import ImageMistake, Recipe, RecipeReader
 from nightly.store.record import Inputs, JobId
@@ -87,9 +87,13 @@ class _Draft:
         recipe = self._recipes[JobId(cell.name, name)] = self.reader.recipe(name, image)
         self.plan.base_references.update(recipe.bases.values())
         build = self._build(cell, name, recipe, names, cache_keys)
+        held: dict[str, Hold] = {}
         if build:
-            build = self._builds.setdefault(build.key, build)
-        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, checks, cache_keys)
+            used = {*build.inputs.sources, *build.bases.values()}
+            used.update(what for need in needs for what in self.plan.jobs[need].held)
+            held = {what: hold for what, hold in (names.lock or self.plan.lock).held.items() if what in used}
+            build = self._builds.setdefault(build.key, replace(build, labels={**hold_labels(held), **build.labels}))
+        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, checks, cache_keys, held)
 
     def _check(self, kind: str, name: str, spec: Check) -> PlannedCheck:
         config = self.plan.project.config
@@ -181,7 +185,8 @@ class _Draft:
 def _colliding_tags(plan: Plan) -> dict[Address, str]:
     claims: dict[tuple[str, str], tuple[Job, object]] = {}
     collisions: dict[Address, str] = {}
-    for job in plan.jobs.values():
+    # A hold can part two cells that share an image. That is no mistake in the configuration.
+    for job in (job for job in plan.jobs.values() if not job.held):
         # Cells may share a tag only if they also agree on whether the image passed.
         identity = job.build, [check.definition for check in job.checks]
         for key, tags in (("tags", job.tags), ("moving-tags", job.moving_tags)) if job.build else ():

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from nightly.config.lock import LockedPatch
+from nightly.config.lock import Hold, LockedPatch
 from nightly.config.script import shell_command
 from nightly.plan import recipe
 from nightly.plan.dockerfile import analyse
@@ -204,3 +204,24 @@ def test_a_copy_keeps_the_files_times(tmp_path):
     os.utime(tmp_path / "context/configure", (5, 5))
     copy = Tree.scan(tmp_path / "context", tmp_path / "none", tmp_path / "state").copy_to(tmp_path / "copy")
     assert (copy / "configure").stat().st_mtime == 5
+
+
+def test_a_hold_shows_on_the_jobs_that_use_it_and_is_no_collision_of_tags(tmp_path):
+    (tmp_path / "child").mkdir()
+    (tmp_path / "child/Dockerfile").write_text("FROM app\n")
+    images = {
+        "app": {"context": "app", "sources": "up", "moving-tags": "shared"},
+        "child": {"context": "child", "needs": "app"},
+        "other": {"context": "app"},
+    }
+    made = planner(tmp_path, {"sources": UP, "variants": {"a": {}, "b": {}}, "images": images})
+    lock = made.project.stand_in_lock()
+    hold = Hold(commit="b" * 40, head=lock.sources["up"].commit, since="26010105")
+    older = lock.sources["up"].model_copy(update={"commit": hold.commit})
+    lock = lock.with_cell("b", lock.model_copy(update={"sources": {"up": older}, "held": {"up": hold}}))
+    jobs = made.plan(lock, stand_in=True).jobs
+    assert {place: job.held for place, job in jobs.items() if job.held} == {
+        ("b", "app"): {"up": hold},
+        ("b", "child"): {"up": hold},
+    }
+    assert jobs["b", "child"].build.labels["nightly.held.up.since"] == "26010105"
