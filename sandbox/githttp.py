@@ -7,14 +7,14 @@ from pathlib import Path
 from sandbox.httpd import Answer, Request
 
 
-def respond(folder: Path, request: Request) -> Answer:
+def respond(folder: Path, request: Request, protocol_0: bool = False) -> Answer:
     """Hand the request to `git http-backend`, for the repositories under `folder`."""
     path, _, query = request.path.partition("?")
     env = {
         "PATH": os.environ["PATH"],
         "GIT_PROJECT_ROOT": str(folder),
         "GIT_HTTP_EXPORT_ALL": "1",
-        "GIT_PROTOCOL": request.headers.get("Git-Protocol", ""),
+        "GIT_PROTOCOL": "" if protocol_0 else request.headers.get("Git-Protocol", ""),
         "REQUEST_METHOD": request.method,
         "PATH_INFO": path,
         "QUERY_STRING": query,

@@ -25,12 +25,15 @@ def _environment() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Repo:
+    """A repository with a work tree, and the URL that it is served at."""
+
     path: Path
     url: str
 
-    def create(self) -> None:
+    def create(self, *options: str) -> None:
+        """Make it, empty. The options are those of `git init`."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self.git("init", "--quiet", "--initial-branch=main")
+        self.git("init", "--quiet", "--initial-branch=main", *options)
         for name, value in _SETTINGS.items():
             self.git("config", name, value)
 
@@ -50,6 +53,13 @@ class Repo:
         self.git("add", "--all")
         self.git("commit", "--quiet", "--allow-empty", "--message", message)
         return self.git("rev-parse", "HEAD")
+
+    def add_submodule(self, path: str, url: str, commit: str, **settings: str) -> None:
+        """Stage a submodule at this commit, or move it there, without fetching it."""
+        for key, value in {"path": path, "url": url, **settings}.items():
+            self.git("config", "--file=.gitmodules", f"submodule.{path}.{key}", value)
+        (self.path / path).mkdir(parents=True, exist_ok=True)
+        self.git("update-index", "--add", "--cacheinfo", f"160000,{commit},{path}")
 
 
 @contextmanager

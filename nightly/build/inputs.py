@@ -1,6 +1,5 @@
 """Turns a build into a buildx request: its files on disk, its named contexts and its secrets."""
 
-import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,11 +10,11 @@ from nightly.config.model import BuildSettings, Config
 from nightly.engine import buildx
 from nightly.plan.model import BUILD_LABEL, Build
 from nightly.plan.snapshots import Snapshots
-from nightly.resolve.checkout import check_out
+from nightly.resolve.checkout import Checkouts
 from nightly.store.state import State
 from nightly.store.store import Store
-from nightly.support import secrets, stop
-from nightly.support.errors import NightlyError, UsageError
+from nightly.support import secrets
+from nightly.support.errors import UsageError
 from nightly.support.once import Once
 from nightly.support.text import fingerprint
 
@@ -53,26 +52,17 @@ class BuildInputs:
 
     def __init__(self, config: Config, store: Store, state: State, snapshots: Snapshots) -> None:
         self._config, self._store, self._state, self._snapshots = config, store, state, snapshots
-        self._paths: Once[Path] = Once()  # a source that cannot be fetched fails all its builds at once
+        self._paths: Once[Path] = Once()
+        self._checkouts = Checkouts(state.sources, config.sources)
 
     def prepare(self, builds: Iterable[Build]) -> None:
         """Copies the contexts now, and starts fetching the sources."""
-        sources: dict[str, LockedSource] = {}
+        sources: list[tuple[str, LockedSource]] = []
         for build in builds:
             for tree in (build.tree, *build.folders.values()):
                 self._snapshots.of(tree)
-            sources |= build.sources
-        for name, locked in sources.items():
-            stop.spawn(functools.partial(self._source, name, locked))
-
-    def _source(self, name: str, locked: LockedSource) -> Path:
-        def fetch() -> Path:
-            try:
-                return check_out(self._config.sources[name], locked, self._state.sources / name)
-            except NightlyError as error:
-                raise NightlyError(f"cannot fetch {name} {locked.label}: {error}") from None
-
-        return self._paths(("source", name), fetch)
+            sources += build.sources.items()
+        self._checkouts.prefetch(sources)
 
     def _file(self, content: bytes) -> Path:
         def write() -> Path:
@@ -85,7 +75,7 @@ class BuildInputs:
 
     def contexts(self, build: Build, parents: Mapping[str, BuiltImage]) -> dict[str, str]:
         """The build's named contexts: its sources, its folders, its bases and the images that it needs."""
-        folders = {name: str(self._source(name, locked)) for name, locked in build.sources.items()}
+        folders = {name: str(self._checkouts.folder(name, locked)) for name, locked in build.sources.items()}
         folders |= {name: str(self._snapshots.of(tree)) for name, tree in build.folders.items()}
         bases = {name: f"docker-image://{self._base(build, name)}" for name in build.bases}
         return folders | bases | self.built(parents)

@@ -82,12 +82,13 @@ class LockedSource(Stored):
     patches: tuple[LockedPatch, ...] = ()
     keep_git: bool = False
     tag: str | None = Field(None, pattern=r"^\w")  # with keep_git, the tag that the commit was asked for by
+    unpinned: bool = False  # it has a pin, but the `ref` of its cells took the pin's place
 
     @model_serializer
     def _fields_in_use(self) -> dict[str, Any]:
         origin = {"git": self.git} if self.git else {"pypi": self.pypi, "url": self.url}
         patches = [patch.model_dump(exclude_none=True) for patch in self.patches]
-        optional = {"patches": patches, "keep_git": self.keep_git, "tag": self.tag}
+        optional = {"patches": patches, "keep_git": self.keep_git, "tag": self.tag, "unpinned": self.unpinned}
         used = {name: value for name, value in optional.items() if value}
         return {**origin, "commit": self.commit, "version": self.version, **used}
 

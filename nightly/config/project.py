@@ -183,7 +183,7 @@ class Project:
         definitions = {}
         for name, source in self.config.sources.items():
             filled = {"ref" if source.git else "version": refs[name] or None} if name in refs else {}
-            definitions[name] = source.model_copy(update=filled).model_dump()
+            definitions[name] = source.model_copy(update=filled).definition()
         locked = {}
         for name, source in self.config.sources.items():
             commit = fingerprint([definitions[link] for link in self._with_pin_holders(name)], 40)

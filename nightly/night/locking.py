@@ -1,6 +1,6 @@
 """Makes a night's lock, or completes a given one, and plans from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from nightly.config.lock import Lock
@@ -9,7 +9,8 @@ from nightly.config.values import git_ref
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Plan
-from nightly.resolve.lock import with_bases, with_engine_bases, with_sources
+from nightly.resolve.bases import with_bases, with_engine_bases
+from nightly.resolve.lock import followers, with_ref, with_sources
 from nightly.store.record import now
 from nightly.support.errors import UsageError, unknown
 from nightly.support.files import write_atomic
@@ -32,11 +33,28 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
         raise UsageError("--ref and --date make a new lock, so they do not go with --lock, --night or --failed")
     sources = space.project.config.sources
     refs = _refs(choice.refs or (), sources)
-    lock = with_sources(given or Lock.at(_time(choice.date)), sources, refs)
-    if choice.date and lock.time > now() + timedelta(days=1):
-        space.warn(f"--date {choice.date} is in the future, and will count as the newest night until then")
+    lock = space.project.with_env(given or Lock.at(_time(choice.date)))
+    lock = with_sources(lock, sources, refs, space.project.cell_refs(lock))
+    for warning in lock.warnings:
+        space.warn(warning)
+    if lock.time > now() + timedelta(days=1):
+        what = f"--date {choice.date}" if choice.date else f"the lock's time, {lock.time:%Y-%m-%d %H:%M} UTC,"
+        space.warn(f"{what} is in the future, and will count as the newest night until then")
     lock.vars = space.project.top_level_vars(lock)
     return lock
+
+
+def with_refs(space: Workspace, lock: Lock, refs: Sequence[str], cells: Collection[str] | None) -> Lock:
+    """A night's lock in which these cells, or all, take the sources that `--ref` names, with their pins following."""
+    sources, known = space.project.config.sources, lock.warnings
+    wanted = _refs(refs, sources)
+    # A pinned source comes after the one that pins it, or the pin would undo its --ref.
+    for name in sorted(wanted, key=lambda name: -len(followers(sources, name))):
+        lock = with_ref(lock, sources, name, wanted[name], cells)
+    for warning in lock.warnings:
+        if warning not in known:
+            space.warn(warning)
+    return lock.model_copy(update={"vars": space.project.top_level_vars(lock)})
 
 
 def plan_from(space: Workspace, lock: Lock, engine_bases: bool = False) -> Plan:

@@ -157,7 +157,7 @@ class _Draft:
         reads = names.read_by(config.images[name].args.values())
         passed = sorted({source for source, part in reads if part != "version" or config.sources[source].pypi})
         for source in passed:
-            is_patched = getattr(config.sources[source], "patches", ())
+            is_patched = config.sources[source].patches
             if is_patched and not recipe.takes(source) and not any(source in p.inputs.sources for p in parents):
                 raise ImageMistake(
                     ("args",),

@@ -10,7 +10,6 @@ from nightly.config.matrix import matches
 from nightly.config.template import Cell, matrix_value
 from nightly.plan.model import Plan
 from nightly.plan.planner import Planner
-from nightly.resolve.git import Git
 from nightly.support.errors import NightlyError, UsageError, unknown
 
 
@@ -47,23 +46,25 @@ def _value(cell: Cell, key: str) -> object:
 
 def changed_cells(plan: Plan, files: Sequence[Path], ref: str, state: Path) -> set[str]:
     """The cells that differ from a revision's. `plan` is offline, so what upstreams did meanwhile plays no part."""
+    from nightly.resolve.git import Git  # GitPython is slow to import
+
     git = Git(files[0].resolve().parent)
     try:
-        top = Path(git("rev-parse", "--show-toplevel")).resolve()
-        commit = git("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+        top = Path(git.rev_parse(show_toplevel=True)).resolve()
+        commit = git.rev_parse("--end-of-options", f"{ref}^{{commit}}", verify=True)
     except NightlyError as error:
         raise UsageError(
             f"--changed-since: cannot find {ref!r} in the configuration's repository ({error}); fetch it first"
         ) from None
     # An override file that git does not know is this machine's, and applies to both sides.
-    tracked = {top / name for name in Git(top)("ls-files", "-z").split("\0")}
+    tracked = {top / name for name in Git(top).ls_files(z=True).split("\0")}
     untracked = {file.resolve() for file in files[1:]} - tracked
     with tempfile.TemporaryDirectory(prefix="nightly-") as scratch:
         then = Path(scratch).resolve() / "tree"
         git = Git(top)
-        git.env["GIT_INDEX_FILE"] = f"{scratch}/index"
-        git("read-tree", commit)
-        git("checkout-index", "--all", f"--prefix={then}/")
+        git.update_environment(GIT_INDEX_FILE=f"{scratch}/index")
+        git.read_tree(commit)
+        git.checkout_index(all=True, prefix=f"{then}/")
 
         def relocate(path: Path) -> Path:
             path = path.resolve()

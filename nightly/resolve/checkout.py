@@ -1,62 +1,161 @@
-"""Lays a locked source out as a folder that BuildKit can take as a context."""
+"""Lays locked sources out as folders that BuildKit can take as contexts."""
 
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
 import shutil
+import threading
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nightly.config.lock import LockedSource
-from nightly.config.model import Source
-from nightly.resolve import upstream
-from nightly.resolve.git import CHECKOUT_TIMEOUT, Git
+from nightly.config.source import Source
+from nightly.resolve import patches, submodules, upstream
+from nightly.resolve.source import patch_sdist
+from nightly.support import stop
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.files import write_atomic
+from nightly.support.once import Once
 
-# Replaces the upstream's own, which would hide tracked files from the build.
-_IGNORE = "**/.git\n.dockerignore\n"
+if TYPE_CHECKING:
+    from nightly.resolve.git import Git
+
+# A folder that an older release laid out may hold LFS pointers, so its mark does not count.
+_FORMAT = 2
+# Git does not write a file again because one of these changed, nor does it drop a submodule.
+_CHECKOUT_RULES = (":(glob)**/.gitattributes", ":(glob)**/.gitmodules")
+
+
+class Checkouts:
+    """The source folders of builds that run at the same time.
+
+    A source's first folder has its name. Further commits of it get `NAME@2` and so on. All are kept for the next night.
+    """
+
+    def __init__(self, root: Path, sources: Mapping[str, Source]) -> None:
+        self._root, self._sources = root, sources
+        self._claims: dict[Path, tuple[str, str]] = {}
+        self._claiming = threading.Lock()
+        self._fetched: Once[Path] = Once()  # a source that cannot be fetched fails all its builds at once
+
+    def prefetch(self, wanted: Iterable[tuple[str, LockedSource]]) -> None:
+        """Starts fetching these sources. Those that are on disk already keep their folders."""
+        for name, locked in sorted(wanted, key=lambda pair: not self._on_disk(*pair)):
+            self._claim(name, locked)
+            stop.spawn(functools.partial(self.folder, name, locked))
+
+    def folder(self, name: str, locked: LockedSource) -> Path:
+        """The folder with this source's files, once they are there."""
+        folder = self._claim(name, locked)
+
+        def fetch() -> Path:
+            try:
+                return check_out(self._sources[name], locked, folder)
+            except NightlyError as error:
+                raise NightlyError(f"cannot fetch {name} {locked.label}: {error}") from None
+
+        return self._fetched(folder, fetch)
+
+    def _on_disk(self, name: str, locked: LockedSource) -> list[Path]:
+        folders = [self._root / name, *self._root.glob(f"{name}@*")]
+        return [folder for folder in folders if _holds(folder, locked)]
+
+    def _claim(self, name: str, locked: LockedSource) -> Path:
+        claim, ready = (name, locked.content_id), self._on_disk(name, locked)
+        numbered = (self._root / f"{name}@{number}" for number in itertools.count(2))
+        with self._claiming:
+            mine = [folder for folder, other in self._claims.items() if other == claim]
+            candidates = itertools.chain(mine, ready, [self._root / name], numbered)
+            return next(folder for folder in candidates if self._claims.setdefault(folder, claim) == claim)
+
+
+def _mark(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.commit")
+
+
+def _holds(folder: Path, locked: LockedSource) -> bool:
+    with contextlib.suppress(OSError):
+        return folder.is_dir() and _mark(folder).read_text() == f"{_FORMAT} {locked.content_id}"
+    return False
 
 
 def check_out(source: Source, locked: LockedSource, folder: Path) -> Path:
-    """Moves last night's tree forward, so that little is fetched and little is sent to the builder."""
-    done = folder.with_name(f"{folder.name}.commit")
-    previous = done.read_text() if done.exists() and folder.exists() else None
-    if previous == locked.commit:
+    """Puts a source in a folder. Last night's is moved forward, so that little is fetched or sent to the builder."""
+    if _holds(folder, locked):
         return folder
-    done.unlink(missing_ok=True)
-    if previous and locked.git and (folder / ".git").exists():
-        try:
-            _git_tree(source, locked, folder)
-        except TransientError:
-            raise
-        except NightlyError:
-            _afresh(source, locked, folder)
-    else:
-        _afresh(source, locked, folder)
+    is_whole = _mark(folder).exists() and (folder / ".git").is_dir()
+    _mark(folder).unlink(missing_ok=True)
+    # A .git that the build sees must not hold what earlier nights fetched.
+    if not (is_whole and locked.git and not locked.keep_git and _moved_forward(source, locked, folder)):
+        shutil.rmtree(folder, ignore_errors=True)
+        if locked.git:
+            _check_out_commit(_open(source, locked, folder), locked)
+        else:
+            from nightly.resolve import index  # its libraries are slow to import
+
+            index.download(source, locked, folder)
+            if locked.applied_patches:
+                patch_sdist(folder, locked.applied_patches)
+    _replace_dockerignore(folder, locked)
+    write_atomic(_mark(folder), f"{_FORMAT} {locked.content_id}")
+    return folder
+
+
+def _open(source: Source, locked: LockedSource, folder: Path) -> Git:
+    return upstream.create(folder, source.git or locked.git or "", sha256=len(locked.commit) == 64)
+
+
+def _moved_forward(source: Source, locked: LockedSource, folder: Path) -> bool:
+    """Says whether the old checkout could be turned into the same files as a new one."""
+    try:
+        git = _open(source, locked, folder)
+        rules = functools.partial(git.ls_files, *_CHECKOUT_RULES, stage=True, recurse_submodules=True)
+        before = rules()
+        git.update_index("--no-skip-worktree", "--", *filter(None, [git.ls_files(".dockerignore")]))
+        _check_out_commit(git, locked)
+        git(c=["gc.auto=6700", "gc.autoDetach=false"]).gc(auto=True, quiet=True)
+        return bool(rules() == before)
+    except TransientError:
+        raise
+    except NightlyError:
+        return False
+
+
+def _check_out_commit(git: Git, locked: LockedSource) -> None:
+    upstream.fetch(git, locked.commit)
+    git.checkout(locked.commit, quiet=True, force=True, detach=True)
+    git.clean("-ffdxq")
+    modules = submodules.update(git)
+    if locked.applied_patches:
+        patches.apply(git, locked.applied_patches, locked.commit, None)
+        git.reset(locked.commit, soft=True)  # HEAD names the upstream's commit, with the patches as changes to it
+        modules = submodules.update(git, discard_changes=False)
+    for repository in (git, *modules):
+        submodules.fetch_large_files(repository)
+    if locked.keep_git:
+        _prepare_for_build(git, locked)
+
+
+def _prepare_for_build(git: Git, locked: LockedSource) -> None:
+    """Makes `git describe` and `git status` answer as they would in a shallow clone."""
+    if locked.tag:
+        ref = f"refs/tags/{locked.tag}"
+        with contextlib.suppress(upstream.NoSuchRef):
+            if upstream.fetch(git, ref).commit == locked.commit:
+                git.update_ref(ref, "FETCH_HEAD")  # an annotated tag stays one
+        if not git.for_each_ref(ref):  # upstream has moved or deleted it since
+            git.update_ref(ref, locked.commit)
+    if git.ls_files(".dockerignore") == ".dockerignore":
+        git.update_index(".dockerignore", skip_worktree=True)
+
+
+def _replace_dockerignore(folder: Path, locked: LockedSource) -> None:
+    """The upstream's own would hide tracked files from the build."""
     ignore = folder / ".dockerignore"
     if ignore.is_dir() and not ignore.is_symlink():
         shutil.rmtree(ignore)
     ignore.unlink(missing_ok=True)
-    ignore.write_text(_IGNORE)
-    write_atomic(done, locked.commit)
-    return folder
-
-
-def _afresh(source: Source, locked: LockedSource, folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if locked.git:
-        _git_tree(source, locked, folder)
-    else:
-        from nightly.resolve import index
-
-        index.download(source, locked, folder)
-
-
-def _git_tree(source: Source, locked: LockedSource, folder: Path) -> None:
-    git = Git.create(folder, source.git or locked.git or "")
-    upstream.fetch(git, locked.commit)
-    git("checkout", "--quiet", "--force", "--detach", locked.commit, timeout=CHECKOUT_TIMEOUT)
-    git("clean", "-ffdxq")
-    git("-c", "gc.auto=6700", "-c", "gc.autoDetach=false", "gc", "--auto", "--quiet", timeout=CHECKOUT_TIMEOUT)
-    if (folder / ".gitmodules").exists():
-        git("submodule", "sync", "--quiet", "--recursive")
-        update = ("submodule", "update", "--quiet", "--init", "--force", "--recursive", "--checkout", "--jobs=8")
-        git(*update, "--depth=1", timeout=CHECKOUT_TIMEOUT)
-        git("submodule", "foreach", "--quiet", "--recursive", "git clean -ffdxq")
+    ignore.write_text(".dockerignore\n" if locked.keep_git else "**/.git\n.dockerignore\n")

@@ -1,7 +1,11 @@
-"""Runs git so that it never prompts, never hangs, and never stores a credential."""
+"""GitPython, set up so that git never prompts, never hangs, and never stores a credential.
+
+GitPython is slow to import, so other modules import this one only when they need git.
+"""
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,8 +16,10 @@ from nightly.support.retry import retrying
 from nightly.support.secrets import redact, without_credentials
 from nightly.support.text import printable
 
-TIMEOUT = 300
-CHECKOUT_TIMEOUT = 3600
+try:
+    import git
+except ImportError:  # GitPython looks for git while it is imported
+    raise NightlyError("git is not on PATH; install it, or under cron set PATH") from None
 
 _TRANSIENT = re.compile(
     r"could not resolve host|connection (refused|reset|timed out|closed)|timed out|failed to connect|early eof"
@@ -24,74 +30,75 @@ _TRANSIENT = re.compile(
 _FINAL = re.compile(r"not our ref|couldn't find remote ref|unadvertised object|authentication failed", re.IGNORECASE)
 # Inside a git hook these name the user's repository, which a forced checkout would then overwrite.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+_NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "SSH_ASKPASS": "", "SSH_ASKPASS_REQUIRE": "never"}
 _SETTINGS = {
     "credential.interactive": "false",
     "core.askPass": "",
-    "core.autocrlf": "false",
-    "core.hooksPath": os.devnull,
     "gc.auto": "0",
     "maintenance.auto": "false",
     "http.lowSpeedLimit": "100",
     "http.lowSpeedTime": "120",
+    # One commit must give the same files, whatever this user's git is set to do.
+    "core.autocrlf": "false",
+    "core.eol": "lf",
+    "core.attributesFile": os.devnull,
+    "core.hooksPath": os.devnull,
+    "submodule.recurse": "false",
+    "rerere.enabled": "false",
+    "apply.whitespace": "nowarn",
 }
 
 
-class Git:
-    """Git in one folder. A URL's credentials travel in the environment, for that host alone."""
+class Git(git.Git):
+    """Git in one folder, called as in GitPython: `git.fetch("origin", depth=1)`.
 
-    def __init__(self, folder: Path, url: str = "") -> None:
+    A failed command raises a NightlyError, after retries if the network was at fault. Credentials in `url` travel in
+    the environment, for that host alone.
+    """
+
+    def __init__(self, folder: Path, url: str = "", timeout: float = 3600) -> None:
+        super().__init__(folder)
         for name in _HOOK_VARIABLES:
             os.environ.pop(name, None)
-        self.folder = folder
-        self.url = without_credentials(url)
+        self.folder, self.url, self.timeout = folder, without_credentials(url), timeout
         settings = dict(_SETTINGS)
         if self.url != url:
             secret, clean = urlsplit(url), urlsplit(self.url)
             settings[f"url.{secret.scheme}://{secret.netloc}/.insteadOf"] = f"{clean.scheme}://{clean.netloc}/"
-        self.env: dict[str, str] = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "SSH_ASKPASS": ""}
-        self.env["SSH_ASKPASS_REQUIRE"] = "never"  # and with no terminal either, ssh cannot ask
         first = int(os.environ.get("GIT_CONFIG_COUNT", "0"))
         for index, (key, value) in enumerate(settings.items(), first):
-            self.env |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
-        self.env["GIT_CONFIG_COUNT"] = str(first + len(settings))
+            self.update_environment(**{f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value})
+        self.update_environment(GIT_CONFIG_COUNT=str(first + len(settings)), **_NO_PROMPTS)
 
-    @classmethod
-    def create(cls, folder: Path, url: str, *options: str) -> "Git":
-        folder.mkdir(parents=True, exist_ok=True)
-        git = cls(folder, f"file://{url}" if url.startswith("/") else url)  # a plain path ignores --depth
-        # Whatever happens to this folder, git must never act on the user's repository round it.
-        git.env["GIT_CEILING_DIRECTORIES"] = str(folder.parent)
-        git("init", "--quiet", "--template=", *options)
-        git("config", "remote.origin.url", git.url)
-        return git
+    def below(self, path: str) -> "Git":
+        """Git in a folder below this one, such as a submodule's, with the same credentials."""
+        inner = Git(self.folder / path, self.url, self.timeout)
+        inner.update_environment(**self.environment())
+        return inner
 
-    def __call__(self, *arguments: str, timeout: float = TIMEOUT) -> str:
-        return self.output(*arguments, timeout=timeout).decode(errors="replace").strip()
+    def execute(self, command: Sequence[str], **options: Any) -> Any:  # type: ignore[override]
+        """Runs each command that GitPython has put together, and gives its output."""
+        output, said = retrying(lambda: self._run(command, options.get("env")))
+        text = os.fsdecode(output).removesuffix("\n")
+        if options.get("with_extended_output"):
+            return 0, text, said
+        return text if options.get("stdout_as_string", True) else output
 
-    def output(self, *arguments: str, timeout: float = TIMEOUT) -> bytes:
-        return retrying(lambda: self._once(arguments, timeout))
-
-    def _once(self, arguments: tuple[str, ...], timeout: float) -> bytes:
-        try:
-            import git
-        except ImportError:
-            raise NightlyError("git is not on PATH; install it, or under cron set PATH") from None
+    def _run(self, command: Sequence[str], env: dict[str, str] | None) -> tuple[bytes, str]:
         stop.check()
         out: list[bytes] = []
         err: list[bytes] = []
-        # GitPython's own timeout spares git's children, so the process is followed here.
-        started: Any = git.Git(self.folder).execute(
-            ["git", *arguments], as_process=True, env=self.env, start_new_session=True, umask=0o022
-        )
+        # GitPython's own timeout sees no signal and spares git's grandchildren, so the process is followed here.
+        started: Any = super().execute(command, as_process=True, env=env, start_new_session=True, umask=0o022)
         try:
-            code = process.follow(started.proc, timeout, {started.stdout: out.append, started.stderr: err.append})
+            code = process.follow(started.proc, self.timeout, {started.stdout: out.append, started.stderr: err.append})
         except TimeoutError:
-            raise NightlyError(f"git {arguments[0]} of {self.url} did not finish in {timeout:.0f} s") from None
+            raise NightlyError(f"git {command[1]} of {self.url} did not finish in {self.timeout:.0f} s") from None
+        said = redact(" ".join(printable(b"".join(err).decode(errors="replace")).split()))
         if code == 0:
-            return b"".join(out)
-        said = redact(" ".join(printable(b"".join(err).decode(errors="replace")).split()))[-500:]
+            return b"".join(out), said
         if _TRANSIENT.search(said) and not _FINAL.search(said):
-            raise TransientError(said)
+            raise TransientError(said[-500:])
         if re.search("terminal prompts disabled|unable to get password from user", said):
             said = f"{self.url} does not exist or is private; check the URL, or give git a credential helper"
-        raise NightlyError(said or f"git {arguments[0]} failed")
+        raise NightlyError(said[-500:] or f"git {command[1]} failed")

@@ -1,105 +1,215 @@
-"""Finds and unpacks a project's sdist on a simple package index."""
+"""Finds a project's sdist where pip would, and unpacks it."""
 
-import configparser
+import contextlib
 import json
 import os
-import sys
+import platform
+import shutil
 import tarfile
 import tempfile
-from pathlib import Path
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pypi_simple import ACCEPT_JSON_PREFERRED, PYPI_SIMPLE_ENDPOINT, DistributionPackage, ProjectPage
+from pypi_simple import ACCEPT_JSON_PREFERRED, DistributionPackage, Link, ProjectPage
 
 from nightly.config.lock import LockedSource
-from nightly.config.model import Source
+from nightly.config.source import Source
+from nightly.resolve.pipconfig import PipSettings
 from nightly.store.registry import digest_of
 from nightly.support import web
 from nightly.support.errors import NightlyError
 from nightly.support.files import unpack
 from nightly.support.retry import retrying
 from nightly.support.secrets import without_credentials
+from nightly.support.text import printable
 
 
-def index_url(source: Source) -> str:
-    """The source's own index, else the one that pip is set to use."""
-    settings = configparser.ConfigParser(interpolation=None, strict=False)
-    user = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "pip/pip.conf"
-    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", user, f"{sys.prefix}/pip.conf"]
-    settings.read([*(os.path.expanduser(str(file)) for file in files), os.environ.get("PIP_CONFIG_FILE", "")])
-    configured = settings.get("global", "index-url", fallback=PYPI_SIMPLE_ENDPOINT)
-    return source.index or os.environ.get("PIP_INDEX_URL") or configured
+class Chosen(NamedTuple):
+    """The sdist that was taken, and where that is not what the user may expect."""
+
+    locked: LockedSource
+    warnings: list[str]
 
 
-def _get(source: Source, url: str, path: Path | None = None) -> web.Reply:
-    index = index_url(source)
-    clean = without_credentials(index)
-    if urlsplit(url)[:2] == urlsplit(clean)[:2]:
-        url = urlsplit(url)._replace(netloc=urlsplit(index).netloc).geturl()
-    if path:
-        with path.open("wb") as file:
-            reply = retrying(lambda: web.send("GET", url, file, headers={"Accept-Encoding": "identity"}))
-    else:
-        reply = retrying(lambda: web.send("GET", url, headers={"Accept": ACCEPT_JSON_PREFERRED}))
-    if not reply.ok:
-        raise NightlyError(f"{without_credentials(url)} answered HTTP {reply.status}; check the name and the index")
-    return reply
+class _File(NamedTuple):
+    version: Version
+    package: DistributionPackage
+
+    @property
+    def is_sdist(self) -> bool:
+        return self.package.package_type == "sdist"
 
 
-def _sdists(source: Source, project: str) -> dict[Version, DistributionPackage]:
-    reply = _get(source, f"{without_credentials(index_url(source)).rstrip('/')}/{canonicalize_name(project)}/")
-    base = without_credentials(reply.url)
-    try:
-        if "json" in reply.headers.get("Content-Type", ""):
-            page = ProjectPage.from_json_data(json.loads(reply.body), base)
-        else:
-            page = ProjectPage.from_html(project, reply.body, base)
-    except ValueError:
-        raise NightlyError(f"{base} is not a page of a simple package index") from None
-    found = {}
-    for package in page.packages:
+class _Absent(NightlyError):
+    """This place does not have the project."""
+
+
+class _Indexes:
+    """The source's own index, or else all the places that pip is set to search."""
+
+    def __init__(self, source: Source) -> None:
+        self._settings = PipSettings.read()
+        self._indexes = [source.index] if source.index else self._settings.indexes
+        self._find_links = [] if source.index else self._settings.words("find-links")
+
+    def files(self, project: str) -> list[_File]:
+        """Every file of the project that has a valid version, from all the places."""
+        name = canonicalize_name(project)
+        pages = [*(f"{_url(index).rstrip('/')}/{name}/" for index in self._indexes), *map(_url, self._find_links)]
+        found, absent = [], []
+        for url in pages:
+            try:
+                packages = self._page(url, project)
+            except _Absent as error:
+                absent.append(error)
+                continue
+            for package in packages:
+                with contextlib.suppress(InvalidVersion):
+                    if canonicalize_name(package.project or "") == name:
+                        found.append(_File(Version(package.version or ""), package))
+        if absent and len(absent) == len(pages):
+            raise absent[0]
+        return found
+
+    def _page(self, url: str, project: str) -> list[DistributionPackage]:
+        if path := _local(url):
+            page = path / "index.html" if path.is_dir() else path
+            if page.is_file():
+                return ProjectPage.from_html(project, page.read_bytes(), page.as_uri()).packages
+            if not path.is_dir():
+                raise _Absent(f"{path} does not exist; check the name and the index")
+            links = (Link(file.name, file.as_uri(), {}) for file in sorted(path.iterdir()))
+            return [DistributionPackage.from_link(link, project) for link in links]
+        reply = self._get(url, headers={"Accept": ACCEPT_JSON_PREFERRED})
+        base = without_credentials(reply.url)
         try:
-            if package.package_type == "sdist" and ".tar" in package.filename:
-                found[Version(package.version or "")] = package
-        except InvalidVersion:
-            continue
-    return found
+            if "json" in reply.headers.get("Content-Type", ""):
+                return ProjectPage.from_json_data(json.loads(reply.body), base).packages
+            return ProjectPage.from_html(project, reply.body, base).packages
+        except ValueError:
+            raise NightlyError(f"{base} is not a page of a simple package index") from None
+
+    @contextlib.contextmanager
+    def download(self, url: str) -> Iterator[Path]:
+        """Yields a temporary copy of a file."""
+        with tempfile.NamedTemporaryFile(prefix="nightly-") as file:
+            if not (path := _local(url)):
+                self._get(url, into=file, headers={"Accept-Encoding": "identity"})
+            elif path.is_file():
+                shutil.copyfile(path, file.name)
+            else:
+                raise NightlyError(f"{path} does not exist")
+            file.flush()
+            yield Path(file.name)
+
+    def _get(self, url: str, **options: Any) -> web.Reply:
+        for place in (*self._indexes, *self._find_links):
+            if urlsplit(url)[:2] == urlsplit(without_credentials(place))[:2]:
+                url = urlsplit(url)._replace(netloc=urlsplit(place).netloc).geturl()  # with that place's login
+        settings = self._settings.request_options(url) | options
+        reply = retrying(lambda: web.send("GET", url, **settings))
+        if not reply.ok:
+            kind = _Absent if reply.status in (403, 404) else NightlyError  # an index on S3 says 403
+            raise kind(f"{without_credentials(url)} answered HTTP {reply.status}; check the name and the index")
+        return reply
 
 
-def resolve(source: Source, wanted: str | None) -> LockedSource:
+def _url(place: str) -> str:
+    return without_credentials(place) if "://" in place else Path(place).expanduser().absolute().as_uri()
+
+
+def _local(url: str) -> Path | None:
+    return Path(url2pathname(urlsplit(url).path)) if url.startswith("file:") else None
+
+
+def resolve(source: Source, wanted: str | None) -> Chosen:
+    """Takes the newest sdist that fits a version or a range, by pip's rules for pre-releases and yanked files."""
     project = source.pypi or ""
-    exact = bool(wanted and wanted[0].isalnum())
     try:
-        allowed = SpecifierSet(f"=={wanted}" if exact else wanted or "")
+        allowed = SpecifierSet(f"=={wanted}" if wanted and wanted[0].isalnum() else wanted or "")
     except InvalidSpecifier:
         raise NightlyError(f"{wanted!r} is neither a version nor a range such as >=1,<2") from None
-    sdists = _sdists(source, project)
-    fitting = [
-        version
-        for version, package in sdists.items()
-        if allowed.contains(version, prereleases=source.pre or exact) and (exact or not package.is_yanked)
-    ]
+    indexes = _Indexes(source)
+    files = indexes.files(project)
+    is_pinned = any(part.operator in ("==", "===") and not part.version.endswith(".*") for part in allowed)
+    sdists = [file for file in files if file.is_sdist and (is_pinned or not file.package.is_yanked)]
+    fitting = set(allowed.filter({file.version for file in sdists}, prereleases=source.pre or None))
     if not fitting:
         raise NightlyError(f"the index has no sdist of {project}{allowed}; see `version` and `pre`, or use git")
-    package = sdists[max(fitting)]
-    url = without_credentials(package.url)
-    if not (sha256 := package.digests.get("sha256")):
-        with tempfile.NamedTemporaryFile() as file:
-            _get(source, url, Path(file.name))
-            sha256 = digest_of(Path(file.name))[7:]
-    return LockedSource(pypi=project, url=url, commit=sha256.lower(), version=str(max(fitting)))
+    chosen = max(
+        (file for file in reversed(sdists) if file.version in fitting),
+        key=lambda file: (not file.package.is_yanked, file.version, ".tar" in file.package.filename),
+    )
+    url = without_credentials(chosen.package.url)
+    if not (sha256 := chosen.package.digests.get("sha256")):
+        with indexes.download(url) as path:
+            sha256 = digest_of(path).removeprefix("sha256:")
+    locked = LockedSource(pypi=project, url=url, commit=sha256.lower(), version=str(chosen.version))
+    return Chosen(locked, list(_surprises(chosen, files, allowed, source.pre)))
+
+
+def _surprises(chosen: _File, files: list[_File], allowed: SpecifierSet, pre: bool) -> Iterator[str]:
+    version, package = chosen
+    newest = max([version, *allowed.filter({file.version for file in files}, prereleases=pre or None)])
+    if newest > version:
+        why = "is yanked" if any(file.is_sdist for file in files if file.version == newest) else "has no sdist"
+        yield f"{newest} {why}, so the older release {version} is taken"
+    if package.is_yanked:
+        reason = printable(package.yanked_reason or "no reason given")[:200]
+        yield f"{version} is yanked ({reason}), and is taken only because `version` names it"
+    if version.is_prerelease and not pre and not allowed.prereleases:
+        yield f"no final release has an sdist that fits, so the pre-release {version} is taken"
+    # The Python that counts is the image's, which is not known before the build.
+    with contextlib.suppress(InvalidSpecifier):
+        here = platform.python_version()
+        if not SpecifierSet(package.requires_python or "").contains(here, prereleases=True):
+            yield (
+                f"{version} needs Python {package.requires_python}, so pip would pass it over on this machine's "
+                f"{here}; it is taken all the same. If the image's Python does not fit either, limit `version`"
+            )
 
 
 def download(source: Source, locked: LockedSource, into: Path) -> None:
-    with tempfile.NamedTemporaryFile() as file:
-        _get(source, locked.url or "", Path(file.name))
-        if digest_of(Path(file.name))[7:] != locked.commit:
-            raise NightlyError(f"the sdist of {locked.pypi} {locked.version} does not have the locked SHA-256")
+    """Unpacks the locked sdist into a folder. As with pip, a top folder that holds everything is left out."""
+    what = f"the sdist of {locked.pypi} {locked.version}"
+    with _Indexes(source).download(locked.url or "") as path:
+        if digest_of(path) != f"sha256:{locked.commit}":
+            raise NightlyError(f"{what} does not have the locked SHA-256")
         try:
-            with tarfile.open(file.name) as archive:
-                unpack(archive, into)
-        except (tarfile.TarError, EOFError) as error:
-            raise NightlyError(f"cannot unpack the sdist of {locked.pypi} {locked.version}: {error}") from None
+            (_unpack_tar if tarfile.is_tarfile(path) else _unpack_zip)(path, into)
+        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise NightlyError(f"cannot unpack {what}: {error}") from None
+
+
+def _has_top_folder(file_names: list[str]) -> bool:
+    paths = [PurePosixPath(name).parts for name in file_names]
+    return len({parts[:1] for parts in paths}) == 1 and all(len(parts) > 1 for parts in paths)
+
+
+def _unpack_tar(path: Path, into: Path) -> None:
+    with tarfile.open(path) as archive:
+        if not _has_top_folder([member.name for member in archive if not member.isdir()]):
+            for member in archive:
+                member.name = f"top/{member.name}"
+                member.linkname = f"top/{member.linkname}" if member.islnk() else member.linkname
+        unpack(archive, into)
+
+
+def _unpack_zip(path: Path, into: Path) -> None:
+    into.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path) as archive:
+        skipped = int(_has_top_folder([member.filename for member in archive.infolist() if not member.is_dir()]))
+        for member in archive.infolist():
+            is_folder = member.is_dir()
+            if parts := PurePosixPath(member.filename).parts[skipped:]:
+                member.filename = "/".join(parts) + "/" * is_folder
+                written = archive.extract(member, into)  # which keeps a name with .. inside the folder
+                os.chmod(written, 0o755 if is_folder or member.external_attr >> 16 & 0o111 else 0o644)

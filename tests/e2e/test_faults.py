@@ -105,7 +105,7 @@ def test_a_silent_server_meets_a_deadline(lab, proxy, monkeypatch, pauses):
         Repository(f"{lab.registry}/app").tags()
     assert len(pauses) == ATTEMPTS - 1
     with pytest.raises(NightlyError, match="did not finish"):
-        Git(lab.folder)("ls-remote", f"http://{proxy.address}/repository", timeout=0.3)
+        Git(lab.folder, timeout=0.3).ls_remote(f"http://{proxy.address}/repository")
 
 
 def test_git_is_retried_while_its_server_stumbles(lab, pauses):
@@ -115,7 +115,7 @@ def test_git_is_retried_while_its_server_stumbles(lab, pauses):
         return answers.pop() if answers else githttp.respond(lab.up.path.parent, request)
 
     with httpd.serve(respond) as address, upstream.clone(f"http://{address}/{lab.up.path.name}") as git:
-        assert upstream.fetch(git, "HEAD") == lab.up.git("rev-parse", "HEAD")
+        assert upstream.fetch(git, "HEAD").commit == lab.up.git("rev-parse", "HEAD")
         assert len(pauses) == 3
         with pytest.raises(NightlyError, match="has no branch"):
             upstream.fetch(git, "absent")
@@ -143,7 +143,7 @@ def test_inside_a_git_hook_the_users_repository_is_left_alone(lab, monkeypatch):
     mine = lab.repo("mine")
     monkeypatch.setenv("GIT_DIR", str(mine.path / ".git"))
     with upstream.clone(lab.up.url) as git:
-        assert upstream.fetch(git, "HEAD") == lab.up.git("rev-parse", "HEAD")
+        assert upstream.fetch(git, "HEAD").commit == lab.up.git("rev-parse", "HEAD")
     assert mine.git("remote") == ""
 
 

@@ -130,9 +130,10 @@ def test_a_pypi_source_is_the_newest_sdist(lab, index):
     assert "404" in lock.errors["absent"]
 
     lab.config["sources"]["up"] = {"pypi": "my-lib"}
-    assert lab.read(lab.night(env={"PIP_INDEX_URL": index})["images"][0]["reference"], "/version.txt") == "1.10"
+    only_index = {"PIP_INDEX_URL": index, "PIP_EXTRA_INDEX_URL": "", "PIP_CONFIG_FILE": "/dev/null"}
+    assert lab.read(lab.night(env=only_index)["images"][0]["reference"], "/version.txt") == "1.10"
     (lab.folder / "index/simple/my-lib/my_lib-1.9.tar.gz").write_bytes(b"swapped")
-    swapped = lab.night("--ref", "up=1.9", env={"PIP_INDEX_URL": index}, code=1)
+    swapped = lab.night("--ref", "up=1.9", env=only_index, code=1)
     assert "does not have the locked SHA-256" in swapped["images"][0]["reason"]
 
 
