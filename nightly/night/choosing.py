@@ -57,4 +57,7 @@ def work_for(
         chosen = [job for job in plan.with_needs({job.id for job in chosen}) if job.build and job.build.key in shared]
     left_to_others = shared if request.selection.shared == "never" else frozenset()
     forced = frozenset(job.build.key for job in chosen if job.build and request.options.force) - left_to_others
-    return Work(plan, plan.with_needs({job.id for job in chosen}), forced, left_to_others, amends)
+    jobs = plan.with_needs({job.id for job in chosen})
+    # An image that passed with the head keeps its tags, although a held image needs an older one of it.
+    supporting = frozenset(job.id for job in jobs if any(job.name in hold.ahead for hold in job.held.values()))
+    return Work(plan, jobs, forced, left_to_others, amends, supporting)

@@ -190,7 +190,8 @@ class JobRun:
 
     def _publish(self, build: Build, digest: str, decision: Decision) -> None:
         tools = self._tools
-        if self._result.good and tools.store.records.is_withdrawn_now(digest):
+        built_from = [digest, *(need.digest or "" for need in self._turn.needs)]
+        if self._result.good and any(map(tools.store.records.is_withdrawn_now, built_from)):
             self._set(status="rejected", reason=WITHDRAWN)
         if not self._result.good:
             return

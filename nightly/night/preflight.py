@@ -31,9 +31,7 @@ def guard_published(store: Store, work: Work, preview: Preview, warn: Warn) -> N
 
 def preflight(store: Store, engine: Engine, work: Work, options: Options, preview: Preview) -> None:
     """Tries the sources, builders, push access and engine, each only if the run will need it."""
-    errors = work.plan.lock.errors
-    unresolved = [errors[name] for name in work.plan.project.config.sources if name in errors]
-    if unresolved and not any(job.build for job in work.jobs):
+    if (unresolved := work.plan.lock.source_errors) and not any(job.build for job in work.jobs):
         raise NightlyError("\n".join(unresolved))
     jobs = [job for job in work.jobs if preview.results[job.id].status != "failed"]
     digests = {job.id: preview.results[job.id].digest for job in jobs}

@@ -5,6 +5,7 @@ import graphlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from statistics import mean
 from typing import TypeVar
 
 from nightly.config.model import Variant
@@ -41,7 +42,10 @@ def longest_paths(needs: Mapping[N, Collection[N]], seconds: Mapping[N, float]) 
 
 
 def schedule(
-    jobs: Sequence[Job], variants: Mapping[str, Variant], seconds: Mapping[Node, float], run: Callable[[Turn], None]
+    jobs: Sequence[Job],
+    variants: Mapping[str, Variant],
+    seconds: Mapping[JobId, float | None],
+    run: Callable[[Turn], None],
 ) -> None:
     """Calls `run` for each job, in a thread of its own, and returns when all have ended or a signal has come."""
     by_id = {job.id: job for job in jobs}
@@ -49,7 +53,9 @@ def schedule(
     for job in jobs:
         waits_for[job.id] = [*job.needs, *(variants[job.cell.variant].after if variants else ())]
         waits_for.setdefault(job.cell.variant, []).append(job.id)
-    priority = longest_paths(waits_for, seconds)
+    usual = mean([time for time in seconds.values() if time] or [1])  # for a build that has never run
+    expected: dict[Node, float] = {job_id: usual if time is None else time for job_id, time in seconds.items()}
+    priority = longest_paths(waits_for, expected)
     order = graphlib.TopologicalSorter(waits_for)
     order.prepare()
     verdicts: dict[Node, Result] = {}
@@ -87,7 +93,7 @@ def schedule(
 def _run(run: Callable[[Turn], None], turn: Turn) -> None:
     try:
         run(turn)
-    except Exception as error:
+    except BaseException as error:
         if not turn.verdict.done():
             turn.verdict.set_exception(error)  # or the scheduler would wait for ever
         raise

@@ -3,10 +3,9 @@
 import contextlib
 import uuid
 from collections.abc import Callable, Mapping
-from statistics import mean
 
 from nightly.config.lock import Lock
-from nightly.night import choosing, locking
+from nightly.night import choosing, holds, locking
 from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.job import JobRun, Tools
@@ -17,7 +16,7 @@ from nightly.night.preflight import guard_published, preflight
 from nightly.night.request import Options, Request
 from nightly.night.resuming import starting_points
 from nightly.night.reuse import Reuse
-from nightly.night.scheduler import Node, schedule
+from nightly.night.scheduler import schedule
 from nightly.night.workspace import Workspace
 from nightly.plan.snapshots import Snapshots
 from nightly.publish.publisher import Publisher
@@ -75,6 +74,8 @@ def lock_and_plan(space: Workspace, request: Request, cells: set[str]) -> list[W
     works = []
     for start in starting_points(space, request, cells):
         lock = locking.lock_sources(space, start.choice, start.lock)
+        if not (space.store.scope or request.lock.refs):
+            lock = holds.carried_over(space.store.records, lock)
         plan = locking.plan_from(space, lock, engine_bases=not space.store.in_registry)
         works.append(choosing.work_for(plan, cells, request, start.only, start.amends))
     locking.write_lock(works[-1].plan.lock, request.lock)
@@ -113,7 +114,7 @@ def run_jobs(
             reuse.look_again()
         tools = Tools(work, options, store, engine, reuse, publisher, logs, journal, observer)
         try:
-            seconds = _expected_seconds(reuse, preview.results)
+            seconds = _last_seconds(reuse, preview.results)
             schedule(work.jobs, config.variants, seconds, lambda turn: JobRun(tools, turn).run())
             if recorded:
                 _catch_up_mirrors(work, reuse, publisher)
@@ -143,14 +144,13 @@ def _tidy_up(store: Store, publisher: Publisher, warn: Warn) -> None:
             stop.in_parallel(store.records.bundle, store.records.dates()[-_BUNDLED_AT_ONCE:-1])
 
 
-def _expected_seconds(reuse: Reuse, preview: Mapping[JobId, Result]) -> dict[Node, float]:
-    """How long each job may take, from its last real build. One that has none counts as average."""
+def _last_seconds(reuse: Reuse, preview: Mapping[JobId, Result]) -> dict[JobId, float | None]:
+    """How long each job's build took last: nothing if it is reused, and None if that is unknown."""
     by_key: dict[str | None, float] = {}
     for job_id, result in preview.items():
         if (good := reuse.last_good(job_id)) and good.spans:
             by_key[result.key] = max(span.seconds for span in good.spans)
-    usual = mean(by_key.values()) if by_key else 1
-    return {job_id: 0 if result.digest else by_key.get(result.key, usual) for job_id, result in preview.items()}
+    return {job_id: 0 if result.digest else by_key.get(result.key) for job_id, result in preview.items()}
 
 
 def _announce(work: Work, request: Request, scope: str, observer: Observer) -> None:

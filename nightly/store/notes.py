@@ -17,6 +17,8 @@ class CellState(Versioned):
 
     failing: bool
     date: str
+    held: list[str] = []
+    culprits: list[str] = []
 
 
 class Forced(Versioned):

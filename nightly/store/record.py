@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
-from nightly.config.lock import Lock, LockedSource, Stored, Versioned
+from nightly.config.lock import Hold, Lock, LockedSource, Stored, Versioned
 from nightly.support.clock import TOLERANCE
 from nightly.support.clock import now as now
 from nightly.support.failures import Cause
 
 Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled", "build", "reuse"]
-CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled"]
+CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled", "unchecked"]
 LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
 REPRODUCIBLE = "reproducible"  # the name of the check that --check-reproducible adds
 PRESUMED_DEAD = timedelta(days=2)  # a run that has written nothing for this long was killed
@@ -71,6 +71,7 @@ class CheckResult(Stored):
     required: bool = True
     rejects: bool = False
     remembered: bool = False
+    platform: str | None = None  # for an image of several
     flaky: bool = False  # it passed, but not on the first try
     reason: str = ""
     excerpt: str = ""
@@ -138,6 +139,7 @@ class Result(Stored):
     size: int | None = None
     pull: int | None = None  # the bytes that a machine with the last good image must fetch
     failure: Failure | None = None
+    held: dict[str, Hold] = {}  # by source or base
     culprit: Culprit | None = None
     cache: CacheCounts | None = None
     spans: list[Span] = []

@@ -12,7 +12,7 @@ from nightly.store.store import Store
 from nightly.support import stop
 from nightly.upkeep.retention import Retained, apply_retention, days_kept, retired_jobs
 
-DATED_NAME = re.compile(r"(?:lock|run|log|night|spent)-(\d{8})(?:-[0-9a-f-]+)?")
+DATED_NAME = re.compile(r"(?:lock|run|log|night|spent|case)-(\d{8})(?:-[0-9a-f-]+)?")
 
 
 class Inventory:

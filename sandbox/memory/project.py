@@ -1,7 +1,7 @@
 """A real configuration and planner, on a registry and an engine in memory."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ class Silent:
     def say(self, text: str) -> None: ...
 
     def warn(self, text: str) -> None: ...
+
+    def planned(self, job_id: JobId, needs: Sequence[JobId], last_seconds: float | None) -> None: ...
 
     def step(self, job_id: JobId, text: str) -> None: ...
 
@@ -85,7 +87,7 @@ class MemoryProject:
     def prune(self, store: Store | None = None, yes: bool = True, **keep: int) -> Pruned:
         """Runs `nightly prune`, with the keys of `retention` as arguments."""
         store, retention = store or self.registry.store(), Retention().model_copy(update=keep)
-        return prune(self.planner.project, store, self.state, retention, yes, Silent().say)
+        return prune(self.planner.project, store, State(self.folder / "elsewhere"), retention, yes, Silent().say)
 
 
 def _image(name: str, **inputs: list[str]) -> dict[str, Any]:

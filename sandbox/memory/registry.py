@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from nightly.store.store import Store
@@ -21,15 +22,22 @@ class MemoryRegistry:
     labels: dict[str, dict[str, dict[str, str]]] = field(default_factory=lambda: defaultdict(dict))  # by digest
     tags: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
     documents: dict[str, dict[str, bytes]] = field(default_factory=lambda: defaultdict(dict))
-    on_tag: Callable[[str, str, str], None] = lambda image, tag, digest: None
+    on_tag: Callable[[str, str, str], None] = lambda image, tag, digest: None  # just before it is written
+    now: Callable[[], datetime | None] = lambda: None
     warnings: list[str] = field(default_factory=list)
 
     def store(self, network: Network = lambda *_: None, scope: str = "") -> Store:
         """The store as one process sees it."""
         records, caches = (MemoryDocuments(self, f"nightly-{kind}", network) for kind in ("records", "cache"))
-        return Store(
+        return _Store(
             "nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, True, self.warnings.append
         )
+
+
+class _Store(Store):
+    def registry_time(self) -> datetime | None:
+        assert isinstance(self.images, MemoryImages)
+        return self.images.registry.now()
 
 
 @dataclass
@@ -42,6 +50,7 @@ class MemoryImages:
     def push(self, image: str, digest: str, labels: dict[str, str], tag: str) -> None:
         """Uploads a new image, as a builder does."""
         self.network("PUT", image, tag)
+        self.registry.on_tag(image, tag, digest)
         self.registry.labels[image][digest] = labels
         self.registry.tags[image][tag] = digest
 
@@ -58,7 +67,6 @@ class MemoryImages:
     def tag(self, image: str, digest: str, tag: str) -> None:
         labels = self.labels(image, digest)
         self.push(image, digest, labels, tag)  # a client writes the whole manifest again
-        self.registry.on_tag(image, tag, digest)
 
     def tags(self, image: str) -> list[str]:
         self.network("LIST", image, "")
@@ -111,11 +119,11 @@ class MemoryDocuments:
 
     def names(self) -> list[str]:
         self.network("LIST", self.repository, "")
-        return sorted(self.registry.documents[self.repository])
+        return sorted(self.registry.documents.get(self.repository, ()))
 
     def get(self, name: str) -> bytes | None:
         self.network("GET", self.repository, name)
-        return self.registry.documents[self.repository].get(name)
+        return self.registry.documents.get(self.repository, {}).get(name)
 
     def put(self, name: str, document: bytes, attachment: Path | None = None) -> None:
         self.network("PUT", self.repository, name)
