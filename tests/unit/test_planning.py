@@ -225,3 +225,18 @@ def test_a_hold_shows_on_the_jobs_that_use_it_and_is_no_collision_of_tags(tmp_pa
         ("b", "child"): {"up": hold},
     }
     assert jobs["b", "child"].build.labels["nightly.held.up.since"] == "26010105"
+
+
+def test_a_ref_is_filled_in_for_the_cells_that_use_its_source(tmp_path):
+    pin = {"git": "git://example.invalid/pinned", "pinned-by": {"source": "up", "file": "pin"}}
+    config = {
+        "sources": {"up": UP["up"] | {"ref": "${{ matrix.release }}"}, "pinned": pin},
+        "variants": {"a": {"matrix": {"release": ["v1", ""]}}, "without": {}},
+        "images": {"app": {"context": "app", "variants": "a", "args": {"PIN": "${{ sources.pinned.commit }}"}}},
+    }
+    made = planner(tmp_path, config)
+    assert made.project.cell_refs(made.project.stand_in_lock()) == {"up": {"a-v1": "v1", "a": ""}}
+    assert len({job.build.key for job in made.offline().jobs.values()}) == 2
+    config["variants"]["a"]["matrix"]["release"] = ["--upload-pack=x"]
+    with pytest.raises(UsageError, match=r"nightly.yml:4: .*not a branch, tag or commit"):
+        planner(tmp_path, config)
