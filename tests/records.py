@@ -4,8 +4,8 @@ import itertools
 import random
 from datetime import UTC, datetime, timedelta
 
-from nightly.config.lock import Lock, LockedSource
-from nightly.store.record import CacheCounts, CheckResult, Failure, Metric, Record, Result, Span, lane_times
+from nightly.config.lock import Hold, Lock, LockedPatch, LockedSource
+from nightly.store.record import CacheCounts, CheckResult, Culprit, Failure, Metric, Record, Result, Span, lane_times
 from nightly.support.text import fingerprint
 
 START = datetime(2026, 9, 1, 5, tzinfo=UTC)
@@ -19,10 +19,24 @@ COMPILE_ERROR = """[4127/7310] Building CUDA object kernels/attention.cu.o
 kernels/attention.cu(212): error: identifier "block_reduce" is undefined
 1 error detected in the compilation of "kernels/attention.cu".
 ninja: build stopped: subcommand failed."""
+HOLD = Hold(commit="1" * 40, head="2" * 40, since="26010205", reason="app failed: a.cpp:1:1: error")
+CULPRIT = Culprit(
+    kind="commit",
+    message=f"the first bad commit is up {'3' * 40}",
+    source="up",
+    commit="3" * 40,
+    subject="Add <a> bug",
+    link=f"https://git.example/acme/up/commit/{'3' * 40}",
+    revert=f'- revert: "{"3" * 40}"',
+)
 
 
 def source(seed, git="https://git.example/acme/torch", version=None):
     return LockedSource(git=git, commit=fingerprint([git, seed], 40), version=version)
+
+
+def patched_source():
+    return source(0).model_copy(update={"patches": (LockedPatch(kind="file", name="nvtx.patch", id="4" * 64),)})
 
 
 def lock(day=0, **fields):

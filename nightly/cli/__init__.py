@@ -4,7 +4,6 @@ Commands import their machinery when they run, so that `--help` and completion s
 """
 
 import atexit
-import errno
 import gc
 import io
 import sys
@@ -30,9 +29,10 @@ from nightly.cli import (
     status,
     verdict,
 )
+from nightly.cli.errors import reporting_errors, wants_json
 from nightly.report import console
 from nightly.support import stop
-from nightly.support.errors import NightlyError, UsageError
+from nightly.support.errors import UsageError
 
 app = typer.Typer(
     name="nightly",
@@ -79,30 +79,15 @@ def _root(
 
 
 def main() -> None:
+    """Runs the command that the arguments name, and exits with its code."""
     gc.set_threshold(50_000)  # at the default, a tenth of a short command goes to collecting during imports
     atexit.register(gc.freeze)  # and as much again to collecting at the exit
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     stop.handle_signals()
-    try:
+    with reporting_errors():
         if sys.argv[1:2] and sys.argv[1].partition("=")[0] in ("-c", "--config", "--state", "--registry", "--json"):
             raise UsageError(f"options follow the command, as in `nightly build {sys.argv[1]} ...`")
-        app(prog_name="nightly")
-    except stop.Interrupted:
-        _fail("interrupted", stop.exit_code())
-    except NightlyError as error:
-        _fail(str(error), error.exit_code)
-    except OSError as error:
-        advice = "; free some space, or move the state folder with --state" if error.errno == errno.ENOSPC else ""
-        _fail(f"{error.filename or 'system error'}: {error.strerror or error}{advice}", 3)
-
-
-def _fail(message: str, code: int) -> None:
-    from nightly.report import github
-
-    console.err("\n".join(f"error: {line}" for line in message.split("\n")))
-    github.annotate(message)
-    if "--json" in sys.argv:
-        console.out_json({"format": 1, "error": console.safe(message)})
-    sys.exit(code)
+        # On its own, the parser prints a wrong call's usage and exits, which would leave --json without its document.
+        sys.exit(app(prog_name="nightly", standalone_mode=not wants_json()))

@@ -78,7 +78,7 @@ def build(given: NightOptions) -> None:
             space, given.request(), observer, "wait" if given.wait else "supersede" if given.supersede else "fail"
         )
         notify.notify(space.project, space.store.records, record, observer.warn)
-    conclude(record, given.as_json, given.summary)
+    conclude(space, record, given.as_json, given.summary)
 
 
 @o.taking(NightOptions)
@@ -88,7 +88,7 @@ def plan(given: NightOptions) -> None:
     from nightly.report import progress, terminal
 
     space = o.workspace(given.config, given.state, given.registry, given.no_push, given.scope)
-    record = plan_night(space, given.request(), progress.Lines())
+    record = plan_night(space, given.request(), progress.PlainView())
     if given.as_json:
         console.out_json(record.model_dump(mode="json"))
     else:

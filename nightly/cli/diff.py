@@ -1,10 +1,11 @@
+"""`nightly diff`."""
+
 from typing import Annotated
 
 from typer import Argument
 
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.errors import UsageError
 
 
 def diff(
@@ -16,18 +17,13 @@ def diff(
     no_push: o.NoPush = False,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.report.difference import difference, print_difference
+    """Prints what differs between two nights."""
+    from nightly.report import recent
+    from nightly.report.difference import choose_sides, difference, print_difference
 
     space = o.workspace(config, state, registry, no_push)
-    records, dates = space.store.records, space.dates()
-    if not old:
-        if len(dates) < 2:
-            raise UsageError(f"only night {dates[0]} is recorded, so there is nothing to compare")
-        good = (date for date in reversed(dates[:-1]) if all(result.good for result in records.night(date).images))
-        if not (old := next(good, None)):
-            old = dates[-2]
-            console.err("no earlier night passed in every cell; comparing with the one before")
-    found = difference(records.night(old), records.night(new or dates[-1]))
+    space.dates()
+    found = difference(*choose_sides(space.store.records, recent.configured_jobs(space), old, new, console.err))
     if as_json:
         console.out_json(found)
     else:

@@ -1,3 +1,5 @@
+"""`nightly init`."""
+
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +20,7 @@ def init(
     force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
     as_json: o.Json = False,
 ) -> None:
+    """Copies the shipped configuration, Dockerfiles and workflow into a folder."""
     # A wheel has them inside the package, a checkout beside it.
     shipped = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
     files = {

@@ -1,10 +1,12 @@
+"""`nightly logs`."""
+
 from typing import Annotated
 
 from typer import Argument, Option
 
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.errors import UsageError, unknown
+from nightly.support.errors import UsageError
 
 
 def logs(
@@ -20,35 +22,21 @@ def logs(
     follow: Annotated[bool, Option("-f", "--follow", help="Go on printing until the run ends.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.report import logs as reader
+    """Prints or follows the logs of one cell."""
+    from nightly.report.logs import CellLogs, print_logs
 
     if follow and (failed_step or as_json):
         raise UsageError("--follow goes with neither --failed-step nor --json")
     space = o.workspace(config, state, registry, no_push, scope)
-    records = space.store.records
-    known: set[str] = set()
-    for date in [night] if night else reversed(space.dates()):
-        record = records.night(date)
-        known |= record.by_cell().keys()
-        if cell in known:
-            break
+    if not night:
+        space.dates()
+    cell_logs = CellLogs.find(space.store.records, cell, image, night)
+    if follow and cell_logs.night.running:
+        cell_logs.follow(space.state)
+    elif as_json:
+        console.out_json([{"title": log.title, "text": "".join(log.lines)} for log in cell_logs.read(failed_step)])
+    elif found := cell_logs.read(failed_step):
+        print_logs(found)
     else:
-        raise UsageError(unknown("cell", cell, known))
-    if image not in (None, *(names := [result.image for result in record.by_cell()[cell]])):
-        raise UsageError("--image: " + unknown("image", image or "", names))
-    if follow and record.running:
-        if space.state.is_held():
-            return reader.follow(space.state.night_logs(records.scope, date), record, cell, image, space.state.is_held)
-        console.err("the night runs on another machine; its logs come as each image ends")
-        return reader.follow_records(records, date, cell, image)
-    found = [
-        log
-        for r in record.by_cell()[cell]
-        if image in (None, r.image)
-        for log in reader.logs_of(r, records, failed_step)
-    ]
-    if as_json:
-        return console.out_json([{"title": title, "text": "".join(lines)} for title, lines in found])
-    if not found:
-        console.err(f"nothing {'failed' if failed_step else 'was built or checked'} for {cell} in night {date}")
-    return reader.print_logs(found)
+        what = "failed" if failed_step else "was built or checked"
+        console.err(f"nothing {what} for {cell} in night {cell_logs.night.lock.date}")

@@ -1,3 +1,5 @@
+"""`nightly matrix`."""
+
 import json
 from enum import StrEnum
 from typing import Annotated
@@ -31,6 +33,7 @@ def matrix(
     ] = Format.table,
     as_json: o.Json = False,
 ) -> None:
+    """Prints the chosen cells."""
     from nightly.night.choosing import cell_names
     from nightly.night.request import Selection
     from nightly.report import github

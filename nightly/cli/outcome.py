@@ -4,14 +4,17 @@ from pathlib import Path
 
 import typer
 
+from nightly.cli.options import DEFAULT_STATE
+from nightly.night.workspace import Workspace
 from nightly.report import console, github, markdown, terminal
+from nightly.report.next_steps import next_steps, steps_text
 from nightly.store.record import REPRODUCIBLE, Record
 from nightly.support import stop
 from nightly.support.files import write_atomic
 
 
-def conclude(record: Record, as_json: bool, summary: Path | None) -> None:
-    """Prints the record in every form that was asked for, and exits with its code."""
+def conclude(space: Workspace, record: Record, as_json: bool, summary: Path | None) -> None:
+    """Prints the record in every form that was asked for, then what to run next, and exits with its code."""
     github.publish_record(record)
     if summary:
         try:
@@ -19,11 +22,25 @@ def conclude(record: Record, as_json: bool, summary: Path | None) -> None:
         except OSError as error:
             console.err(f"warning: cannot write {summary}: {error.strerror}")
     if as_json:
-        terminal.print_problems(record, to_stderr=True)
+        for problem in terminal.failures_and_holds(record):
+            console.err(f"\n{terminal.problem_text(problem)}")
         console.out_json(record.model_dump(mode="json"))
     else:
         terminal.print_record(record)
+    all_good = all(result.good for result in record.images)
+    if not all_good:
+        steps = next_steps(record.images, record.lock.date, space.store.records, same_workspace(space))
+        (console.err if as_json else console.out)(f"\n{steps_text(steps)}")
     if stop.requested():
         raise typer.Exit(stop.exit_code())
     differs = any(c.name == REPRODUCIBLE and c.status == "failed" for result in record.images for c in result.checks)
-    raise typer.Exit(int(differs or not all(result.good for result in record.images)))
+    raise typer.Exit(int(differs or not all_good))
+
+
+def same_workspace(space: Workspace) -> list[str]:
+    """The options that lead another command to this configuration and these records."""
+    words = [word for path in space.configs or () for word in ("-c", str(path))]
+    words += ["--state", str(space.state_folder)] if space.state_folder != DEFAULT_STATE else []
+    words += ["--registry", space.registry] if space.registry else []
+    words += ["--no-push"] if space.no_push else []
+    return words + (["--scope", space.store.scope] if space.store.scope else [])

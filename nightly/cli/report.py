@@ -1,3 +1,5 @@
+"""`nightly report`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -17,13 +19,19 @@ def report(
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The page.")] = Path("report.html"),
     as_json: o.Json = False,
 ) -> None:
+    """Writes the recent nights as one HTML page."""
+    from nightly.report import recent
     from nightly.report.page import render
     from nightly.support.files import write_atomic
 
     space = o.workspace(config, state, registry, no_push, scope)
-    dates = space.dates()[-nights:]
-    write_atomic(output, render(space.store.records.nights(nights), space.store.name))
+    space.dates()
+    records = space.store.records
+    if not (shown := records.nights(nights)):
+        raise recent.none_readable(records)
+    jobs = recent.configured_jobs(space)
+    write_atomic(output, render(shown, space.store.name, jobs, records.is_withdrawn, records.warnings))
     if as_json:
-        console.out_json({"format": 1, "page": str(output), "nights": dates})
+        console.out_json({"format": 1, "page": str(output), "nights": [night.lock.date for night in shown]})
     else:
         console.out(f"wrote {output}")

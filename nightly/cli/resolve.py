@@ -1,3 +1,5 @@
+"""`nightly resolve`."""
+
 from nightly.cli import options as o
 from nightly.report import console
 from nightly.support.errors import NightlyError
@@ -13,6 +15,7 @@ def resolve(
     no_bases: o.NoBases = False,
     as_json: o.Json = False,
 ) -> None:
+    """Makes a lock, and prints it."""
     from nightly.night.locking import resolve_lock
     from nightly.night.request import LockChoice
     from nightly.report import github, terminal
@@ -20,13 +23,12 @@ def resolve(
     space = o.workspace(config, state, registry)
     lock = resolve_lock(space, LockChoice(refs=ref, date=date, output=output, output_bases=not no_bases))
     github.publish_lock(lock)
-    unresolved = [lock.errors[name] for name in space.project.config.sources if name in lock.errors]
-    for error in lock.errors.values():
-        if error not in unresolved:
-            console.err(f"warning: {error}")
+    for text in lock.errors.values():
+        if text not in lock.source_errors:
+            space.warn(text)
     if not as_json:
         terminal.print_lock(lock)
-    if unresolved:
-        raise NightlyError("\n".join(unresolved))
+    if lock.source_errors:
+        raise NightlyError("\n".join(lock.source_errors))
     if as_json:
         console.out_json(lock.model_dump(mode="json"))

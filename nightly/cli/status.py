@@ -1,3 +1,5 @@
+"""`nightly status`."""
+
 from typing import Annotated
 
 import typer
@@ -19,8 +21,11 @@ def status(
     max_age: Annotated[str | None, Option(metavar="DURATION", help="Exit 1 if a last good image is older.")] = None,
     as_json: o.Json = False,
 ) -> None:
+    """Prints each cell's recent nights and last good images, and what is wrong now."""
+    from nightly.cli.outcome import same_workspace
     from nightly.config.values import parse_duration
     from nightly.report import status as view
+    from nightly.report.next_steps import next_steps, steps_text
 
     try:
         limit = parse_duration(max_age) if max_age else None
@@ -35,6 +40,8 @@ def status(
         console.out_json(view.as_json(grid))
     else:
         view.print_grid(grid)
+        if steps := next_steps(grid.ended, None, space.store.records, same_workspace(space)):
+            console.out(f"\n{steps_text(steps)}")
     if stale := [row.cell for row in grid.rows if row.stale]:
         console.err(f"no good image within {max_age}: {', '.join(stale)}")
     raise typer.Exit(int(bool(stale)))

@@ -30,5 +30,5 @@ def verdict(
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
     space.store.set_clock(space.warn)
     record = judge(plan, jobs, space.store.records)
-    notify.notify(space.project, space.store.records, record, progress.Lines().warn)
-    conclude(record, as_json, summary)
+    notify.notify(space.project, space.store.records, record, progress.PlainView().warn)
+    conclude(space, record, as_json, summary)

@@ -1,5 +1,6 @@
 """How a night tells whoever watches it what is going on."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from nightly.store.record import JobId, Result
@@ -14,6 +15,9 @@ class Observer(Protocol):
 
     def warn(self, text: str) -> None:
         """Shows a warning."""
+
+    def planned(self, job_id: JobId, needs: Sequence[JobId], last_seconds: float | None) -> None:
+        """This image is part of the run. `last_seconds` is how long its last build took, if it is to be built."""
 
     def step(self, job_id: JobId, text: str) -> None:
         """Work on this image has reached a new step."""

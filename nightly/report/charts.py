@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from nightly.report.problems import check_name
 from nightly.store.record import Metric, Record, Result, Span
 
 TIMELINES = 7
@@ -15,15 +16,19 @@ WIDTH, HEIGHT, MARGIN = 300, 80, 6
 
 @dataclass
 class Bar:
+    """One build or check on a timeline, and the cells that it served."""
+
     span: Span
     label: str
-    state: str
+    mark: str
     cells: list[str] = field(default_factory=list)
     left: float = 0  # in per cent, like the width
     width: float = 0
 
 
 class Timeline(NamedTuple):
+    """What ran when in one night, by builder and lane."""
+
     night: Record
     start: datetime
     seconds: float
@@ -31,6 +36,8 @@ class Timeline(NamedTuple):
 
 
 class Point(NamedTuple):
+    """A sample's position in a plot."""
+
     x: float
     y: float
     value: float
@@ -38,7 +45,16 @@ class Point(NamedTuple):
     flagged: bool
 
 
+class Sample(NamedTuple):
+    """A value to plot."""
+
+    value: float
+    flagged: bool = False
+
+
 class Plot(NamedTuple):
+    """One number over the nights."""
+
     points: list[Point]
     low: float
     high: float
@@ -47,6 +63,8 @@ class Plot(NamedTuple):
 
 
 class Series(NamedTuple):
+    """Names one number that a benchmark measures in an image."""
+
     image: str
     benchmark: str
     metric: str
@@ -55,7 +73,7 @@ class Series(NamedTuple):
 
 
 def timelines(nights: Sequence[Record]) -> list[Timeline]:
-    """Of the newest nights in which something ran, newest first."""
+    """The timelines of the newest nights in which something ran, newest first."""
     return list(itertools.islice(filter(None, map(_timeline, reversed(nights))), TIMELINES))
 
 
@@ -64,8 +82,8 @@ def _activities(result: Result) -> Iterator[Bar]:
         yield Bar(span, result.image, result.status if result.status in ("failed", "cancelled") else "built")
     for check in result.outcomes:
         if check.span and not check.remembered:
-            states = {"passed": "reused", "failed": "failed", "regressed": "warned"}
-            yield Bar(check.span, f"{check.name} of {result.image}", states.get(check.status, "cancelled"))
+            marks = {"passed": "reused", "failed": "failed", "regressed": "warned"}
+            yield Bar(check.span, f"{check_name(check)} of {result.image}", marks.get(check.status, "cancelled"))
 
 
 def _timeline(night: Record) -> Timeline | None:
@@ -96,8 +114,8 @@ def _end(bar: Bar) -> datetime:
     return bar.span.started + timedelta(seconds=bar.span.seconds)
 
 
-def _plot(nights: Sequence[Record], values: Mapping[int, tuple[float, bool]], low: float, high: float) -> Plot:
-    """`values` go by the night's index, so that all plots share one time axis."""
+def _plot(nights: Sequence[Record], values: Mapping[int, Sample], low: float, high: float) -> Plot:
+    """Lays out one plot. `values` go by the night's index, so that all plots share one time axis."""
 
     def place(share: float, length: int) -> float:
         return round(MARGIN + share * (length - 2 * MARGIN), 1)
@@ -126,13 +144,13 @@ def cached_builds(night: Record) -> list[Result]:
 
 
 def cache_rates(nights: Sequence[Record]) -> dict[str, Plot]:
-    """In per cent."""
+    """Plots of the share of compiles that hit the cache, and of images that were reused, in per cent."""
     hits, reused = {}, {}
     for index, night in enumerate(nights):
         if counts := [result.cache for result in cached_builds(night) if result.cache]:
-            hits[index] = (100 * sum(c.hits for c in counts) / sum(c.hits + c.misses for c in counts), False)
+            hits[index] = Sample(100 * sum(c.hits for c in counts) / sum(c.hits + c.misses for c in counts))
         if statuses := [result.status for result in night.images]:
-            reused[index] = (100 * statuses.count("reused") / len(statuses), False)
+            reused[index] = Sample(100 * statuses.count("reused") / len(statuses))
     rates = {"Cache hits in builds": hits, "Images reused whole": reused}
     return {name: _plot(nights, values, 0, 100) for name, values in rates.items() if values}
 
@@ -148,13 +166,13 @@ def _metrics(night: Record) -> Iterator[tuple[Series, str, Metric]]:
 
 def benchmarks(nights: Sequence[Record]) -> dict[Series, dict[str, Plot]]:
     """A plot for each metric and cell."""
-    values: dict[tuple[Series, str], dict[int, tuple[float, bool]]] = {}
+    values: dict[tuple[Series, str], dict[int, Sample]] = {}
     for index, night in enumerate(nights):
         for series, cell, metric in _metrics(night):
-            values.setdefault((series, cell), {})[index] = (metric.value, metric.regressed)
+            values.setdefault((series, cell), {})[index] = Sample(metric.value, metric.regressed)
     plots: dict[Series, dict[str, Plot]] = {}
     for (series, cell), history in sorted(values.items()):
-        low, high = min(history.values())[0], max(history.values())[0]
+        low, high = min(history.values()).value, max(history.values()).value
         # A scale that spans at least a fifth of the value keeps noise looking like noise.
         padding = max(0, abs(high) / 5 - (high - low)) / 2
         plots.setdefault(series, {})[cell] = _plot(nights, history, low - padding, high + padding)

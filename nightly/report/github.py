@@ -5,9 +5,11 @@ import sys
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Literal
 
 from nightly.config.lock import Lock
 from nightly.report import console, markdown, terminal
+from nightly.report.problems import culprit_lines
 from nightly.store.record import Record
 
 SUMMARY_LIMIT = 1 << 20  # over this, GitHub shows none of it
@@ -24,6 +26,8 @@ def _append(variable: str, text: Callable[[Path], str]) -> None:
 
 
 def write_outputs(values: Mapping[str, str]) -> None:
+    """Sets outputs of the workflow's step."""
+
     def entry(name: str, value: str) -> str:
         end = uuid.uuid4().hex
         return f"{name}<<{end}\n{value}\n{end}\n" if "\n" in value or "\r" in value else f"{name}={value}\n"
@@ -32,6 +36,7 @@ def write_outputs(values: Mapping[str, str]) -> None:
 
 
 def publish_lock(lock: Lock) -> None:
+    """Sets a lock's commits, versions, vars and date as outputs, and adds it to the step's summary."""
     values = dict(lock.vars)
     for name, source in lock.sources.items():
         values |= {f"{name}-commit": source.commit, f"{name}-version": source.version or ""}
@@ -40,12 +45,15 @@ def publish_lock(lock: Lock) -> None:
 
 
 def publish_record(record: Record) -> None:
+    """Adds a record to the step's summary, and annotates its failures and holds."""
     _append("GITHUB_STEP_SUMMARY", lambda path: markdown.of_record(record, SUMMARY_LIMIT - path.stat().st_size))
-    for title, excerpt, _ in terminal.problems(record):
-        annotate(f"{title}\n{excerpt}".strip())
+    for problem in terminal.failures_and_holds(record):
+        lines = [problem.title, problem.excerpt, *(culprit_lines(problem.culprit) if problem.culprit else ())]
+        annotate("\n".join(filter(None, lines)), "error" if problem.is_failure else "warning")
 
 
-def annotate(message: str) -> None:
+def annotate(message: str, level: Literal["error", "warning"] = "error") -> None:
+    """Shows a message at the top of the workflow's run."""
     if console.on_github():
         escaped = console.safe(message)[:4000].replace("%", "%25").replace("\n", "%0A")
-        sys.stderr.write(f"::error title=nightly::{escaped}\n")
+        sys.stderr.write(f"::{level} title=nightly::{escaped}\n")

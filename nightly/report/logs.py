@@ -2,16 +2,105 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from nightly.report import console
+from nightly.report import console, recent
+from nightly.report.problems import check_name
 from nightly.store.record import JobId, Record, Result, now
 from nightly.store.records import Records
+from nightly.store.state import State
 from nightly.support import stop
-from nightly.support.errors import NightlyError
+from nightly.support.errors import NightlyError, UsageError, unknown
 
-Log = tuple[str, Iterable[str]]
-_POLL = 10
+_POLL = 10  # seconds between two looks at the registry
+
+
+class Log(NamedTuple):
+    """The output of one build or check. Its lines are read only when they are asked for."""
+
+    title: str
+    lines: Iterable[str]
+
+
+@dataclass(frozen=True)
+class CellLogs:
+    """The logs of one cell in one night, or of one of its images."""
+
+    records: Records
+    night: Record
+    cell: str
+    image: str | None
+
+    @classmethod
+    def find(cls, records: Records, cell: str, image: str | None, date: str | None) -> Self:
+        """Looks in the night of that date, or else in the newest that has the cell and the image."""
+        cells: set[str] = set()
+        images: set[str] = set()
+        for night in [records.night(date)] if date else filter(None, map(records.find_night, records.dates()[::-1])):
+            if (logs := cls(records, night, cell, image)).results(night):
+                return logs
+            cells |= night.by_cell().keys()
+            images |= {result.image for result in night.by_cell().get(cell, ())}
+        if not cells and records.unreadable:
+            raise recent.none_readable(records)
+        raise UsageError(
+            "--image: " + unknown("image", image or "", images) if images else unknown("cell", cell, cells)
+        )
+
+    def results(self, night: Record) -> list[Result]:
+        """The results whose logs these are, as that record has them."""
+        return [result for result in night.by_cell().get(self.cell, ()) if self.image in (None, result.image)]
+
+    def read(self, failed_only: bool) -> list[Log]:
+        """Every log, or only the failed steps and checks."""
+        return [log for result in self.results(self.night) for log in _logs_of(result, self.records, failed_only)]
+
+    def follow(self, state: State) -> None:
+        """Prints the logs of a night that is running, until it ends."""
+        if state.is_held():
+            self._follow_files(state.night_logs(self.records.scope, self.night.lock.date), state.is_held)
+        else:
+            console.err("the night runs on another machine; its logs come as each image ends")
+            self._follow_records()
+
+    def _follow_files(self, folder: Path, running: Callable[[], bool]) -> None:
+        """Prints what a cell's logs gain, until the run ends. A shared build logs under whichever cell came first."""
+        keys = {result.key for result in self.results(self.night)}
+        patterns = [f"{r.cell}/{r.image.replace('/', '_')}.*.log" for r in self.night.images if r.key in keys]
+        offsets: dict[Path, int] = {}
+        current = None
+        last_look = False
+        while not last_look:
+            last_look = not running()
+            paths = {path for pattern in patterns for path in folder.glob(pattern)}
+            for path in sorted(paths, key=lambda path: path.stat().st_mtime):
+                with path.open("rb") as file:
+                    file.seek(offsets.get(path, 0))
+                    for line in file:
+                        if not line.endswith(b"\n"):
+                            break
+                        if path != current:
+                            current = path
+                            console.out(f"==> {path.name} <==")
+                        console.out(line[:-1].decode(errors="replace"))
+                        offsets[path] = offsets.get(path, 0) + len(line)
+            stop.sleep(0 if last_look else 0.2)
+
+    def _follow_records(self) -> None:
+        shown: set[JobId] = set()
+        while True:
+            night = self.records.night(self.night.lock.date)
+            over = not night.is_alive(now())
+            waiting = [result for result in self.results(night) if result.job_id not in shown]
+            for result in waiting:
+                if over or (result.finished and (result.stored_log or not result.log)):
+                    shown.add(result.job_id)
+                    print_logs(_logs_of(result, self.records, failed_only=False))
+            if all(result.job_id in shown for result in waiting):
+                return
+            stop.sleep(_POLL)
 
 
 def _lines(path: str | None, stored: str | None, records: Records, otherwise: str) -> Iterator[str]:
@@ -27,8 +116,8 @@ def _lines(path: str | None, stored: str | None, records: Records, otherwise: st
         yield f"cannot read the log: {error}"
 
 
-def only_step(lines: Iterable[str], step: str) -> Iterator[str]:
-    """BuildKit interleaves steps, and numbers them anew for each platform and each try."""
+def _only_step(lines: Iterable[str], step: str) -> Iterator[str]:
+    """Picks one step's lines. BuildKit interleaves steps, and numbers them anew for each platform and each try."""
     tries: list[list[str]] = []
     current: dict[tuple[str, str], list[str]] = {}
     for line in lines:
@@ -45,22 +134,22 @@ def only_step(lines: Iterable[str], step: str) -> Iterator[str]:
         yield from kept
 
 
-def logs_of(result: Result, records: Records, failed_only: bool) -> Iterator[Log]:
+def _logs_of(result: Result, records: Records, failed_only: bool) -> Iterator[Log]:
     failure = result.failure
     if failure or (result.log and not failed_only):
         lines = _lines(result.log, result.stored_log, records, (failure.excerpt or result.reason) if failure else "")
-        whole = not (
-            failed_only and failure and failure.step and (result.stored_log or Path(result.log or "").is_file())
-        )
-        yield f"{result.image}: {result.status}", lines if whole or not failure else only_step(lines, failure.step)
+        if failed_only and failure and failure.step and (result.stored_log or Path(result.log or "").is_file()):
+            lines = _only_step(lines, failure.step)
+        yield Log(f"{result.image}: {result.status}", lines)
     for outcome in result.outcomes:
         if outcome.status in ("failed", "regressed") or (outcome.log and not failed_only):
             lines = _lines(outcome.log, outcome.stored_log, records, outcome.excerpt or outcome.reason)
             why = f", {outcome.reason}" if outcome.reason and outcome.status != "passed" else ""
-            yield f"{result.image} {outcome.name}: {outcome.status}{why}", lines
+            yield Log(f"{result.image} {check_name(outcome)}: {outcome.status}{why}", lines)
 
 
 def print_logs(logs: Iterable[Log]) -> None:
+    """Prints each log under its title."""
     for title, lines in logs:
         console.out(f"==> {title} <==")
         line = None
@@ -69,42 +158,3 @@ def print_logs(logs: Iterable[Log]) -> None:
             console.out(line.removesuffix("\n"))
         if line is None:
             console.out("(it printed nothing)")
-
-
-def follow(folder: Path, night: Record, cell: str, image: str | None, running: Callable[[], bool]) -> None:
-    """Prints what a cell's logs gain, until the run ends. A shared build logs under whichever cell came first."""
-    keys = {result.key for result in night.by_cell()[cell] if image in (None, result.image)}
-    patterns = [f"{r.cell}/{r.image.replace('/', '_')}.*.log" for r in night.images if r.key in keys]
-    offsets: dict[Path, int] = {}
-    current = None
-    last_look = False
-    while not last_look:
-        last_look = not running()
-        paths = {path for pattern in patterns for path in folder.glob(pattern)}
-        for path in sorted(paths, key=lambda path: path.stat().st_mtime):
-            with path.open("rb") as file:
-                file.seek(offsets.get(path, 0))
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        break
-                    if path != current:
-                        current = path
-                        console.out(f"==> {path.name} <==")
-                    console.out(line[:-1].decode(errors="replace"))
-                    offsets[path] = offsets.get(path, 0) + len(line)
-        stop.sleep(0 if last_look else 0.2)
-
-
-def follow_records(records: Records, date: str, cell: str, image: str | None) -> None:
-    shown: set[JobId] = set()
-    while True:
-        night = records.night(date)
-        over = not night.is_alive(now())
-        waiting = [r for r in night.by_cell()[cell] if image in (None, r.image) and r.job_id not in shown]
-        for result in waiting:
-            if over or (result.finished and (result.stored_log or not result.log)):
-                shown.add(result.job_id)
-                print_logs(logs_of(result, records, failed_only=False))
-        if all(result.job_id in shown for result in waiting):
-            return
-        stop.sleep(_POLL)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from nightly.config.links import commit_url
 from nightly.config.lock import Lock
 from nightly.report import terminal
+from nightly.report.problems import Problem, culprit_lines, culprit_link
 from nightly.store.record import Record
 from nightly.support.secrets import redact
 from nightly.support.text import duration, printable
@@ -15,6 +16,7 @@ _CUT = "\n\n*Cut to fit. `nightly report` and `nightly logs` have the rest.*\n"
 
 
 def escape(text: str) -> str:
+    """The text as one line that Markdown shows as it is, with no link, mention or markup."""
     plain = " ".join(printable(redact(text)).split())
     return re.sub(r"[&<>\[\]`*|\\~$#@!]|(?<!\w)_|_(?!\w)|:(?=//)", lambda found: f"&#{ord(found[0])};", plain)
 
@@ -30,7 +32,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str
 
 
 def _fitted(parts: Iterable[str], limit: int) -> str:
-    """Whole parts only, so that a cut leaves no code block open."""
+    """Joins as many whole parts as fit in `limit` bytes, so that a cut leaves no code block open."""
     kept: list[str] = []
     room = limit - len(_CUT)
     for part in parts:
@@ -44,35 +46,51 @@ def _sources(lock: Lock) -> Iterator[str]:
     rows = []
     for name, source in lock.sources.items():
         url = commit_url(source)
-        rows.append((escape(name), escape(source.version or ""), f"[{source.short}]({url})" if url else source.commit))
+        commit = f"[{source.short}]({url})" if url else source.commit
+        patches = f" with {escape(source.patch_label)}" if source.patch_label else ""
+        rows.append((escape(name), escape(source.version or ""), commit + patches))
     if rows:
         yield from _table(("Source", "Version", "Commit"), rows)
     yield from (f"\n⚠️ {escape(error)}\n" for error in lock.errors.values())
 
 
+def _paragraph(problem: Problem) -> str:
+    culprit = problem.culprit
+    details = "\n".join(
+        filter(None, [problem.excerpt, *terminal.hints(problem), *(culprit_lines(culprit) if culprit else ())])
+    )
+    link = f" ([the culprit]({url}))" if culprit and (url := culprit_link(culprit)) else ""
+    return f"\n**{escape(problem.title)}**{link}\n" + (_fenced(details) if details else "")
+
+
 def of_lock(lock: Lock, limit: int) -> str:
-    return _fitted([f"## Night {lock.date}\n", *_sources(lock)], limit)
+    """A lock's sources, in at most `limit` bytes."""
+    return _fitted(
+        [f"## Night {lock.date}\n", *_sources(lock), *(f"\n⚠️ {escape(text)}\n" for text in lock.warnings)], limit
+    )
 
 
 def of_record(record: Record, limit: int) -> str:
+    """A record's problems, results, sources, notes and tags, in at most `limit` bytes."""
+
     def parts() -> Iterator[str]:
-        yield f"## Night {record.lock.date}: {terminal.tally(record)}\n"
-        for title, excerpt, hints in terminal.problems(record):
-            details = "\n".join(filter(None, [excerpt, *hints]))
-            yield f"\n**{escape(title)}**\n" + (_fenced(details) if details else "")
+        yield f"## Night {record.lock.date}: {escape(terminal.tally(record))}\n"
+        yield from map(_paragraph, terminal.failures_and_holds(record))
+        why = terminal.reasons(record)
         rows = (
             (
                 *map(escape, result.job_id),
-                f"{_MARKS.get(result.status, '⚠️')} {result.status}",
+                f"{_MARKS.get(status := terminal.status_text(result), '⚠️')} {status}",
                 duration(result.seconds) if result.seconds else "",
                 terminal.cache_text(result),
+                terminal.pull_text(result),
                 escape(terminal.checks_text(result)),
-                escape(result.reason[:300]),
+                escape(why[result.job_id][:300]),
             )
             for result in sorted(record.images, key=lambda result: result.good)
         )
         if record.images:
-            yield from _table(("Cell", "Image", "Status", "Time", "ccache", "Checks", "Why"), rows)
+            yield from _table(("Cell", "Image", "Status", "Time", "ccache", "To pull", "Checks", "Why"), rows)
         yield from _sources(record.lock)
         yield "\n"
         yield from (f"- {escape(note)}\n" for note in (*terminal.notes(record), *record.warnings))

@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import pytest
@@ -36,7 +37,10 @@ def morning(box, tmp_path_factory):
 
 def test_status(morning, tmp_path):
     table = morning.run("status", "--registry", morning.registry, "--max-age", "36500d", cwd=tmp_path).stdout
-    header, one, two = (line.split() for line in table.splitlines())
+    grid, problems, advice = table.split("\n\n")
+    assert problems.startswith("app in v-2 failed") and problems.endswith(MARKUP)
+    assert MARKUP in morning.run(*shlex.split(advice.splitlines()[1])[1:], cwd=tmp_path).stdout
+    header, one, two = (line.split() for line in grid.splitlines())
     assert header[:4] == ["CELL", "26010105", "26010205", "AGE"]
     assert one[:3] == ["v-1", "built", "built"] and one[-1] == f"{morning.registry}/app:v-1-26010205"
     assert two[:3] == ["v-2", "built", "failed"] and two[-1] == f"{morning.registry}/app:v-2-26010105"
@@ -79,13 +83,14 @@ def test_summaries_and_annotations(morning):
 
     (command,) = (line for line in morning.second.stderr.splitlines() if line.lstrip().startswith("::"))
     assert command.startswith("::error title=nightly::app in v-2 failed") and "100%25" in command
+    assert morning.second.stderr.endswith("\n  nightly bisect --cell v-2 --image app --state gone\n")
 
 
 def test_a_long_summary_is_cut_to_what_the_step_has_left(morning, tmp_path, monkeypatch):
     record = Record.model_validate_json(morning.second.stdout)
     failed = record.images[1]
     failed.failure.excerpt = "é" * 5000
-    record.images = [failed.model_copy(update={"cell": f"c{n}", "key": str(n)}) for n in range(200)]
+    record.images = [failed.model_copy(update={"cell": f"c{n}", "reason": f"error {n}"}) for n in range(200)]
     file = tmp_path / "step.md"
     file.write_text("earlier\n" * 10_000)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(file))

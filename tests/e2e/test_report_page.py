@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from nightly.report.page import render
-from nightly.store.record import CacheCounts, CheckResult, Failure
+from nightly.store.record import CacheCounts, CheckResult, Culprit, Failure
 from tests import records
-from tests.records import benchmark, night, result, span
+from tests.records import CULPRIT, HOLD, benchmark, night, result, span
 
 CONTRASTS = """() => {
   const light = colour => {
@@ -30,8 +30,8 @@ CONTRASTS = """() => {
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "chromium is not on PATH; install it with `apt-get install chromium`"
+    """The system's Chromium, or else the one that `make browser` had Playwright install."""
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
@@ -81,10 +81,11 @@ def test_a_season_is_readable(show, season, scheme, width):
 def test_each_state_has_its_own_sign(show):
     statuses = ["built", "reused", "failed", "rejected", "blocked", "cancelled"]
     nights = [night(day, result(status=status)) for day, status in enumerate(statuses)]
-    nights += [night(6, result(benchmarks=[benchmark(2, regressed=True)])), night(7, result("b"))]
-    page = show(render(nights, "Nightly"))
+    nights += [night(6, result(benchmarks=[benchmark(2, regressed=True)])), night(7, result(held={"up": HOLD}))]
+    nights += [night(8, result(digest="bad")), night(9, result("b"))]
+    page = show(render(nights, "Nightly", is_withdrawn=lambda digest: digest == "bad"))
     signs = page.locator(".grid tbody tr").first.locator("td").all_inner_texts()
-    assert signs == ["", "!", "…", "⊘", "▼", "✕", "=", "✓"]
+    assert signs == ["", "↶", "H", "!", "…", "⊘", "▼", "✕", "=", "✓"]
 
 
 def test_a_square_leads_to_its_excerpt(show):
@@ -96,7 +97,7 @@ def test_a_square_leads_to_its_excerpt(show):
         *(result(cell, status="failed", failure=failure) for cell in "ab"),
         result("c", status="rejected", checks=[check]),
     )
-    page = show(render([broken, night(1, result())], "Nightly"))
+    page = show(render([broken, night(1, *(result(*old.job_id) for old in broken.images))], "Nightly"))
     expect(page.get_by_text("cc1plus: killed")).to_be_hidden()
     page.locator(".grid a").first.click()
     expect(page.get_by_text("cc1plus: killed")).to_be_in_viewport()
@@ -113,6 +114,23 @@ def test_copies_the_dated_tag_of_the_last_good_image(show):
     expect(page.get_by_role("button")).to_have_text("Copied")
     assert page.evaluate("navigator.clipboard.readText()") == "docker pull r.example/app:0901"
     expect(page.locator("#pull")).to_contain_text("from an earlier night")
+
+
+def test_a_hold_leads_to_its_culprit_and_the_line_that_reverts_it(show):
+    flaky = CheckResult(name="gpu", status="passed", flaky=True, reason="flaky: passed on try 2")
+    held = result(held={"up": HOLD}, culprit=CULPRIT, checks=[flaky], tags=["r.example/app:1"], pull=310_000_000)
+    html = render([night(0, held, sources={"up": records.patched_source()})], "Nightly")
+    page = show(html, 360, permissions=["clipboard-read", "clipboard-write"])
+    expect(page.locator("header")).to_contain_text(re.compile("with up held.*with nvtx.patch", re.DOTALL))
+    page.locator(".grid a").click()
+    expect(page.locator(":target")).to_contain_text(re.compile(f"since night 26010205.*{HOLD.reason}", re.DOTALL))
+    expect(page.get_by_role("link", name=CULPRIT.subject)).to_have_attribute("href", CULPRIT.link)
+    page.locator(":target button").click()
+    expect(page.locator(":target button")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == CULPRIT.revert
+    expect(page.locator("#failures")).to_contain_text("flaky: passed on try 2")
+    expect(page.locator("#pull")).to_contain_text("310 MB to pull")
+    assert min(page.evaluate(CONTRASTS)) >= 4.5 and page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_a_shared_build_counts_once(show):
@@ -143,8 +161,10 @@ def test_upstream_text_stays_text(show):
     measured = benchmark(1, regressed=True, name=text, reason=text, excerpt=text, span=span(text))
     measured.metrics[0].name = measured.metrics[0].unit = text
     failure = Failure(cause="step", step=text, excerpt=f"\x1b[31m{text}\udcff https://me:hunter2@git.example")
+    culprit = Culprit(kind="commit", message=text, subject=text, link="javascript:alert(1)", revert=text, source=text)
     record = night(
         0,
+        result(text, "c", held={text: HOLD}, culprit=culprit),
         result(text, text, tags=[text], benchmarks=[measured], cache=CacheCounts(hits=1, misses=0)),
         result(text, "b", "failed", reason=text, failure=failure, spans=[span(text)]),
         sources={text: records.source(0, "javascript:alert(1)//a/b")},

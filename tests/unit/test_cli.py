@@ -43,9 +43,26 @@ def test_completion(typed, offered):
 
 def test_schema():
     schema = json.loads(output("schema"))
+    assert json.loads(output("schema", "--json")) == schema
     jsonschema.validate({"images": {"app": {"context": "."}}}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"imagse": {}}, schema)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_takes_json(name):
+    assert "--json" in output(name, "--help")
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [("build --json --jbos 2", "--jbos"), ("status --nights 0 --json", "--nights"), ("logs --json", "CELL")],
+)
+def test_a_wrong_option_is_json_too(tmp_path, call, named):
+    done = subprocess.run(
+        [sys.executable, "-m", "nightly", *call.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 2 and named in done.stderr and named in json.loads(done.stdout)["error"]
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])

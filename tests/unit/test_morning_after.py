@@ -1,0 +1,254 @@
+"""`status`, `diff`, `logs`, `report` and the webhooks, on nights that really ran on an engine in memory."""
+
+import json
+import re
+from datetime import timedelta
+
+import pytest
+from typer.testing import CliRunner
+
+from nightly.cli import app
+from nightly.config.lock import Hold, Lock
+from nightly.report.notify import notify
+from nightly.store.record import Culprit, LastGood, Record
+from nightly.store.store import Store
+from nightly.support.errors import NightlyError
+from sandbox.httpd import Answer, serve
+from sandbox.memory.registry import ADDRESS
+from tests import records as made_up
+from tests.nights import lock
+from tests.records import CULPRIT, HOLD
+
+
+@pytest.fixture
+def nightly(project, monkeypatch):
+    """Runs a command on the project's registry, and keeps that command's requests in `requests`."""
+
+    def run(*arguments, configured=True):
+        run.requests = []
+        store = project.registry.store(lambda *request: run.requests.append(request))
+        monkeypatch.setattr(Store, "of_registry", lambda *_: store)
+        assert project.planner  # which writes the configuration
+        monkeypatch.chdir(project.folder if configured else project.folder / "context")
+        done = CliRunner().invoke(app, [*arguments, "--registry", ADDRESS], catch_exceptions=False)
+        return json.loads(done.stdout) if "--json" in arguments else done.stdout
+
+    return run
+
+
+@pytest.fixture
+def tell(project):
+    """Notifies a webhook of a run, and gives the events that it got. The last chat message is in `chat`."""
+    posts = {}
+
+    def webhook(request):
+        posts[request.path] = json.loads(request.body)
+        return Answer(200)
+
+    def run(record):
+        posts.clear()
+        notify(project.planner.project, project.registry.store().records, record, pytest.fail)
+        run.chat = posts.get("/chat", {}).get("text")
+        return posts.get("/json", {}).get("events", [])
+
+    with serve(webhook) as host:
+        project.config["notify"] = [{"url": f"http://{host}/json"}, {"url": f"http://{host}/chat", "format": "slack"}]
+        yield run
+
+
+def kinds(events):
+    return [(event["cell"], event["event"]) for event in events]
+
+
+def hours_later(project, day, hours):
+    return project.lock(lock(project, day).time + timedelta(hours=hours), {"up": 100 * day + hours})
+
+
+def broken_night(project, day):
+    project.engine.compiles = lambda order: False
+    record = project.run(lock(project, day))
+    project.engine.compiles = lambda order: True
+    return record
+
+
+def amended(project, record, **fields):
+    """Stores the run again with these fields on each result, as recovery does."""
+    later = record.updated + timedelta(seconds=1)
+    again = Record(lock=record.lock, images=[result.updated(finished=later, **fields) for result in record.images])
+    project.registry.store().records.add_run(again)
+    return again
+
+
+def report_text(nightly, tmp_path, **options):
+    nightly("report", "-o", str(tmp_path / "page.html"), **options)
+    return (tmp_path / "page.html").read_text()
+
+
+@pytest.fixture
+def half_mended(project):
+    """Both cells fail at 05:00 of the second day, and only v-1 is built again at 09:00."""
+    project.run(lock(project, 1))
+    broken_night(project, 2)
+    project.run(hours_later(project, 2, 4), cell="v-1")
+
+
+@pytest.mark.parametrize("configured", [True, False])
+@pytest.mark.usefixtures("half_mended")
+class TestACellThatWasNotRebuiltStillFails:
+    def test_in_the_report(self, nightly, tmp_path, configured):
+        page = report_text(nightly, tmp_path, configured=configured)
+        assert "2 of 4 images passed" in page
+        current = page.partition('id="failures"')[2].partition("<details>")[0]
+        assert "a.cpp:1:1: error" in current and "v-2" in current and "v-1" not in current
+
+    def test_in_diff(self, nightly, configured):
+        found = nightly("diff", "--json", configured=configured)
+        assert (found["old"], found["new"]) == ("26010105", "26010209")
+        statuses = {(image["cell"], image["image"]): image["status"]["new"] for image in found["images"]}
+        assert (statuses["v-1", "app"], statuses["v-2", "app"]) == ("built", "failed")
+
+    def test_in_status(self, nightly, configured):
+        text = nightly("status", configured=configured)
+        assert "\napp in v-2 failed at [1/1] RUN: a.cpp:1:1: error\n" in text
+        assert text.endswith(f"  nightly bisect --cell v-2 --image app --registry {ADDRESS}\n")
+        last_good = re.findall(r"(app|child) +(\d{8}) ", text)
+        assert last_good == [("app", "26010209"), ("child", "26010209"), ("app", "26010105"), ("child", "26010105")]
+
+
+def test_status_looks_behind_the_nights_that_it_shows(half_mended, nightly):
+    image = nightly("status", "--nights", "1", "--json")["cells"][1]["images"][0]
+    assert image.items() >= {"status": "failed", "cause": "step", "night": "26010205", "last_good": "26010105"}.items()
+
+
+def test_a_night_of_one_cell_is_not_the_last_good_night(half_mended, project, nightly):
+    project.run(lock(project, 3))
+    assert nightly("diff", "--json")["old"] == "26010105"
+
+
+def test_a_cell_that_left_the_matrix_no_longer_fails(half_mended, project, nightly, tmp_path):
+    project.config["variants"]["v"]["matrix"]["n"] = [1]
+    assert "2 of 2 images passed" in report_text(nightly, tmp_path)
+
+
+def test_logs_of_an_image_that_the_newest_night_left_out(project, nightly):
+    project.engine.passes = lambda order, check: order.job.name == "app"
+    project.run(lock(project, 1))
+    project.run(hours_later(project, 1, 4), image="app")
+    assert "child works: failed" in nightly("logs", "v-1", "--image", "child", "--failed-step")
+
+
+def test_a_cell_recovers_once_its_failing_image_alone_is_rebuilt(project, tell):
+    project.config["images"]["child"] = project.config["images"]["app"] | {"args": {"OTHER": "1"}}
+    project.engine.compiles = lambda order: order.build.name != "app"
+    assert kinds(tell(project.run(lock(project, 1), cell="v-1"))) == [("v-1", "failing")]
+    project.engine.compiles = lambda order: True
+    assert kinds(tell(project.run(hours_later(project, 1, 4), cell="v-1", image="app"))) == [("v-1", "recovered")]
+
+
+def test_each_cell_recovers_in_its_own_night(project, tell):
+    failed = broken_night(project, 1)
+    assert kinds(tell(failed)) == [("v-1", "failing"), ("v-2", "failing")]
+    assert tell.chat.count("a.cpp:1:1: error") == 1
+    newer, finished = project.run(lock(project, 2), cell="v-1"), project.run(failed.lock, cell="v-2")
+    both = Record(lock=newer.lock, images=[*newer.images, *finished.images])
+    assert kinds(tell(both)) == [("v-1", "recovered"), ("v-2", "recovered")]
+
+
+def test_webhooks_hear_of_a_hold_its_culprit_and_its_end_once_each(project, tell):
+    def night(day, **fields):
+        return tell(amended(project, project.run(lock(project, day), cell="v-1"), **fields))
+
+    assert night(1) == []
+    (held,) = night(2, held={"up": HOLD})
+    assert held["event"] == "held" and Hold(**held["held"]["up"]) == HOLD
+    assert "up is held at 1111111 since night 26010205" in tell.chat and HOLD.reason in tell.chat
+    assert night(3, held={"up": HOLD}) == []
+    (found,) = night(4, held={"up": HOLD}, culprit=CULPRIT)
+    assert found["event"] == "culprit" and Culprit(**found["culprit"]) == CULPRIT
+    assert CULPRIT.link in tell.chat and CULPRIT.revert in tell.chat and "Add &lt;a&gt; bug" in tell.chat
+    assert night(5, held={"up": HOLD}, culprit=CULPRIT) == []
+    assert night(6) == [{"cell": "v-1", "event": "released", "images": [], "released": ["up"]}]
+    assert night(7) == []
+
+
+def test_a_hold_that_runs_out_is_not_released_until_the_head_passes(project, tell):
+    tell(amended(project, project.run(lock(project, 1)), held={"up": HOLD}))
+    assert kinds(tell(broken_night(project, 2))) == [("v-1", "failing"), ("v-2", "failing")]
+    assert kinds(tell(project.run(lock(project, 3), cell="v-1"))) == [("v-1", "recovered"), ("v-1", "released")]
+
+
+def test_status_and_diff_show_a_hold(project, nightly):
+    project.run(lock(project, 1))
+    amended(project, project.run(lock(project, 2)), held={"up": HOLD}, culprit=CULPRIT)
+    text = nightly("status")
+    assert text.splitlines()[1].split()[:3] == ["v-1", "built", "held"]
+    for expected in (
+        "up in v-1, v-2 is held at 1111111 since night 26010205",
+        HOLD.reason,
+        CULPRIT.link,
+        CULPRIT.revert,
+    ):
+        assert text.count(expected) == 1
+    cell = nightly("status", "--json")["cells"][0]
+    assert cell["nights"]["26010205"] == "built" and cell["images"][0]["held"]["up"]["since"] == "26010205"
+    assert "- → up" in nightly("diff")
+
+
+def test_a_withdrawn_image_is_not_offered(project, nightly, tmp_path):
+    project.run(lock(project, 1))
+    bad = project.run(lock(project, 2)).find(("v-1", "child"))
+    project.registry.store().records.withdraw(bad.digest)
+    page = report_text(nightly, tmp_path)
+    assert f"pull {ADDRESS}/child:v-1-26010105" in page and "child:v-1-26010205" not in page
+    text = nightly("status")
+    assert "child in v-1 was withdrawn" in text and "child:v-1-26010205" not in text
+
+
+def damage(project, pattern):
+    documents = project.registry.documents["nightly-records"]
+    for name in filter(re.compile(pattern).match, list(documents)):
+        documents[name] = b"{"
+
+
+@pytest.mark.parametrize("pattern", ["run-26010305", "(run|lock)-26010305"])
+def test_views_go_on_without_a_night_that_cannot_be_read(project, nightly, tmp_path, pattern):
+    for day in (1, 2, 3):
+        project.run(lock(project, day))
+    damage(project, pattern)
+    assert "run-26010305" in nightly("status", "--json")["warnings"][0]
+    assert nightly("diff").startswith("night 26010105 → 26010205\n")
+    assert "==> app: built <==" in nightly("logs", "v-1")
+    page = report_text(nightly, tmp_path)
+    assert "4 of 4 images passed" in page and "going on without run-26010305" in page
+
+
+@pytest.mark.parametrize("command", ["status --max-age 1d", "diff", "logs v-1", "report"])
+def test_with_no_night_to_read_views_say_so(project, nightly, command):
+    project.run(lock(project, 1))
+    damage(project, "")
+    with pytest.raises(NightlyError, match="none of the records of 26010105 can be read"):
+        nightly(*command.split(), configured=False)
+
+
+def test_requests_do_not_grow_with_the_nights(project, nightly, tmp_path):
+    """Forty cells, each with a record of its own. One has failed ever since the second night."""
+    project.config["variants"]["v"]["matrix"]["n"] = list(range(40))
+    del project.config["images"]["child"]
+    records, counts = project.registry.store().records, {}
+    for day in range(100):
+        locked = Lock.at(lock(project, day + 1).time)
+        records.save_lock(locked)
+        for n in range(40):
+            result = made_up.result(f"v-{n}", status="failed" if day and not n else "built")
+            records.add_run(Record(lock=locked, images=[result], updated=locked.time))
+            if result.good:
+                records.save_last_good(LastGood(date=locked.date, time=locked.time, result=result))
+        if day:
+            records.bundle(records.dates()[-2])  # as the next night does
+        if day + 1 in (3, 100):
+            for command in (["status"], ["diff"], ["report", "-o", str(tmp_path / "page.html")]):
+                nightly(*command)
+                counts[command[0], day + 1] = len(nightly.requests)
+    assert counts["status", 100] <= counts["status", 3] + 4
+    assert counts["diff", 100] <= counts["diff", 3]
+    assert counts["report", 100] < 150
