@@ -40,7 +40,6 @@ class Engine:
     """The value for DOCKER_HOST."""
     env: dict[str, str]
     """A whole environment in which `docker` and `docker buildx` reach this engine."""
-    private = True
 
     def __init__(self, folder: Path, classic_store: bool = False) -> None:
         self.folder = folder.resolve()

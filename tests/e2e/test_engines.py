@@ -6,20 +6,21 @@ import pytest
 
 from nightly.store.registry import Repository
 from sandbox import Engine, registry
+from tests.cached import add_cache, night_without_the_mount
 from tests.lab import statuses
 
 
 @pytest.fixture
 def project(lab):
-    """An image with a check, and a child."""
+    """An image with a check and a cache."""
     lab.write("checks/copy.sh", "test -s /token && echo it has a token")
     lab.app["checks"] = {"runs": {"run": "sh /checks/copy.sh", "files": "checks"}}
-    lab.add_child("test -s /token")
+    add_cache(lab)
     return lab
 
 
 def assert_published(lab, record):
-    assert statuses(record) == {"v-1/app": "built", "v-1/child": "built"}
+    assert set(statuses(record).values()) == {"built"}
     for image in record["images"]:
         repository = Repository(f"{lab.registry}/{image['image']}")
         assert repository.digest("v-1") == repository.digest(f"v-1-{record['lock']['date']}") == image["digest"]
@@ -28,6 +29,7 @@ def assert_published(lab, record):
 
 def test_the_docker_container_driver(project):
     lab = project
+    lab.add_child("test -s /token")  # this driver sees a parent only through the registry
     lab.box.container_builder(lab.name)
     lab.env["BUILDX_BUILDER"] = lab.name
     assert "docker-container driver" in lab.run("doctor").stdout
@@ -35,6 +37,7 @@ def test_the_docker_container_driver(project):
     assert_published(lab, record)
     assert record["warnings"] == []
     assert [tag for tag in lab.tags("nightly-cache") if tag.startswith("layers-")]
+    assert night_without_the_mount(lab, lab.box.engine)["warnings"] == []
 
 
 def test_the_classic_image_store(project):
@@ -44,6 +47,13 @@ def test_the_classic_image_store(project):
         record = lab.night()
         assert_published(lab, record)
         assert ["cannot export a layer cache" in warning for warning in record["warnings"]] == [True]
+        night_without_the_mount(lab, engine)
+
+        lab.config["build"]["provenance"] = True
+        lab.up.commit({"version.txt": "3.0\n"})
+        assert "provenance" in lab.run("doctor", code=3).stdout
+        refused = lab.run("build", code=3).stderr
+        assert "provenance" in refused and "building on" not in refused
 
 
 def test_another_registry_program(project):
@@ -52,8 +62,7 @@ def test_another_registry_program(project):
         lab.config["registry"] = lab.registry = f"{address}/{lab.name}"
         first = lab.night()
         assert_published(lab, first)
-        lab.up.commit({"version.txt": "2.0\n"})
-        assert_published(lab, lab.night())
+        assert_published(lab, night_without_the_mount(lab, lab.box.engine))
         assert set(statuses(lab.night("--state", "another-machine")).values()) == {"reused"}
 
         lab.run("prune", "--keep-last", 1, "--yes")

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import threading
 
 import pytest
 
@@ -14,7 +15,8 @@ from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError
 from sandbox import hosted
 from sandbox.faults import docker_config
-from tests.lab import statuses
+from tests.cached import add_cache, night_without_the_mount
+from tests.lab import statuses, wait_until
 
 
 @pytest.fixture
@@ -53,11 +55,13 @@ def test_nights_status_and_prune(lab, service, kind):
     proxy = service(kind)
     lab.config["build"]["provenance"] = True  # so that each image is an index
     lab.app["checks"] = {"runs": {"run": "test -s /token"}}
+    add_cache(lab)
     first = lab.night()
     assert (statuses(first), first["warnings"]) == ({"v-1/app": "built"}, [])
     old = Repository(f"{lab.box.registry}/{lab.name}/app").existing(first["images"][0]["digest"])
-    lab.up.commit({"version.txt": "2.0\n"})
-    new = lab.night()["images"][0]["digest"]
+    second = night_without_the_mount(lab, lab.box.engine)
+    assert second["warnings"] == []
+    new = second["images"][0]["digest"]
     assert statuses(lab.night("--state", "another-machine")) == {"v-1/app": "reused"}
     assert list(lab.json("status")["cells"][0]["nights"].values()) == ["built", "built", "reused"]
 
@@ -81,6 +85,24 @@ def test_a_missing_project_or_repository_is_named_before_compiling(lab, service,
     assert "create the repository first" in lab.run("doctor", code=3).stdout
     assert "create the repository first" in lab.run("build", code=3).stderr
     assert steps.ran == []
+
+
+@pytest.mark.parametrize("kind", [hosted.Ecr, hosted.Ghcr])
+def test_a_login_that_expires_or_a_throttle_that_starts_during_the_compile(lab, service, steps, kind):
+    proxy = service(kind)
+    gate = steps.held["1"] = threading.Event()
+    night = lab.start("build", "--date", lab.next_date())
+    wait_until(lambda: steps.ran)
+    if kind is hosted.Ecr:
+        proxy.expire_login()
+        log_in(lab, proxy)
+    else:
+        proxy.throttle(4)
+    gate.set()
+    _, errors = night.communicate()
+    assert (night.returncode, steps.ran) == (0, ["1"]), errors
+    assert lab.public_tags("app") == ["v-1", "v-1-26010105"]
+    assert list(lab.json("status")["cells"][0]["nights"].values()) == ["built"]
 
 
 def test_an_expired_login_is_read_again_and_is_never_absence(lab, service):
