@@ -38,7 +38,7 @@ class Journal:
             lock=self._lock,
             images=images,
             lanes=lane_times(images),
-            warnings=[*self._records.warnings, *self.warn.texts],
+            warnings=[*self._lock.warnings, *self._records.warnings, *self.warn.texts],
             running=not self._closed.done(),
             amends=self._amends,
         )

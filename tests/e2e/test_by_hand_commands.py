@@ -1,6 +1,6 @@
-"""`rollback` and `promote` from the command line, on a real registry and with no engine."""
+"""Repairs, rollbacks and promotions from the command line."""
 
-from tests.lab import NO_ENGINE
+from tests.lab import NO_ENGINE, statuses
 
 
 def test_rollback_and_promote_need_no_engine(lab):
@@ -18,3 +18,17 @@ def test_rollback_and_promote_need_no_engine(lab):
     lab.run("promote", "--night", "26010105", "--to", f"{lab.registry}/release", env=NO_ENGINE)
     assert lab.tags("release/app") == ["v-1", "v-1-26010105"] and lab.digest("release/app", "v-1") == first
     assert "has withdrawn" in lab.run("promote", "--night", "26010205", "--tag", "stable", code=2).stderr
+
+
+def test_ref_repairs_the_chosen_cells_of_a_night_and_replays_keep_the_repair(lab):
+    lab.cells(1, 2)
+    lab.up.commit({"build.sh": "[ $N = 1 ]"})
+    first = lab.night(code=1)["images"][0]["digest"]
+    mended = lab.up.commit({"build.sh": "true", "version.txt": "1.1\n"})
+    assert "has published" in lab.run("build", "--night", "26010105", "--ref", f"up={mended}", code=2).stderr
+
+    repaired = lab.json("build", "--failed", "--ref", f"up={mended}")
+    assert (repaired["lock"]["date"], statuses(repaired)) == ("26010105", {"v-2/app": "built"})
+    assert lab.read(f"{lab.registry}/app:v-2-26010105", "/version.txt") == "1.1"
+    replayed = lab.json("build", "--night", "26010105", env=NO_ENGINE)
+    assert [image["digest"] for image in replayed["images"]] == [first, repaired["images"][0]["digest"]]
