@@ -1,5 +1,7 @@
 """Nights with random registry faults and kills, each resumed to the end and then audited past nightly.
 
+Every second project runs its nights two at a time, beside a prune.
+
 python -m sandbox.chaos [--nights N] [--seed S]
 """
 
@@ -16,6 +18,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from sandbox import Sandbox, steps
+from sandbox.chaos_overlap import Overlap, SlowRegistry
 from sandbox.chaos_project import Broken, Project
 from sandbox.faults import Fault, FaultyRegistry
 
@@ -108,6 +111,20 @@ def nights(box: Sandbox, folder: Path, count: int, seed: str) -> Counter[str]:
         return chaos.tally + Counter({"faults injected": proxy.injected, "steps run": len(counter.ran)})
 
 
+def overlapping(box: Sandbox, folder: Path, count: int, seed: str) -> Counter[str]:
+    """Run one project's nights two at a time beside prunes, and give the tally."""
+    with SlowRegistry(box.registry) as proxy, steps.counting() as counter:
+        proxy.dice = random.Random(f"{seed} delays")
+        overlap = Overlap(project := Project(box, folder, proxy, counter), seed)
+        for number in range(count // 2):
+            try:
+                overlap.round(number)
+            except Broken as error:
+                raise Broken(f"seed {seed}, round {number + 1}: {error}\n{project.last_words()}") from None
+            print(":", end="", file=sys.stderr, flush=True)
+        return overlap.tally + Counter({"steps run": len(counter.ran)})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--nights", type=int, default=100)
@@ -119,7 +136,9 @@ def main() -> None:
     with Sandbox(folder / "box") as box, ThreadPoolExecutor(options.projects) as pool:
         counts = [len(range(index, options.nights, options.projects)) for index in range(options.projects)]
         futures = [
-            pool.submit(nights, box, folder / f"p{index}", count, f"{options.seed}.{index}")
+            pool.submit(
+                overlapping if index % 2 else nights, box, folder / f"p{index}", count, f"{options.seed}.{index}"
+            )
             for index, count in enumerate(counts)
         ]
         errors = [error for future in futures if (error := future.exception())]

@@ -38,7 +38,7 @@ class Project:
     """Two cells share `app`, which has a check, and each builds its own `child` on that."""
 
     def __init__(self, box: Sandbox, folder: Path, proxy: FaultyRegistry, steps: Steps) -> None:
-        self.folder, self.proxy, self._steps = folder, proxy, steps
+        self.folder, self.proxy, self.steps = folder, proxy, steps
         self._name = f"chaos-{uuid.uuid4().hex[:8]}"
         self._api = f"http://{box.registry}/v2/{self._name}"
         self._http = requests.Session()
@@ -49,6 +49,7 @@ class Project:
         self._tags: dict[tuple[str, str], str] = {}  # the digest that each was last given
         self._finished: dict[str, str] = {}  # identities by the tag under which the builder pushed them
         self._audited = 0
+        self.commits: dict[int, str] = {}  # by version
         self.move_upstream()
         self._write(box)
         self._env = {name: value for name, value in box.env.items() if not name.startswith(("NIGHTLY_", "GITHUB_"))}
@@ -68,7 +69,7 @@ class Project:
             },
             "build": {"network": "host"},
         }
-        call = self._steps.call("$(cat /identity)")
+        call = self.steps.call("$(cat /identity)")
         docker = shlex.quote(shutil.which("docker", path=box.env["PATH"]) or "docker")
         files = {
             "nightly.yml": json.dumps(config),
@@ -82,45 +83,57 @@ class Project:
             (self.folder / name).write_text(text)
         (self.folder / "bin/docker").chmod(0o755)
 
-    def move_upstream(self) -> None:
+    def move_upstream(self) -> int:
+        """Commits a new version, and gives its number."""
         self._version += 1
-        self._upstream.commit({"identity": f"app-{self._version}"})
+        self.commits[self._version] = self._upstream.commit({"identity": f"app-{self._version}"})
+        return self._version
 
-    def expect(self, date: str) -> None:
-        self._expected[date] = self._version
+    def expect(self, date: str, version: int | None = None) -> None:
+        """Notes which version a night must publish: the newest, unless another is named."""
+        self._expected[date] = version or self._version
 
     def has_lock(self, date: str) -> bool:
         return bool(self._digest("nightly-records", f"lock-{date}"))
 
     @contextlib.contextmanager
-    def running(self, arguments: list[str]) -> Iterator["subprocess.Popen[bytes]"]:
-        """Afterwards, audits that the run built nothing that the registry had when it began."""
-        self.audit_tags()
-        finished, earlier_steps = dict(self._finished), len(self._steps.ran)
-        (self.folder / "calls").write_text("")
-        with (self.folder / "output").open("wb") as output:
-            command = [sys.executable, "-m", "nightly", "build", *arguments]
+    def started(self, arguments: list[str], machine: str = ".nightly") -> Iterator["subprocess.Popen[bytes]"]:
+        """Yields a call of nightly with a state folder of that name."""
+        log = self.folder / f"output{machine}"
+        with log.open("wb") as output:
+            command = [sys.executable, "-m", "nightly", *arguments, "--state", machine]
             process = subprocess.Popen(command, cwd=self.folder, env=self._env, stdout=output, stderr=output)
         try:
             yield process
         finally:
             process.kill()
             process.wait()
-        if "Traceback" in (self.folder / "output").read_text(errors="replace"):
+        if re.search("Traceback|a bug in nightly", log.read_text(errors="replace")):
             raise Broken("a run crashed")
+
+    @contextlib.contextmanager
+    def running(self, arguments: list[str]) -> Iterator["subprocess.Popen[bytes]"]:
+        """Afterwards, audits that the run built nothing that the registry had when it began."""
+        self.audit_tags()
+        finished, earlier_steps = dict(self._finished), len(self.steps.ran)
+        (self.folder / "calls").write_text("")
+        with self.started(["build", *arguments]) as process:
+            yield process
         asked = set(re.findall(r"--output=\S*:(nightly-key-[\w-]+)", (self.folder / "calls").read_text()))
-        if again := (asked & set(finished)) | (set(self._steps.ran[earlier_steps:]) & set(finished.values())):
+        if again := (asked & set(finished)) | (set(self.steps.ran[earlier_steps:]) & set(finished.values())):
             raise Broken(f"finished builds were repeated: {sorted(again)}")
 
     def last_words(self) -> str:
-        return (self.folder / "output").read_text(errors="replace")[-3000:]
+        return "\n".join(log.read_text(errors="replace")[-3000:] for log in sorted(self.folder.glob("output*")))
 
-    def audit_tags(self) -> None:
-        """Judges every write of a tag, so also one that a later write put right."""
+    def audit_tags(self, in_order: bool = True) -> None:
+        """Judges every write of a tag. Where nights overlap, a moving tag is judged only once they have ended."""
         for repository, tag, digest in self.proxy.tagged[self._audited :]:
             self._audited += 1
             if (image := repository.rpartition("/")[2]) not in ("app", "child") or ":" in tag:
                 continue
+            if not in_order and not (tag[4:].isdigit() and self._digest(image, digest)):
+                continue  # nor can what a prune has deleted be read
             identity, before = self._read_identity(image, digest), self._tags.get((image, tag))
             self._tags[image, tag] = digest
             if tag.startswith("nightly-key-"):
@@ -138,7 +151,7 @@ class Project:
                 raise Broken(f"lost image: {image}:{cell}-{date}")
             if (identity := self._read_identity(image, digest)) != _identity(image, cell, self._expected[date]):
                 raise Broken(f"wrong tag: {image}:{cell}-{date} names {identity}")
-            if identity not in self._steps.ran:
+            if identity not in self.steps.ran:
                 raise Broken(f"the step of {identity} was not counted")
             if newest and self._digest(image, cell) != digest:
                 raise Broken(f"wrong tag: {image}:{cell} does not follow night {date}")

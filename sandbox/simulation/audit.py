@@ -1,0 +1,120 @@
+"""Holds the promises against what the registry and the engine saw, and against what each run told its user."""
+
+import contextvars
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from nightly.build.model import BuildOrder
+from nightly.store.record import JobId, Record
+from nightly.store.records import digest_note
+from sandbox.memory.project import MemoryProject
+
+KEEP_LAST = 2
+
+
+@dataclass
+class Intent:
+    """What the user asked of the run that is calling, and what was finished when it began."""
+
+    forced_images: set[str] = field(default_factory=set)
+    finished: set[str] = field(default_factory=set)  # own tags
+    cache_busts: dict[JobId, str] = field(default_factory=dict)
+    tags: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+class Audit:
+    """Collects broken promises in `broken`."""
+
+    def __init__(self, project: MemoryProject) -> None:
+        self._registry, self._engine = project.registry, project.engine
+        self.broken: list[str] = []
+        self.passed: set[str] = set()
+        self._intent: contextvars.ContextVar[Intent] = contextvars.ContextVar("intent")
+        self._tagged: dict[JobId, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # digests by night
+        self._promised: dict[JobId, set[str]] = defaultdict(set)  # nights that a run reported as published
+        self._forced: dict[str, set[str]] = defaultdict(set)  # by night, the images that a user forced
+        self._cache_busts: dict[JobId, str] = {}
+        self._key_holders: dict[str, str] = {}
+        self._registry.on_tag = self._on_tag
+
+    def run_begins(self, date: str, forced_images: set[str]) -> None:
+        """Call it in the run's own thread."""
+        self._forced[date] |= forced_images
+        if forced_images:
+            self._cache_busts.clear()  # which force is the last one is known again once all runs have ended
+        kept = {self._engine.built[digest].own_tag for job_id in self._tagged for digest in self._newest(job_id)}
+        self._intent.set(Intent(forced_images, kept, self._cache_busts, copy.deepcopy(self._registry.tags)))
+
+    def run_ended(self, record: Record) -> None:
+        """Takes what a run told its user."""
+        for result in record.images:
+            if result.good and result.tags:
+                self._promised[result.job_id].add(record.lock.date)
+
+    def force_stands(self, record: Record) -> None:
+        """Takes a forced run that nothing overlapped or disturbed."""
+        for result in record.images:
+            if result.good and result.reason == "forced":
+                self._cache_busts[result.job_id] = self._engine.built[result.digest or ""].cache_bust
+
+    def build_begins(self, order: BuildOrder) -> None:
+        """Judges a build that nobody forced."""
+        intent, name = self._intent.get(), order.build.name
+        if self.is_forced(order):
+            return
+        if order.own_tag in intent.finished:
+            self.broken.append(f"repeated build: {name} {order.own_tag}")
+        if intent.cache_busts.get(JobId(order.build.first_cell, name), order.cache_bust) != order.cache_bust:
+            self.broken.append(f"forced build undone: {name} is built from older layers")
+
+    def _on_tag(self, image: str, tag: str, digest: str) -> None:
+        if tag.startswith("nightly-key-"):
+            before, self._key_holders[tag] = self._key_holders.get(tag), digest
+            if (
+                before in self.passed
+                and digest not in self.passed
+                and image in self._intent.get(Intent()).forced_images
+            ):
+                self.broken.append(f"lost image: an unchecked forced build took {image}:{tag}")
+            return
+        if digest not in self.passed:
+            self.broken.append(f"wrong tag: {image}:{tag} names an image that did not pass")
+        cell, date = tag[:3], tag[4:]
+        if date:
+            # Two runs of one hour can both find a tag free, so only one that was there at the start counts.
+            before = self._intent.get(Intent()).tags.get(image, {}).get(tag, digest)
+            may_change = self._forced[date] & {image, "app"}  # a child follows its parent
+            if before != digest and self._registry.tags[image].get(tag) == before and not may_change:
+                self.broken.append(f"wrong tag: {image}:{tag} was moved, and nobody forced that")
+            self._tagged[JobId(cell, image)][date].append(digest)
+
+    def _is_withdrawn(self, digest: str) -> bool:
+        return digest_note("withdrawn", digest) in self._registry.documents["nightly-records"]
+
+    def _newest(self, job_id: JobId) -> list[str]:
+        """The job's newest published image, if its run reported it."""
+        date = max(self._tagged[job_id])
+        return self._tagged[job_id][date][-1:] if date in self._promised[job_id] else []
+
+    def names_withdrawn(self, cell: str) -> bool:
+        """Whether one of the cell's moving tags names a withdrawn image."""
+        return any(self._is_withdrawn(self._registry.tags[image].get(cell, "")) for image in ("app", "child"))
+
+    def is_forced(self, order: BuildOrder) -> bool:
+        """Whether the calling run was asked to force this build."""
+        return order.build.name in self._intent.get().forced_images
+
+    def all_is_quiet(self) -> None:
+        """Judges the registry once every run has ended."""
+        for job_id, nights in self._tagged.items():
+            tags = self._registry.tags[job_id.image]
+            for date in set(sorted(nights)[-KEEP_LAST:]) & self._promised[job_id]:
+                if tags.get(f"{job_id.cell}-{date}") not in nights[date] and not any(
+                    map(self._is_withdrawn, nights[date])
+                ):
+                    self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
+            standing = {date: {d for d in nights[date] if not self._is_withdrawn(d)} for date in nights}
+            floor = max((date for date in self._promised[job_id] if standing[date] == set(nights[date])), default=None)
+            if floor and not any(tags.get(job_id.cell) in standing[date] for date in standing if date >= floor):
+                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")

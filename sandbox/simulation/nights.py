@@ -1,0 +1,204 @@
+"""One project's nights. Each has its run, and whatever else the dice add within the same few minutes."""
+
+import functools
+import random
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from nightly.build.model import BuildOrder
+from nightly.check.model import CheckOrder
+from nightly.config.lock import Lock
+from nightly.plan.model import PlannedCheck
+from nightly.recover.rollback import roll_back
+from nightly.store.record import Record, now
+from nightly.store.store import Store
+from nightly.support.errors import NightlyError, TransientError, UsageError
+from sandbox.memory.project import MemoryProject, commit_id
+from sandbox.simulation.audit import KEEP_LAST, Audit
+from sandbox.simulation.world import Killed, Process, World
+
+_DAY = 86400
+_CELLS = ("v-1", "v-2")
+
+
+class Broken(Exception):
+    """A promise was not kept."""
+
+
+class Nights:
+    """A project, the people and machines that work on it, and the faults that they meet."""
+
+    def __init__(self, folder: Path, seed: str) -> None:
+        self._dice = random.Random(seed)
+        self.world, self.tally = World(self._dice), Counter[str]()
+        self._project = MemoryProject(folder)
+        self._audit = Audit(self._project)
+        self._project.engine.compiles, self._project.engine.passes = self._compiles, self._passes
+        self._project.registry.now = self.world.now
+        self._version = self._newest_version = 1
+        self._bad_commits: dict[str, str] = {}  # and what fails with each
+        self._spoilt: set[Path] = set()  # the logs of forced builds that downloaded from a broken mirror
+        self._locks: list[Lock] = []
+        self._outage = (0.0, 0.0)
+        self._mirror_is_broken = self._calm = self._disturbed = False
+
+    def play(self, day: int) -> None:
+        """Plays one night to its end, resumes what was cut short, and raises Broken if a promise was not kept."""
+        self.world.seconds = day * _DAY + 5 * 3600
+        self._calm = self._disturbed = False
+        first = len(self._locks)
+        processes = self._start_the_night()
+        self.world.run()
+        self._calm = True
+        self._collect(processes)
+        if self._disturbed:
+            self._resume(self._locks[first:])
+        elif forced := next(
+            (p.result() for name, p in processes if name == "forced builds" and not p.exception()), None
+        ):
+            self._audit.force_stands(forced)
+        self._audit.all_is_quiet()
+        self.tally["nights"] += 1
+        if self._audit.broken:
+            raise Broken(self._audit.broken[0])
+
+    def _start_the_night(self) -> list[tuple[str, Future[Any]]]:
+        dice = self._dice
+        begins = self.world.seconds + dice.uniform(0, 150)
+        self._outage = (begins, begins + dice.choice((2, 20, 120))) if dice.random() < 0.1 else (0, 0)
+        self._mirror_is_broken = dice.random() < 0.4
+        cells = dice.choice([[None], [None], _CELLS])
+        actions: list[tuple[str, Callable[[Store], object]]] = [
+            *(("runs", functools.partial(self._night, len(self._locks), cell)) for cell in cells)
+        ]
+        others: list[tuple[str, float, Callable[[Store], object]]] = [
+            ("runs", 0.35, self._later_night),
+            ("replays", 0.1, self._replay),
+            ("forced builds", 0.2, self._force),
+            ("prunes", 0.5, self._prune),
+            ("prunes", 0.1, self._prune),
+            ("rollbacks", 0.05, self._roll_back),
+        ]
+        delays = [dice.uniform(0, 30) for _ in actions]
+        for name, chance, action in others:
+            if dice.random() < chance:
+                actions.append((name, action))
+                delays.append(dice.uniform(0, 30) if name == "prunes" else dice.uniform(31, 100))
+        return [(name, self._start(action, delay)) for (name, action), delay in zip(actions, delays, strict=True)]
+
+    def _start(self, action: Callable[[Store], object], delay: float) -> Future[Any]:
+        process = Process()
+        if not self._calm and self._dice.random() < 0.1:
+            process.dies_at = self.world.seconds + delay + self._dice.expovariate(1 / 40)
+        if self._dice.random() < 0.1:
+            process.skew = timedelta(days=self._dice.choice((-30, -0.1, 0.1, 30)))
+            self.tally["wrong clocks"] += 1
+
+        def run() -> object:
+            store = self._project.registry.store(self._network)
+            store.set_clock(lambda _: None)
+            return action(store)
+
+        return self.world.start(process, delay, run)
+
+    def _collect(self, processes: list[tuple[str, Future[Any]]]) -> None:
+        for name, process in processes:
+            error = process.exception(timeout=0)  # a run that hangs is an error too
+            self.tally["refusals" if isinstance(error, UsageError) else name] += 1
+            if isinstance(error, Killed):
+                self.tally["kills"] += 1
+                self._disturbed = True
+            elif error and not isinstance(error, NightlyError):
+                raise error
+
+    def _resume(self, locks: list[Lock]) -> None:
+        """What a user does after a kill or an outage: the same again."""
+        steps: list[Callable[[Store], object]] = [functools.partial(self._run, lock) for lock in locks]
+        for step in [*steps, lambda store: any(map(self._audit.names_withdrawn, _CELLS)) and self._roll_back(store)]:
+            process = self._start(step, 0)
+            self.world.run()
+            self._collect([("resumed runs", process)])
+
+    # What people and cron do.
+
+    def _night(self, number: int, cell: str | None, store: Store) -> Record:
+        if len(self._locks) <= number:
+            self._locks.append(self._project.lock(now(), {"up": self._move_upstream()}))
+        return self._run(self._locks[number], store, cell=cell)
+
+    def _later_night(self, store: Store) -> Record:
+        self._locks.append(self._project.lock(now() + timedelta(hours=1), {"up": self._move_upstream()}))
+        return self._run(self._locks[-1], store, cell=self._dice.choice((None, *_CELLS)))
+
+    def _replay(self, store: Store) -> Record | None:
+        return self._run(self._dice.choice(self._locks[-6:]), store) if self._locks else None
+
+    def _force(self, store: Store) -> Record | None:
+        if not self._locks:
+            return None
+        lock, image = self._locks[-1], self._dice.choice(("app", "child", None))
+        if image == "child" and self._dice.random() < 0.5:  # with a newer commit, which must not reach the parent's tag
+            lock = self._project.lock(lock.time, {"up": self._new_commit()})
+        return self._run(lock, store, cell=self._dice.choice((None, *_CELLS)), image=image, force=True)
+
+    def _prune(self, store: Store) -> object:
+        return self._project.prune(store, keep_last=KEEP_LAST)
+
+    def _roll_back(self, store: Store) -> object:
+        cells = [cell for cell in _CELLS if self._audit.names_withdrawn(cell)] or [self._dice.choice(_CELLS)]
+        return roll_back(self._project.planner, store, cells, None, lambda _: None)
+
+    def _run(self, lock: Lock, store: Store, force: bool = False, **choice: Any) -> Record:
+        forced = {choice["image"]} if choice.get("image") else {"app", "child"}
+        self._audit.run_begins(lock.date, forced if force else set())
+        record = self._project.run(lock, store, force=force, **choice)
+        self.world.check_alive()
+        self._audit.run_ended(record)
+        return record
+
+    # The upstream, the engine and the network.
+
+    def _move_upstream(self) -> int:
+        luck = self._dice.random()
+        if luck < 0.3:  # a revert, so that an old image is wanted again
+            self._version = max(1, self._newest_version - self._dice.randint(1, 4))
+        elif luck < 0.85:
+            self._version = self._new_commit()
+        return self._version
+
+    def _new_commit(self) -> int:
+        self._newest_version += 1
+        if self._dice.random() < 0.2:
+            self._bad_commits[commit_id("up", self._newest_version)] = self._dice.choice(("build", "app", "child"))
+        return self._newest_version
+
+    def _compiles(self, order: BuildOrder) -> bool:
+        self._audit.build_begins(order)
+        self.tally["builds"] += 1
+        if self._mirror_is_broken and self._audit.is_forced(order):
+            self._spoilt.add(order.log)
+        self.world.sleep(self._dice.uniform(2, 25))
+        self.world.check_alive()
+        return self._bad_commits.get(order.build.inputs.sources["up"].commit) != "build"
+
+    def _passes(self, order: CheckOrder, check: PlannedCheck) -> bool:
+        self.world.sleep(self._dice.uniform(0.5, 5))
+        built = self._project.engine.built[order.digest]
+        bad = self._bad_commits.get(built.build.inputs.sources["up"].commit) == order.job.name
+        if passes := not bad and built.log not in self._spoilt:
+            self._audit.passed.add(order.digest)
+        return passes
+
+    def _network(self, method: str, repository: str, tag: str) -> None:
+        """A write that is under way when its process is killed still lands."""
+        contested = tag in _CELLS or (method == "DELETE" and tag.startswith("sha256:"))
+        slow = not self._calm and method in ("PUT", "DELETE") and self._dice.random() < (0.2 if contested else 0.02)
+        self.world.sleep(self._dice.uniform(5, 90) if slow else self._dice.uniform(0.01, 0.3))
+        if self._outage[0] <= self.world.seconds < self._outage[1] and not self._calm:
+            self._disturbed = True
+            self.tally["requests lost to outages"] += 1
+            raise TransientError("the registry answered HTTP 503")

@@ -1,0 +1,38 @@
+"""What the last release stored in a real registry is read, reused and pruned, and nothing is built again."""
+
+import io
+import subprocess
+import tarfile
+from pathlib import Path
+
+from tests.lab import NO_ENGINE, statuses
+
+RELEASE = "bfa5722"
+
+
+def test_after_an_upgrade(lab, steps, tmp_path_factory):
+    release = tmp_path_factory.mktemp("release")
+    packed = subprocess.run(["git", "archive", RELEASE, "nightly"], cwd=Path(__file__).parents[2], capture_output=True)
+    assert packed.returncode == 0, f"this test needs the commit {RELEASE}; run `git fetch --unshallow`"
+    with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
+        archive.extractall(release, filter="data")
+    old = {"PYTHONPATH": str(release)}
+    assert "rollback" not in lab.run("--help", env=old).stdout
+
+    lab.add_child()
+    lab.app["checks"] = {"works": {"run": "echo all is well"}}
+    first = lab.night(env=old)["images"][0]["digest"]
+    lab.up.commit({"version.txt": "2.0\n"})
+    second = lab.night(env=old)
+
+    third = lab.night("--state", "elsewhere", env=NO_ENGINE)
+    assert set(statuses(third).values()) == {"reused"} and third["images"][0]["checks"][0]["remembered"]
+    assert [image["digest"] for image in third["images"]] == [image["digest"] for image in second["images"]]
+    assert lab.json("build", "--night", "26010105", env=NO_ENGINE)["images"][0]["digest"] == first
+    assert lab.json("status")["cells"][0]["nights"] == {"26010105": "built", "26010205": "built", "26010305": "reused"}
+    assert "all is well" in lab.run("logs", "v-1", "--night", "26010205", "--state", "elsewhere").stdout
+
+    lab.run("prune", "--keep-last", 2, "--yes")
+    assert lab.public_tags("app") == ["v-1", "v-1-26010205", "v-1-26010305"] and not lab.digest("app", first)
+    assert not [name for name in lab.tags("nightly-records") if "26010105" in name]
+    assert steps.ran == ["1", "1"]

@@ -1,0 +1,32 @@
+"""A slice of `make simulation`, and the proof that it catches what it is there to catch."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def simulate(*options):
+    command = [sys.executable, "-m", "sandbox.simulation", *options]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+def test_every_promise_holds_for_200_nights():
+    done = simulate("--nights", "200")
+    assert (done.returncode, done.stdout.split()[:2]) == (0, ["200", "nights"]), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("mend", "words"),
+    [
+        ("prune-notice", "lost image|repeated build|does not follow"),
+        ("settling", "does not follow"),
+        ("force-own-tag", "an unchecked forced build took"),
+        ("force-layers", "forced build undone"),
+        ("force-guard", "nobody forced that"),
+    ],
+)
+def test_without_a_mend_a_promise_breaks(mend, words):
+    done = simulate("--nights", "2000", "--without", mend)
+    assert done.returncode == 1 and any(some in done.stderr for some in words.split("|")), done.stderr
