@@ -1,0 +1,1 @@
+"""What is in an image, read from its layers without running it."""
