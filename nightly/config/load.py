@@ -50,6 +50,7 @@ def load(files: Sequence[Path], relocate: Relocate = lambda path: path) -> Proje
             if shown[address] <= 3:
                 problems.append(project.locate(address, message))
         if not problems:
+            project.warnings = list(dict.fromkeys(project.warnings))  # an anchor repeats its line's warning
             return project
     raise UsageError("\n".join(dict.fromkeys(problems)))
 
