@@ -125,7 +125,7 @@ class Cache(Section):
     """The settings of a cache that builds or checks keep between nights."""
 
     key: Text | None = Field(None, description="An image's cells with equal keys share the cache. Default: the cell.")
-    max_size: Size = Field(5 * 10**9, description="The oldest entries go first. Default: 5GB.")
+    max_size: Size = Field(5 * 10**9, description="The least recently used files go first. Default: 5GB.")
     path: str | None = Field(None, pattern="^/.", description="Where checks find it. Default: /cache/ID.")
 
 
