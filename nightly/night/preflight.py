@@ -1,6 +1,7 @@
 """Finds out, before anything is built, whatever can be known to stop a run."""
 
 import functools
+from collections.abc import Sequence
 
 from nightly.config.lock import Lock
 from nightly.night.choosing import Work
@@ -11,6 +12,15 @@ from nightly.store.store import Store
 from nightly.support import stop
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.failures import Warn
+
+
+def warn_of_refs(store: Store, work: Work, refs: Sequence[str] | None, warn: Warn) -> None:
+    """Warns that a commit which was picked by hand, and may be unreviewed, is about to become the nightly."""
+    if refs and not store.scope and any(job.moving_tags for job in work.jobs):
+        warn(
+            f"the images of --ref {' '.join(refs)} will take the moving tags if they pass; "
+            "to try a commit without publishing it as the nightly, stop now and add --scope NAME"
+        )
 
 
 def guard_published(store: Store, work: Work, preview: Preview, warn: Warn) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from nightly.config.lock import Lock
 from nightly.night import choosing, holds, locking
@@ -12,7 +12,7 @@ from nightly.night.job import JobRun, Tools
 from nightly.night.journal import Journal
 from nightly.night.observer import Observer, Warnings
 from nightly.night.ownership import warn_of_clash
-from nightly.night.preflight import guard_published, preflight
+from nightly.night.preflight import guard_published, preflight, warn_of_refs
 from nightly.night.request import Options, Request
 from nightly.night.resuming import starting_points
 from nightly.night.reuse import Reuse
@@ -38,16 +38,17 @@ def run_night(
     """Runs `nightly build`, and gives its record."""
     if not (cells := choose_cells(space, request)):
         return _nothing_to_do(request, observer)
-    records = []
+    records, warn = [], Warnings(observer)
     with space.state.hold(when_held, observer.say):
-        space.store.set_clock(observer.warn)
+        space.store.set_clock(warn)
         for work in lock_and_plan(space, request, cells):
-            _announce(work, request, space.store.scope, observer)
+            observer.say(_headline(work.plan.lock, space.store.scope))
+            warn_of_refs(space.store, work, request.lock.refs, warn)
             record = run_jobs(space.store, space.state, work, request.options, observer)
             records.append(recover(work, record) if recover and not stop.requested() else record)
             if stop.requested():
                 break
-    return _joined(records)
+    return _joined(records, warn.texts)
 
 
 def plan_night(space: Workspace, request: Request, observer: Observer) -> Record:
@@ -153,21 +154,15 @@ def _last_seconds(reuse: Reuse, preview: Mapping[JobId, Result]) -> dict[JobId, 
     return {job_id: 0 if result.digest else by_key.get(result.key) for job_id, result in preview.items()}
 
 
-def _announce(work: Work, request: Request, scope: str, observer: Observer) -> None:
-    lock = work.plan.lock
+def _headline(lock: Lock, scope: str) -> str:
     commits = "".join(f", {name} {source.label}" for name, source in lock.sources.items())
-    observer.say(f"night {lock.date}{f' in scope {scope}' if scope else ''}{commits}")
-    if request.lock.refs and not scope and any(job.moving_tags for job in work.jobs):
-        observer.warn(
-            f"the images of --ref {' '.join(request.lock.refs)} will take the moving tags if they pass; "
-            "to try a commit without publishing it as the nightly, stop now and add --scope NAME"
-        )
+    return f"night {lock.date}{f' in scope {scope}' if scope else ''}{commits}"
 
 
-def _joined(records: list[Record]) -> Record:
+def _joined(records: list[Record], warned: Sequence[str] = ()) -> Record:
     """One record for the runs of several nights, under the lock of the last."""
     images = list({result.job_id: result for record in records for result in record.images}.values())
-    warnings = list(dict.fromkeys(warning for record in records for warning in record.warnings))
+    warnings = list(dict.fromkeys([*warned, *(warning for record in records for warning in record.warnings)]))
     return records[-1].model_copy(update={"images": images, "warnings": warnings, "lanes": lane_times(images)})
 
 
