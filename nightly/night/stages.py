@@ -116,6 +116,8 @@ def run_jobs(
         tools = Tools(work, options, store, engine, reuse, publisher, logs, journal, observer)
         try:
             seconds = _last_seconds(reuse, preview.results)
+            for job in work.jobs:
+                observer.planned(job.id, job.needs, seconds[job.id] or None)
             schedule(work.jobs, config.variants, seconds, lambda turn: JobRun(tools, turn).run())
             if recorded:
                 _catch_up_mirrors(work, reuse, publisher)
