@@ -10,7 +10,7 @@ from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Plan
 from nightly.resolve.bases import with_bases, with_engine_bases
-from nightly.resolve.lock import followers, with_ref, with_sources
+from nightly.resolve.lock import differences_from_configuration, followers, with_ref, with_sources
 from nightly.store.record import now
 from nightly.support.errors import UsageError, unknown
 from nightly.support.files import write_atomic
@@ -34,8 +34,9 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
     sources = space.project.config.sources
     refs = _refs(choice.refs or (), sources)
     lock = space.project.with_env(given or Lock.at(_time(choice.date)))
-    lock = with_sources(lock, sources, refs, space.project.cell_refs(lock))
-    for warning in lock.warnings:
+    cell_refs = space.project.cell_refs(lock)
+    lock = with_sources(lock, sources, refs, cell_refs)
+    for warning in (*lock.warnings, *differences_from_configuration(lock, sources, cell_refs)):
         space.warn(warning)
     if lock.time > now() + timedelta(days=1):
         what = f"--date {choice.date}" if choice.date else f"the lock's time, {lock.time:%Y-%m-%d %H:%M} UTC,"
@@ -46,15 +47,12 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
 
 def with_refs(space: Workspace, lock: Lock, refs: Sequence[str], cells: Collection[str] | None) -> Lock:
     """A night's lock in which these cells, or all, take the sources that `--ref` names, with their pins following."""
-    sources, known = space.project.config.sources, lock.warnings
+    sources = space.project.config.sources
     wanted = _refs(refs, sources)
     # A pinned source comes after the one that pins it, or the pin would undo its --ref.
     for name in sorted(wanted, key=lambda name: -len(followers(sources, name))):
         lock = with_ref(lock, sources, name, wanted[name], cells)
-    for warning in lock.warnings:
-        if warning not in known:
-            space.warn(warning)
-    return lock.model_copy(update={"vars": space.project.top_level_vars(lock)})
+    return lock
 
 
 def plan_from(space: Workspace, lock: Lock, engine_bases: bool = False) -> Plan:

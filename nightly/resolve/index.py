@@ -59,6 +59,7 @@ class _Indexes:
         self._settings = PipSettings.read()
         self._indexes = [source.index] if source.index else self._settings.indexes
         self._find_links = [] if source.index else self._settings.words("find-links")
+        self.warnings: list[str] = []
 
     def files(self, project: str) -> list[_File]:
         """Every file of the project that has a valid version, from all the places."""
@@ -71,11 +72,16 @@ class _Indexes:
             except _Absent as error:
                 absent.append(error)
                 continue
+            except NightlyError as error:
+                if url == pages[0]:
+                    raise
+                self.warnings.append(f"pip's further place {url} is passed over: {error}")  # as pip does
+                continue
             for package in packages:
                 with contextlib.suppress(InvalidVersion):
                     if canonicalize_name(package.project or "") == name:
                         found.append(_File(Version(package.version or ""), package))
-        if absent and len(absent) == len(pages):
+        if absent and not found:
             raise absent[0]
         return found
 
@@ -153,7 +159,7 @@ def resolve(source: Source, wanted: str | None) -> Chosen:
         with indexes.download(url) as path:
             sha256 = digest_of(path).removeprefix("sha256:")
     locked = LockedSource(pypi=project, url=url, commit=sha256.lower(), version=str(chosen.version))
-    return Chosen(locked, list(_surprises(chosen, files, allowed, source.pre)))
+    return Chosen(locked, [*indexes.warnings, *_surprises(chosen, files, allowed, source.pre)])
 
 
 def _surprises(chosen: _File, files: list[_File], allowed: SpecifierSet, pre: bool) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ def with_sources(lock: Lock, sources: Sources, refs: Mapping[str, str], cell_ref
 
     `refs` replace the configuration's, for every cell. `cell_refs` has the sources whose ref is a template.
     """
-    return _Resolver(_as_configured(lock, sources), sources, refs, cell_refs or {}).complete()
+    return _Resolver(_with_keep_git(lock, sources), sources, refs, cell_refs or {}).complete()
 
 
 def with_commit(lock: Lock, sources: Sources, name: str, commit: str | LockedSource) -> Lock:
@@ -90,19 +90,27 @@ def _without(lock: Lock, names: Collection[str]) -> Lock:
     return lock.model_copy(update={"sources": rest(lock.sources), "errors": rest(lock.errors), "held": rest(lock.held)})
 
 
-def _as_configured(lock: Lock, sources: Sources) -> Lock:
-    """A given lock keeps its patches, and says so if they differ. `keep-git` belongs to the Dockerfile of today."""
-    entries, warnings = dict(lock.sources), list(lock.warnings)
-    for key, locked in lock.sources.items():
-        if source := sources.get(source_name(key)):
-            if locked.git and locked.keep_git != source.keep_git:
-                entries[key] = locked.model_copy(update={"keep_git": source.keep_git, "tag": None})
-            if not _same_patches(source, locked):
-                warnings.append(
-                    f"{source_name(key)}: the lock's patches are used, and the configuration has others; "
-                    f"`--ref {source_name(key)}={locked.label}` takes those"
-                )
-    return lock.model_copy(update={"sources": entries, "warnings": list(dict.fromkeys(warnings))})
+def _with_keep_git(lock: Lock, sources: Sources) -> Lock:
+    """A given lock follows today's `keep-git`, which serves today's Dockerfile."""
+    changed = {
+        key: locked.model_copy(update={"keep_git": source.keep_git, "tag": None})
+        for key, locked in lock.sources.items()
+        if (source := sources.get(source_name(key))) and locked.git and locked.keep_git != source.keep_git
+    }
+    return lock.model_copy(update={"sources": lock.sources | changed})
+
+
+def differences_from_configuration(lock: Lock, sources: Sources, cell_refs: CellRefs) -> Iterator[str]:
+    """Says where a given lock, or --ref, overrides patches or refs in a way that is easy to miss."""
+    for name, source in sources.items():
+        entries = [locked for key, locked in lock.sources.items() if source_name(key) == name]
+        if entries and not any(_same_patches(source, locked) for locked in entries):
+            yield (
+                f"{name}: the lock's patches are used, and the configuration has others; "
+                f"`--ref {name}={entries[0].label}` takes those"
+            )
+        if name in lock.sources and len(set(cell_refs.get(name, {}).values())) > 1:
+            yield f"{name}: all cells take {lock.sources[name].label}, although the configuration gives them other refs"
 
 
 def _same_patches(source: Source, locked: LockedSource) -> bool:
@@ -162,9 +170,6 @@ class _Resolver:
                 lock.errors[key] = redact(f"{UNRESOLVED_SOURCE}{key}: {error}")
             for cell in cells if key != name else ():
                 lock.cells.setdefault(cell, CellInputs()).sources[name] = key
-        for name, requests in wanted.items():
-            if [request.entry for request in requests] == [name] and len({*self.cell_refs.get(name, {}).values()}) > 1:
-                lock.warnings.append(f"{name}: the lock has one commit for all cells, although their refs differ")
         lock.warnings = list(dict.fromkeys(lock.warnings))
         # Entries that failed before and have now been resolved under another key must go.
         return lock.model_copy(update={"cells": self.lock.cells}).with_cell_inputs(lock.cells)
@@ -213,8 +218,8 @@ class _Resolver:
             return resolve(source, self.refs.get(name, request.ref), pins, self.carried.get(name))
         try:
             holder = self._answer(request.holder)
-        except NightlyError:
-            raise NightlyError(f"its pin is in {pin.source}, which could not be resolved") from None
+        except NightlyError as error:
+            raise NightlyError(f"its pin is in {pin.source}, which could not be resolved: {error}") from None
         try:
             return resolve(source, git_ref(holder.text(pin.file)), pins, self.carried.get(name))
         except (ValueError, NightlyError) as error:

@@ -23,6 +23,7 @@ COMMITS_ONLY = "tree:0"
 TINY_FILES = "blob:limit=80"
 COMMIT_ID = re.compile(r"[0-9a-fA-F]{4,64}")
 _WHOLE_HISTORY = 2**31 - 1  # as --unshallow, but also allowed in a repository that is not shallow
+_DEFAULT_BRANCH = ("+HEAD:refs/all/default",)
 _BRANCHES_AND_TAGS = ("+refs/heads/*:refs/all/heads/*", "+refs/tags/*:refs/all/tags/*")
 _NOT_GIVEN = re.compile(r"not our ref|find remote ref|unadvertised object")
 
@@ -128,8 +129,15 @@ def _no_such_ref(git: Git, ref: str) -> NoSuchRef:
 
 def _find_in_history(git: Git, commit: str, only: str | None) -> str:
     """A server gives no commit by a short id, and an old one none that is not the tip of a ref."""
-    fetch_history(git, *_BRANCHES_AND_TAGS, only=only)
-    found = [other for other in git.rev_list(all=True).split() if other.startswith(commit.lower())]
+    found: list[str] = []
+    for refs in (_DEFAULT_BRANCH, _BRANCHES_AND_TAGS):  # a large project has thousands of branches
+        try:
+            fetch_history(git, *refs, only=only)
+        except NightlyError as error:
+            if not _NOT_GIVEN.search(str(error)):
+                raise
+        if found := [other for other in git.rev_list(all=True).split() if other.startswith(commit.lower())]:
+            break
     if len(found) != 1:
         raise _no_such_ref(git, commit)
     return str(found[0])

@@ -7,7 +7,7 @@ import pytest
 
 from nightly.config.lock import Hold, Lock
 from nightly.resolve.checkout import Checkouts
-from nightly.resolve.lock import with_commit, with_ref, with_sources
+from nightly.resolve.lock import differences_from_configuration, with_commit, with_ref, with_sources
 from nightly.store.record import now
 from tests.forge import files_in, models, resolved, serve
 
@@ -195,7 +195,7 @@ def test_pins_follow_a_revert_and_another_commit(up, pinned):
     assert older.sources["up"].patches == lock.sources["up"].patches
     conflicting = with_commit(lock, models(**sources), "up", up.commit({"b.c": "rewritten"}))
     assert not conflicting.sources and "conflicts in b.c" in conflicting.errors["up"]
-    assert "the lock's patches are used" in with_sources(lock, models(**sources), {}).warnings[0]
+    assert "the lock's patches are used" in next(differences_from_configuration(lock, models(**sources), {}))
 
 
 def test_a_ref_may_differ_by_cell(forge, up, pinned):
@@ -217,7 +217,10 @@ def test_a_ref_may_differ_by_cell(forge, up, pinned):
     replayed = with_sources(Lock.parse(lock.model_dump_json(), "it"), sources, {}, refs)
     assert (commits(replayed, "head"), commits(replayed, "two")) == ((ups[1], deps[1]), (later, deps[2]))
     assert not replayed.errors
-    assert list(with_sources(Lock.at(now()), sources, {"up": "v1"}, refs).sources) == ["up", "dep"]
+    assert not list(differences_from_configuration(lock, sources, refs))
+    overridden = with_sources(Lock.at(now()), sources, {"up": "v1"}, refs)
+    assert list(overridden.sources) == ["up", "dep"]
+    assert "all cells take" in next(differences_from_configuration(overridden, sources, refs))
 
     folders = []
     for cells in (["head", "one"], ["one", "head"]):

@@ -15,6 +15,7 @@ import pytest
 
 from nightly.config.source import Source
 from nightly.resolve.checkout import check_out
+from sandbox import httpd
 from tests.forge import files_in, resolved
 
 # A backend with no requirements, so that pip needs nothing else. It keeps the tree that pip has unpacked.
@@ -148,6 +149,14 @@ def test_pips_own_settings_say_where_to_look(index, monkeypatch):
 
     (index.folder / "pip.conf").write_text("index-url = no section\n")
     assert "cannot read pip's configuration" in resolved(lib={"pypi": "my-lib"}).errors["lib"]
+
+
+def test_an_extra_index_that_is_down_is_a_warning(index, monkeypatch, pauses):
+    with httpd.serve(lambda _: httpd.Answer(503)) as address:
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"http://user:secret-token@{address}")
+        lock = resolved(lib={"pypi": "my-lib"})
+    assert lock.sources["lib"].version == "1.0"
+    assert "is passed over" in lock.warnings[0] and "secret-token" not in lock.model_dump_json()
 
 
 def test_patch_files_apply_to_an_sdist(index):
