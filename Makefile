@@ -5,7 +5,7 @@ READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test lint demo example kernel-caches bench chaos browser
+.PHONY: test lint demo example kernel-caches bench chaos simulation browser
 
 test: $(READY) browser
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
@@ -24,7 +24,7 @@ $(ACTIONLINT): | $(READY)
 		{ echo "Install micromamba, which fetches actionlint; or: make lint ACTIONLINT=/path/to/actionlint" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/actionlint --channel conda-forge 'actionlint>=1.7.12'
 
-demo example bench chaos: $(READY)
+demo example bench chaos simulation: $(READY)
 	$(BIN)/python -m sandbox.$@ $(ARGS)
 
 kernel-caches: $(READY)

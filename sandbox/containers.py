@@ -67,12 +67,12 @@ def daemon(
     return Daemon(words, log, env=ENV, cleanup=f"docker rm --force --volumes {shlex.quote(name)}; {after}")
 
 
-def copied_out(image: str, path: str) -> Path:
-    """Return a copy of one file of an image, kept in the sandbox's cache."""
+def copied_out(image: str, path: str, script: str = "") -> Path:
+    """Return a copy of a file that an image has, or that a shell script makes in it. It is kept in the cache."""
     copy = debian.CACHE / f"from-{image.replace('/', '-').replace(':', '-')}" / Path(path).name
     if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with _created(image, "true") as name, tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
+        with _created(image, script) as name, tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
             docker("cp", "--follow-link", f"{name}:{path}", scratch)
             Path(scratch, copy.name).rename(copy)
     return copy
@@ -80,16 +80,17 @@ def copied_out(image: str, path: str) -> Path:
 
 def export(image: str, script: str, archive: Path) -> None:
     """Run a shell script in an image, and write the files that result to a tar archive."""
-    with _created(image, "sh", "-ec", script) as name:
-        docker("start", "--attach", name)
+    with _created(image, script) as name:
         docker("export", "--output", archive, name)
 
 
 @contextlib.contextmanager
-def _created(image: str, *command: str) -> Iterator[str]:
+def _created(image: str, script: str) -> Iterator[str]:
     _pull(image)
-    docker("create", f"--name={(name := new_name())}", "--network=host", image, *command)
+    docker("create", f"--name={(name := new_name())}", "--network=host", image, "sh", "-ec", script)
     try:
+        if script:
+            docker("start", "--attach", name)
         yield name
     finally:
         docker("rm", "--force", "--volumes", name)

@@ -1,4 +1,4 @@
-"""cosign and crane: from PATH, else from conda-forge, else out of their makers' images."""
+"""Programs that a few tests need, fetched if they are not on PATH."""
 
 import shutil
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from sandbox import containers
+from sandbox import containers, debian
 from sandbox.debian import CACHE
 from sandbox.process import SandboxError, run
 
@@ -14,7 +14,7 @@ _IMAGES = {"cosign": "ghcr.io/sigstore/cosign/cosign:v3.0.4", "crane": "gcr.io/g
 
 
 def find(name: str) -> Path:
-    """Return the program's path. One that has to be fetched is kept in the sandbox's cache."""
+    """Return the path of cosign or crane: from PATH, else from conda-forge, else out of its makers' image."""
     if found := shutil.which(name):
         return Path(found)
     prefix = CACHE / f"conda-{name}"
@@ -29,3 +29,15 @@ def find(name: str) -> Path:
             print(f"sandbox: fetching {name} from conda-forge", file=sys.stderr)
             run("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge", name)
     return program
+
+
+def git_lfs() -> Path:
+    """Return the path of git-lfs: from PATH, or else Debian's build."""
+    if found := shutil.which("git-lfs"):
+        return Path(found)
+    if debian.release():
+        return debian.unpacked("git-lfs") / "usr/bin/git-lfs"
+    if sys.platform != "linux":
+        raise SandboxError("this needs git-lfs; install it")
+    install = "apt-get update && apt-get download git-lfs && dpkg -x git-lfs*.deb /unpacked"
+    return containers.copied_out("debian:bookworm-slim", "/unpacked/usr/bin/git-lfs", install)
