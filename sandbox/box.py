@@ -62,10 +62,10 @@ class Sandbox:
         self.docker("buildx", "create", "--name", name, "--driver", "remote", address)
         self._stack.callback(self.docker, "buildx", "rm", "--force", name, check=False)
 
-    def container_builder(self, name: str) -> None:
-        """Register a buildx builder of the `docker-container` driver, until the sandbox stops."""
+    def container_builder(self, name: str, engine: Engine) -> None:
+        """Register a buildx builder of the `docker-container` driver on `engine`, until the sandbox stops."""
         image = f"{self.registry}/{name}/buildkit:1"
-        self._stack.enter_context(relay.buildkit_image(self.engine, image))
+        self._stack.enter_context(relay.buildkit_image(engine, image))
         options = ("--driver=docker-container", f"--driver-opt=image={image},network=host")
-        self.docker("buildx", "create", "--name", name, *options)
+        self.docker("buildx", "create", "--name", name, *options, engine.host)
         self._stack.callback(self.docker, "buildx", "rm", "--force", name, check=False)

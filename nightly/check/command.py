@@ -39,8 +39,11 @@ class Commands:
         state: State,
         snapshots: Snapshots,
         kernel_caches: KernelCaches,
-        connect: Callable[[], ContainerEngine],
+        connect: Callable[[str | None], ContainerEngine],
+        endpoint: str | None = None,
     ) -> None:
+        """`connect` reaches the engine at an endpoint, or the default one for None."""
+        self._endpoint = endpoint
         self._config, self._snapshots, self._connect = config, snapshots, connect
         self.state, self.kernel_caches = state, kernel_caches
         self._lanes = Lanes()
@@ -50,7 +53,11 @@ class Commands:
 
     def engine(self) -> ContainerEngine:
         """The engine, connected on first use."""
-        return self._engine((), self._connect)
+        return self._engine((), lambda: self._connect(self._endpoint))
+
+    def on_engine(self, endpoint: str) -> "Commands":
+        """The same on another engine, with lanes of its own. Caches start empty there: its processor is another."""
+        return Commands(self._config, self.state, self._snapshots, self.kernel_caches, self._connect, endpoint)
 
     def prepare(self, check: PlannedCheck) -> None:
         """Copies the check's files now, so that later edits do not reach it."""
@@ -106,7 +113,8 @@ class Commands:
                         unpack(archive, out)
                 except tarfile.TarError as error:
                     raise NightlyError(f"cannot read $NIGHTLY_OUT: {error}") from None
-            if ended.code is not None and not ended.out_of_memory:  # what a killed command left may be half written
+            # What a killed command left may be half written.
+            if ended.code is not None and not ended.out_of_memory and not self._endpoint:
                 self.kernel_caches.keep(job, check, downloads)
         if ended.code is None:
             raise CommandFailed(f"stopped after {duration(spec.timeout)}; raise its `timeout` if it needs longer", None)
@@ -127,5 +135,6 @@ class Commands:
                 archive.addfile(member)
             if check.files:
                 archive.add(self._snapshots.of(check.files), "checks", filter=readable_by_all)
-            self.kernel_caches.restore(job, check, archive)
+            if not self._endpoint:
+                self.kernel_caches.restore(job, check, archive)
         return path

@@ -28,12 +28,14 @@ class Checks(Protocol):
     def prepare(self, jobs: list[Job], digests: Mapping[JobId, str | None]) -> None:
         """Gets ready for these jobs, given the images that exist already, and raises if a check could not run."""
 
-    def start(self, order: CheckOrder) -> list[Future[CheckResult]]:
-        """Starts the job's checks and benchmarks, and gives their verdicts in the job's order."""
+    def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
+        """Starts the job's checks and benchmarks. Each, in the job's order, gets a verdict for each platform."""
 
 
 class ContainerEngine(Protocol):
     """What runs commands in images."""
+
+    platform: str  # its own, such as linux/amd64
 
     def fetch(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
         """Makes sure that the engine has the image."""

@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import itertools
+import re
 import shutil
 import time
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 
 from nightly.check import outputs
 from nightly.check.benchmark import Measurement
 from nightly.check.command import CommandFailed, Commands
 from nightly.check.model import CheckOrder
+from nightly.check.platforms import PlatformEngines
 from nightly.config.model import Benchmark
 from nightly.plan.model import Job, PlannedCheck
 from nightly.store.logs import Logs
@@ -24,18 +27,31 @@ from nightly.support.errors import NightlyError
 from nightly.support.failures import CannotRun, Warn, only_warning
 from nightly.support.once import Memo, Once
 from nightly.support.secrets import redact
-from nightly.support.text import printable
+from nightly.support.text import fingerprint, printable
 
 _EXCERPT_LINES = 25
+_HARMLESS = ("passed", "skipped", "unchecked")
+
+
+@dataclass(frozen=True)
+class _Target:
+    """What a check runs in, and on which engine."""
+
+    commands: Commands
+    reference: str
+    baseline: str | None
+    platform: str | None = None  # for an image of several
 
 
 class CheckRunner:
     """Runs each check at most once for each image, and not at all where the store remembers a pass."""
 
-    def __init__(self, store: Store, commands: Commands, logs: Logs, warn: Warn, chosen_baseline: bool) -> None:
+    def __init__(
+        self, store: Store, commands: Commands, engines: PlatformEngines, logs: Logs, warn: Warn, chosen_baseline: bool
+    ) -> None:
         """With `chosen_baseline`, benchmarks are compared with an image that the user named, so none is remembered."""
         self._store, self._commands, self._logs, self._warn = store, commands, logs, warn
-        self._chosen_baseline = chosen_baseline
+        self._engines, self._chosen_baseline = engines, chosen_baseline
         self._passes: Memo[CheckResult | None] = Memo()
         self._outcomes: Once[CheckResult] = Once()
 
@@ -44,59 +60,90 @@ class CheckRunner:
 
         def needs_engine(job: Job) -> bool:
             digest = digests[job.id]
-            to_run = [check for check in job.checks if not (digest and self._remembered(check, digest))]
-            for check in to_run:
+            platforms = [None, *_several_platforms(job)]
+            to_run = [c for c in job.checks if not (digest and any(self._remembered(c, digest, p) for p in platforms))]
+            for check in job.checks if len(platforms) > 1 else to_run:
                 self._commands.prepare(check)
             return any(check.spec.required and not check.spec.allow_skip for check in to_run)
 
         if any(stop.in_parallel(needs_engine, jobs)):
             self._commands.engine()
 
-    def start(self, order: CheckOrder) -> list[Future[CheckResult]]:
+    def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
         """Starts all of a job's checks and benchmarks, each as soon as those that it comes after have passed."""
         verdicts: Once[CheckResult] = Once()
         by_name = {check.name: check for check in order.job.checks if not check.is_benchmark}
 
-        def verdict(check: PlannedCheck) -> CheckResult:
+        def verdict(check: PlannedCheck, platform: str | None) -> CheckResult:
             def decide() -> CheckResult:
-                earlier = [verdict(by_name[name]) for name in check.spec.after if name in by_name]
-                return _judged(check, self._outcome(order, check, earlier))
+                earlier = [verdict(by_name[name], platform) for name in check.spec.after if name in by_name]
+                outcome = self._outcome(order, check, platform, earlier)
+                return _judged(check, outcome.model_copy(update={"platform": platform}))
 
-            return verdicts((check.is_benchmark, check.name), decide)
+            return verdicts((check.is_benchmark, check.name, platform), decide)
 
-        return [stop.spawn(functools.partial(verdict, check)) for check in order.job.checks]
+        def on_all_platforms(check: PlannedCheck) -> list[CheckResult]:
+            found = stop.in_parallel(functools.partial(verdict, check), _several_platforms(order.job))
+            if all(outcome.status == "unchecked" for outcome in found):
+                # The image has one platform, or else would pass with nothing run. The default engine decides.
+                return [verdict(check, None), *found]
+            return found
 
-    def _outcome(self, order: CheckOrder, check: PlannedCheck, earlier: list[CheckResult]) -> CheckResult:
-        if known := self._remembered(check, order.digest):
-            return known.model_copy(update={"remembered": True, "span": None})
-        if broken := [other.name for other in earlier if other.status not in ("passed", "skipped")]:
+        return [stop.spawn(functools.partial(on_all_platforms, check)) for check in order.job.checks]
+
+    def _outcome(
+        self, order: CheckOrder, check: PlannedCheck, platform: str | None, earlier: list[CheckResult]
+    ) -> CheckResult:
+        if known := self._remembered(check, order.digest, platform):
+            return _as_remembered(known)
+        try:
+            target = self._target(order, platform)
+        except CannotRun as error:
+            return CheckResult(name=check.name, status="unchecked", reason=str(error))
+        # A pass that names no platform was on the default engine.
+        if target.commands is self._commands and (known := self._remembered(check, order.digest, None)):
+            return _as_remembered(known)
+        if broken := [other.name for other in earlier if other.status not in _HARMLESS]:
             return CheckResult(name=check.name, status="blocked", reason=f"{broken[0]} did not pass")
-        if skipped := [other.name for other in earlier if other.status == "skipped"]:
-            return CheckResult(name=check.name, status="skipped", reason=f"{skipped[0]} was skipped")
-        return self._outcomes((order.digest, check.name, check.definition), lambda: self._perform(order, check))
+        if not_run := [other for other in earlier if other.status != "passed"]:
+            first = not_run[0]
+            return CheckResult(name=check.name, status=first.status, reason=f"{first.name} was {first.status}")
+        key = order.digest, check.name, check.definition, platform
+        return self._outcomes(key, lambda: self._perform(order, check, target))
 
-    def _remembered(self, check: PlannedCheck, digest: str) -> CheckResult | None:
+    def _target(self, order: CheckOrder, platform: str | None) -> _Target:
+        image, digest, registry = order.job.name, order.digest, self._store.registry
+        if not platform:
+            return _Target(self._commands, self._store.images.reference(image, digest), order.baseline)
+        engine, baseline = self._engines.for_platform(platform), order.baseline
+        if registry and not engine.is_native:
+            digest, baseline = registry.platform_digest(image, digest, platform), None
+        return _Target(engine.commands, self._store.images.reference(image, digest), baseline, platform)
+
+    def _remembered(self, check: PlannedCheck, digest: str, platform: str | None) -> CheckResult | None:
         if check.is_benchmark and self._chosen_baseline:
             return None
-        key = digest, check.definition
+        key = digest, _definition(check, platform)
         return self._passes(key, lambda: self._store.records.remembered(*key))
 
-    def _perform(self, order: CheckOrder, check: PlannedCheck) -> CheckResult:
+    def _perform(self, order: CheckOrder, check: PlannedCheck, target: _Target) -> CheckResult:
         job, kind = order.job, "benchmark" if check.is_benchmark else "check"
-        reference = self._store.images.reference(job.name, order.digest)
-        log, out = (self._logs.path(job.id, f"{kind}-{check.name}{ending}") for ending in (".log", ""))
+        title = f"{kind} {check.name}" + (f" on {target.platform}" if target.platform else "")
+        log, out = (self._logs.path(job.id, re.sub("[ /]", "-", title) + ending) for ending in (".log", ""))
         outcome = CheckResult(name=check.name, status="passed")
         try:
-            with self._commands.turn(check, reference) as gpu:
-                order.on_step(f"{kind} {check.name}")
+            with target.commands.turn(check, target.reference) as gpu:
+                order.on_step(title)
                 started, clock = now(), time.monotonic()
                 try:
-                    outcome = self._with_retries(order, check, reference, gpu, log, out)
+                    outcome = self._with_retries(order, check, target, gpu, log, out)
                 finally:
                     seconds = round(time.monotonic() - clock, 2)
                     outcome.span = Span(lane=check.spec.lane, started=started, seconds=seconds)
         except CannotRun as error:
-            return CheckResult(name=check.name, status="skipped", reason=str(error))
+            # A builder's engine need not have a GPU, so what it cannot run rejects nothing.
+            is_default = target.commands is self._commands
+            return CheckResult(name=check.name, status="skipped" if is_default else "unchecked", reason=str(error))
         except CommandFailed as error:
             outcome.status, outcome.reason, outcome.exit_code = "failed", str(error), error.exit_code
             outcome.excerpt = _tail(log) if log.exists() else ""
@@ -108,20 +155,20 @@ class CheckRunner:
         if out.exists():
             outcome.out, outcome.junit = str(out), outputs.junit_counts(out)
         self._commands.kernel_caches.save(job, check)
-        self._remember(check, order.digest, outcome)
+        self._remember(check, order.digest, target.platform, outcome)
         return outcome
 
     def _with_retries(
-        self, order: CheckOrder, check: PlannedCheck, reference: str, gpu: str | None, log: Path, out: Path
+        self, order: CheckOrder, check: PlannedCheck, target: _Target, gpu: str | None, log: Path, out: Path
     ) -> CheckResult:
         write = functools.partial(self._logs.append, log)
         write("")
 
         def one_try() -> CheckResult:
             if isinstance(check.spec, Benchmark):
-                measurement = Measurement(self._commands, order.job, check, gpu, write, self._chosen_baseline)
-                return measurement.compare(check.spec, reference, order.baseline, out)
-            code = self._commands.run(order.job, check, reference, gpu, write, out)
+                measurement = Measurement(target.commands, order.job, check, gpu, write, self._chosen_baseline)
+                return measurement.compare(check.spec, target.reference, target.baseline, out)
+            code = target.commands.run(order.job, check, target.reference, gpu, write, out)
             return CheckResult(name=check.name, status="passed", exit_code=code)
 
         for failures in itertools.count():
@@ -137,12 +184,24 @@ class CheckRunner:
             outcome.flaky, outcome.reason = True, f"flaky: passed on try {failures + 1}"
         return outcome
 
-    def _remember(self, check: PlannedCheck, digest: str, outcome: CheckResult) -> None:
+    def _remember(self, check: PlannedCheck, digest: str, platform: str | None, outcome: CheckResult) -> None:
         # A regression that does not reject becomes the next baseline, so it could not be measured again.
         settled = outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required)
         if settled and not (check.is_benchmark and self._chosen_baseline):
             with only_warning(self._warn, "remember a pass"):
-                self._store.records.remember(digest, check.definition, outcome)
+                self._store.records.remember(digest, _definition(check, platform), outcome)
+
+
+def _several_platforms(job: Job) -> tuple[str, ...]:
+    return job.build.platforms if job.build and len(job.build.platforms) > 1 else ()
+
+
+def _definition(check: PlannedCheck, platform: str | None) -> str:
+    return fingerprint([check.definition, platform], len(check.definition)) if platform else check.definition
+
+
+def _as_remembered(known: CheckResult) -> CheckResult:
+    return known.model_copy(update={"remembered": True, "span": None})
 
 
 def _judged(check: PlannedCheck, outcome: CheckResult) -> CheckResult:
@@ -151,7 +210,7 @@ def _judged(check: PlannedCheck, outcome: CheckResult) -> CheckResult:
     if outcome.status == "skipped" and check.spec.required and not check.spec.allow_skip:
         outcome.status = "failed"
         outcome.reason = f"cannot run: {outcome.reason}; `allow-skip: true` lets it be skipped"
-    outcome.rejects = check.spec.required and outcome.status not in ("passed", "skipped")
+    outcome.rejects = check.spec.required and outcome.status not in _HARMLESS
     return outcome
 
 

@@ -46,16 +46,19 @@ class Exit:
 
 
 class Containers:
-    """Runs containers on the engine that the environment names."""
+    """Runs containers on one engine, by default the one that the environment names."""
 
-    def __init__(self, owner: str) -> None:
+    def __init__(self, owner: str, endpoint: str | None = None) -> None:
         """Connects, and removes the containers that a killed run of the same owner left."""
-        self._owner = owner
-        self._api = connect()
-        self._images = EngineImages()
+        # Two endpoints may lead to one engine, and must not take each other's containers for leftovers.
+        self._owner = f"{owner} via {endpoint}" if endpoint else owner
+        self._api = connect(endpoint)
+        self._images = EngineImages(endpoint)
         with explained():
-            self.version: str = self._api.version()["Version"]
-            for left in self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={owner}"}):
+            described = self._api.version()
+            self.version: str = described["Version"]
+            self.platform = f"{described['Os']}/{described['Arch']}"
+            for left in self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={self._owner}"}):
                 self._remove(left["Id"])
 
     def _remove(self, container_id: str) -> None:

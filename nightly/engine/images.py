@@ -22,10 +22,13 @@ _PULL_REFUSED = re.compile(r"not found|unknown:|manifest unknown|denied|unauthor
 class EngineImages:
     """The engine as a place to keep images. Here an image's id serves as its digest."""
 
+    def __init__(self, endpoint: str | None = None) -> None:
+        self._endpoint = endpoint
+
     @functools.cached_property
     def _api(self) -> Any:
         try:
-            return connect()
+            return connect(self._endpoint)
         except CannotRun as error:
             raise CannotRun(f"with no registry, images live in the Docker engine, but {error}") from None
 

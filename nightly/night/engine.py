@@ -8,8 +8,10 @@ from nightly.build.runner import BuildRunner
 from nightly.check.command import Commands
 from nightly.check.kernel_caches import KernelCaches
 from nightly.check.model import Checks, ContainerEngine
+from nightly.check.platforms import PlatformEngines
 from nightly.check.runner import CheckRunner
 from nightly.config.model import Config
+from nightly.engine.endpoints import docker_endpoints
 from nightly.night.request import Options
 from nightly.plan.snapshots import Snapshots
 from nightly.store.logs import Logs
@@ -33,13 +35,14 @@ def docker_engine(
 ) -> Engine:
     """Builds through buildx, and checks through the SDK. Neither is reached until there is work for it."""
 
-    def connect() -> ContainerEngine:
+    def connect(endpoint: str | None) -> ContainerEngine:
         from nightly.engine.containers import Containers  # the SDK is slow to import
 
-        return Containers(state.owner)
+        return Containers(state.owner, endpoint)
 
     commands = Commands(config, state, snapshots, KernelCaches(config, store, state, snapshots.folder, warn), connect)
+    engines = PlatformEngines(commands, config.build.builders, docker_endpoints)
     return Engine(
         BuildRunner(config, store, state, snapshots, options.jobs, warn),
-        CheckRunner(store, commands, logs, warn, chosen_baseline=bool(options.against)),
+        CheckRunner(store, commands, engines, logs, warn, chosen_baseline=bool(options.against)),
     )

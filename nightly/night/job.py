@@ -67,7 +67,7 @@ class JobRun:
         self._order: BuildOrder | None = None
         self._built: SharedBuild | None = None
         self._patience = retry.Patience(0)
-        self._verdicts: list[Future[CheckResult]] = []
+        self._verdicts: list[Future[list[CheckResult]]] = []
 
     def run(self) -> None:
         """Does the job. Those that need its image start before the cleaning up."""
@@ -177,7 +177,10 @@ class JobRun:
         self._verdicts = tools.engine.checks.start(CheckOrder(job, digest, baseline, on_step))
         self._await_verdicts(optional_too=False)
         if rejecting := [outcome for outcome in self._result.outcomes if outcome.rejects]:
-            reason = "; ".join(f"{outcome.name} {outcome.status}: {outcome.reason}" for outcome in rejecting)
+            reason = "; ".join(
+                f"{one.name} {one.status}{f' on {one.platform}' if one.platform else ''}: {one.reason}"
+                for one in rejecting
+            )
             self._set(status="rejected", reason=reason)
 
     def _await_verdicts(self, optional_too: bool) -> None:
@@ -185,7 +188,7 @@ class JobRun:
         benchmarks: list[CheckResult] = []
         for check, verdict in zip(self._job.checks, self._verdicts, strict=True):
             if check.spec.required or optional_too:
-                (benchmarks if check.is_benchmark else checks).append(stop.result(verdict))
+                (benchmarks if check.is_benchmark else checks).extend(stop.result(verdict))
         self._set(checks=checks, benchmarks=benchmarks)
 
     def _publish(self, build: Build, digest: str, decision: Decision) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from nightly.store.registry import DOCKER_LIST, DOCKER_MANIFEST, OCI_INDEX, Descriptor, Manifest, Repository
+from nightly.support.errors import NightlyError
 
 
 class Images(Protocol):
@@ -112,6 +113,14 @@ class RegistryImages:
     def children(self, image: str, digest: str) -> list[str]:
         manifest = self.repository(image).manifest(digest)
         return [child["digest"] for child in manifest.children] if manifest else []
+
+    def platform_digest(self, image: str, digest: str, platform: str) -> str:
+        """The digest of the image that an index lists for a platform such as linux/arm/v7."""
+        wanted = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
+        for child in self.repository(image).existing(digest).children:
+            if wanted.items() <= child.get("platform", {}).items():
+                return str(child["digest"])
+        raise NightlyError(f"{self.reference(image, digest)} has no image for {platform}")
 
     def merge(self, image: str, digests: Mapping[str, str], tag: str) -> str:
         """Joins one image for each platform, with its attestations, into an index."""

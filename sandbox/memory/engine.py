@@ -75,16 +75,17 @@ class _Checks:
     def prepare(self, jobs: list[Job], digests: Mapping[JobId, str | None]) -> None:
         """There is no engine to reach."""
 
-    def start(self, order: CheckOrder) -> list[Future[CheckResult]]:
+    def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
         return [stop.spawn(functools.partial(self._verdict, order, check)) for check in order.job.checks]
 
-    def _verdict(self, order: CheckOrder, check: PlannedCheck) -> CheckResult:
+    def _verdict(self, order: CheckOrder, check: PlannedCheck) -> list[CheckResult]:
         started, passed, required = now(), self.engine.passes(order, check), check.spec.required
         span = Span(lane=check.spec.lane, started=started, seconds=(now() - started).total_seconds())
-        return CheckResult(
+        result = CheckResult(
             name=check.name,
             status="passed" if passed else "failed",
             required=required,
             rejects=required and not passed,
             span=span,
         )
+        return [result]

@@ -30,7 +30,7 @@ def assert_published(lab, record):
 def test_the_docker_container_driver(project):
     lab = project
     lab.add_child("test -s /token")  # this driver sees a parent only through the registry
-    lab.box.container_builder(lab.name)
+    lab.box.container_builder(lab.name, lab.box.engine)
     lab.env["BUILDX_BUILDER"] = lab.name
     assert "docker-container driver" in lab.run("doctor").stdout
     record = lab.night()

@@ -10,6 +10,7 @@ from docker.errors import APIError
 
 from nightly.check.command import Commands
 from nightly.check.kernel_caches import KernelCaches
+from nightly.check.platforms import PlatformEngines
 from nightly.check.runner import CheckRunner
 from nightly.engine.containers import Container, Containers, Exit
 from nightly.support.failures import CannotRun
@@ -17,8 +18,8 @@ from tests.nights import night, statuses
 
 
 class GpuEngine:
-    def __init__(self):
-        self.ran = []
+    def __init__(self, platform="linux/amd64"):
+        self.platform, self.ran = platform, []
         self.exit_code = lambda container: 0
 
     def fetch(self, reference, login):
@@ -39,10 +40,13 @@ def gpus(project):
 
     def engine(config, store, state, options, snapshots, logs, warn):
         caches = KernelCaches(config, store, state, snapshots.folder, warn)
-        commands = Commands(config, state, snapshots, caches, lambda: containers)
-        return in_memory(config, store)._replace(checks=CheckRunner(store, commands, logs, warn, False))
+        commands = Commands(
+            config, state, snapshots, caches, lambda endpoint: containers.others.get(endpoint, containers)
+        )
+        engines = PlatformEngines(commands, config.build.builders, lambda name: [name] * (name in containers.others))
+        return in_memory(config, store)._replace(checks=CheckRunner(store, commands, engines, logs, warn, False))
 
-    project.engine, containers.in_memory = engine, in_memory
+    project.engine, containers.in_memory, containers.others = engine, in_memory, {}
     del project.config["images"]["child"]
     project.config["lanes"] = {"gpu": {"gpus": "all"}}
     project.config["images"]["app"]["checks"] = {"cuda": {"run": ["true"], "lane": "gpu", "allow-skip": True}}
@@ -82,9 +86,11 @@ def test_a_driver_that_refuses_one_image_does_not_skip_anothers_check(project, g
 
 def test_a_driver_that_is_too_old_is_not_taken_for_a_missing_gpu(monkeypatch):
     said = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.2, please update your driver"
-    api = Mock(**{"version.return_value": {"Version": "28"}, "containers.return_value": []})
+    api = Mock(
+        **{"version.return_value": {"Version": "28", "Os": "linux", "Arch": "amd64"}, "containers.return_value": []}
+    )
     api.create_container.return_value, api.start.side_effect = {"Id": "1"}, APIError("", explanation=said)
-    monkeypatch.setattr("nightly.engine.containers.connect", lambda: api)
+    monkeypatch.setattr("nightly.engine.containers.connect", lambda _: api)
     with pytest.raises(CannotRun, match=r"^the NVIDIA driver is too old for this image, which needs cuda>=13\.2$"):
         Containers("test").run(Container("image", ["true"], 60, gpu="0"), print)
 
@@ -107,3 +113,41 @@ def test_a_full_disk_costs_a_checks_log_and_not_the_image(project, gpus, monkeyp
 
     monkeypatch.setattr(Path, "open", open_unless_log)
     assert set(statuses(night(project, 1)).values()) == {"built"}
+
+
+@pytest.fixture
+def arm(project, gpus):
+    """`app` is also for arm64, and the pool has a builder on such an engine. Its check may not be skipped."""
+    gpus.others["arm"] = GpuEngine("linux/arm64")
+    project.config["build"] = {"builders": ["default", "arm"]}
+    project.config["images"]["app"]["platforms"] = ["linux/amd64", "linux/arm64"]
+    project.config["images"]["app"]["checks"]["cuda"]["allow-skip"] = False
+    return gpus.others["arm"]
+
+
+def by_platform(project, day):
+    app = night(project, day, version=1, cell="v-1")["v-1/app"]
+    return app.status, {check.platform: check.status + " before" * check.remembered for check in app.checks}
+
+
+def test_a_platform_is_unchecked_until_it_has_an_engine(project, gpus, arm):
+    del gpus.others["arm"]
+    assert by_platform(project, 1) == ("built", {"linux/amd64": "passed", "linux/arm64": "unchecked"})
+    gpus.others["arm"], arm.exit_code = arm, lambda container: 1
+    assert by_platform(project, 2) == ("rejected", {"linux/amd64": "passed before", "linux/arm64": "failed"})
+    arm.exit_code = lambda container: 0
+    assert by_platform(project, 3) == ("reused", {"linux/amd64": "passed before", "linux/arm64": "passed"})
+    assert by_platform(project, 4) == ("reused", {"linux/amd64": "passed before", "linux/arm64": "passed before"})
+    assert (len(gpus.ran), len(arm.ran)) == (1, 2)
+
+
+def test_a_builders_engine_needs_no_gpu(project, arm):
+    arm.gpus = Mock(side_effect=CannotRun("no GPU"))
+    assert by_platform(project, 1) == ("built", {"linux/amd64": "passed", "linux/arm64": "unchecked"})
+
+
+def test_an_image_that_no_engine_can_run_is_not_tagged(project, gpus, arm):
+    gpus.platform = arm.platform = "linux/s390x"
+    gpus.fetch = Mock(side_effect=CannotRun("this engine cannot run the image's platform"))
+    verdicts = {None: "failed", "linux/amd64": "unchecked", "linux/arm64": "unchecked"}
+    assert by_platform(project, 1) == ("rejected", verdicts)
