@@ -5,7 +5,7 @@ READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test lint demo example kernel-caches bench chaos simulation browser
+.PHONY: test lint demo example kernel-caches nvidia-packages bench chaos simulation browser
 
 test: $(READY) browser
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
@@ -29,6 +29,9 @@ demo example bench chaos simulation: $(READY)
 
 kernel-caches: $(READY)
 	$(BIN)/python -m sandbox.kernel_caches
+
+nvidia-packages: $(READY)
+	$(BIN)/python -m sandbox.nvidia_packages
 
 browser: $(READY)
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \
