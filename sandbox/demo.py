@@ -1,4 +1,4 @@
-"""Two nights of the shipped configuration on miniature upstreams, and the morning after.
+"""Three nights of the shipped configuration on miniature upstreams: a good one, a broken one, and a mended one.
 
 With arguments, it starts the demo's sandbox again and runs them as a command in it.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from sandbox import upstreams
 from sandbox.process import SandboxError
-from sandbox.shipped import ROOT, Shipped, result, workplace
+from sandbox.shipped import ROOT, Shipped, workplace
 
 CELL = "base-cuda13.0-debian12"
 _PRINT_VERSIONS = """
@@ -23,61 +23,77 @@ for package in torch, torchvision, torchaudio, triton:
 
 
 def say(text: str) -> None:
+    """Prints the heading of a step."""
     print(f"\n=== {text}", flush=True)
 
 
 def hours_ago(hours: int) -> str:
+    """A time for --date."""
     return (datetime.now(UTC) - timedelta(hours=hours)).isoformat(timespec="seconds")
 
 
-def show_commits(nightly: Shipped, reference: str, lock: Any) -> None:
+def show_commits(nightly: Shipped, commits: dict[str, str]) -> None:
+    """Prints the versions inside the image that the cell's moving tag names, which must be of these commits."""
+    reference = f"{nightly.box.registry}/ml/nightly-torch-extras:{CELL}"
     print(f"$ docker run {reference} python -c ...", flush=True)
     options = ("--rm", "--quiet", "--pull=always", "--network=none")
     printed = nightly.box.docker("run", *options, reference, "python", "-c", _PRINT_VERSIONS)
     print(printed, end="", flush=True)
-    for name in ("pytorch", "torchvision", "torchaudio", "triton"):
-        if lock["sources"][name]["commit"][:8] not in printed:
-            raise SandboxError(f"{reference} does not have the first night's commit of {name}")
+    for name, commit in commits.items():
+        if commit[:8] not in printed:
+            raise SandboxError(f"{reference} does not have the commit {commit[:8]} of {name}")
+
+
+def night(nightly: Shipped, hours: int) -> list[Any]:
+    """Runs the night of so many hours ago, and gives its results for nightly-torch."""
+    print(f"$ nightly build --date {(date := hours_ago(hours))} --json", flush=True)
+    record = nightly.json("build", "--date", date)
+    return [image for image in record["images"] if image["image"] == "nightly-torch"]
 
 
 def tour(nightly: Shipped) -> None:
+    """Plays the three nights, and stops if one of them does not do what it says."""
     box = nightly.box
     say("Making miniature upstreams for the shipped recipes, and base images (a minute or two, the first time).")
     upstreams.create(box)
-    nightly.override(upstreams.override(box))
+    nightly.override(upstreams.override(box) | {"recover": {"hold": "7d", "bisect": True}})
+    pytorch, vision = (upstreams.repository(box, name) for name in ("pytorch", "torchvision"))
 
     say("The first night builds triton, torch and the extras for two cells, checks them and tags them.")
-    nightly.run("build", "--date", hours_ago(25))
-    first = nightly.json("plan", "--night", nightly.json("status")["nights"][0])
+    nightly.run("build", "--date", hours_ago(49))
 
     say("These commits are compiled into the image.")
-    show_commits(nightly, result(first, "nightly-torch-extras")["tags"][0], first["lock"])
+    first = {"pytorch": pytorch.git("rev-parse", "HEAD"), "torchvision": vision.git("rev-parse", "HEAD")}
+    show_commits(nightly, first)
 
-    say("Four commits land in pytorch, and one of them breaks matmul. The second night must not publish that.")
-    pytorch = upstreams.repository(box, "pytorch")
+    say("Three commits land in pytorch, and one of them breaks matmul. A harmless one lands in vision.")
     pytorch.commit({"README.md": "A miniature.\n"}, "Add a README")
     planted = upstreams.break_matmul(box)
     pytorch.commit({"CONTRIBUTING.md": "Be kind.\n"}, "Welcome contributors")
-    pytorch.commit({"README.md": "A miniature of PyTorch.\n"}, "Reword the README")
-    nightly.run("build", "--date", hours_ago(1), expect=1)
-    if (statuses := list(nightly.json("status")["cells"][0]["nights"].values())) != ["built", "rejected"]:
-        raise SandboxError(f"the nights were {statuses}, not built and then rejected")
+    fresh = vision.commit({"README.md": "A miniature.\n"}, "Add a README")
 
-    say("The moving tag still gives the first night's image.")
-    show_commits(nightly, f"{box.registry}/ml/nightly-torch:{CELL}", first["lock"])
-
-    say("Which commit was it?")
-    found = nightly.run("bisect", "--cell", CELL, capture=True)
-    print(found)
-    if f"the first bad commit is pytorch {planted}" not in found:
-        raise SandboxError(f"the fault is in {planted}")
+    say("The second night rejects the head, holds pytorch, publishes, and then looks for the commit to blame.")
+    for image in night(nightly, 25):
+        if list(image["held"]) != ["pytorch"] or (image["culprit"] or {}).get("commit") != planted:
+            raise SandboxError(f"{image['cell']} should hold pytorch and blame {planted}, but has {image['held']}")
     print(f"That is the planted commit: {pytorch.git('log', '-1', '--format=%h %s', planted)}")
 
-    say("Both nights on one page.")
+    say("The moving tag has the new vision on the first night's pytorch.")
+    show_commits(nightly, first | {"torchvision": fresh})
+    nightly.run("status")
+
+    say("Upstream reverts the commit. The third night tries the head first, as always, and lets go.")
+    pytorch.git("revert", "--no-edit", planted)
+    if any(image["held"] for image in night(nightly, 1)):
+        raise SandboxError("the third night still holds something")
+    show_commits(nightly, {"pytorch": pytorch.git("rev-parse", "HEAD"), "torchvision": fresh})
+
+    say("All three nights on one page.")
     nightly.run("report", "-o", str(nightly.folder / "report.html"))
 
 
 def main(command: list[str]) -> int:
+    """Gives the tour, or runs a command in the sandbox that the tour has left."""
     if command:
         if not (ROOT / ".sandbox/demo/override.yml").exists():
             sys.exit("error: run `make demo` first")
@@ -99,7 +115,7 @@ To try more, start the sandbox again with a shell in it:
     nightly status
     nightly diff
     nightly logs {CELL}
-    git -C {os.path.relpath(box.folder / "git/upstreams/pytorch")} revert --no-edit HEAD~2
+    git -C {os.path.relpath(box.folder / "git/upstreams/pytorch")} commit --allow-empty -m 'Move on'
     nightly plan
     nightly build
 

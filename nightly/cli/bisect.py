@@ -1,3 +1,5 @@
+"""`nightly bisect`."""
+
 import shlex
 from typing import Annotated
 
@@ -6,7 +8,6 @@ from typer import Option
 
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.errors import UsageError, unknown
 
 
 def bisect(
@@ -21,51 +22,30 @@ def bisect(
     good: Annotated[str | None, Option(metavar="DATE", help="The good night. Default: the last before it.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    from nightly.config.links import commit_url
-    from nightly.recover.bisect import Bisection, history
-    from nightly.recover.trial import Trials
+    """Finds the commit that broke a cell, and prints it with a command that reproduces the failure."""
+    from nightly.recover.by_hand import Question, run_bisect
     from nightly.report import progress
     from nightly.store.records import BISECT_SCOPE
-    from nightly.support.files import write_atomic
 
     space = o.workspace(config, state, registry, no_push)
-    if cell not in (names := {known.name for known in space.project.cells}):
-        raise UsageError("--cell: " + unknown("cell", cell, names))
-    space.dates()
-    symptom, nights = history(space.store.records, cell, image, check, night, good)
-    ends = {"good": nights[0].lock.date, "bad": nights[-1].lock.date}
-    with progress.watching() as observer, space.state.hold("fail", observer.say):
-        observer.say(f"bisect: {symptom} in night {ends['bad']}; night {ends['good']} was good")
-        if (newest := space.recorded_night(None).find(symptom.job_id)) and symptom.is_absent_from(newest):
-            observer.warn("the newest run no longer has this failure")
-        trials = Trials(space.planner, space.store, space.state, observer, symptom)
-        blame = Bisection(space.planner, trials, symptom).blame(nights)
+    with progress.watching() as observer:
+        answer = run_bisect(space, Question(cell, image, check, night, good), observer)
 
-    lock_file = state / "bisect" / f"{cell}.lock.json"
-    write_atomic(lock_file, blame.lock.model_dump_json(indent=2) + "\n")
+    symptom, culprit = answer.symptom, answer.blame.culprit()
     command = ["nightly", "build", *(word for path in config or () for word in ("-c", str(path)))]
     command += ["--no-push"] if no_push else ["--registry", registry] if registry else []
     command += ["--state", str(state)] if state != o.DEFAULT_STATE else []
-    command += ["--lock", str(lock_file), "--cell", cell, "--image", symptom.job_id.image, "--scope", BISECT_SCOPE]
-    command += ["--against", trials.baseline] if trials.baseline else []
-    found = {
-        "kind": blame.kind,
-        "message": blame.message,
-        "source": blame.source,
-        "commit": blame.commit.id if blame.commit else None,
-        "subject": blame.commit.subject if blame.commit else None,
-        "link": commit_url(blame.lock.sources[blame.source]) if blame.source and blame.commit else None,
-        "inputs": blame.inputs,
-        "candidates": blame.candidates,
-        "reproduce": shlex.join(command),
-        "builds": trials.builds,
-    }
+    command += ["--lock", str(answer.lock_file), "--cell", cell, "--image", symptom.job_id.image]
+    command += ["--scope", BISECT_SCOPE, *(["--against", answer.baseline] if answer.baseline else [])]
     if as_json:
-        console.out_json(
-            {"format": 1, "cell": cell, "image": symptom.job_id.image, "check": symptom.check, **ends, **found}
-        )
+        asked = {"cell": cell, "image": symptom.job_id.image, "check": symptom.check}
+        ends = {"good": answer.good_night, "bad": answer.bad_night}
+        rest = {"inputs": answer.blame.inputs, "reproduce": shlex.join(command), "builds": answer.builds}
+        console.out_json({"format": 1, **asked, **ends, **culprit.model_dump(), **rest})
     else:
-        details = [found["subject"], found["link"], *blame.candidates]
-        console.out("\n".join([blame.message, *(f"  {detail}" for detail in details if detail)]))
-        console.out(f"reproduce: {found['reproduce']}\nbuilds: {trials.builds}")
-    raise typer.Exit(int(blame.kind == "unconfirmed"))
+        details = [culprit.subject, culprit.link, *culprit.candidates, *culprit.packages]
+        console.out("\n".join([culprit.message, *(f"  {detail}" for detail in details if detail)]))
+        if culprit.revert:
+            console.out(f"to carry on past it, add to the patches of {culprit.source}: {culprit.revert}")
+        console.out(f"reproduce: {shlex.join(command)}\nbuilds: {answer.builds}")
+    raise typer.Exit(int(culprit.kind == "unconfirmed"))

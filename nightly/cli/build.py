@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +14,7 @@ from nightly.support.errors import UsageError
 
 if TYPE_CHECKING:
     from nightly.night.request import Request
+    from nightly.store.state import WhenHeld
 
 
 class Shared(StrEnum):
@@ -67,16 +69,17 @@ class NightOptions:
 
 @o.taking(NightOptions)
 def build(given: NightOptions) -> None:
-    """Runs the night, tells the webhooks, and prints the record."""
+    """Runs the night and its recovery, tells the webhooks, and prints the record."""
     from nightly.cli.outcome import conclude
     from nightly.night.stages import run_night
+    from nightly.recover.after_night import after_night
     from nightly.report import notify, progress
 
     space = o.workspace(given.config, given.state, given.registry, given.no_push, given.scope)
     with progress.watching() as observer:
-        record = run_night(
-            space, given.request(), observer, "wait" if given.wait else "supersede" if given.supersede else "fail"
-        )
+        request = given.request()
+        when_held: WhenHeld = "wait" if given.wait else "supersede" if given.supersede else "fail"
+        record = run_night(space, request, observer, when_held, partial(after_night, space, request, observer))
         notify.notify(space.project, space.store.records, record, observer.warn)
     conclude(space, record, given.as_json, given.summary)
 

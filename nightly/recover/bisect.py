@@ -1,29 +1,26 @@
-"""Finds what broke a cell between its last good night and a bad one."""
+"""Finds what broke an image between a lock with which it was good and one with which it fails."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from nightly.config.links import commit_url
 from nightly.config.lock import Lock
-from nightly.plan.planner import Planner
+from nightly.contents.packages import changed_packages
 from nightly.plan.reasons import differences
+from nightly.recover.context import Context
+from nightly.recover.history import Sighting
 from nightly.recover.search import Verdict, first_bad, to_blame
-from nightly.recover.trial import NOT_THE_CODE, Symptom, Trials, position
-from nightly.resolve.lock import with_sources
-from nightly.resolve.upstream import Commit, commits_between
-from nightly.store.record import Result
-from nightly.store.records import Records
-from nightly.support.errors import UsageError
+from nightly.recover.symptom import symptoms
+from nightly.recover.trial import AS_STORED, Afresh, Trials
+from nightly.recover.upstreams import position_of
+from nightly.resolve.upstream import Commit
+from nightly.store.record import Culprit, Result
+from nightly.support.failures import only_warning
 
 Kind = Literal["commit", "range", "release", "base", "recipe", "check", "combination", "unconfirmed"]
-
-
-class Sighting(NamedTuple):
-    """One run's result for the image, with that run's lock."""
-
-    lock: Lock
-    result: Result
+_UPSTREAM_KINDS = ("commit", "range", "release", "combination")
 
 
 @dataclass
@@ -37,174 +34,148 @@ class Blame:
     commit: Commit | None = None
     inputs: list[str] = field(default_factory=list)
     candidates: list[str] = field(default_factory=list)
+    packages: list[str] = field(default_factory=list)  # those that changed, if no commit is to blame
+    digest: str | None = None  # of an image that fails with the good night's commits
+    first_bad: dict[str, str] = field(default_factory=dict)  # for the source, and for those that pin it
+    last_good: dict[str, str] = field(default_factory=dict)
 
-
-def _sightings(records: Records, cell: str) -> Iterator[list[Sighting]]:
-    """The cell's finished results, run by run, newest first."""
-    for date in reversed(records.dates()):
-        for run in sorted(records.runs(date), key=lambda run: run.updated, reverse=True):
-            yield [Sighting(run.lock, result) for result in run.images if result.cell == cell and result.finished]
-
-
-def _symptoms(result: Result) -> Iterator[Symptom]:
-    seen = str(result.finished)
-    if result.failure and result.failure.cause not in NOT_THE_CODE and result.key and not result.digest:
-        yield Symptom(result.job_id, seen=seen)
-    for is_benchmark, outcomes in ((False, result.checks), (True, result.benchmarks)):
-        for outcome in sorted(outcomes, key=lambda outcome: not outcome.rejects):
-            if outcome.status in ("failed", "regressed"):
-                yield Symptom(result.job_id, outcome.name, is_benchmark, outcome.status, seen)
-
-
-def history(
-    records: Records, cell: str, image: str | None, check: str | None, bad_date: str | None, good_date: str | None
-) -> tuple[Symptom, list[Sighting]]:
-    """The newest failure, and what the records know of that image from its last good night up to then."""
-    for date in filter(None, (bad_date, good_date)):
-        records.lock(date)
-    runs = _sightings(records, cell)
-    failures = (
-        (symptom, seen)
-        for run in runs
-        for seen in sorted(run, key=lambda seen: seen.result.good)
-        for symptom in _symptoms(seen.result)
-        if bad_date in (None, seen.lock.date) and image in (None, seen.result.image) and check in (None, symptom.check)
-    )
-    symptom, bad = next(failures, (None, None))
-    if not (symptom and bad):
-        raise UsageError(f"nothing to bisect: the records show no such failure in {cell} that code could cause")
-    found = [bad]
-    for seen in (seen for run in runs for seen in run if seen.result.job_id == symptom.job_id):
-        found.insert(0, seen)
-        outcome = symptom.outcome(seen.result)
-        passed = seen.result.good and (not outcome or outcome.status in ("passed", "skipped"))
-        if seen.lock.date == good_date or (not good_date and (passed if symptom.check else seen.result.digest)):
-            return symptom, found
-    raise UsageError(f"{symptom.job_id.image} in {cell} has no good night before {bad.lock.date} to start from")
+    def culprit(self) -> Culprit:
+        """The finding as records and reports have it."""
+        found = Culprit(
+            kind=self.kind, message=self.message, source=self.source, candidates=self.candidates, packages=self.packages
+        )
+        if self.source and self.commit:
+            found.commit, found.subject = self.commit
+            found.link = commit_url(self.lock.sources[self.source])
+            found.revert = f'- revert: "{self.commit.id}"'  # in quotes, since YAML reads some ids as numbers
+        return found
 
 
 class Bisection:
     """Narrows a failure down to nights, then to an input, then to a commit."""
 
-    def __init__(self, planner: Planner, trials: Trials, symptom: Symptom) -> None:
-        self._sources = planner.project.config.sources
-        self._trials, self._symptom = trials, symptom
+    def __init__(self, context: Context, trials: Trials) -> None:
+        self._context, self._mover, self._trials, self._symptom = context, context.mover, trials, trials.symptom
 
     def blame(self, nights: Sequence[Sighting]) -> Blame:
         """Finds the cause, given the nights from the last good one to the bad one."""
-        trials = self._trials
-        # What the older nights' configuration did not have yet stands still.
-        newest = nights[-1].lock
-        locks = [
-            lock.model_copy(update={"sources": newest.sources | lock.sources, "bases": newest.bases | lock.bases})
-            for lock, _ in nights
-        ]
-        then = nights[0].result
-        if self._symptom.status == "regressed":
-            # The image of that night, since one built today would have a slower recipe in it too.
-            trials.baseline = then.reference if trials.is_kept(then) else trials.trial(locks[0]).reference
-        if trials.test(locks[0], f"night {locks[0].date}") != "good":
-            return self._good_end_fails(then, locks[0])
+        blame, context = self._among_nights(nights), self._context
+        old, new = nights[0].result.digest, blame.digest or nights[-1].result.digest
+        if blame.kind not in _UPSTREAM_KINDS and old and new and old != new:
+            with only_warning(context.observer.warn, "compare the packages of the good and the bad image"):
+                changes = changed_packages(context.store, self._symptom.job_id.image, old, new, context.state)
+                blame.packages = [f"{change} ({change.kind})" for change in changes]
+        return blame
 
-        def without_building(index: int) -> Verdict:
-            lock, result = locks[index + 1], nights[index + 1].result
+    def _among_nights(self, nights: Sequence[Sighting]) -> Blame:
+        trials, newest, then = self._trials, nights[-1].lock, nights[0].result
+
+        @functools.cache
+        def lock_of(index: int) -> Lock:
+            """That night's commits, with today's patches. What its configuration did not have yet stands still."""
+            night = nights[index].lock
+            rewound = self._mover.rewind(newest, night, [*self._mover.sources, *newest.bases])
+            return rewound.model_copy(update={"date": night.date, "time": night.time, "held": {}})
+
+        def without_building(position: int) -> Verdict:
+            lock, result = lock_of(position + 1), nights[position + 1].result
             if trials.exists(lock):
                 return trials.test(lock, f"night {lock.date}")
-            same = any(_symptoms(result)) and position(result.failure) == position(nights[-1].result.failure)
+            same = any(not found.check and found.step == self._symptom.step for found in symptoms(result))
             return "bad" if same and not self._symptom.check else "skip"
 
-        good, bad = (locks[index + 1] for index in first_bad(len(locks) - 1, without_building))
+        if self._symptom.status == "regressed":
+            # The image of that night, since one built today would have a slower recipe in it too.
+            trials.baseline = then.reference if trials.is_kept(then) else trials.trial(lock_of(0)).reference
+        if trials.test(lock_of(0), f"night {lock_of(0).date}") != "good":
+            return self._good_end_fails(then, lock_of(0), AS_STORED)
+        last_good, first = (position + 1 for position in first_bad(len(nights) - 1, without_building))
+        good, bad = lock_of(last_good), lock_of(first)
         if trials.test(bad, f"night {bad.date}") != "bad":
             message = f"night {bad.date} does not fail that way again: the fault comes and goes, or is mended here"
             return Blame("unconfirmed", message, bad)
         trials.failing_step = trials.trial(bad).step
         blame = self._among_inputs(good, bad)
-        # If nothing has passed today, the world may have changed, and the first commit would take the blame for it.
-        if not trials.witnessed_good and trials.test(good, f"night {good.date}, afresh", afresh=True) != "good":
-            return self._good_end_fails(nights[locks.index(good)].result, good)
-        return blame
+        return self._world_changed(nights[last_good].result, good, bad) or blame
 
-    def _good_end_fails(self, then: Result, lock: Lock) -> Blame:
-        build = self._trials.work_for(lock).jobs[-1].build
-        changes = differences(then.inputs, build.inputs) if build else []
+    def _world_changed(self, then: Result, good: Lock, bad: Lock) -> Blame | None:
+        """If nothing built today has passed, a download or the machine may be at fault, and not the first commit."""
+        trials = self._trials
+        rebuilt = tuple(key for key in trials.keys(good) if key not in trials.keys(bad))
+        steps = {"checked afresh": Afresh(check=True)} if self._symptom.check else {}
+        for label, afresh in (steps | {"built afresh": Afresh(keys=rebuilt)}).items():
+            if not trials.witnessed_good and trials.test(good, f"night {good.date}, {label}", afresh) != "good":
+                return self._good_end_fails(then, good, afresh)
+        return None
+
+    def _good_end_fails(self, then: Result, lock: Lock, afresh: Afresh) -> Blame:
+        job = self._trials.work_for(lock).jobs[-1]
+        if not job.build:
+            why = job.error or "; ".join(lock.errors.values())
+            return Blame("unconfirmed", f"the commits of the good night {lock.date} cannot be built now: {why}", lock)
         start = f"no upstream commit is to blame: even the commits of the good night {lock.date} fail now"
-        if changes:
+        digest = self._trials.trial(lock, afresh).digest
+        if changes := differences(then.inputs, job.build.inputs):
             kind: Kind = "base" if all(change.startswith("base moved") for change in changes) else "recipe"
-            return Blame(kind, f"{start}, and since then: {'; '.join(changes)}", lock, inputs=changes)
-        if self._symptom.check:
-            return Blame("check", f"{start}, in the same image: the check or the machine has changed", lock)
-        return Blame("unconfirmed", f"{start}: look at what the build downloads, which no lock holds", lock)
-
-    def _followers(self, name: str) -> list[str]:
-        """The sources whose pins lie in this one, directly or not."""
-        pinned = [
-            other for other, source in self._sources.items() if source.pinned_by and source.pinned_by.source == name
-        ]
-        return [follower for other in pinned for follower in (other, *self._followers(other))]
-
-    def _moved(self, good: Lock, bad: Lock) -> list[str]:
-        builds = [job.build for job in self._trials.work_for(bad).jobs if job.build]
-        used = {name for build in builds for name in build.inputs.sources}
-        digests = {digest for build in builds for digest in build.inputs.bases.values()}
-        changed = [name for name in self._sources if good.sources.get(name) != bad.sources.get(name)]
-        following = {follower for name in changed for follower in self._followers(name)}
-        sources = [name for name in changed if name not in following and used & {name, *self._followers(name)}]
-        return sources + [ref for ref, digest in bad.bases.items() if digest in digests and good.bases[ref] != digest]
-
-    def _move(self, start: Lock, end: Lock, inputs: Sequence[str]) -> Lock:
-        names = [moved for name in inputs if name in self._sources for moved in (name, *self._followers(name))]
-        sources = start.sources | {name: end.sources[name] for name in names if name in end.sources}
-        bases = start.bases | {name: end.bases[name] for name in inputs if name in end.bases}
-        return start.model_copy(update={"sources": sources, "bases": bases})
+            return Blame(kind, f"{start}, and since then: {'; '.join(changes)}", lock, inputs=changes, digest=digest)
+        if self._symptom.check and digest == then.digest:
+            message = f"{start}, in the same image: the check or the machine has changed"
+            return Blame("check", message, lock, digest=digest)
+        message = f"{start}: look at what the build downloads, which no lock holds"
+        return Blame("unconfirmed", message, lock, digest=digest)
 
     def _among_inputs(self, good: Lock, bad: Lock) -> Blame:
-        if not (moved := self._moved(good, bad)):
+        move = self._mover.move
+        if not (moved := self._mover.moved(good, bad, self._trials.work_for(bad).jobs)):
             return Blame("unconfirmed", f"no source or base differs between {good.date} and {bad.date}", bad)
         blamed, scaffolding = to_blame(
-            moved, lambda some: self._trials.test(self._move(good, bad, some), f"only {', '.join(some)} moved")
+            moved, lambda some: self._trials.test(move(good, bad, some), f"only {', '.join(some)} moved")
         )
-        start = self._move(good, bad, scaffolding)
-        end = self._move(start, bad, blamed)
+        start = move(good, bad, scaffolding)
+        end = move(start, bad, blamed)
         if len(blamed) > 1:
-            return Blame(
-                "combination", f"no single commit: it takes {' and '.join(blamed)} moving together", end, inputs=blamed
-            )
-        if (name := blamed[0]) not in self._sources:
+            message = f"no single commit: it takes {' and '.join(blamed)} moving together"
+            return Blame("combination", message, end, inputs=blamed)
+        if (name := blamed[0]) in bad.bases:
             message = f"a base, not a commit: {name} moved from {good.bases[name]} to {bad.bases[name]}"
             return Blame("base", message, end, inputs=blamed)
         return self._in_source(name, start, end)
 
     def _in_source(self, name: str, good: Lock, bad: Lock) -> Blame:
-        old, new = good.sources[name], bad.sources[name]
-        commits = commits_between(self._sources[name].git or "", old.commit, new.commit) if old.git and new.git else []
+        old, new, url = good.sources[name], bad.sources[name], self._mover.sources[name].git
+        commits = self._context.upstreams.commits_between(url, old.commit, new.commit) if url and old.git else []
         if not commits:
-            return Blame(
-                "release", f"{name} going from {old.label} to {new.label} is to blame", bad, name, inputs=[name]
-            )
+            message = f"{name} going from {old.label} to {new.label} is to blame"
+            return Blame("release", message, bad, name, inputs=[name])
 
         @functools.cache
         def lock_at(index: int) -> Lock:
             if index in (-1, len(commits) - 1):
                 return good if index < 0 else bad
-            moving = (name, *self._followers(name))
-            others = {other: source for other, source in good.sources.items() if other not in moving}
-            definitions = {other: self._sources[other] for other in moving}
-            return with_sources(good.model_copy(update={"sources": others}), definitions, {name: commits[index].id})
+            return self._mover.at_commit(good, name, commits[index].id)
 
         last_good, first = first_bad(
             len(commits), lambda index: self._trials.test(lock_at(index), f"{name} {commits[index].id[:7]}")
         )
         before, after = lock_at(last_good), lock_at(first)
-        for pinned in self._followers(name):
-            if before.sources.get(pinned) != after.sources.get(pinned):
-                repinned = self._move(before, after, [pinned])
+        blame = self._in_pins(name, before, after) or _among(name, commits[last_good + 1 : first + 1], after)
+        blame.first_bad[name], blame.last_good[name] = commits[first].id, before.sources[name].commit
+        return blame
+
+    def _in_pins(self, name: str, before: Lock, after: Lock) -> Blame | None:
+        """Goes on inside a pinned source, if the move of its pin is enough to fail."""
+        for pinned in self._mover.with_pins(name)[1:]:
+            if position_of(before, pinned) != position_of(after, pinned):
+                repinned = self._mover.move(before, after, [pinned])
                 if self._trials.test(repinned, f"only the pin of {pinned} moved") == "bad":
                     blame = self._in_source(pinned, before, repinned)
-                    blame.message += f" (pinned by {name} {commits[first].id[:7]})"
+                    blame.message += f" (pinned by {name} {after.sources[name].short})"
                     return blame
-        if len(suspects := [commit.id for commit in commits[last_good + 1 : first + 1]]) > 1:
-            message = f"one of {len(suspects)} commits of {name}; all but the last cannot be tested"
-            return Blame("range", message, after, name, inputs=[name], candidates=suspects)
-        return Blame(
-            "commit", f"the first bad commit is {name} {commits[first].id}", after, name, commits[first], [name]
-        )
+        return None
+
+
+def _among(name: str, suspects: Sequence[Commit], lock: Lock) -> Blame:
+    if len(suspects) > 1:
+        message = f"one of {len(suspects)} commits of {name}; all but the last cannot be tested"
+        return Blame("range", message, lock, name, inputs=[name], candidates=[commit.id for commit in suspects])
+    return Blame("commit", f"the first bad commit is {name} {suspects[0].id}", lock, name, suspects[0], [name])

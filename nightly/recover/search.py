@@ -1,7 +1,7 @@
-"""The searches of a bisection, as pure functions of a test."""
+"""The searches for a commit to blame and for inputs to hold, as pure functions of a test."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
@@ -46,3 +46,26 @@ def to_blame(moved: Sequence[T], test: Callable[[Sequence[T]], Verdict]) -> tupl
         else:
             partners.append(other)
     return [*partners, last], scaffolding
+
+
+def ever_fewer(
+    moved: Sequence[T], guesses: Iterable[Iterable[T]], passes: Callable[[frozenset[T]], bool]
+) -> Iterator[frozenset[T]]:
+    """Yields ever smaller sets of inputs whose hold passes. Of the last, none can be let go.
+
+    It starts from the first guess that passes, or else from all that moved, and lets inputs go in their order.
+    """
+    starts = (frozenset(guess).intersection(moved) for guess in (*guesses, moved))
+    if (held := next(filter(passes, starts), None)) is None:
+        return
+    yield held
+    before = None
+    while held != before:
+        before = held
+        for name in moved:
+            if name in held and passes(held - {name}):
+                yield (held := held - {name})
+        # Two sources may build only if both move, so that neither can be let go alone.
+        for name in moved:
+            if name in held and len(held) > 2 and passes(frozenset([name])):
+                yield (held := frozenset([name]))

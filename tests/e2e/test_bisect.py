@@ -209,3 +209,30 @@ def test_it_resumes_after_an_interruption(lab):
     found = bisect(lab, "--state", "elsewhere")
 
     assert (found["commit"], found["builds"]) == (culprit, 1)
+
+
+def test_a_commit_that_reaches_the_dockerfile_only_as_an_argument(lab):
+    lab.app["sources"], lab.app["args"] = [], {"COMMIT": "${{ sources.up.commit }}"}
+    good = lab.up.git("rev-parse", "HEAD")
+    fine, culprit, later = harmless(lab.up, 3)
+    # The recipe stands for one that clones the commit itself.
+    lab.write("app/Dockerfile", f"FROM base\nARG COMMIT\nRUN test $COMMIT = {good} -o $COMMIT = {fine}\n")
+    lab.night("--ref", f"up={good}")
+    lab.night(code=1)
+    found = bisect(lab)
+    assert (found["kind"], found["commit"]) == ("commit", culprit) and later != culprit
+
+
+def test_a_package_that_no_lock_holds_is_named_and_the_first_commit_is_not_blamed(lab):
+    lab.write("index", "1.0")
+    lab.config["build"]["secrets"] = {"index": {"file": "index"}}
+    info = "/usr/lib/python3/site-packages/numpy-$v.dist-info"
+    install = f"v=$(cat /run/secrets/index); mkdir -p {info}; printf 'Name: numpy\\nVersion: %s\\n' $v >{info}/METADATA"
+    lab.write("app/Dockerfile", f"FROM base\nRUN --mount=from=up,target=/src --mount=type=secret,id=index {install}\n")
+    lab.app["checks"] = {"works": {"run": "test -d /usr/lib/python3/site-packages/numpy-1.0.dist-info"}}
+    lab.night()
+    harmless(lab.up)
+    lab.write("index", "2.0")
+    lab.night(code=1)
+    found = bisect(lab, code=1)
+    assert (found["kind"], found["commit"], found["packages"]) == ("unconfirmed", None, ["numpy 1.0 → 2.0 (python)"])

@@ -1,0 +1,362 @@
+"""Holds and the nights' own bisections, on real git repositories and an engine in memory."""
+
+from collections import Counter
+
+import pytest
+
+from nightly.build.model import BuildOutcome
+from nightly.config.lock import Lock
+from nightly.night.request import LockChoice
+from nightly.store.record import Failure
+from nightly.support.errors import NightlyError
+from sandbox import gitserver
+from sandbox.memory import engine as memory_engine
+from tests.recovering import Recovering, all_good, by_name, holds
+
+
+@pytest.fixture(scope="module")
+def git(tmp_path_factory):
+    with gitserver.serve(folder := tmp_path_factory.mktemp("git")) as url:
+        yield url, folder
+
+
+@pytest.fixture
+def lab(project, git, tmp_path):
+    return Recovering(project, f"{git[0]}/{tmp_path.name}", git[1] / tmp_path.name)
+
+
+def head(lab, source):
+    return lab.repos[source].git("rev-parse", "HEAD")
+
+
+def said(record, text):
+    return any(text in warning for warning in record.warnings)
+
+
+def one_cell(lab):
+    lab.config["variants"]["v"]["matrix"]["n"] = [1]
+
+
+def compiled_twice(lab):
+    return [tag for tag, count in Counter(order.own_tag for order in lab.builds).items() if count > 1]
+
+
+@pytest.mark.parametrize("fault", ["app.breaks", "app.bug"])
+def test_the_broken_source_is_held_and_the_others_are_fresh_until_it_is_mended(lab, fault):
+    good = head(lab, "torch")
+    lab.night()
+    broken, vision, extra = lab.commit("torch", add=fault), lab.commit("vision"), lab.commit("extra")
+
+    record = lab.night()
+
+    for night in (record, lab.stored()):
+        assert {result.status for result in night.images} == {"built"}
+        for result in night.images:
+            (hold,) = result.held.values()
+            assert (hold.commit, hold.head, hold.since, hold.culprit) == (good, broken, "26010205", None)
+        assert said(night, f"torch is held at {good[:7]} since night 26010205")
+        assert said(night, "app in v-1 did not pass without a hold: ")
+    for tag in ("v-1", "v-2", "v-2-26010205"):
+        assert lab.commits_in("child", tag) == {"torch": good, "vision": vision, "extra": extra}
+    assert not compiled_twice(lab)
+    assert [order.build.name for order in lab.builds if order.build.first_cell == "v-2"] == ["app", "app", "child"]
+    labels = lab.project.registry.labels["app"][by_name(record)["v-1/app"].digest]
+    assert labels["nightly.held.torch.since"] == "26010205"
+
+    mended = lab.commit("torch", remove=fault)
+    record = lab.night()
+    assert all_good(record) and not holds(record) and not record.warnings
+    assert lab.commits_in("app", "v-1")["torch"] == mended
+
+
+def test_only_the_failing_cell_is_held(lab):
+    lab.night()
+    broken = lab.commit("torch", add="app.bug")
+    lab.engine.passes = lambda order, check: order.job.cell.name == "v-1" or not lab.has(order.job.build, "bug")
+    record = lab.night()
+    assert all_good(record) and not holds(record) and list(holds(record, "v-2/app")) == ["torch"]
+    assert lab.commits_in("app", "v-1")["torch"] == broken
+
+
+def test_two_sources_that_break_on_different_days_are_held_and_let_go_each_by_itself(lab):
+    one_cell(lab)
+    torch = head(lab, "torch")
+    lab.night()
+    lab.commit("torch", add="app.breaks")
+    vision = lab.commit("vision")
+    assert holds(lab.night()) == {"torch": torch}
+
+    lab.commit("vision", add="app.bug")
+    held = by_name(lab.night())["v-1/app"].held
+    assert {name: (hold.commit, hold.since, hold.reason) for name, hold in held.items()} == {
+        "torch": (torch, "26010205", "the build of app failed at [1/1]"),
+        "vision": (vision, "26010305", "check works of app failed"),
+    }
+
+    mended = lab.commit("torch", remove="app.breaks")
+    record = lab.night()
+    assert {name: hold.since for name, hold in by_name(record)["v-1/app"].held.items()} == {"vision": "26010305"}
+    assert lab.commits_in("app", "v-1") == {"torch": mended, "vision": vision}
+
+
+@pytest.mark.parametrize("cause", ["recipe", "check"])
+def test_a_failure_that_no_hold_can_mend_stays_a_failure(lab, cause):
+    lab.night()
+    before = lab.commits_in("app", "v-1")
+    lab.commit("torch"), lab.commit("vision")
+    if cause == "recipe":
+        lab.write_dockerfile("app", "RUN false\n")
+        lab.engine.compiles = lambda order: lab.builds.append(order) and False
+    else:
+        lab.engine.passes = lambda order, check: False
+
+    record = lab.night()
+
+    assert not any(result.good or result.held for result in [*record.images, *lab.stored().images])
+    assert said(record, "nothing is held for app in v-1, v-2: it fails even with torch, vision")
+    assert len(lab.builds) == (3 if cause == "recipe" else 2)
+    assert lab.commits_in("app", "v-1") == before and not lab.stored().lock.cells
+
+
+def test_a_hold_runs_out_and_does_not_begin_again_until_the_source_has_passed(lab):
+    one_cell(lab)
+    lab.config["recover"]["hold"] = "2d"
+    lab.night()
+    lab.commit("torch", add="app.breaks")
+    assert [all_good(lab.night()) for _ in range(4)] == [True, True, False, False]
+    assert said(lab.stored(), "the hold of torch since night 26010205 has run out")
+    assert len(lab.builds) == 1
+    lab.commit("torch", remove="app.breaks")
+    lab.night()
+    lab.commit("torch", add="app.bug")
+    assert by_name(lab.night())["v-1/app"].held["torch"].since == "26010705"
+
+
+@pytest.mark.parametrize("cause", ["network", "disk", "builder", "memory"])
+def test_a_fault_of_the_machine_starts_no_recovery(lab, cause, monkeypatch):
+    lab.config["recover"]["bisect"] = True
+    lab.night()
+    lab.commit("torch")
+    outcome = BuildOutcome(error="no luck", failure=Failure(cause=cause))
+
+    def build(self, order):
+        order.log.touch()
+        lab.builds.append(order)
+        return outcome
+
+    monkeypatch.setattr(memory_engine._Builds, "build", build)
+    record = lab.night()
+    assert (len(lab.builds), record.warnings, by_name(record)["v-1/app"].status) == (2, [], "failed")
+
+
+def test_a_parent_that_passed_at_the_head_keeps_its_tags_and_the_night_replays(lab):
+    good = head(lab, "torch")
+    lab.night()
+    broken, extra = lab.commit("torch", add="child.breaks"), lab.commit("extra")
+
+    record = lab.night()
+
+    def published():
+        return {name: (r.good, r.digest, r.tags, list(r.held)) for name, r in by_name(lab.stored()).items()}
+
+    assert all_good(record) and not holds(record) and holds(record, "v-1/child") == {"torch": good}
+    for tag in ("v-1", "v-1-26010205"):
+        assert lab.commits_in("app", tag)["torch"] == broken
+        assert (lab.commits_in("child", tag)["torch"], lab.commits_in("child", tag)["extra"]) == (good, extra)
+    before = published()
+    again = lab.build(LockChoice(night="26010205"))
+    assert {name: (r.good, r.digest, r.tags, list(r.held)) for name, r in by_name(again).items()} == before
+    assert (published(), lab.builds) == (before, [])
+
+
+def test_a_child_that_a_hold_unblocks_can_be_held_in_its_turn(lab):
+    good = {name: head(lab, name) for name in ("torch", "extra")}
+    lab.night()
+    lab.commit("torch", add="app.bug"), lab.commit("vision"), lab.commit("extra", add="child.breaks")
+    record = lab.night()
+    assert all_good(record) and holds(record) == {"torch": good["torch"]} and holds(record, "v-2/child") == good
+    assert not compiled_twice(lab)
+
+
+def test_a_variant_that_comes_after_is_built_once_the_hold_is_made(lab):
+    one_cell(lab)
+    lab.config["variants"]["big"] = {"matrix": {"n": [3]}, "after": "v"}
+    good = head(lab, "torch")
+    lab.night()
+    lab.commit("torch", add="app.breaks"), lab.commit("vision")
+    record = lab.night()
+    assert all_good(record) and holds(record, "big-3/child") == {"torch": good}
+
+
+def test_a_pin_follows_the_held_commit_and_the_culprit_may_lie_behind_it(lab):
+    one_cell(lab)
+    lab.config["recover"]["bisect"] = True
+    first = lab.add_source("triton", "app", **{"pinned-by": {"source": "torch", "file": "pin"}})
+    good = lab.commit("torch", files={"pin": first})
+    lab.night()
+    lab.commit("triton")
+    culprit = lab.commit("triton", add="app.bug")
+    bump = lab.commit("torch", files={"pin": lab.commit("triton")})
+    lab.commit("torch")
+
+    app = by_name(lab.night())["v-1/app"]
+
+    assert {name: (hold.commit, hold.culprit) for name, hold in app.held.items()} == {
+        "torch": (good, bump),
+        "triton": (first, culprit),
+    }
+    assert (app.culprit.source, app.culprit.commit) == ("triton", culprit)
+
+
+def test_a_moved_base_is_held(lab):
+    one_cell(lab)
+    lab.config["images"]["app"]["bases"] = {"os": (base := "registry.invalid/os:1")}
+    lab.write_dockerfile("app", "COPY --from=os / /\n")
+    old, new = ("sha256:" + digit * 64 for digit in "12")
+    lab.engine.passes = lambda order, check: new not in order.job.build.inputs.bases.values()
+    for digest in (old, new):
+        torch, lab.day = lab.commit("torch"), lab.day + 1
+        lock = Lock(date=f"26010{lab.day}05", time=lab.date, bases={base: digest})
+        (path := lab.project.folder / "lock.json").write_text(lock.model_dump_json())
+        record = lab.build(LockChoice(file=path))
+    assert all_good(record) and holds(record, "v-1/child") == {base: old}
+    assert lab.commits_in("app", "v-1")["torch"] == torch
+
+
+def test_a_replay_takes_the_hold_and_builds_nothing(lab):
+    lab.night()
+    lab.commit("torch", add="app.breaks"), lab.commit("vision")
+    first = lab.night()
+    for choice in (LockChoice(night="26010205"), LockChoice(date=lab.date)):
+        again = lab.build(choice)
+        assert [(r.digest, r.held) for r in again.images] == [(r.digest, r.held) for r in first.images]
+        assert said(again, "torch is held") and not lab.builds
+
+
+def test_a_run_that_asks_for_certain_commits_gets_their_failure(lab):
+    one_cell(lab)
+    lab.night()
+    broken = lab.commit("torch", add="app.breaks")
+    lab.day += 1
+    for choice, options in [
+        (LockChoice(date=lab.date), {"scope": "pr-1"}),
+        (LockChoice(date=lab.date), {"force": True}),
+        (LockChoice(date=lab.date, refs=[f"torch={broken}"]), {}),
+        (LockChoice(night="26010205"), {}),
+    ]:
+        assert by_name(lab.build(choice, **options))["v-1/app"].status == "failed"
+        assert len(lab.builds) == 1
+    assert all_good(lab.build(failed=True))
+
+
+def test_a_rolled_back_image_is_no_good_end(lab):
+    one_cell(lab)
+    digest = by_name(lab.night())["v-1/app"].digest
+    lab.project.registry.store().records.withdraw(digest)
+    lab.commit("torch", add="app.breaks")
+    record = lab.night()
+    assert not all_good(record) and said(record, "it has no earlier good night")
+
+
+def workflow(lab):
+    """Runs a night in separate jobs, and gives all that they compiled."""
+    lock, builds = lab.resolve(), []
+    for selection in [{"shared": "only"}, *({"shared": "never", "cells": [cell]} for cell in ("v-1", "v-2"))]:
+        lab.build(lock, **selection)
+        builds += lab.builds
+    return builds
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_workflows_separate_jobs_share_the_search_the_budget_and_the_bisection(lab, shared):
+    lab.config["recover"]["bisect"] = True
+    if shared:
+        del lab.config["images"]["app"]["args"]
+    good = head(lab, "torch")
+    workflow(lab)
+    lab.commit("torch")
+    culprit = lab.commit("torch", add="app.breaks")
+    lab.commit("vision")
+
+    builds = workflow(lab)
+
+    night = lab.stored()
+    assert all_good(night) and len(night.images) == 4
+    assert {(result.held["torch"].commit, result.culprit.commit) for result in night.images} == {(good, culprit)}
+    assert {night.lock.for_cell(cell).sources["torch"].commit for cell in ("v-1", "v-2")} == {good}
+    # The head, two trials and one step of the bisection; then the head and the hold in a cell that has its own.
+    assert sum(order.build.name == "app" for order in builds) == (4 if shared else 6)
+
+
+@pytest.mark.parametrize("separate", [True, False])
+def test_recovery_stays_within_its_builds(lab, separate):
+    lab.config["recover"] |= {"bisect": True, "builds": 2}
+    lab.night()
+    lab.commit("torch"), lab.commit("torch", add="app.breaks"), lab.commit("vision")
+    builds = workflow(lab) if separate else lab.night() and lab.builds
+    night = lab.stored()
+    assert sum(order.build.name == "app" for order in builds) == 2 + 2
+    assert (by_name(night)["v-1/app"].status, by_name(night)["v-2/app"].status) == ("built", "failed")
+    assert said(night, "nothing is held for app in v-2: tonight's 2 builds for recovery do not cover it")
+
+
+def test_the_bisection_goes_on_next_night_and_the_hold_then_moves_up(lab):
+    one_cell(lab)
+    lab.config["recover"] |= {"bisect": True, "builds": 2}
+    lab.night()
+    last_good = [lab.commit("torch") for _ in range(9)][-1]
+    culprit = lab.commit("torch", add="app.breaks", message="Rename a type")
+    [lab.commit("torch") for _ in range(6)]
+    assert said(lab.night(), "the next night goes on with it")
+
+    lab.commit("torch")
+    app = by_name(lab.night())["v-1/app"]
+    assert len(lab.builds) == 1 + 2
+    assert (app.held["torch"].culprit, app.culprit.subject) == (culprit, "Rename a type")
+    assert app.culprit.revert == f'- revert: "{culprit}"'
+
+    for builds in (3, 1):
+        hold = by_name(lab.night())["v-1/app"].held["torch"]
+        assert (hold.commit, hold.since, hold.culprit, len(lab.builds)) == (last_good, "26010205", culprit, builds)
+
+
+def test_without_holds_a_failure_is_bisected_once_for_all_cells_and_nights(lab):
+    lab.config["recover"] = {"bisect": True}
+    lab.night()
+    lab.commit("torch"), lab.commit("vision")
+    culprit = lab.commit("torch", add="app.breaks")
+    lab.commit("torch")
+    for _ in range(2):
+        record = lab.night()
+        for night in (record, lab.stored()):
+            assert [r.culprit.commit for r in night.images if r.status == "failed"] == [culprit, culprit]
+        assert sum(order.build.first_cell == "v-2" for order in lab.builds) == 1
+        lab.commit("vision")
+    assert len(lab.builds) == 2
+
+
+@pytest.mark.parametrize("at", ["spent-", "bisect___trial-", "case-", "v-1-26010205", "good-", "v-1"])
+def test_a_kill_in_mid_recovery_loses_no_build_and_failed_finishes_the_night(lab, at):
+    one_cell(lab)
+    lab.config["recover"]["bisect"] = True
+    good = head(lab, "torch")
+    lab.night()
+    culprit, vision = lab.commit("torch", add="app.bug"), lab.commit("vision")
+    dead = []
+
+    def network(method, repository, tag):
+        """As after SIGKILL, nothing more reaches the registry."""
+        if dead or (method == "PUT" and (tag == at or (at.endswith("-") and tag.startswith(at)))):
+            dead.append(tag)
+            raise NightlyError("killed")
+
+    lab.night(network=network)
+    assert dead and lab.commits_in("app", "v-1")["torch"] == good
+    first = list(lab.builds)
+
+    record = lab.build(failed=True)
+
+    lab.builds += first
+    assert all_good(lab.stored()) and not compiled_twice(lab)
+    assert by_name(record)["v-1/app"].held["torch"].culprit == culprit
+    assert lab.commits_in("child", "v-1") | {"extra": ""} == {"torch": good, "vision": vision, "extra": ""}
