@@ -70,3 +70,13 @@ def test_show_and_export_from_the_engine(lab):
     assert wheels(lab) == {"child.whl": "child\n", "up.whl": "1.0\n"}
     assert wheels(lab, "--image", "app") == {"up.whl": "1.0\n"}
     assert lab.box.docker("ps", "--all", "--quiet", f"--filter=ancestor={shown[0]['digest']}") == ""
+
+
+def test_each_platform_can_be_exported(lab):
+    lab.write("app/Dockerfile", "FROM scratch\nARG TARGETARCH\nCOPY $TARGETARCH /wheels/a.whl\n")
+    for processor in ("amd64", "arm64"):
+        lab.write(f"app/{processor}", processor)
+    lab.config["images"]["app"] = {"context": "app", "platforms": ["linux/amd64", "linux/arm64"]}
+    lab.night()
+    assert lab.json("show", "v-1")["images"][0]["platform"] == "linux/amd64"
+    assert wheels(lab, "--platform", "linux/arm64") == {"a.whl": "arm64"}
