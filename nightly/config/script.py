@@ -3,6 +3,7 @@
 import re
 
 _HEREDOC = re.compile(r"""<<-?\s*['"]?(\w+)['"]?([^\n]*)\n.*?^\t*\1$""", re.DOTALL | re.MULTILINE)
+_ENDS_IN_SUCCESS = re.compile(r"[^\n]*;[ \t]*(?:true|:|exit 0);?")
 _INERT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.DOTALL)
 
 
@@ -10,8 +11,11 @@ def shell_command(script: str) -> list[str]:
     """Gives the command that runs a script.
 
     A pass is remembered under its command. So `-e` is left out where it cannot change the verdict, and the passes
-    that were stored for such a script without it still count.
+    that were stored for such a script without it still count. It is also left out of a single line that ends in
+    `; true`, which says outright that the commands before may fail.
     """
+    if _ENDS_IN_SUCCESS.fullmatch(script.strip()):
+        return ["sh", "-c", script]
     return ["sh", "-ec" if _could_pass_over_a_failure(script) else "-c", script]
 
 

@@ -165,7 +165,8 @@ def test_settings_that_cannot_change_an_image_or_a_verdict_change_no_key(job):
     ("script", "stays_remembered"),
     [
         ("false\necho done", False),
-        ("false; true", False),
+        ("false; echo done", False),
+        ("false\ntrue; true", False),
         ("eval 'false; true'", False),
         ('x=$(false)\necho "$x"', False),
         ("for n in 1 0; do test $n = 0; done", False),
@@ -184,6 +185,11 @@ def test_a_pass_is_forgotten_only_where_a_failing_line_was_passed_over(job, scri
     checks = {"old": {"run": old_rule}, "new": {"run": script}, "filled": {"run": "${{ vars.script }}"}}
     old, new, filled = job(top={"vars": {"script": script}}, checks=checks).checks
     assert (old.definition == new.definition, filled.definition) == (stays_remembered, new.definition)
+
+
+@pytest.mark.parametrize("script", ["false; true", "false 2>/dev/null; :\n", "false;exit 0"])
+def test_one_line_that_ends_in_success_may_fail_before_that(script):
+    assert shell_command(script) == ["sh", "-c", script]
 
 
 @pytest.mark.parametrize(("folder", "file"), [(0o775, 0o664), (0o777, 0o666), (0o2775, 0o664)])
