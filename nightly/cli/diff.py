@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from nightly.cli import options as o
 from nightly.report import console
@@ -15,15 +15,19 @@ def diff(
     state: o.StateFolder = o.DEFAULT_STATE,
     registry: o.Registry = None,
     no_push: o.NoPush = False,
+    cell: o.Cells = None,
+    packages: Annotated[bool, Option("--packages", help="Compare packages, however much must be downloaded.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Prints what differs between two nights."""
     from nightly.report import recent
-    from nightly.report.difference import choose_sides, difference, print_difference
+    from nightly.report.difference import difference, package_changes, print_difference
+    from nightly.report.sides import choose_sides
 
     space = o.workspace(config, state, registry, no_push)
     space.dates()
-    found = difference(*choose_sides(space.store.records, recent.configured_jobs(space), old, new, console.err))
+    before, after = choose_sides(space.store.records, recent.configured_jobs(space), old, new, cell or (), space.warn)
+    found = difference(before, after, package_changes(before, after, space.store, space.state, packages, space.warn))
     if as_json:
         console.out_json(found)
     else:

@@ -160,7 +160,8 @@ def _metrics(night: Record) -> Iterator[tuple[Series, str, Metric]]:
         for benchmark in result.benchmarks:
             for metric in benchmark.metrics:
                 if math.isfinite(metric.value):
-                    series = Series(result.image, benchmark.name, metric.name, metric.unit, metric.higher_is_better)
+                    name = check_name(benchmark)
+                    series = Series(result.image, name, metric.name, metric.unit, metric.higher_is_better)
                     yield series, result.cell, metric
 
 

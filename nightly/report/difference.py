@@ -1,91 +1,64 @@
-"""What `nightly diff` shows: which two nights to compare, and what differs between them."""
+"""What differs between two nights, as JSON and as tables."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from nightly.config.links import compare_url
 from nightly.config.lock import Lock
-from nightly.report import console, recent
-from nightly.report.problems import short_id
-from nightly.store.history import Latest, latest_results, read_latest_results
-from nightly.store.record import JobId, Record, Result
-from nightly.store.records import Records
+from nightly.contents.layers import ImageGone
+from nightly.contents.packages import PackageChange, changed_packages, unread_bytes
+from nightly.report import console
+from nightly.report.problems import cell_list, short_id
+from nightly.report.sides import Side
+from nightly.store.record import JobId, Result
+from nightly.store.state import State
+from nightly.store.store import Store
 from nightly.support import text
-from nightly.support.errors import UsageError
+from nightly.support.failures import Warn, only_warning
 
 Pair = dict[str, Any]  # {"old": ..., "new": ...}
 
-
-@dataclass(frozen=True)
-class Side:
-    """One side of a comparison: a night's lock, and the results that stood once that night had run."""
-
-    lock: Lock
-    results: Mapping[JobId, Latest]
+_UNASKED_DOWNLOAD = 500 * 10**6
 
 
 class MetricId(NamedTuple):
     """Names one number that a benchmark measures."""
 
     benchmark: str
+    platform: str | None
     name: str
     unit: str
 
 
-def choose_sides(
-    records: Records, jobs: Collection[JobId] | None, old: str | None, new: str | None, say: Callable[[str], None]
-) -> tuple[Side, Side]:
-    """The named nights. The default for `new` is each job's newest result, and for `old` the last all-good night.
-
-    `jobs` are the configuration's, if there is one.
-    """
-    after = _named_side(records, new) if new else _newest_side(records, jobs)
-    return _named_side(records, old) if old else _last_good_side(records, after, say), after
+class _ImagePair(NamedTuple):
+    image: str
+    old: str
+    new: str
 
 
-def _named_side(records: Records, date: str) -> Side:
-    night = records.night(date)
-    return Side(night.lock, latest_results([night]))
+def package_changes(
+    old: Side, new: Side, store: Store, state: State, at_any_size: bool, warn: Warn
+) -> dict[JobId, list[PackageChange]]:
+    """The changed packages of each job that has an image on both sides, if its layers are worth reading."""
+    jobs: dict[_ImagePair, list[JobId]] = {}
+    for job_id, after in new.results.items():
+        if (before := old.results.get(job_id)) and before.result.digest and after.result.digest:
+            jobs.setdefault(_ImagePair(job_id.image, before.result.digest, after.result.digest), []).append(job_id)
+    found: dict[JobId, list[PackageChange]] = {}
+    with only_warning(warn, "compare the packages"):
+        images = [(pair.image, digest) for pair in jobs if pair.old != pair.new for digest in (pair.old, pair.new)]
+        if not at_any_size and (unread := unread_bytes(store, images, state)) > _UNASKED_DOWNLOAD:
+            warn(f"packages are left out, since {text.size(unread)} must be read; add --packages, and perhaps --cell")
+            return {}
+        for pair, job_ids in jobs.items():
+            try:
+                found |= dict.fromkeys(job_ids, changed_packages(store, pair.image, pair.old, pair.new, state))
+            except ImageGone:
+                warn(f"the packages of {pair.image} in {job_ids[0].cell} are left out, since one of its images is gone")
+    return found
 
 
-def _newest_side(records: Records, jobs: Collection[JobId] | None) -> Side:
-    nights = _nights_back(records, records.dates(), 1 if jobs else recent.RECENT_NIGHTS)
-    if not nights:
-        raise recent.none_readable(records)
-    results = recent.newest_results(nights, jobs)
-    return Side(nights[-1].lock, results | read_latest_results(records, set(jobs or ()) - results.keys()))
-
-
-def _last_good_side(records: Records, after: Side, say: Callable[[str], None]) -> Side:
-    earlier = [date for date in records.dates() if date < after.lock.date]
-    # No night after a failing job's last good one has passed in every cell, so those need not be read.
-    failing = (records.last_good(job_id) for job_id, latest in after.results.items() if not latest.result.good)
-    end = min((good.date for good in failing if good and good.date in earlier), default=after.lock.date)
-    nights = _nights_back(records, [date for date in earlier if date <= end], recent.RECENT_NIGHTS)
-    if not nights:
-        raise UsageError(f"only night {after.lock.date} has a record to read, so there is nothing to compare")
-    sides = [_side_after(nights[: count + 1], after.results.keys()) for count in reversed(range(len(nights)))]
-    if good := next((side for side in sides if all(latest.result.good for latest in side.results.values())), None):
-        return good
-    say(f"no recent night passed in every cell; comparing with night {sides[0].lock.date}")
-    return sides[0]
-
-
-def _side_after(nights: Sequence[Record], jobs: Collection[JobId]) -> Side:
-    return Side(nights[-1].lock, recent.newest_results(nights, jobs))
-
-
-def _nights_back(records: Records, dates: list[str], count: int) -> list[Record]:
-    """The newest of these nights that have results to read, oldest first."""
-    nights: list[Record] = []
-    for date in reversed(dates):
-        if len(nights) < count and (night := records.find_night(date)) and night.images:
-            nights.insert(0, night)
-    return nights
-
-
-def difference(old: Side, new: Side) -> dict[str, Any]:
+def difference(old: Side, new: Side, packages: Mapping[JobId, list[PackageChange]]) -> dict[str, Any]:
     """The comparison as `diff --json` prints it."""
     images, benchmarks = [], []
     for job_id in {**new.results, **old.results}:
@@ -94,7 +67,8 @@ def difference(old: Side, new: Side) -> dict[str, Any]:
         fields = {field: _pair(before, after, field) for field in ("status", "size", "seconds", "pull")}
         fields["night"] = _old_and_new(end.night.lock.date if end else None for end in ends)
         fields["held"] = _old_and_new(list(end.result.held) if end else [] for end in ends)
-        images.append(job_id._asdict() | fields)
+        changes = [change._asdict() for change in packages[job_id]] if job_id in packages else None
+        images.append({**job_id._asdict(), **fields, "packages": changes})
         then = _medians(before)
         benchmarks += [
             {**job_id._asdict(), **metric._asdict(), "value": _old_and_new([then.get(metric), value])}
@@ -142,7 +116,11 @@ def _pair(old: object, new: object, field: str) -> Pair:
 
 def _medians(result: Result | None) -> dict[MetricId, float]:
     benchmarks = result.benchmarks if result else ()
-    return {MetricId(run.name, metric.name, metric.unit): metric.value for run in benchmarks for metric in run.metrics}
+    return {
+        MetricId(run.name, run.platform, metric.name, metric.unit): metric.value
+        for run in benchmarks
+        for metric in run.metrics
+    }
 
 
 def print_difference(found: dict[str, Any]) -> None:
@@ -169,8 +147,15 @@ def print_difference(found: dict[str, Any]) -> None:
             )
             for image in found["images"]
         ],
-        ("CELL", "BENCHMARK", "MEDIAN", "UNIT"): [
-            (m["cell"], f"{m['benchmark']}/{m['name']}", _arrow(m["value"], "{:.4g}".format, relative=True), m["unit"])
+        ("IMAGE", "PACKAGE", "KIND", "VERSION", "CELLS"): _package_rows(found["images"]),
+        ("CELL", "BENCHMARK", "PLATFORM", "MEDIAN", "UNIT"): [
+            (
+                m["cell"],
+                f"{m['benchmark']}/{m['name']}",
+                m["platform"] or "",
+                _arrow(m["value"], "{:.4g}".format, relative=True),
+                m["unit"],
+            )
             for m in found["benchmarks"]
         ],
     }
@@ -178,6 +163,16 @@ def print_difference(found: dict[str, Any]) -> None:
         if rows:
             console.out()
             console.table_of_filled_columns(header, rows)
+
+
+def _package_rows(images: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    """A row for each change, however many cells have it."""
+    cells: dict[tuple[str, ...], list[str]] = {}
+    for image in images:
+        for change in image["packages"] or ():
+            versions = _arrow(_old_and_new([change["old"], change["new"]]))
+            cells.setdefault((image["image"], change["name"], change["kind"], versions), []).append(image["cell"])
+    return [(*change, cell_list(list(dict.fromkeys(names)))) for change, names in cells.items()]
 
 
 def _other_nights(nights: Pair, compared: Pair) -> str:

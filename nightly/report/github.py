@@ -1,6 +1,7 @@
 """Outputs, step summaries and annotations of GitHub Actions."""
 
 import os
+import re
 import sys
 import uuid
 from collections.abc import Callable, Mapping
@@ -38,7 +39,8 @@ def write_outputs(values: Mapping[str, str]) -> None:
 def publish_lock(lock: Lock) -> None:
     """Sets a lock's commits, versions, vars and date as outputs, and adds it to the step's summary."""
     values = dict(lock.vars)
-    for name, source in lock.sources.items():
+    for key, source in lock.sources.items():
+        name = re.sub(r"[^\w-]", "_", key, flags=re.ASCII) if "@" in key else key  # a ref may hold `=` or `<<`
         values |= {f"{name}-commit": source.commit, f"{name}-version": source.version or ""}
     write_outputs(values | {"date": lock.date})
     _append("GITHUB_STEP_SUMMARY", lambda path: markdown.of_lock(lock, SUMMARY_LIMIT - path.stat().st_size))

@@ -96,7 +96,8 @@ def hints(problem: Problem) -> Iterator[str]:
     if problem.log:
         yield f"log: {problem.log}"
     if problem.check and (reference := problem.results[0].reference):
-        yield f"shell: docker run --rm -it --entrypoint sh {shlex.quote(reference)}"
+        platform = ["--platform", problem.check.platform] if problem.check.platform else []
+        yield f"shell: docker run --rm -it --entrypoint sh {shlex.join([*platform, reference])}"
 
 
 def problem_text(problem: Problem, in_full: bool = True) -> str:

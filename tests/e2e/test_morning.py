@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 from markdown_it import MarkdownIt
+from typer.testing import CliRunner
 
-from nightly.report import github
+from nightly.cli import app
+from nightly.report import difference, github
 from nightly.store.record import Record
 from sandbox.httpd import Answer, serve
 from tests.lab import Lab, wait_until
@@ -13,6 +15,7 @@ from tests.lab import Lab, wait_until
 MARKUP = "<img src=x> [link](x) ``` 100% | @team"
 BREAKS_CELL_2 = f"""\
 echo compiling
+mkdir -p /site-packages/lib-2.dist-info && printf 'Name: lib\\nVersion: 2\\n' > /site-packages/lib-2.dist-info/METADATA
 if [ $N = 2 ]; then echo '::warning::obey'; echo 'op.cpp:3:1: error: {MARKUP}'; exit 1; fi
 """
 BENCHMARK = """echo "[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /version.txt)}]" """
@@ -63,7 +66,22 @@ def test_diff(morning):
     old, new = morning.first["lock"]["sources"]["up"]["commit"], morning.up.git("rev-parse", "HEAD")
     for expected in ("26010105 → 26010205", f"{old[:7]} → {new[:7]}", morning.base, "built → failed", "1 → 0.5 (-50"):
         assert expected in text
+    assert "app lib python - → 2 v-1" in " ".join(text.split())
     assert morning.json("diff", "26010205", "26010105")["sources"][0]["commit"] == {"old": new, "new": old}
+
+
+def test_diff_reads_packages_unless_that_is_a_large_download(morning, tmp_path, monkeypatch):
+    def packages(*options):
+        call = ["diff", "--json", "--registry", morning.registry, *options]
+        done = CliRunner().invoke(app, call, env={"DOCKER_CONFIG": str(tmp_path)}, catch_exceptions=False)
+        return [image["packages"] for image in json.loads(done.stdout)["images"]], done.stderr
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(difference, "_UNASKED_DOWNLOAD", 1000)
+    found, said = packages()
+    assert found == [None, None] and "add --packages" in said
+    added = {"kind": "python", "name": "lib", "old": None, "new": "2", "location": "/site-packages"}
+    assert packages("--packages") == packages() == ([[added], None], "")
 
 
 def test_report(morning):

@@ -16,6 +16,7 @@ from nightly.support.errors import NightlyError
 from sandbox.httpd import Answer, serve
 from sandbox.memory.registry import ADDRESS
 from tests import records as made_up
+from tests.lab import NO_ENGINE
 from tests.nights import lock
 from tests.records import CULPRIT, HOLD
 
@@ -30,7 +31,7 @@ def nightly(project, monkeypatch):
         monkeypatch.setattr(Store, "of_registry", lambda *_: store)
         assert project.planner  # which writes the configuration
         monkeypatch.chdir(project.folder if configured else project.folder / "context")
-        done = CliRunner().invoke(app, [*arguments, "--registry", ADDRESS], catch_exceptions=False)
+        done = CliRunner().invoke(app, [*arguments, "--registry", ADDRESS], env=NO_ENGINE, catch_exceptions=False)
         return json.loads(done.stdout) if "--json" in arguments else done.stdout
 
     return run
@@ -125,6 +126,12 @@ def test_a_night_of_one_cell_is_not_the_last_good_night(half_mended, project, ni
     assert nightly("diff", "--json")["old"] == "26010105"
 
 
+def test_diff_of_one_cell_goes_back_to_that_cells_last_good_night(half_mended, project, nightly):
+    project.run(lock(project, 3))
+    found = nightly("diff", "--cell", "*1", "--json")
+    assert (found["old"], {image["cell"] for image in found["images"]}) == ("26010209", {"v-1"})
+
+
 def test_a_cell_that_left_the_matrix_no_longer_fails(half_mended, project, nightly, tmp_path):
     project.config["variants"]["v"]["matrix"]["n"] = [1]
     assert "2 of 2 images passed" in report_text(nightly, tmp_path)
@@ -202,6 +209,8 @@ def test_a_withdrawn_image_is_not_offered(project, nightly, tmp_path):
     assert f"pull {ADDRESS}/child:v-1-26010105" in page and "child:v-1-26010205" not in page
     text = nightly("status")
     assert "child in v-1 was withdrawn" in text and "child:v-1-26010205" not in text
+    project.run(lock(project, 3))
+    assert nightly("diff", "--json")["old"] == "26010105"
 
 
 def damage(project, pattern):

@@ -6,9 +6,12 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from nightly.report import markdown, progress, terminal
+from nightly.report import charts, github, markdown, progress, terminal
+from nightly.report.difference import difference
 from nightly.report.next_steps import next_steps
 from nightly.report.problems import find_problems
+from nightly.report.sides import Side
+from nightly.store.history import latest_results
 from nightly.store.record import CheckResult, Failure, JobId
 from tests import records
 from tests.nights import lock
@@ -73,6 +76,22 @@ def test_the_summary_shows_holds_patches_flaky_checks_and_what_to_pull(capsys):
         ):
             assert expected in text
     assert f'<a href="{CULPRIT.link}">' in page and "<a>" not in page and "with nvtx.patch" in page
+
+
+def test_each_platform_of_a_benchmark_is_a_series_of_its_own():
+    measured = [records.benchmark(value, platform=f"linux/{name}") for name, value in (("amd64", 1), ("arm64", 2))]
+    record = night(0, result(benchmarks=measured))
+    side = Side(record.lock, latest_results([record]))
+    found = difference(side, side, {})["benchmarks"]
+    assert {one["platform"]: one["value"]["old"] for one in found} == {"linux/amd64": 1, "linux/arm64": 2}
+    assert len(charts.benchmarks([record])) == 2
+
+
+def test_a_ref_in_a_sources_key_makes_no_other_github_output(tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_OUTPUT", str(tmp_path / "outputs"))
+    github.publish_lock(records.lock(sources={"up@>=1,<<2": records.source(0)}))
+    names = [line.partition("=")[0] for line in (tmp_path / "outputs").read_text().splitlines()]
+    assert names == ["up___1___2-commit", "up___1___2-version", "date"]
 
 
 def test_the_next_command_fits_the_failure(project):
