@@ -1,7 +1,9 @@
 """What every part of recovery works with."""
 
+import functools
 from dataclasses import dataclass, field
 
+from nightly.config.lock import Lock
 from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.observer import Observer
@@ -9,7 +11,7 @@ from nightly.night.request import Options
 from nightly.night.stages import run_jobs
 from nightly.plan.planner import Planner
 from nightly.recover.upstreams import Mover, RealUpstreams, Upstreams
-from nightly.store.record import Record
+from nightly.store.record import Record, Result, now
 from nightly.store.records import BISECT_SCOPE
 from nightly.store.state import State
 from nightly.store.store import Store
@@ -27,7 +29,7 @@ class Context:
     make_engine: MakeEngine = docker_engine
     upstreams: Upstreams = field(default_factory=RealUpstreams)
 
-    @property
+    @functools.cached_property
     def mover(self) -> Mover:
         """What moves this project's sources and bases between locks."""
         return Mover(self.planner.project.config.sources, self.upstreams)
@@ -42,6 +44,6 @@ class Context:
         stop.check()
         return record
 
-    def leave_to_prune(self, trials: Record) -> None:
+    def leave_to_prune(self, trials: list[Result]) -> None:
         """Records trials in the scope `bisect`, so that prune knows their images, and spares the verdicts for now."""
-        self.store.records.scoped(BISECT_SCOPE).add_run(trials)
+        self.store.records.scoped(BISECT_SCOPE).add_run(Record(lock=Lock.at(now()), images=trials))

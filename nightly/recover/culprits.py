@@ -12,7 +12,7 @@ from nightly.recover.history import LastGoods, lock_behind
 from nightly.recover.symptom import fault_of_the_code
 from nightly.recover.tonight import Tonight
 from nightly.recover.trial import Trials
-from nightly.store.record import Culprit, Record, Result
+from nightly.store.record import Culprit, Result
 from nightly.support.errors import NightlyError
 
 
@@ -38,7 +38,7 @@ class Culprits:
                 except OutOfBuilds:
                     self._tonight.warn(
                         f"the bisection of why {case.symptom} has used up tonight's `recover.builds`; "
-                        "the next night goes on with it, and `nightly bisect` does so at once"
+                        "the next night goes on with it, and `nightly bisect` has no such limit"
                     )
                 except NightlyError as error:
                     why = str(error).splitlines()[0]
@@ -92,7 +92,7 @@ class Culprits:
     def _solve(self, name: str, case: Case, budget: Budget) -> None:
         context = self._context
         context.observer.say(f"bisect: {case.symptom} in {case.symptom.job_id.cell}")
-        context.leave_to_prune(Record(lock=self._tonight.lock))
+        context.leave_to_prune([])
         trials = Trials(context, case.symptom, budget.spend)
         trials.witnessed_good = case.good_was_built
         blame = Bisection(context, trials).blame(case.ends())

@@ -37,10 +37,9 @@ class HoldSearch:
         self._context, self._mover = context, context.mover
         self.failed, self.symptom, self.view, self.good = failed, symptom, view, good
         moved = self._mover.moved(good.lock, view, jobs)
-        self.run_out = {name: self._since(name) for name in moved if self._has_run_out(name)}
+        self.excluded = {name: why for name in moved if (why := self._cannot_be_held(name))}
         # What was held last night is the least likely to have been mended, so it is let go last.
-        self.moved = sorted((name for name in moved if name not in self.run_out), key=good.lock.held.__contains__)
-        self._rewound: dict[tuple[str, str], Lock] = {}
+        self.moved = sorted((name for name in moved if name not in self.excluded), key=good.lock.held.__contains__)
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -62,12 +61,13 @@ class HoldSearch:
                     break
             return names in tried and tried[names][1].passed
 
-        best = None
+        best, vouched_for = None, [*learnt, self.good.lock.held]
         try:
-            for names in ever_fewer(self.moved, [(), *learnt, self.good.lock.held, self._named_by_step()], passes):
+            for names in ever_fewer(self.moved, [(), *vouched_for, self._named_by_step()], passes):
                 best = names
         except OutOfBuilds:
-            if best is None or len(best) == len(self.moved):  # nothing is fresh, and nothing is shown to be to blame
+            # With all held and none shown to be to blame, the night would only pass off an old image as new.
+            if best is None or (len(best) == len(self.moved) and not any(map(best.issubset, vouched_for))):
                 raise
         if best is None:
             return None
@@ -77,24 +77,15 @@ class HoldSearch:
 
     def views(self, names: Collection[str]) -> list[Lock]:
         """The locks that hold these inputs: at later commits that a bisection cleared, then at the last good ones."""
-        views: list[Lock] = []
-        for later in (True, False):
-            view = self.view
-            for name in names:
-                view = self._mover.move(view, self._held_back(name, later), [name])
-            if view not in views and all(position_of(view, name) != position_of(self.view, name) for name in names):
-                views.append(view)
+        last_good = later = self._mover.rewind(self.view, self.good.lock, names)
+        for name in names:
+            if commit := self._later_good_commit(name):
+                later = self._mover.at_commit(later, name, commit)
+        views = [later, last_good] if later != last_good else [last_good]
         return [self._with_holds(view, names, {}) for view in views]
 
     def __str__(self) -> str:
         return f"{self.failed.image} in {self.failed.cell}"
-
-    def _held_back(self, name: str, later: bool) -> Lock:
-        commit = (self._later_good_commit(name) if later else None) or ""
-        if (name, commit) not in self._rewound:
-            rewound = self._mover.at_commit(self.view, name, commit) if commit else None
-            self._rewound[name, commit] = rewound or self._mover.rewind(self.view, self.good.lock, [name])
-        return self._rewound[name, commit]
 
     def _later_good_commit(self, name: str) -> str | None:
         hold = self.good.lock.held.get(name)
@@ -120,9 +111,13 @@ class HoldSearch:
         holds = (lock.held.get(name) for lock in (self.good.lock, self.view))
         return min((hold.since for hold in holds if hold), default=self.view.date)
 
-    def _has_run_out(self, name: str) -> bool:
+    def _cannot_be_held(self, name: str) -> str | None:
         since, tonight = (datetime.strptime(date, "%y%m%d%H") for date in (self._since(name), self.view.date))
-        return (tonight - since).total_seconds() >= (self._context.planner.project.config.recover.hold or 0)
+        if (tonight - since).total_seconds() >= (self._context.planner.project.config.recover.hold or 0):
+            return f"the hold of {name} since night {self._since(name)} has run out"
+        rewound = self._mover.rewind(self.view, self.good.lock, [name])
+        lost = [rewound.errors[other] for other in self.view.sources if other not in rewound.sources]
+        return f"{name} cannot go back to its last good commit: {lost[0]}" if lost else None
 
     def _named_by_step(self) -> list[str]:
         """The inputs that the failing step mentions, as `RUN --mount=from=pytorch` does."""

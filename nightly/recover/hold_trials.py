@@ -92,7 +92,7 @@ class HoldTrials:
         preview = self._preview(work)
         jobs = [self._for_trial(job, symptoms.get(job.id), preview[job.id]) for job in work.jobs]
         record = self._context.try_out(replace(work, jobs=jobs), self._options, self._context.store)
-        self._context.leave_to_prune(record)
+        self._context.leave_to_prune(record.images)
         self.built |= {result.digest: result for result in record.images if result.digest and result.spans}
         faults = []
         for job in (job for job in work.jobs if job.id in symptoms):

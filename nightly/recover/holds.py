@@ -106,10 +106,8 @@ class Holding:
 
     def _say_why_not(self, searches: list[HoldSearch]) -> None:
         first = searches[0]
-        if first.run_out:
-            why = "; ".join(
-                f"the hold of {name} since night {date} has run out" for name, date in first.run_out.items()
-            )
+        if first.excluded:
+            why = "; ".join(first.excluded.values())
         elif first.moved:
             why = f"it fails even with {', '.join(first.moved)} as in its last good night"
         else:

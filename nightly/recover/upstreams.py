@@ -1,7 +1,7 @@
 """What recovery asks of the upstreams, and how it moves single inputs from one lock to another."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from nightly.config.lock import Lock, LockedSource
@@ -40,6 +40,7 @@ class Mover:
 
     sources: Mapping[str, Source]
     upstreams: Upstreams
+    _fetched: dict[str, Lock] = field(default_factory=dict)  # so that many cells ask an upstream once
 
     def with_pins(self, name: str) -> list[str]:
         """An input's name, and then those of the sources that it pins."""
@@ -71,7 +72,13 @@ class Mover:
 
     def at_commit(self, view: Lock, name: str, commit: str | LockedSource) -> Lock:
         """The lock with a source at another commit. If that cannot be had, the source is among the lock's errors."""
-        return self.upstreams.with_commit(view, self.sources, name, commit)
+        asked = repr([name, commit, [view.sources.get(moving) for moving in self.with_pins(name)]])
+        if asked not in self._fetched:
+            moved = self.upstreams.with_commit(view, self.sources, name, commit)
+            if not moved.sources.keys() >= view.sources.keys():
+                return moved
+            self._fetched[asked] = moved
+        return self.move(view, self._fetched[asked], [name])
 
     def rewind(self, view: Lock, old: Lock, inputs: Iterable[str]) -> Lock:
         """The lock with these inputs where an older lock has them, and with today's patches."""

@@ -178,6 +178,39 @@ def test_a_child_that_a_hold_unblocks_can_be_held_in_its_turn(lab):
     assert not compiled_twice(lab)
 
 
+def test_two_images_of_a_cell_that_one_source_breaks_share_its_hold(lab):
+    one_cell(lab)
+    lab.config["images"]["twin"] = lab.config["images"]["app"] | {"dockerfile": "context/app"}
+    good = head(lab, "torch")
+    lab.night()
+    lab.commit("torch", add="app.breaks"), lab.commit("torch", add="twin.bug"), lab.commit("vision")
+    record = lab.night()
+    assert all_good(lab.stored()) and holds(record) == holds(record, "v-1/twin") == {"torch": good}
+
+
+def test_a_shared_parent_keeps_its_shared_tag_when_one_cell_is_held(lab):
+    lab.config["images"]["app"] |= {"args": {}, "tags": ["${{ date }}"], "moving-tags": ["latest"]}
+    lab.engine.passes = lambda order, check: order.job.cell.name == "v-1" or not lab.has(order.job.build, "bug")
+    workflow(lab)
+    for _ in range(2):
+        newest = lab.commit("torch", add="child.bug")
+        workflow(lab)
+        night = lab.stored()
+        assert all_good(night) and [name for name, result in by_name(night).items() if result.held] == ["v-2/child"]
+        assert by_name(night)["v-2/child"].held["torch"].since == "26010205"
+        assert lab.commits_in("app", "latest")["torch"] == newest
+
+
+def test_a_source_whose_patch_does_not_fit_its_last_good_commit_is_not_held(lab):
+    one_cell(lab)
+    lab.night()
+    lab.commit("torch", add="app.breaks", files={"new": "a\n"})
+    (lab.project.folder / "fix.patch").write_text("--- a/new\n+++ b/new\n@@ -1 +1 @@\n-a\n+b\n")
+    lab.config["sources"]["torch"]["patches"] = ["fix.patch"]
+    record = lab.night()
+    assert not all_good(record) and said(record, "torch cannot go back to its last good commit") and said(record, "fix")
+
+
 def test_a_variant_that_comes_after_is_built_once_the_hold_is_made(lab):
     one_cell(lab)
     lab.config["variants"]["big"] = {"matrix": {"n": [3]}, "after": "v"}
@@ -310,6 +343,7 @@ def test_the_bisection_goes_on_next_night_and_the_hold_then_moves_up(lab):
     assert said(lab.night(), "the next night goes on with it")
 
     lab.commit("torch")
+    lab.project.prune(keep_last=1)
     app = by_name(lab.night())["v-1/app"]
     assert len(lab.builds) == 1 + 2
     assert (app.held["torch"].culprit, app.culprit.subject) == (culprit, "Rename a type")
