@@ -10,7 +10,7 @@ from nightly.config.source import Source
 from nightly.resolve import upstream
 from nightly.resolve.checkout import check_out
 from nightly.support.errors import NightlyError
-from sandbox import debian
+from sandbox import programs
 from tests.forge import files_in, resolved, serve
 
 
@@ -142,7 +142,7 @@ def test_odd_repositories(forge):
 @pytest.fixture
 def lfs(forge, monkeypatch, tmp_path):
     """A repository with a file in LFS. PATH then has git alone, and the fixture's value adds git-lfs."""
-    program = shutil.which("git-lfs") or debian.unpacked("git-lfs") / "usr/bin/git-lfs"
+    program = programs.git_lfs()
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/git-lfs").symlink_to(program)
     for name in ("git", "sh", "sed", "basename", "uname"):
