@@ -13,7 +13,7 @@ from nightly.support.text import printable
 
 COLOURS = {
     **dict.fromkeys(("built", "reused", "reuse", "passed", "ok"), "green"),
-    **dict.fromkeys(("failed", "rejected", "regressed", "stale"), "red"),
+    **dict.fromkeys(("failed", "rejected", "regressed", "stale", "withdrawn"), "red"),
     **dict.fromkeys(("blocked", "cancelled", "skipped", "build", "held", "built, held", "reused, held"), "yellow"),
 }
 

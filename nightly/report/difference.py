@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from nightly.config.links import compare_url
-from nightly.config.lock import Lock
+from nightly.config.lock import Lock, LockedSource
 from nightly.contents.layers import ImageGone
 from nightly.contents.packages import PackageChange, changed_packages, unread_bytes
 from nightly.report import console
@@ -87,8 +87,9 @@ def difference(old: Side, new: Side, packages: Mapping[JobId, list[PackageChange
 
 def _moved_sources(old: Lock, new: Lock) -> list[dict[str, Any]]:
     moved = []
-    for name in {**old.sources, **new.sources}:
-        before, after = old.sources.get(name), new.sources.get(name)
+    earlier, later = _without_holds(old), _without_holds(new)
+    for name in earlier | later:
+        before, after = earlier.get(name), later.get(name)
         fields = {field: _pair(before, after, field) for field in ("commit", "version")}
         fields["patches"] = _pair(before, after, "patch_label")
         if any(fields[field]["old"] != fields[field]["new"] for field in ("commit", "patches")):
@@ -96,6 +97,13 @@ def _moved_sources(old: Lock, new: Lock) -> list[dict[str, Any]]:
                 {"source": name, **fields, "compare": compare_url(before, after) if before and after else None}
             )
     return moved
+
+
+def _without_holds(lock: Lock) -> dict[str, LockedSource]:
+    """The lock's sources, less the entries that only held cells take. A hold shows with its images."""
+    taken = [(key, name in own.held) for own in lock.cells.values() for name, key in own.sources.items()]
+    only_held = {key for key, is_held in taken if is_held} - {key for key, is_held in taken if not is_held}
+    return {key: source for key, source in lock.sources.items() if key not in only_held}
 
 
 def _moved_bases(old: Lock, new: Lock) -> list[dict[str, Any]]:

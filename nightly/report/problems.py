@@ -98,7 +98,8 @@ def hold_event(hold: Hold) -> str:
 
 def culprit_lines(culprit: Culprit) -> list[str]:
     """Says what broke an image, where to read about it, and how to build on without it."""
-    lines = [f"culprit: {culprit.message}", culprit.subject, culprit.link, *culprit.packages]
+    lines = [f"culprit: {culprit.message}", culprit.subject and f"subject: {culprit.subject}", culprit.link]
+    lines += [f"changed package: {change}" for change in culprit.packages]
     if culprit.revert:
         lines.append(f"to build the head without it, add to the `patches` of {culprit.source}: {culprit.revert}")
     return [line for line in lines if line]

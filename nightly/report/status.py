@@ -31,7 +31,7 @@ class CellRow:
 
     cell: str
     nights: dict[str, str]  # each night's status
-    held_nights: list[str]  # those in which it passed on a held source
+    remarks: dict[str, str]  # by night, `held` or `withdrawn`, which the table shows in place of a good status
     images: list[ImageRow]
     age: float | None  # of the stalest image, in seconds; None if one has never passed
     stale: bool
@@ -72,9 +72,9 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
         results = {date: night[cell] for date, night in by_date.items() if cell in night}
         statuses: dict[str, str] = {date: cell_status(found) for date, found in results.items()}
         statuses |= {date: "running" for date in running if statuses.get(date) == "cancelled"}
-        held = [date for date, found in results.items() if all(r.good for r in found) and any(r.held for r in found)]
+        remarks = {date: remark for date, found in results.items() if (remark := _remark(found, records))}
         age = _age(own)
-        rows.append(CellRow(cell, statuses, held, own, age, max_age is not None and (age is None or age > max_age)))
+        rows.append(CellRow(cell, statuses, remarks, own, age, max_age is not None and (age is None or age > max_age)))
     known = [newest[job_id] for job_id in jobs if job_id in newest]
     ended = [result for night, result in known if result.status != "cancelled" or not night.is_alive(now())]
     return Grid(list(by_date), rows, ended, find_problems(ended, records.is_withdrawn), records.warnings)
@@ -88,6 +88,14 @@ def _image_row(job_id: JobId, newest: Latest | None, last_good: dict[JobId, Last
         withdrawn=bool(newest and records.is_withdrawn(newest.result.digest)),
         last_good=good if good and not records.is_withdrawn(good.result.digest) else None,
     )
+
+
+def _remark(results: list[Result], records: Records) -> str:
+    if not all(result.good for result in results):
+        return ""
+    if any(records.is_withdrawn(result.digest) for result in results):
+        return "withdrawn"
+    return "held" if any(result.held for result in results) else ""
 
 
 def _age(images: list[ImageRow]) -> float | None:
@@ -137,7 +145,7 @@ def print_grid(found: Grid) -> None:
 
 def _lines(row: CellRow, dates: list[str]) -> Iterator[list[str]]:
     """A line for each image. The first also has what belongs to the whole cell."""
-    statuses = ["held" if date in row.held_nights else row.nights.get(date, "-") for date in dates]
+    statuses = [row.remarks.get(date) or row.nights.get(date, "-") for date in dates]
     if row.age is not None:
         age = duration(max(0, row.age))
     else:

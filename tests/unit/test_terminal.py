@@ -87,6 +87,13 @@ def test_each_platform_of_a_benchmark_is_a_series_of_its_own():
     assert len(charts.benchmarks([record])) == 2
 
 
+def test_a_held_commit_is_not_a_source_that_moved():
+    good, head = (records.lock(day, sources={"up": records.source(day)}) for day in (0, 1))
+    held = head.with_cell("a", good.model_copy(update={"held": {"up": HOLD}}))
+    assert len(held.sources) == 2
+    assert [moved["source"] for moved in difference(Side(good, {}), Side(held, {}), {})["sources"]] == ["up"]
+
+
 def test_a_ref_in_a_sources_key_makes_no_other_github_output(tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_OUTPUT", str(tmp_path / "outputs"))
     github.publish_lock(records.lock(sources={"up@>=1,<<2": records.source(0)}))
