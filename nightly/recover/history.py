@@ -91,4 +91,4 @@ def _is_good_end(records: Records, symptom: Symptom, result: Result) -> bool:
     if not result.digest or records.is_withdrawn(result.digest):
         return False
     outcome = symptom.outcome(result)
-    return not symptom.check or (result.good and (not outcome or outcome.status in ("passed", "skipped")))
+    return not symptom.check or (result.good and (not outcome or outcome.status in ("passed", "skipped", "unchecked")))

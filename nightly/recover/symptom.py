@@ -20,18 +20,20 @@ class Symptom(Stored):
     check: str | None = None  # None for a failed build
     is_benchmark: bool = False
     status: str = "failed"
+    platform: str | None = None  # of the check, if the image has several
     step: str = ""  # where the build failed
     seen: str = ""  # when; verdicts are kept for this failure, and are not trusted for a later one
 
     def __str__(self) -> str:
         if self.check:
-            return f"{'benchmark' if self.is_benchmark else 'check'} {self.check} of {self.job_id.image} {self.status}"
+            kind, where = "benchmark" if self.is_benchmark else "check", f" on {self.platform}" if self.platform else ""
+            return f"{kind} {self.check} of {self.job_id.image} {self.status}{where}"
         return f"the build of {self.job_id.image} failed" + (f" at [{self.step}]" if self.step else "")
 
     def outcome(self, result: Result) -> CheckResult | None:
-        """The result's verdict for the check in question."""
-        outcomes = result.benchmarks if self.is_benchmark else result.checks
-        return next((outcome for outcome in outcomes if outcome.name == self.check), None)
+        """The result's verdict for the check in question, on the platform in question if it has that."""
+        named = [one for one in (result.benchmarks if self.is_benchmark else result.checks) if one.name == self.check]
+        return min(named, key=lambda one: (one.platform != self.platform, one.status != self.status), default=None)
 
     def is_absent_from(self, result: Result) -> bool:
         """Whether the result passed and does not show this failure."""
@@ -48,7 +50,12 @@ def symptoms(result: Result) -> Iterator[Symptom]:
         for outcome in sorted(outcomes, key=lambda outcome: not outcome.rejects):
             if outcome.status in ("failed", "regressed"):
                 yield Symptom(
-                    job_id=job_id, check=outcome.name, is_benchmark=is_benchmark, status=outcome.status, seen=seen
+                    job_id=job_id,
+                    check=outcome.name,
+                    is_benchmark=is_benchmark,
+                    status=outcome.status,
+                    platform=outcome.platform,
+                    seen=seen,
                 )
 
 

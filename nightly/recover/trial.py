@@ -128,7 +128,7 @@ class Trials:
             return Trial(verdict=verdict, step=step, digest=result.digest, witnessed=bool(result.spans))
         if not (outcome := self.symptom.outcome(result)):
             return Trial(verdict="skip")
-        if outcome.status == "failed" and not outcome.span:
+        if outcome.status in ("failed", "unchecked") and not outcome.span:
             raise NightlyError(f"bisect stopped: {outcome.name} {outcome.reason}")
         verdict = "bad" if outcome.status == self.symptom.status else "skip" if outcome.status == "failed" else "good"
         return Trial(verdict=verdict, reference=result.reference, digest=result.digest, witnessed=bool(result.spans))
