@@ -1,3 +1,5 @@
+"""`nightly verdict`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +20,7 @@ def verdict(
     summary: o.Summary = None,
     as_json: o.Json = False,
 ) -> None:
+    """Joins what the jobs of a workflow reported, tells the webhooks, and prints the record."""
     from nightly.cli.outcome import conclude
     from nightly.config.lock import Lock
     from nightly.night.choosing import cell_names, jobs_of

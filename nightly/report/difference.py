@@ -31,6 +31,8 @@ class MetricId(NamedTuple):
 
 
 class _ImagePair(NamedTuple):
+    """An image's name, and its digests on the two sides."""
+
     image: str
     old: str
     new: str

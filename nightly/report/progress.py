@@ -30,6 +30,7 @@ class _Activity:
 
     @property
     def is_waiting(self) -> bool:
+        """Whether the job has yet to start, or says that it waits, as for a builder."""
         return not self.step or self.step.startswith("waiting")
 
 

@@ -1,14 +1,15 @@
 """Chooses the two sides that `nightly diff` compares."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from nightly.config.lock import Lock
 from nightly.config.template import Cell
 from nightly.plan.select import choose_cells
 from nightly.report import recent
 from nightly.store.history import Latest, latest_results, read_latest_results
-from nightly.store.record import JobId, Record
+from nightly.store.record import JobId, Record, Result
 from nightly.store.records import Records
 from nightly.support.errors import UsageError
 from nightly.support.failures import Warn
@@ -46,7 +47,7 @@ def _named(records: Records, date: str) -> Side:
 
 
 def _newest(records: Records, jobs: Collection[JobId] | None) -> Side:
-    nights = _nights_back(records, records.dates(), 1 if jobs else recent.RECENT_NIGHTS)
+    nights = list(islice(_nights_back(records, records.dates()), 1 if jobs else recent.RECENT_NIGHTS))[::-1]
     if not nights:
         raise recent.none_readable(records)
     results = recent.newest_results(nights, jobs)
@@ -58,7 +59,11 @@ def _last_good(records: Records, after: Side, cells: Collection[str] | None, war
     # No night after a failing job's last good one has passed in every cell, so those need not be read.
     failing = map(records.last_good, _failing(after, records))
     end = min((good.date for good in failing if good and good.date in earlier), default=after.lock.date)
-    nights = _nights_back(records, [date for date in earlier if date <= end], recent.RECENT_NIGHTS)
+    nights: list[Record] = []
+    for night in islice(_nights_back(records, [date for date in earlier if date <= end]), recent.RECENT_NIGHTS):
+        nights.insert(0, night)
+        if after.results.keys() <= {result.job_id for result in night.images if _stands(result, records)}:
+            break
     if not nights:
         raise UsageError(f"no night before {after.lock.date} has a record to read, so there is nothing to compare")
     sides = [
@@ -72,13 +77,13 @@ def _last_good(records: Records, after: Side, cells: Collection[str] | None, war
 
 
 def _failing(side: Side, records: Records) -> list[JobId]:
-    return [job for job, (_, result) in side.results.items() if not result.good or records.is_withdrawn(result.digest)]
+    return [job_id for job_id, latest in side.results.items() if not _stands(latest.result, records)]
 
 
-def _nights_back(records: Records, dates: list[str], count: int) -> list[Record]:
-    """The newest of these nights that have results to read, oldest first."""
-    nights: list[Record] = []
-    for date in reversed(dates):
-        if len(nights) < count and (night := records.find_night(date)) and night.images:
-            nights.insert(0, night)
-    return nights
+def _stands(result: Result, records: Records) -> bool:
+    return result.good and not records.is_withdrawn(result.digest)
+
+
+def _nights_back(records: Records, dates: list[str]) -> Iterator[Record]:
+    """Reads these nights one at a time, newest first, and passes over those that have no results."""
+    return (night for night in map(records.find_night, reversed(dates)) if night and night.images)

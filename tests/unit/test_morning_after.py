@@ -240,6 +240,16 @@ def test_with_no_night_to_read_views_say_so(project, nightly, command):
         nightly(*command.split(), configured=False)
 
 
+def test_diff_reads_no_night_before_the_last_good_one(project, nightly):
+    for day in range(1, 6):
+        project.run(lock(project, day))
+    nightly("diff")
+    assert {name.split("-")[1] for _, _, name in nightly.requests if name.startswith("run-")} == {
+        "26010405",
+        "26010505",
+    }
+
+
 def test_requests_do_not_grow_with_the_nights(project, nightly, tmp_path):
     """Forty cells, each with a record of its own. One has failed ever since the second night."""
     project.config["variants"]["v"]["matrix"]["n"] = list(range(40))
