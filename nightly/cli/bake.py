@@ -17,6 +17,7 @@ def bake(
     date: o.Date = None,
     as_json: o.Json = True,
 ) -> None:
+    """Prints the plan as a bake file."""
     from nightly.night.request import LockChoice, Options, Request, Selection
     from nightly.night.stages import choose_cells, lock_and_plan
     from nightly.report.bake import bake_file

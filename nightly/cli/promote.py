@@ -17,6 +17,7 @@ def promote(
     to: Annotated[str | None, Option(metavar="HOST/PATH", help="Copy the images, with their tags, here.")] = None,
     as_json: o.Json = False,
 ) -> None:
+    """Tags or copies a night's images, and prints where they are now."""
     from nightly.publish import promote as promoting
 
     space = o.workspace(config, state, registry, no_push)

@@ -26,6 +26,7 @@ def prune(
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, nothing changes.")] = False,
     as_json: o.Json = False,
 ) -> None:
+    """Lists what is no longer kept, and deletes it with --yes."""
     from nightly.upkeep import prune as pruning
 
     space = o.workspace(config, state, registry, no_push)

@@ -15,6 +15,7 @@ def rollback(
     night: Annotated[str | None, Option(metavar="DATE", help="Default: the good night before.")] = None,
     as_json: o.Json = False,
 ) -> None:
+    """Takes the cells' newest images back, and prints what moved."""
     from nightly.recover.rollback import roll_back
 
     space = o.workspace(config, state, registry, no_push)

@@ -13,6 +13,7 @@ from nightly.support.errors import UsageError
 
 
 def bake_file(plan: Plan, jobs: Sequence[Job], store: Store) -> dict[str, Any]:
+    """The jobs as the JSON that `docker buildx bake` reads."""
     targets: dict[str, dict[str, Any]] = {}
     helpers: dict[str, dict[str, Any]] = {}
     for job in jobs:

@@ -9,17 +9,19 @@ from typing import Any
 from nightly.config.load import load
 from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Retention
-from nightly.night import choosing
+from nightly.night import choosing, holds
 from nightly.night.request import LockChoice, Options, Request, Selection
 from nightly.night.stages import run_jobs
 from nightly.plan.planner import Planner
+from nightly.recover.after_night import recover
+from nightly.recover.context import Context
 from nightly.store.record import JobId, Record, Result
 from nightly.store.state import State
 from nightly.store.store import Store
-from nightly.support.text import fingerprint
 from nightly.upkeep.prune import Pruned, prune
 from sandbox.memory.engine import MemoryEngine
 from sandbox.memory.registry import MemoryRegistry
+from sandbox.memory.upstreams import MemoryUpstreams, commit_id
 
 
 class Silent:
@@ -34,11 +36,6 @@ class Silent:
     def step(self, job_id: JobId, text: str) -> None: ...
 
     def finished(self, result: Result) -> None: ...
-
-
-def commit_id(source: str, version: int) -> str:
-    """The id of a source's commit with that number."""
-    return fingerprint([source, version], 40)
 
 
 class MemoryProject:
@@ -79,10 +76,12 @@ class MemoryProject:
     ) -> Record:
         """Runs `nightly build` from a lock."""
         request = Request(Selection(images=[image] if image else None), LockChoice(), Options(**options))
-        plan = self.planner.plan(lock)
-        work = choosing.work_for(plan, [cell] if cell else {known.name for known in plan.project.cells}, request, None)
         store = store or self.registry.store()
-        return run_jobs(store, self.state, work, request.options, Silent(), make_engine=self.engine)
+        plan = self.planner.plan(holds.carried_over(store.records, lock) if "recover" in self.config else lock)
+        work = choosing.work_for(plan, [cell] if cell else {known.name for known in plan.project.cells}, request, None)
+        record = run_jobs(store, self.state, work, request.options, Silent(), make_engine=self.engine)
+        context = Context(store, self.state, self.planner, Silent(), self.engine, MemoryUpstreams())
+        return recover(context, request, work, record)
 
     def prune(self, store: Store | None = None, yes: bool = True, **keep: int) -> Pruned:
         """Runs `nightly prune`, with the keys of `retention` as arguments."""

@@ -6,7 +6,12 @@ from collections.abc import Mapping
 from nightly.config.lock import Lock, LockedSource
 from nightly.config.source import Source
 from nightly.resolve.upstream import Commit
-from sandbox.memory.project import commit_id
+from nightly.support.text import fingerprint
+
+
+def commit_id(source: str, version: int) -> str:
+    """The id of a source's commit with that number."""
+    return fingerprint([source, version], 40)
 
 
 class MemoryUpstreams:

@@ -1,4 +1,4 @@
-"""Plays seeded nights of overlapping runs, forced builds, prunes, rollbacks, outages, wrong clocks and kills.
+"""Plays seeded nights of overlapping runs, forced builds, prunes, holds, rollbacks, outages, wrong clocks and kills.
 
 python -m sandbox.simulation [--nights N] [--seed S] [--without MEND]
 """

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from nightly.build.model import BuildOrder
 from nightly.store.record import JobId, Record
-from nightly.store.records import digest_note
+from nightly.store.records import BISECT_SCOPE, digest_note
 from sandbox.memory.project import MemoryProject
 
 KEEP_LAST = 2
@@ -61,7 +61,7 @@ class Audit:
     def build_begins(self, order: BuildOrder) -> None:
         """Judges a build that nobody forced."""
         intent, name = self._intent.get(), order.build.name
-        if self.is_forced(order):
+        if self.is_forced(order) or f".{BISECT_SCOPE}_forced" in order.tag:  # a bisection confirms its good end
             return
         if order.own_tag in intent.finished:
             self.broken.append(f"repeated build: {name} {order.own_tag}")

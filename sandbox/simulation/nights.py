@@ -17,7 +17,8 @@ from nightly.recover.rollback import roll_back
 from nightly.store.record import Record, now
 from nightly.store.store import Store
 from nightly.support.errors import NightlyError, TransientError, UsageError
-from sandbox.memory.project import MemoryProject, commit_id
+from sandbox.memory.project import MemoryProject
+from sandbox.memory.upstreams import commit_id
 from sandbox.simulation.audit import KEEP_LAST, Audit
 from sandbox.simulation.world import Killed, Process, World
 
@@ -36,6 +37,8 @@ class Nights:
         self._dice = random.Random(seed)
         self.world, self.tally = World(self._dice), Counter[str]()
         self._project = MemoryProject(folder)
+        if self._dice.random() < 0.5:
+            self._project.config["recover"] = {"hold": "2d", "bisect": True, "builds": 8}
         self._audit = Audit(self._project)
         self._project.engine.compiles, self._project.engine.passes = self._compiles, self._passes
         self._project.registry.now = self.world.now
@@ -158,6 +161,7 @@ class Nights:
         record = self._project.run(lock, store, force=force, **choice)
         self.world.check_alive()
         self._audit.run_ended(record)
+        self.tally["held images"] += sum(bool(result.held and result.good) for result in record.images)
         return record
 
     # The upstream, the engine and the network.
@@ -172,8 +176,11 @@ class Nights:
 
     def _new_commit(self) -> int:
         self._newest_version += 1
-        if self._dice.random() < 0.2:
-            self._bad_commits[commit_id("up", self._newest_version)] = self._dice.choice(("build", "app", "child"))
+        fault = self._bad_commits.get(commit_id("up", self._newest_version - 1))
+        if self._dice.random() < (0.5 if fault else 0.15):  # a head that is broken often stays so
+            self._bad_commits[commit_id("up", self._newest_version)] = fault or self._dice.choice(
+                ("build", "app", "child")
+            )
         return self._newest_version
 
     def _compiles(self, order: BuildOrder) -> bool:
