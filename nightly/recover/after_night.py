@@ -84,11 +84,11 @@ def _run_those_ahead(context: Context, tonight: Tonight, options: Options) -> No
 
 
 def _warn_of_holds(tonight: Tonight) -> None:
-    cells: dict[str, dict[str, None]] = defaultdict(dict)
+    cells: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for result in (result for result in tonight.results.values() if result.good):
         for name, hold in result.held.items():
             commit, head = (text.removeprefix("sha256:")[:7] for text in (hold.commit, hold.head))
-            text = f"{name} is held at {commit} since night {hold.since}, because at {head} {hold.reason}"
-            cells[text][result.cell] = None
-    for text, names in cells.items():
-        tonight.warn(f"{text} (in {', '.join(names)})")
+            what = f"{name} is held at {commit} since night {hold.since}"
+            cells[what, f"at {head} {hold.reason}"][result.cell] = None
+    for (what, why), names in cells.items():
+        tonight.warn(f"{what} in {', '.join(names)}, because {why}")

@@ -54,7 +54,9 @@ class Blame:
 class Bisection:
     """Narrows a failure down to nights, then to an input, then to a commit."""
 
-    def __init__(self, context: Context, trials: Trials) -> None:
+    def __init__(self, context: Context, trials: Trials, from_hold: bool = False) -> None:
+        """`from_hold` says that the good end is no earlier night, but the bad one with an input held."""
+        self._from_hold = from_hold
         self._context, self._mover, self._trials, self._symptom = context, context.mover, trials, trials.symptom
 
     def blame(self, nights: Sequence[Sighting]) -> Blame:
@@ -87,7 +89,7 @@ class Bisection:
         if self._symptom.status == "regressed":
             # The image of that night, since one built today would have a slower recipe in it too.
             trials.baseline = then.reference if trials.is_kept(then) else trials.trial(lock_of(0)).reference
-        if trials.test(lock_of(0), f"night {lock_of(0).date}") != "good":
+        if trials.test(lock_of(0), self._good_end(lock_of(0))) != "good":
             return self._good_end_fails(then, lock_of(0), AS_STORED)
         last_good, first = (position + 1 for position in first_bad(len(nights) - 1, without_building))
         good, bad = lock_of(last_good), lock_of(first)
@@ -98,13 +100,16 @@ class Bisection:
         blame = self._among_inputs(good, bad)
         return self._world_changed(nights[last_good].result, good, bad) or blame
 
+    def _good_end(self, lock: Lock) -> str:
+        return "the held commits" if self._from_hold else f"the commits of the good night {lock.date}"
+
     def _world_changed(self, then: Result, good: Lock, bad: Lock) -> Blame | None:
         """If nothing built today has passed, a download or the machine may be at fault, and not the first commit."""
         trials = self._trials
         rebuilt = tuple(key for key in trials.keys(good) if key not in trials.keys(bad))
         steps = {"checked afresh": Afresh(check=True)} if self._symptom.check else {}
         for label, afresh in (steps | {"built afresh": Afresh(keys=rebuilt)}).items():
-            if not trials.witnessed_good and trials.test(good, f"night {good.date}, {label}", afresh) != "good":
+            if not trials.witnessed_good and trials.test(good, f"{self._good_end(good)}, {label}", afresh) != "good":
                 return self._good_end_fails(then, good, afresh)
         return None
 
@@ -112,8 +117,8 @@ class Bisection:
         job = self._trials.work_for(lock).jobs[-1]
         if not job.build:
             why = job.error or "; ".join(lock.errors.values())
-            return Blame("unconfirmed", f"the commits of the good night {lock.date} cannot be built now: {why}", lock)
-        start = f"no upstream commit is to blame: even the commits of the good night {lock.date} fail now"
+            return Blame("unconfirmed", f"{self._good_end(lock)} cannot be built now: {why}", lock)
+        start = f"no upstream commit is to blame: even {self._good_end(lock)} fail now"
         digest = self._trials.trial(lock, afresh).digest
         if changes := differences(then.inputs, job.build.inputs):
             kind: Kind = "base" if all(change.startswith("base moved") for change in changes) else "recipe"

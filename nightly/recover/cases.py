@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nightly.config.lock import Hold, Lock, Versioned
 from nightly.recover.context import Context
 from nightly.recover.history import Sighting
-from nightly.recover.symptom import Symptom
+from nightly.recover.symptom import Symptom, without_error
 from nightly.recover.trial import Trial, Trials
 from nightly.store.record import Culprit, Result
 from nightly.store.records import Records
@@ -35,13 +35,13 @@ class Case(Versioned):
 
 def of_hold(name: str, hold: Hold, view: Lock) -> str:
     """Names the case of a hold."""
-    return of_input(name, hold.commit, hold.reason, view)
+    return of_input(name, hold.commit, without_error(hold.reason), view)
 
 
-def of_input(name: str, commit: str, reason: str, view: Lock) -> str:
+def of_input(name: str, commit: str, symptom: str, view: Lock) -> str:
     """Names the case of an input that is held at that commit. New patches may mend the culprit, so they count too."""
     patches = [patch.id for patch in view.sources[name].patches] if name in view.sources else []
-    return fingerprint([reason, name, commit, patches])
+    return fingerprint([symptom, name, commit, patches])
 
 
 def of_failure(symptom: Symptom, failed: Result, last_good: Result) -> str:
@@ -54,7 +54,7 @@ def of_failure(symptom: Symptom, failed: Result, last_good: Result) -> str:
 
 def of_earlier_holds(symptom: Symptom, good: Lock, view: Lock) -> Iterator[str]:
     """Names the cases of the holds that the last good night had for this very failure."""
-    return (of_hold(name, hold, view) for name, hold in good.held.items() if hold.reason == str(symptom))
+    return (of_hold(name, hold, view) for name, hold in good.held.items() if without_error(hold.reason) == str(symptom))
 
 
 def load(records: Records, name: str) -> Case | None:

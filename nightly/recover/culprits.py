@@ -95,7 +95,7 @@ class Culprits:
         context.leave_to_prune([])
         trials = Trials(context, case.symptom, budget.spend)
         trials.witnessed_good = case.good_was_built
-        blame = Bisection(context, trials).blame(case.ends())
+        blame = Bisection(context, trials, from_hold=case.good.time == case.bad.time).blame(case.ends())
         case.culprit, case.first_bad, case.last_good = blame.culprit(), blame.first_bad, blame.last_good
         cases.save(self._records, name, case)
         # The hold moves up to the last good commit, and is then the same case under another name.

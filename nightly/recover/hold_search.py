@@ -98,7 +98,7 @@ class HoldSearch:
         held = dict(self.view.held)
         for leader in names:
             earlier = None if leader in failures else self.good.lock.held.get(leader)
-            reason = earlier.reason if earlier else str(failures.get(leader, self.symptom))
+            reason = earlier.reason if earlier else failures.get(leader, self.symptom).with_error
             for name in self._mover.with_pins(leader):
                 commit, before = position_of(view, name), position_of(self.view, name)
                 if commit and before and commit != before:

@@ -78,8 +78,6 @@ class Holding:
         if not found:
             self._say_why_not(searches)
             return
-        # The night's record will show the held image in this result's place, so the error is kept here.
-        self._tonight.warn(f"{first} did not pass without a hold: {first.failed.reason}")
         yield first, found
         self._learnt.insert(0, found.names)
         views = {s.failed.job_id: view for s in others for view in s.views(found.names.intersection(s.moved))[:1]}

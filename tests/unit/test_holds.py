@@ -55,7 +55,6 @@ def test_the_broken_source_is_held_and_the_others_are_fresh_until_it_is_mended(l
             (hold,) = result.held.values()
             assert (hold.commit, hold.head, hold.since, hold.culprit) == (good, broken, "26010205", None)
         assert said(night, f"torch is held at {good[:7]} since night 26010205")
-        assert said(night, "app in v-1 did not pass without a hold: ")
     for tag in ("v-1", "v-2", "v-2-26010205"):
         assert lab.commits_in("child", tag) == {"torch": good, "vision": vision, "extra": extra}
     assert not compiled_twice(lab)
@@ -89,7 +88,7 @@ def test_two_sources_that_break_on_different_days_are_held_and_let_go_each_by_it
     lab.commit("vision", add="app.bug")
     held = by_name(lab.night())["v-1/app"].held
     assert {name: (hold.commit, hold.since, hold.reason) for name, hold in held.items()} == {
-        "torch": (torch, "26010205", "the build of app failed at [1/1]"),
+        "torch": (torch, "26010205", "the build of app failed at [1/1]: a.cpp:1:1: error"),
         "vision": (vision, "26010305", "check works of app failed"),
     }
 
