@@ -10,7 +10,7 @@ from nightly.store.record import CheckResult, Culprit, Failure, Result
 
 Severity = Literal["failed", "rejected", "withdrawn", "blocked", "held", "warned"]  # the worst first
 
-_CAUSES = {
+_FAULTS = {
     "network": "network fault",
     "memory": "out of memory",
     "disk": "disk full",
@@ -29,10 +29,11 @@ class Problem:
 
     severity: Severity
     subject: str  # such as `torch`, or `imports of torch`
-    event: str  # what became of the subject, such as `failed (out of memory)`
+    event: str  # what became of the subject, such as `failed`
     reason: str
     step: str = ""
     excerpt: str = ""
+    fault: str = ""  # of a machine or a service, such as `out of memory`; empty if the code is to blame
     check: CheckResult | None = None
     culprit: Culprit | None = None
     results: list[Result] = field(default_factory=list)
@@ -47,7 +48,9 @@ class Problem:
         """The problem in one line."""
         step = f" at {self.step}" if self.step else ""
         reason = f": {self.reason}" if self.reason else ""
-        return f"{self.subject} in {cell_list(self.cells)} {self.event}{step}{reason}"
+        first, *others = self.cells
+        shared = f" (the same in {cell_list(others)})" if others else ""
+        return f"{self.subject} in {first} {self.event}{step}{reason}{shared}"
 
     @property
     def rank(self) -> int:
@@ -118,9 +121,16 @@ def short_id(commit_or_digest: str) -> str:
 def _of_image(result: Result, is_withdrawn: Callable[[str | None], bool]) -> Iterator[Problem]:
     if result.status == "failed":
         failure = result.failure or Failure(cause="other")
-        event = f"failed ({_CAUSES[failure.cause]})" if failure.cause in _CAUSES else "failed"
+        fault = _FAULTS.get(failure.cause, "")
         yield Problem(
-            "failed", result.image, event, result.reason, failure.step, failure.excerpt, culprit=result.culprit
+            "failed",
+            result.image,
+            "failed",
+            result.reason,
+            failure.step,
+            failure.excerpt,
+            fault,
+            culprit=result.culprit,
         )
     elif result.status == "blocked":
         yield Problem("blocked", result.image, "is blocked", result.reason)
@@ -161,7 +171,6 @@ def _signature(problem: Problem, cell: str) -> tuple[str, ...]:
     """Equal for the same problem in two cells."""
     # A compiler's first error tells failures apart, whatever else was printed. A reason like "exit code 1" does not.
     is_telling = not problem.check and problem.reason and problem.reason in problem.excerpt
-    is_of_machine = any(cause in problem.event for cause in _CAUSES.values())
-    output = "" if is_telling or is_of_machine else _INCIDENTAL.sub("", problem.excerpt)
+    output = "" if is_telling or problem.fault else _INCIDENTAL.sub("", problem.excerpt)
     text = re.sub(rf"\b{re.escape(cell)}\b", "", f"{problem.reason}\n{output}")
-    return problem.severity, problem.subject, problem.event, text
+    return problem.severity, problem.subject, problem.event, problem.fault, text

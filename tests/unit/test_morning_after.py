@@ -190,7 +190,8 @@ def test_status_and_diff_show_a_hold(project, nightly):
     text = nightly("status")
     assert text.splitlines()[1].split()[:3] == ["v-1", "built", "held"]
     for expected in (
-        "up in v-1, v-2 is held at 1111111 since night 26010205",
+        "up in v-1 is held at 1111111 since night 26010205",
+        "(the same in v-2)",
         HOLD.reason,
         CULPRIT.link,
         CULPRIT.revert,
