@@ -11,7 +11,7 @@ from nightly.publish.settle import settle
 from nightly.publish.signing import Signer
 from nightly.store.notes import Forced
 from nightly.store.record import JobId, LastGood, Result, now
-from nightly.store.records import job_note
+from nightly.store.records import BISECT_SCOPE, job_note
 from nightly.store.store import Store
 from nightly.support import stop
 from nightly.support.errors import NightlyError
@@ -58,7 +58,8 @@ class Publisher:
 
     def adopt_forced(self, job: Job, own_tag: str, forced: Forced) -> None:
         """Gives a forced build that has passed its key's tag, and has later builds start from its layers."""
-        self._store.records.write(job_note("forced", job.id), forced)
+        if self._store.scope != BISECT_SCOPE:  # its later trials have to be built as the nights build
+            self._store.records.write(job_note("forced", job.id), forced)
         self._store.images.tag(job.name, forced.digest, self._store.own_tags(own_tag)[0])
 
     def publish(self, job: Job, result: Result, digest: str, replace: bool) -> Iterator[WrittenTag]:

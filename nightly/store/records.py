@@ -203,9 +203,10 @@ class Records:
         self.write(job_note("good", good.result.job_id), good)
 
     def forced(self, job_id: JobId) -> Forced | None:
-        """A job's last forced build that passed, in this scope or else in the real nights."""
+        """A job's last forced build that passed, in this scope or in the real nights."""
         name = job_note("forced", job_id)
-        return self._read_listed(Forced, in_scope(self.scope, name), name)
+        notes = (self._read_listed(Forced, stored) for stored in {in_scope(self.scope, name), name})
+        return max(filter(None, notes), key=lambda note: note.written, default=None)
 
     def is_withdrawn(self, digest: str | None) -> bool:
         """Whether a rollback had taken this digest back when the documents were listed."""

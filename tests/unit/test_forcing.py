@@ -57,3 +57,11 @@ def test_children_follow_a_parent_that_was_forced_in_their_night_and_only_there(
     project.config["images"]["child"]["args"]["N"] += "-changed"
     with pytest.raises(UsageError, match="already names another image"):
         night(project, 2, version=1)
+
+
+@pytest.mark.parametrize("scope", ["pr-1", "bisect"])
+def test_a_scopes_older_forced_build_does_not_hide_the_real_nights(project, scope):
+    night(project, 1, force=True, store=project.registry.store(scope=scope))
+    real = night(project, 2, force=True)["v-1/app"]
+    scoped = night(project, 3, store=project.registry.store(scope=scope))["v-1/app"]
+    assert project.engine.built[scoped.digest].cache_bust == project.engine.built[real.digest].cache_bust
