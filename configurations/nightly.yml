@@ -19,14 +19,25 @@ sources:
     git: https://github.com/NVIDIA/apex
   xformers:
     pypi: xformers
+    # Later releases take their attention from mslk, of which the index has only an empty placeholder.
+    version: <0.0.36
 
 vars:
   version-string: torch${{ sources.pytorch.version }}-vision${{ sources.torchvision.version }}-audio${{ sources.torchaudio.version }}
   # What torch must be built with. The build fails if one is left out.
   features: cuda cudnn nccl lapack
   # Each cell compiles for those that its toolkit knows.
-  cuda-archs: 7.5 8.0 8.6 8.9 9.0 10.0 12.0
-  deepspeed-ops: cpu_adam fused_adam async_io
+  cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0
+  deepspeed-ops: >-
+    async_io cpu_adagrad cpu_adam cpu_lion fused_adam fused_lamb fused_lion quantizer random_ltd spatial_inference
+    transformer transformer_inference
+  apex-extensions: distributed_adam distributed_lamb fast_layer_norm focal_loss index_mul_2d xentropy
+  system-tools: curl git openssh-client rsync tini
+  python-tools: uv
+  # Whether the images can compile CUDA.
+  nvcc: false
+  # Only the OS and its Python matter to triton. With the CUDA version fixed, all cells of an OS share one build.
+  triton-base: nvidia/cuda:13.2.1-base-${{ matrix.os }}
 
 variants:
   base:
@@ -50,7 +61,9 @@ lanes:
 
 caches:
   ccache:
-    max-size: 9GB # GHCR takes no larger layer
+    # Most of pytorch's files have no CUDA in them, and so compile alike in all cells of an OS.
+    key: ${{ matrix.os }}
+    max-size: 20GB
 
 x-on-gpu: &on-gpu
   files: checks
@@ -68,8 +81,7 @@ images:
     context: ../dockerfiles
     dockerfile: ../dockerfiles/triton/Dockerfile
     bases:
-      # Only the OS matters to triton. With the CUDA version fixed, all cells of an OS share one build.
-      os: nvidia/cuda:13.2.1-base-${{ matrix.os }}
+      os: ${{ vars.triton-base }}
     sources: [triton]
     args:
       TRITON_COMMIT: ${{ sources.triton.commit }}
@@ -77,21 +89,48 @@ images:
     tags: ["${{ date }}-${{ matrix.os }}-${{ sources.triton.short }}"]
     moving-tags: ["${{ matrix.os }}"]
 
-  nightly-torch:
+  # The two images of wheels have no moving tags, because only nightly-torch's checks show that the wheels work.
+  nightly-torch-wheel:
     context: ../dockerfiles
     dockerfile: ../dockerfiles/torch/Dockerfile
+    target: torch-wheel
     bases:
       devel: ${{ vars.devel }}
-      runtime: ${{ vars.runtime }}
-    sources: [pytorch, torchvision, torchaudio]
-    needs: [nightly-triton]
+    sources: [pytorch]
     args:
       FEATURES: ${{ vars.features }}
       CUDA_ARCHS: ${{ vars.cuda-archs }}
       TORCH_COMMIT: ${{ sources.pytorch.commit }}
+    caches: [ccache]
+    tags: ["${{ cell }}-${{ date }}-${{ sources.pytorch.short }}"]
+
+  nightly-domain-wheels:
+    context: ../dockerfiles
+    dockerfile: ../dockerfiles/torch/Dockerfile
+    target: domain-wheels
+    bases:
+      devel: ${{ vars.devel }}
+    sources: [torchvision, torchaudio]
+    needs: [nightly-torch-wheel]
+    args:
+      FEATURES: ${{ vars.features }}
+      CUDA_ARCHS: ${{ vars.cuda-archs }}
       VISION_COMMIT: ${{ sources.torchvision.commit }}
       AUDIO_COMMIT: ${{ sources.torchaudio.commit }}
     caches: [ccache]
+    tags: ["${{ vars.tag }}"]
+
+  nightly-torch:
+    context: ../dockerfiles
+    dockerfile: ../dockerfiles/torch/Dockerfile
+    bases:
+      runtime: ${{ vars.runtime }}
+    needs: [nightly-triton, nightly-torch-wheel, nightly-domain-wheels]
+    args:
+      CUDA_ARCHS: ${{ vars.cuda-archs }}
+      NVCC: ${{ vars.nvcc }}
+      SYSTEM_TOOLS: ${{ vars.system-tools }}
+      PYTHON_TOOLS: ${{ vars.python-tools }}
     tags: ["${{ vars.tag }}"]
     moving-tags: ["${{ cell }}"]
     checks:
@@ -106,6 +145,10 @@ images:
             torchvision=${{ sources.torchvision.version }}+git${{ sources.torchvision.commit }}
             torchaudio=${{ sources.torchaudio.version }}+git${{ sources.torchaudio.commit }}
             triton=*+git${{ sources.triton.commit }}
+      media:
+        run: python /checks/media.py
+        files: checks
+        timeout: 10m
       gpu:
         <<: *on-gpu
         run: python /checks/gpu.py
@@ -120,17 +163,26 @@ images:
     dockerfile: ../dockerfiles/torch-extras/Dockerfile
     bases:
       devel: ${{ vars.devel }}
-    # To leave an extra out, take it off this list.
+    # To leave an extra out, take it off this list. all-extras.yml adds more.
     sources: [deepspeed, apex, xformers]
     needs: [nightly-torch]
     args:
       CUDA_ARCHS: ${{ vars.cuda-archs }}
       DEEPSPEED_OPS: ${{ vars.deepspeed-ops }}
+      APEX_EXTENSIONS: ${{ vars.apex-extensions }}
     caches: [ccache]
     tags: ["${{ vars.tag }}"]
     moving-tags: ["${{ cell }}"]
     checks:
+      load:
+        run: python /checks/extras_load.py
+        files: checks
+        timeout: 10m
       cpu:
         run: python /checks/extras.py
         files: checks
         timeout: 10m
+      gpu:
+        <<: *on-gpu
+        run: python /checks/extras_gpu.py
+        after: [load]

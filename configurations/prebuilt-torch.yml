@@ -12,12 +12,17 @@ vars:
   # The toolkit must be the CUDA version that the wheel was built for. The wheel brings the run-time libraries.
   devel: nvidia/cuda:13.0.2-devel-ubuntu24.04
   runtime: nvidia/cuda:13.0.2-base-ubuntu24.04
+  cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0
   deepspeed-ops: cpu_adam fused_adam
 
 variants:
   prebuilt:
     matrix:
       os: [ubuntu24.04]
+
+lanes:
+  gpu:
+    gpus: all
 
 images:
   nightly-torch:
@@ -38,12 +43,24 @@ images:
     sources: [deepspeed]
     needs: [nightly-torch]
     args:
+      CUDA_ARCHS: ${{ vars.cuda-archs }}
       DEEPSPEED_OPS: ${{ vars.deepspeed-ops }}
     caches: [ccache]
     tags: ["${{ cell }}-${{ date }}-torch${{ vars.torch }}-deepspeed${{ sources.deepspeed.version }}"]
     moving-tags: ["${{ cell }}"]
     checks:
-      cpu-adam:
-        run: python /checks/cpu_adam.py
+      load:
+        run: python /checks/extras_load.py
         files: checks
         timeout: 10m
+      cpu:
+        run: python /checks/extras.py
+        files: checks
+        timeout: 10m
+      gpu:
+        files: checks
+        lane: gpu
+        allow-skip: true
+        timeout: 20m
+        run: python /checks/extras_gpu.py
+        after: [load]

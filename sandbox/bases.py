@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import shutil
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 import requests
 from filelock import FileLock
 
-from sandbox import debian, registry
+from sandbox import containers, debian, registry
 from sandbox.box import Sandbox
 from sandbox.process import run
 
@@ -20,10 +21,15 @@ _SUITE, _PYTHON = "bookworm", "3.11"
 # All that the recipes ask apt and pip for, so that building the miniatures needs no network.
 _PACKAGES = (
     *("ca-certificates", "ccache", "g++", "git", "python3-dev", "python3-venv"),
-    *("libaio-dev", "libjpeg-dev", "libopenblas-dev", "libpng-dev", "libxml2-dev", "zlib1g-dev"),
+    *("libaio-dev", "libjpeg-dev", "libopenblas-openmp-dev", "libpng-dev", "libwebp-dev"),
+    *("libxml2-dev", "zlib1g-dev"),
 )
-_TOOLS = ("build", "cmake>=3.31,<4", "ninja", "scikit-build-core>=1,<2", "setuptools>=77", "typing-extensions")
+_TOOLS = (
+    *("build", "cmake>=3.31,<4", "ninja", "psutil", "scikit-build-core>=1,<2", "setuptools>=77"),
+    *("typing-extensions", "wheel"),
+)
 _NVCC = tuple(f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm"))
+_ADD_TOOLKIT = "COPY . /usr/local/cuda\nENV PATH=/usr/local/cuda/bin:$PATH"
 # A third of the bytes, and nothing here uses them.
 _UNUSED = (
     *(f"/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")),
@@ -36,19 +42,29 @@ _UNUSED = (
 def cpu(box: Sandbox) -> str:
     """Push Debian with a compiler, Python and an offline folder of build tools, and return its reference."""
     steps = "COPY . /usr/share/wheels\nENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/usr/share/wheels"
-    return _extend(box, "base/cpu:1", plain(box), steps, wheels(*_TOOLS))
+    return extend(box, "base/cpu:1", plain(box), steps, wheels(*_TOOLS))
 
 
 def cuda(box: Sandbox) -> str:
     """The same with nvcc and the CUDA runtime, but no cuDNN or NCCL."""
-    steps = "COPY . /usr/local/cuda\nENV PATH=/usr/local/cuda/bin:$PATH"
-    return _extend(box, "base/cuda:1", cpu(box), steps, _cached("nvcc", _NVCC, _unpack_toolkit))
+    return extend(box, "base/cuda:1", cpu(box), _ADD_TOOLKIT, toolkit())
+
+
+def toolkit() -> Path:
+    """A folder like /usr/local/cuda, unpacked from NVIDIA's wheels of nvcc and the CUDA runtime."""
+    return cached("nvcc", _NVCC, _unpack_toolkit)
+
+
+def online_cuda(box: Sandbox, parent: str) -> str:
+    """An online base with nvcc. The headers of cuBLAS and the like are those that come with torch's wheel."""
+    steps = f"{_ADD_TOOLKIT}\nENV CPATH=/opt/venv/lib/python{_PYTHON}/site-packages/nvidia/cu13/include"
+    return extend(box, "base/online-cuda:1", parent, steps, toolkit())
 
 
 def without_blas(box: Sandbox) -> str:
     """A runtime base that lacks a library which torch links."""
     with tempfile.TemporaryDirectory() as empty:
-        return _extend(box, "base/no-blas:1", cpu(box), "RUN apt-get purge -y 'libopenblas*'", Path(empty))
+        return extend(box, "base/no-blas:1", cpu(box), "RUN apt-get purge -y 'libopenblas*'", Path(empty))
 
 
 def online(box: Sandbox, certificates: Path | None) -> str:
@@ -58,19 +74,14 @@ def online(box: Sandbox, certificates: Path | None) -> str:
     with tempfile.TemporaryDirectory() as context:
         shutil.copy(certificates, Path(context, "pip.pem"))
         steps = "COPY pip.pem /etc/ssl/\nENV PIP_CERT=/etc/ssl/pip.pem"
-        return _extend(box, "base/online:1", plain(box), steps, Path(context))
+        return extend(box, "base/online:1", plain(box), steps, Path(context))
 
 
 def plain(box: Sandbox) -> str:
     """Debian with the recipes' system packages."""
     name = "base/debian:1"
-    if debian.release() is None:
-        # mmdebstrap needs Debian's apt, so other systems start from the official image.
-        steps = f"RUN apt-get update && apt-get install -y --no-install-recommends {' '.join(_PACKAGES)}"
-        with tempfile.TemporaryDirectory() as empty:
-            return _extend(box, name, f"debian:{_SUITE}-slim", steps, Path(empty))
     if not _pushed(box, name):
-        folder = _cached("debian", _PACKAGES + _UNUSED, _bootstrap)
+        folder = cached("debian", _PACKAGES + _UNUSED, _bootstrap)
         registry.push(box.registry, name, (folder / "root.tar").read_bytes())
     return f"{box.registry}/{name}"
 
@@ -80,12 +91,16 @@ def wheels(*arguments: str) -> Path:
 
     def download(folder: Path) -> None:
         target = ["--only-binary=:all:", f"--python-version={_PYTHON}"]
+        if sys.platform != "linux":
+            machine = platform.machine().replace("arm64", "aarch64")
+            target += [f"--platform={tag}_{machine}" for tag in ("manylinux_2_28", "manylinux2014")]
         run(sys.executable, "-m", "pip", "download", *target, "--dest", folder, *arguments)
 
-    return _cached("wheels", arguments, download)
+    return cached("wheels", arguments, download)
 
 
-def _cached(kind: str, inputs: tuple[str, ...], fill: Callable[[Path], None]) -> Path:
+def cached(kind: str, inputs: tuple[str, ...], fill: Callable[[Path], None]) -> Path:
+    """A folder that `fill` makes once for these inputs, and that is kept between runs."""
     folder = debian.CACHE / f"{kind}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:8]}"
     debian.CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -100,6 +115,10 @@ def _cached(kind: str, inputs: tuple[str, ...], fill: Callable[[Path], None]) ->
 
 
 def _bootstrap(folder: Path) -> None:
+    if containers.why_needed():  # mmdebstrap needs root and Debian's apt, so start from the official image
+        install = f"apt-get update && apt-get install -y --no-install-recommends {' '.join(_PACKAGES)}"
+        containers.export(f"debian:{_SUITE}-slim", install, folder / "root.tar")
+        return
     options = [
         *("--variant=apt", f"--include={','.join(_PACKAGES)}", "--dpkgopt=force-unsafe-io"),
         *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNUSED),
@@ -133,7 +152,8 @@ def _pushed(box: Sandbox, name: str) -> bool:
         return tag in (http.get(url).json().get("tags") or [])
 
 
-def _extend(box: Sandbox, name: str, parent: str, steps: str, context: Path) -> str:
+def extend(box: Sandbox, name: str, parent: str, steps: str, context: Path) -> str:
+    """Push `parent` with these Dockerfile steps added, unless the name is there already, and return its reference."""
     reference = f"{box.registry}/{name}"
     if not _pushed(box, name):
         with tempfile.NamedTemporaryFile("w") as dockerfile:

@@ -1,20 +1,46 @@
-"""Compiles DeepSpeed's newest release against the real PyTorch, and takes an optimizer step in the image."""
+"""Takes real DeepSpeed, xFormers and causal-conv1d through the shipped recipes, with the real nvcc and torch."""
 
 import time
 from pathlib import Path
+from typing import Any
 
-from sandbox import prebuilt
-from sandbox.shipped import Shipped, result, workplace
+import yaml
+
+from sandbox import bases, prebuilt
+from sandbox.process import SandboxError
+from sandbox.shipped import ROOT, Shipped, result, workplace
+
+_EXTRAS = "nightly-torch-extras"
+
+
+def _show_checks(image: Any) -> None:
+    for check in image["checks"]:
+        print(f"\nThe check {check['name']}: {check['status']}. {check.get('reason') or ''}")
+        if check["status"] != "skipped":
+            print(Path(check["log"]).read_text(), flush=True)
 
 
 def main() -> None:
     start = time.monotonic()
-    with workplace("example") as box, prebuilt.override(box) as settings:
+    shipped = yaml.safe_load((ROOT / "configurations/nightly.yml").read_text())
+    with workplace("example") as box:
+        settings = prebuilt.settings(box)
+        devel = bases.online_cuda(box, settings["vars"]["runtime"])
+        settings["vars"] |= {"devel": devel, "cuda-archs": "9.0", "deepspeed-ops": "async_io cpu_adam fused_adam"}
+        settings["sources"] = {"xformers": shipped["sources"]["xformers"], "causal-conv1d": {"pypi": "causal-conv1d"}}
+        own = {"EXTRA_1": "causal-conv1d", "EXTRA_1_ENV": "CAUSAL_CONV1D_FORCE_BUILD=TRUE"}
+        settings["images"] = {_EXTRAS: {"sources": ["deepspeed", "xformers", "causal-conv1d"], "args": own}}
         nightly = Shipped(box, box.folder, prebuilt.CONFIGURATION)
         nightly.override(settings)
-        image = result(nightly.json("build"), "nightly-torch-extras")
-    print(f"\nThe check in {image['tags'][0]} says:\n")
-    print(Path(image["checks"][0]["log"]).read_text())
+        _show_checks(result(nightly.json("build"), _EXTRAS))
+        print(f"That took {time.monotonic() - start:.0f} s. Now xFormers 0.0.36, which has no attention kernel.\n")
+
+        settings["sources"]["xformers"]["version"] = "0.0.36"
+        nightly.override(settings)
+        hollow = result(nightly.json("build", expect=1), _EXTRAS)
+        _show_checks(hollow)
+        if hollow["status"] != "rejected":
+            raise SandboxError(f"the image with xFormers 0.0.36 was {hollow['status']}, not rejected")
     print(f"Done in {time.monotonic() - start:.0f} s. The configuration is configurations/{prebuilt.CONFIGURATION}.")
 
 

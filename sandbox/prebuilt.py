@@ -34,24 +34,28 @@ def _pip_settings() -> dict[str, str]:
 
 @contextmanager
 def override(box: Sandbox) -> Iterator[dict[str, Any]]:
-    """Yield the settings. Until the end, a loopback server offers builds the torch wheel."""
+    """Yield the settings for a build without nvcc. Until the end, a loopback server offers builds the torch wheel."""
     version = yaml.safe_load((ROOT / "configurations" / CONFIGURATION).read_text())["vars"]["torch"]
     handler = functools.partial(_Quiet, directory=str(bases.wheels("--no-deps", f"torch=={version}")))
-    pip = _pip_settings()
-    base = bases.online(box, Path(pip["cert"]) if "cert" in pip else None)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        passed_on: dict[str, str] = {key: pip[key] for key in ("index-url", "trusted-host") if key in pip}
-        passed_on["find-links"] = f"http://127.0.0.1:{server.server_port}/"
-        secret = box.folder / "pip.conf"
-        secret.touch(0o600)
-        secret.write_text("[global]\n" + "".join(f"{key} = {value}\n" for key, value in passed_on.items()))
         try:
-            yield {
-                "registry": f"{box.registry}/ml",
-                "vars": {"devel": base, "runtime": base, "deepspeed-ops": "cpu_adam"},
-                "variants": {"prebuilt": {"matrix": {"os": ["debian12"]}}},
-                "build": {"network": "host", "secrets": {"pip-conf": {"file": str(secret)}}},
-            }
+            yield settings(box, {"find-links": f"http://127.0.0.1:{server.server_port}/"})
         finally:
             server.shutdown()
+
+
+def settings(box: Sandbox, pip_options: dict[str, str] | None = None) -> dict[str, Any]:
+    """Settings with which builds reach this machine's package index, on a base without nvcc."""
+    pip = _pip_settings()
+    base = bases.online(box, Path(pip["cert"]) if "cert" in pip else None)
+    passed_on = {key: pip[key] for key in ("index-url", "trusted-host") if key in pip} | (pip_options or {})
+    secret = box.folder / "pip.conf"
+    secret.touch(0o600)
+    secret.write_text("[global]\n" + "".join(f"{key} = {value}\n" for key, value in passed_on.items()))
+    return {
+        "registry": f"{box.registry}/ml",
+        "vars": {"devel": base, "runtime": base, "deepspeed-ops": "cpu_adam"},
+        "variants": {"prebuilt": {"matrix": {"os": ["debian12"]}}},
+        "build": {"network": "host", "secrets": {"pip-conf": {"file": str(secret)}}},
+    }

@@ -47,17 +47,30 @@ def break_matmul(box: Sandbox) -> str:
 def override(box: Sandbox) -> dict[str, Any]:
     """Settings that turn nightly.yml to the miniatures and the sandbox's bases, with one cell of each variant."""
     sources: dict[str, dict[str, str | None]] = {name: {"git": repository(box, name).url} for name in _SOURCES}
-    sources["deepspeed"]["pypi"] = sources["xformers"]["pypi"] = None
+    sources["deepspeed"]["pypi"] = sources["xformers"]["pypi"] = sources["xformers"]["version"] = None
     cpu, cuda = bases.cpu(box), bases.cuda(box)
-    images: dict[str, Any] = {"nightly-triton": {"bases": {"os": cpu}}}
+    # The miniatures cannot decode an image or take an optimizer step. `make example` runs such checks.
+    images: dict[str, Any] = {
+        "nightly-torch": {"checks": {"media": None}},
+        "nightly-torch-extras": {"checks": {"cpu": None}},
+    }
     if shutil.which("nvidia-smi"):
         # Here these would not be skipped, and the miniature torch cannot pass them.
-        images["nightly-torch"] = {"checks": {"gpu": None}, "benchmarks": None}
+        images["nightly-torch"]["benchmarks"] = None
+        for image in images.values():
+            image["checks"]["gpu"] = None
     return {
         "registry": f"{box.registry}/ml",
         "sources": sources,
-        # The bases have no cuDNN or NCCL. CUDA 13 cannot compile for 7.0, which the recipes must notice.
-        "vars": {"features": "cuda lapack", "cuda-archs": "7.0 9.0 12.0", "deepspeed-ops": "cpu_adam"},
+        "vars": {
+            "features": "cuda lapack",  # the bases have no cuDNN or NCCL
+            "cuda-archs": "7.0 9.0 12.0",  # CUDA 13 cannot compile for 7.0, which the recipes must notice
+            "deepspeed-ops": "cpu_adam",
+            "apex-extensions": "xentropy",
+            "system-tools": "git",
+            "python-tools": "",
+            "triton-base": cpu,
+        },
         "variants": {
             "base": {"matrix": {"cuda": ["13.0"], "os": ["debian12"]}, "vars": {"devel": cuda, "runtime": cpu}},
             "nccl": {"matrix": {"cuda": ["13.0"], "os": ["debian12"], "nccl": ["2.30.4-1"]}, "vars": {"devel": cuda}},

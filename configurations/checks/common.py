@@ -43,15 +43,40 @@ def require_libraries(*packages):
     files = [file for name in packages for file in libraries_of(name)]
     listing = subprocess.run(["ldd", *files], capture_output=True, text=True).stdout
     # The host brings the driver, and the packages load each other's libraries themselves.
-    elsewhere = {"libcuda.so.1", "libnvidia-ml.so.1", *(Path(file).name for file in files)}
+    loaded = Path("/proc/self/maps").read_text().split()
+    elsewhere = {"libcuda.so.1", "libnvidia-ml.so.1", *(Path(file).name for file in (*files, *loaded))}
     missing = set(re.findall(r"(\S+) => not found", listing)) - elsewhere
     assert not missing, f"missing shared libraries: {', '.join(sorted(missing))}"
 
 
-def deepspeed_build():
-    """What DeepSpeed recorded of its build. Call this before importing it."""
+def extras():
+    """The packages that the extras recipe installed, spelt as in their wheels' names."""
+    return Path(sys.prefix, "extras.txt").read_text().lower().split()
+
+
+def installed(*cases):
+    """Those of the cases that are named after an extra of this image."""
+    return [case for case in cases if case.__name__ in extras()]
+
+
+def deepspeed_ops():
+    """The names of the ops that DeepSpeed was built with. Call this before importing it."""
     record = importlib.metadata.distribution("deepspeed").locate_file("deepspeed/git_version_info_installed.py")
     build = runpy.run_path(str(record))
     # Without a GPU it would choose "cpu", and ignore the ops that were compiled for "cuda".
     os.environ["DS_ACCELERATOR"] = build["accelerator_name"]
-    return build
+    return [name for name, compiled in build["installed_ops"].items() if compiled]
+
+
+def require_same_step(optimizer, reference, device):
+    """Two optimizers, given as functions of their parameters, must move the same weights alike."""
+    import torch
+
+    start, gradient = torch.randn(2, 4099, device=device)
+    moved = []
+    for make in (optimizer, reference):
+        weights = torch.nn.Parameter(start.clone())
+        weights.grad = gradient.clone()
+        make([weights], lr=0.1, weight_decay=0.01).step()
+        moved.append(weights.detach())
+    torch.testing.assert_close(*moved)

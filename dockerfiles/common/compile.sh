@@ -8,7 +8,10 @@ echo "compiling with $MAX_JOBS jobs"
 
 # A compiler that was installed again has a new mtime, and the sources are always freshly written.
 export CCACHE_DIR=/ccache CCACHE_MAXSIZE=20G CCACHE_COMPILERCHECK=content
-export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime
+export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime,locale
+# Cells differ in -I and -D. ccache sees through those by preprocessing, which its depend mode would skip.
+# A base with MPI also adds -pthread, which changes no object.
+export CCACHE_NODEPEND=1 CCACHE_IGNOREOPTIONS=-pthread
 export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
 if [[ -s /run/secrets/ccache-remote ]]; then
     CCACHE_REMOTE_STORAGE=$(</run/secrets/ccache-remote)
@@ -16,20 +19,32 @@ if [[ -s /run/secrets/ccache-remote ]]; then
 fi
 
 use_cuda() {
-    if ! command -v nvcc >/dev/null; then
-        echo "error: the devel base has no nvcc on its PATH" >&2
-        return 1
-    fi
+    command -v nvcc >/dev/null || fail "the devel base has no nvcc on its PATH"
     # Never NVCC_APPEND_FLAGS: ccache does not see it, and would hand back objects for the old list.
     TORCH_CUDA_ARCH_LIST=$(nvcc --list-gpu-code | cuda-archs.sh "${CUDA_ARCHS:?}")
     export TORCH_CUDA_ARCH_LIST FORCE_CUDA=1
-    export PYTORCH_NVCC="ccache nvcc" TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES=1
     echo "compiling for $TORCH_CUDA_ARCH_LIST"
 }
 
-# setuptools has no launcher setting, so ccache stands in for the compilers.
-use_ccache_for_extensions() {
-    export PATH=/usr/lib/ccache:$PATH TORCH_NO_COMPILER_WRAPPER=1
+# setuptools has no launcher setting, so launcher.py stands in for the compilers, also for a base's own CC and CXX.
+use_launcher() {
+    local name compiler torch
+    LAUNCHER_SHIMS=$(mktemp --directory)
+    for name in cc c++ {,"$(uname -m)-linux-gnu-"}{gcc,g++}; do
+        if [[ $name == *++ ]]; then compiler=${CXX:-g++}; else compiler=${CC:-gcc}; fi
+        printf '#!/bin/sh\nexec launcher.py %s "$@"\n' "$compiler" >"$LAUNCHER_SHIMS/$name"
+        chmod +x "$LAUNCHER_SHIMS/$name"
+    done
+    export PYTORCH_NVCC="launcher.py nvcc${CXX:+ -ccbin $CXX}"
+    unset CC CXX
+
+    torch=$(python -c 'import importlib.util; print(importlib.util.find_spec("torch").submodule_search_locations[0])')
+    LAUNCHER_STANDARD=$(grep --max-count 1 --only-matching -- '-std=c++[0-9][0-9]' "$torch/utils/cpp_extension.py")
+    # The extras of one cell have the same torch, and so find the same slots. Another cell has its own share of cores.
+    LAUNCHER_SLOTS=/slots/$(cat "$torch"-*.dist-info/RECORD | md5sum | cut --characters 1-12)
+    mkdir --parents "$LAUNCHER_SLOTS"
+    export LAUNCHER_SHIMS LAUNCHER_STANDARD LAUNCHER_SLOTS PATH=$LAUNCHER_SHIMS:$PATH
+    export TORCH_NO_COMPILER_WRAPPER=1 TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES=1
 }
 
 # Usage: version_at COMMIT, in a checkout with a version.txt.
@@ -37,7 +52,8 @@ version_at() {
     echo "$(tr -d '[:space:]' <version.txt)+git${1:0:8}"
 }
 
+# Usage: build_wheel [FOLDER]
 # An isolated build would use a new folder every time, and ccache would miss.
 build_wheel() {
-    python -m build --wheel --no-isolation --skip-dependency-check --outdir /wheels
+    python -m build --wheel --no-isolation --skip-dependency-check --outdir "${1:-/wheels}"
 }

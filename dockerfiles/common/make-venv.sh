@@ -4,6 +4,21 @@
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
-apt-install.sh ca-certificates g++ python3-dev python3-venv "$@"
-python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: the base needs Python 3.11 or newer")'
-python3 -m venv /opt/venv
+# Prints the path of python3 if that is new enough, or else of a newer Python that the base brings.
+find_python() {
+    local name
+    for name in python3 python3.{15..11}; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            realpath "$(command -v "$name")"
+            return
+        fi
+    done
+}
+
+[[ -n $(find_python) ]] || apt-install.sh python3
+python=$(find_python)
+[[ -n $python ]] || fail "the base has $(python3 --version); put Python 3.11 or newer on its PATH"
+# Debian splits the headers and venv off into packages of their own.
+if [[ $python == /usr/bin/* ]]; then set -- "$@" "${python##*/}-dev" "${python##*/}-venv"; fi
+apt-install.sh ca-certificates g++ "$@"
+"$python" -m venv /opt/venv

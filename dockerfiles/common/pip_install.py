@@ -1,7 +1,8 @@
-"""Usage: pip_install.py (WHEEL | pyproject.toml | FILE.txt | REQUIREMENT)...
+"""Usage: pip_install.py [--list] (WHEEL | pyproject.toml | FILE.txt | REQUIREMENT)...
 
 Installs wheels with what they require, a project's build requirements, or plain requirements, and never takes
 torch or its companions from an index. Left alone pip would: to it, 2.15.0a0+git... is older than 2.15.0.
+With --list, it only prints the requirements.
 """
 
 import email
@@ -43,15 +44,22 @@ def pip_install(*arguments):
         sys.exit(code)
 
 
-def main(arguments):
+def install(arguments):
     if wheels := [argument for argument in arguments if argument.endswith(".whl")]:
         pip_install("--no-deps", *wheels)
     if wanted := requirements(arguments):
-        installed = [found for found in importlib.metadata.distributions() if name_of(found.name) in OURS]
+        # No release is below 0, so a package that needs torch before ours is there fails instead of fetching one.
+        allowed = {"torch": "<0"}
+        for found in importlib.metadata.distributions():
+            if name_of(found.name) in OURS:
+                allowed[name_of(found.name)] = f"=={found.version}"
         with tempfile.NamedTemporaryFile("w") as constraints:
-            print(*(f"{found.name}=={found.version}" for found in installed), sep="\n", file=constraints, flush=True)
+            print(*(name + versions for name, versions in allowed.items()), sep="\n", file=constraints, flush=True)
             pip_install("--constraint", constraints.name, *wanted)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1:2] == ["--list"]:
+        print(*sorted(set(requirements(sys.argv[2:]))), sep="\n")
+    else:
+        install(sys.argv[1:])

@@ -1,43 +1,74 @@
-# torch, torchvision and torchaudio, compiled in one base and installed with triton in another.
-# Named contexts: devel and runtime (base images of one OS), pytorch, torchvision and torchaudio (the sources),
-# and nightly-triton (an image with the wheel).
-# hadolint global ignore=DL3006,DL3022
+# Three images: the targets torch-wheel and domain-wheels compile in the devel base, and the last stage installs their
+# wheels and triton's in the runtime base, which must be of the same OS.
+# hadolint global ignore=DL3006,DL3022,SC2086
 
-FROM devel AS builder
+FROM devel AS toolchain
 ENV PATH=/opt/venv/bin:$PATH
 COPY common /recipe/common
-RUN /recipe/common/make-venv.sh ccache git libjpeg-dev libopenblas-dev libpng-dev
-
+RUN /recipe/common/make-venv.sh ccache git libjpeg-dev libopenblas-openmp-dev libpng-dev libwebp-dev
 COPY torch /recipe/torch
 ARG FEATURES="cuda cudnn nccl lapack"
-RUN --mount=from=pytorch,source=pyproject.toml,target=/src/pyproject.toml \
-    --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    /recipe/torch/install-tools.sh
+RUN --mount=type=secret,id=pip-conf,target=/etc/pip.conf /recipe/torch/install-tools.sh
 
-ARG TORCH_COMMIT MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0 10.0 12.0"
+# Named context: pytorch. What a compile step installs goes to a mount, and so stays out of the layer cache.
+FROM toolchain AS torch-build
+ARG TORCH_COMMIT MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 RUN --mount=from=pytorch,target=/src/pytorch,rw \
+    --mount=from=toolchain,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
     /recipe/torch/build-torch.sh
 
-ARG VISION_COMMIT AUDIO_COMMIT
+FROM scratch AS torch-wheel
+COPY --from=torch-build /wheels /wheels
+COPY --from=torch-build /packages /packages
+
+# Named contexts: torchvision, torchaudio and nightly-torch-wheel.
+FROM toolchain AS domains-build
+ARG VISION_COMMIT AUDIO_COMMIT MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 RUN --mount=from=torchvision,target=/src/torchvision,rw \
     --mount=from=torchaudio,target=/src/torchaudio,rw \
+    --mount=from=nightly-torch-wheel,target=/torch \
+    --mount=from=toolchain,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache \
+    --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
     /recipe/torch/build-domains.sh
 
-FROM runtime
+FROM scratch AS domain-wheels
+COPY --from=domains-build /wheels /wheels
+COPY --from=domains-build /packages /packages
+
+# Named contexts: nightly-triton, nightly-torch-wheel and nightly-domain-wheels.
+FROM runtime AS tools
 ENV PATH=/opt/venv/bin:$PATH
-RUN --mount=source=common,target=/recipe /recipe/make-venv.sh
+ARG SYSTEM_TOOLS PYTHON_TOOLS
+RUN --mount=source=common,target=/recipe --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
+    /recipe/make-venv.sh $SYSTEM_TOOLS && /recipe/pip-install.sh $PYTHON_TOOLS
 
-# The list seldom changes, so users keep the layer of CUDA libraries from night to night.
-COPY --from=builder /system-packages.txt /opt/venv/
+FROM tools AS lists
+ARG NVCC=false
+RUN --mount=target=/recipe \
+    --mount=from=nightly-triton,target=/images/triton \
+    --mount=from=nightly-torch-wheel,target=/images/torch \
+    --mount=from=nightly-domain-wheels,target=/images/domains \
+    /recipe/torch/list-dependencies.sh
+
+# Layers go from the seldom changed to the nightly changed. The first two depend on the lists' text and not on the
+# wheels, so BuildKit takes them from the layer cache, and those who pull the image already have them.
+FROM tools
+COPY --from=lists /system-packages.txt /opt/venv/
 RUN --mount=source=common,target=/recipe xargs -a /opt/venv/system-packages.txt /recipe/apt-install.sh
-
-RUN --mount=source=common,target=/recipe \
-    --mount=from=builder,source=/wheels,target=/wheels/torch \
-    --mount=from=nightly-triton,source=/wheels,target=/wheels/triton \
-    --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    /recipe/pip-install.sh /wheels/*/*.whl
+COPY --from=lists /requirements.txt /opt/venv/
+RUN --mount=source=common,target=/recipe --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
+    /recipe/pip-install.sh /opt/venv/requirements.txt
+RUN --mount=source=common,target=/recipe --mount=from=nightly-triton,source=/wheels,target=/triton \
+    /recipe/pip-install.sh /triton/*.whl
+RUN --mount=source=common,target=/recipe --mount=from=nightly-torch-wheel,source=/wheels,target=/torch \
+    /recipe/pip-install.sh /torch/*.whl
+RUN --mount=source=common,target=/recipe --mount=from=nightly-domain-wheels,source=/wheels,target=/domains \
+    /recipe/pip-install.sh /domains/*.whl
+# For extensions that users compile on top of the image, where there is no GPU to ask.
+ARG CUDA_ARCHS
+ENV TORCH_CUDA_ARCH_LIST=$CUDA_ARCHS

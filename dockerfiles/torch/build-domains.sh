@@ -1,18 +1,24 @@
 #!/bin/bash
-# torchvision and torchaudio, against the torch that was just installed.
+# The wheels of torchvision and torchaudio, against the torch wheel in /torch.
 set -euo pipefail
 source "$(dirname "$0")/../common/compile.sh"
 
-use_ccache_for_extensions
+pip-install.sh /torch/wheels/*.whl
+use_launcher
 export USE_CUDA=0
 if [[ " $FEATURES " == *" cuda "* ]]; then
     use_cuda
     USE_CUDA=1
 fi
 
-cd /src/torchvision
-BUILD_VERSION=$(version_at "${VISION_COMMIT:?}") build_wheel
-cd /src/torchaudio
-BUILD_VERSION=$(version_at "${AUDIO_COMMIT:?}") build_wheel
+# Usage: build_domain NAME COMMIT
+build_domain() {
+    cd "/src/$1"
+    if [[ -f pyproject.toml ]]; then pip-install.sh pyproject.toml; fi
+    BUILD_VERSION=$(version_at "$2") build_wheel || fail "$1 did not build"
+}
+build_domain torchvision "${VISION_COMMIT:?}"
+build_domain torchaudio "${AUDIO_COMMIT:?}"
 
-/recipe/torch/linked-packages.sh /wheels/*.whl >/system-packages.txt
+mkdir /packages
+linked-packages.sh /wheels/*.whl >/packages/linked.txt

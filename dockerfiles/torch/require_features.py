@@ -13,8 +13,5 @@ present = {
     "nccl": torch.distributed.is_available() and torch.distributed.is_nccl_available(),
     "lapack": torch._C.has_lapack,
 }
-wanted = sys.argv[1].split()
-if unknown := [name for name in wanted if name not in present]:
-    sys.exit(f"error: FEATURES names {', '.join(unknown)}; choose from {', '.join(present)}")
-if missing := [name for name in wanted if not present[name]]:
+if missing := [name for name in sys.argv[1].split() if not present[name]]:
     sys.exit(f"error: torch was built without {', '.join(missing)}; CMake's warnings above say why")

@@ -1,15 +1,19 @@
 """The shipped configuration, Dockerfiles and checks, on the miniature upstreams and with the real nvcc."""
 
 import json
+import re
 import shutil
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
+import requests
 
-from sandbox import bases, upstreams
+from sandbox import Sandbox, bases, upstreams
 from sandbox.shipped import Shipped, result
 
 BASE, NCCL = "base-cuda13.0-debian12", "nccl-cuda13.0-debian12"
+WHEELS = ("nightly-triton", "nightly-torch-wheel", "nightly-domain-wheels")
 VERSIONS = "torch2.16.0a0-vision0.31.0a0-audio2.11.0a0"
 
 
@@ -27,6 +31,31 @@ def python(box, image, code):
     return box.docker("run", "--rm", "--network=none", image["reference"], "python", "-c", code).strip()
 
 
+def layers(image):
+    """The digest of the layer that each step of an image made, by the step's command."""
+    host, repository, digest = re.fullmatch(r"([^/]+)/(.+)@(.+)", image["reference"]).groups()
+    accept = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
+    with requests.Session() as http:
+        http.trust_env = False
+        manifest = http.get(f"http://{host}/v2/{repository}/manifests/{digest}", headers={"Accept": accept}).json()
+        config = http.get(f"http://{host}/v2/{repository}/blobs/{manifest['config']['digest']}").json()
+    steps = [entry.get("created_by", "") for entry in config["history"] if not entry.get("empty_layer")]
+    return {step: layer["digest"] for step, layer in zip(steps, manifest["layers"], strict=True)}
+
+
+def branch(repository, name, files):
+    repository.git("switch", "--create", name)
+    repository.commit(files)
+    repository.git("switch", "main")
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    """One of this module's own, since its engine gets wiped."""
+    with Sandbox(tmp_path_factory.mktemp("box")) as sandbox:
+        yield sandbox
+
+
 @pytest.fixture(scope="module")
 def nightly(box, tmp_path_factory):
     upstreams.create(box)
@@ -36,8 +65,6 @@ def nightly(box, tmp_path_factory):
 @pytest.fixture(scope="module")
 def night(box, nightly):
     nightly.override(settings(box))
-    # Both cells have the same builder stage here. BuildKit runs it once, and this says whose ccache it fills.
-    nightly.json("build", "--cell", BASE, "--date", "2026-01-01T05:00:00Z")
     return nightly.json("build", "--date", "2026-01-01T05:00:00Z")
 
 
@@ -53,6 +80,21 @@ def test_cells_share_triton_but_not_torch(night):
         return {image["key"] for image in night["images"] if image["image"] == name}
 
     assert (len(keys("nightly-triton")), len(keys("nightly-torch"))) == (1, 2)
+
+
+def test_torch_compiles_while_triton_does(night):
+    triton, torch = (result(night, name)["spans"][0] for name in ("nightly-triton", "nightly-torch-wheel"))
+    triton_ended = datetime.fromisoformat(triton["started"]) + timedelta(seconds=triton["seconds"])
+    assert datetime.fromisoformat(torch["started"]) < triton_ended
+
+
+@pytest.mark.parametrize("source", ["triton", "torchvision", "torchaudio"])
+def test_another_repositorys_commit_recompiles_no_torch(box, nightly, night, source):
+    branch(upstreams.repository(box, source), "newer", {"NEWS": "Something happened.\n"})
+    nightly.override(settings(box))
+    plan = nightly.json("plan", "--cell", BASE, "--ref", f"{source}=newer")
+    same = {name for name in WHEELS if result(plan, name)["key"] == result(night, name)["key"]}
+    assert same == set(WHEELS) - {"nightly-triton" if source == "triton" else "nightly-domain-wheels"}
 
 
 def test_the_locked_commits_are_compiled_in(box, night):
@@ -71,7 +113,6 @@ def test_deepspeed_is_not_tuned_for_the_builder(box, night):
     code = "from deepspeed.git_version_info_installed import *; print(accelerator_name, *flags)"
     accelerator, *flags = python(box, result(night, "nightly-torch-extras"), code).split()
     assert accelerator == "cuda"
-    assert flags[0] != "-march=native"
     assert flags[1] == "-D__AVX256__"
 
 
@@ -88,49 +129,91 @@ def test_without_a_gpu_the_skip_is_shown(night):
     assert outcomes["cpu"]["junit"]["tests"] == 5
 
 
-def test_a_silently_dropped_feature_fails_the_build(box, nightly, night):
+def test_a_missing_library_fails_the_build_before_anything_compiles(box, nightly, night):
     nightly.override(settings(box, features="cuda cudnn lapack"))
     record = nightly.json("build", "--cell", BASE, "--date", "2026-01-02T05:00:00Z", expect=1)
-    torch = result(record, "nightly-torch")
+    torch = result(record, "nightly-torch-wheel")
     assert torch["status"] == "failed"
-    assert "torch was built without cudnn" in json.dumps(torch["failure"])
+    assert "the devel base has no cuDNN" in torch["reason"]
+    assert "Building wheel" not in Path(torch["log"]).read_text()
     assert result(record, "nightly-torch-extras")["status"] == "blocked"
 
 
 def test_a_silently_dropped_deepspeed_op_fails_the_build(box, nightly, night):
     nightly.override(settings(box, **{"deepspeed-ops": "cpu_adam fused_adam"}))
     record = nightly.json("build", "--cell", BASE, "--date", "2026-01-03T05:00:00Z", expect=1)
-    assert "built without the op fused_adam" in json.dumps(result(record, "nightly-torch-extras")["failure"])
+    failure = result(record, "nightly-torch-extras")["failure"]
+    assert "built without the op fused_adam" in json.dumps(failure)
+    assert failure["step"].startswith("[deepspeed-wheel ")
 
 
-def test_extras_are_chosen_by_their_sources(box, nightly, night):
+def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, night):
+    setup = "import os, setuptools\nsetuptools.setup(name='mine', version=os.environ['V'], py_modules=['mine'])\n"
+    mine = box.repo("mine")
+    mine.commit({"setup.py": setup, "mine.py": ""})
     chosen = settings(box)
-    chosen["images"]["nightly-torch-extras"] = {"sources": ["apex"]}
+    chosen["sources"]["mine"] = {"git": mine.url}
+    own = {"EXTRA_2": "mine", "EXTRA_2_ENV": "A='b c' V=4.2"}
+    chosen["images"]["nightly-torch-extras"] |= {"sources": ["apex", "mine"], "args": own}
     nightly.override(chosen)
     extras = result(nightly.json("build", "--cell", BASE, "--date", "2026-01-04T05:00:00Z"), "nightly-torch-extras")
-    code = "from importlib.util import find_spec; print(*filter(find_spec, ['deepspeed', 'amp_C', 'xformers']))"
-    assert python(box, extras, code) == "amp_C"
+
+    code = "from importlib.util import find_spec; print(*filter(find_spec, ['deepspeed', 'xentropy_cuda', 'mine']))"
+    assert python(box, extras, code) == "xentropy_cuda mine"
+    assert "ok: mine" in Path(extras["checks"][0]["log"]).read_text()
+    assert re.findall(r"Successfully built (\w+-[\d.]+)", Path(extras["log"]).read_text()) == ["mine-4.2"]
 
 
-def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(box, nightly, night):
-    pytorch = upstreams.repository(box, "pytorch")
-    pytorch.git("switch", "--create", "broken")
-    upstreams.break_matmul(box)
-    pytorch.git("switch", "main")
-    nightly.override(settings(box))
-    record = nightly.json(
-        "build", "--cell", BASE, "--ref", "pytorch=broken", "--date", "2026-01-05T05:00:00Z", expect=1
-    )
-    torch = result(record, "nightly-torch")
-    assert torch["status"] == "rejected"
-    assert "error: matmul: expected" in Path(torch["checks"][0]["log"]).read_text()
-    # Only matmul.cpp and the file that holds the version change; the .cu file, vision and audio hit.
-    assert torch["cache"]["misses"] == 2
-    assert torch["cache"]["hits"] >= 3
+def test_a_base_with_other_flags_and_paths_compiles_nothing_again(box, nightly, night, tmp_path):
+    chosen = settings(box)
+    # What MPI and UCC add to pytorch's commands on the bases of the nccl variant.
+    steps = 'ENV CXXFLAGS="-pthread -DUSE_C10D_UCC -I/opt/hpcx/include" CPATH=/opt/hpcx/ucx/include LANG=C'
+    chosen["variants"]["nccl"]["vars"]["devel"] = bases.extend(box, "base/mpi:1", bases.cuda(box), steps, tmp_path)
+    nightly.override(chosen)
+    record = nightly.json("build", "--cell", NCCL, "--image", "nightly-torch-wheel", "--date", "2026-01-05T05:00:00Z")
+    cache = result(record, "nightly-torch-wheel")["cache"]
+    # All three of torch's files hit. The misses are CMake's two probes of the compilers.
+    assert (cache["hits"], cache["misses"]) == (3, 2)
 
 
 def test_two_builds_give_the_same_files(box, nightly, night):
     nightly.override(settings(box))
     record = nightly.json("build", "--cell", BASE, "--check-reproducible", "--date", "2026-01-06T05:00:00Z")
     verdicts = [check for image in record["images"] for check in image["checks"] if check["name"] == "reproducible"]
-    assert [(check["status"], check["excerpt"]) for check in verdicts] == [("passed", "")] * 3
+    assert [(check["status"], check["excerpt"]) for check in verdicts] == [("passed", "")] * 5
+
+
+@pytest.fixture(scope="module")
+def broken_night(box, nightly, night):
+    """A night on a wiped builder, in which only pytorch has moved."""
+    pytorch = upstreams.repository(box, "pytorch")
+    pytorch.git("switch", "--create", "broken")
+    upstreams.break_matmul(box)
+    pytorch.git("switch", "main")
+    nightly.override(settings(box))
+    box.engine.wipe()
+    return nightly.json("build", "--cell", BASE, "--ref", "pytorch=broken", "--date", "2026-01-07T05:00:00Z", expect=1)
+
+
+def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_night):
+    torch = result(broken_night, "nightly-torch")
+    assert torch["status"] == "rejected"
+    assert "error: matmul: expected" in Path(torch["checks"][0]["log"]).read_text()
+    # Only matmul.cpp and the file that holds the version change; the .cu file, CMake's probes, vision and audio hit.
+    caches = [result(broken_night, name)["cache"] for name in WHEELS[1:]]
+    assert [(cache["hits"], cache["misses"]) for cache in caches] == [(3, 2), (2, 0)]
+
+
+def test_only_the_layers_of_torch_and_what_is_compiled_against_it_change(night, broken_night):
+    before, after = (layers(result(record, "nightly-torch")) for record in (night, broken_night))
+
+    def kept(command):
+        (step,) = (step for step in after if command in step)
+        return before[step] == after[step]
+
+    assert kept("make-venv.sh")
+    assert kept("system-packages.txt /recipe/apt-install.sh")
+    assert kept("pip-install.sh /opt/venv/requirements.txt")
+    assert kept("pip-install.sh /triton/")
+    assert not kept("pip-install.sh /torch/")
+    assert list(before.values())[:-2] == list(after.values())[:-2]

@@ -1,13 +1,19 @@
 """The decisions that the recipes' scripts make."""
 
+import itertools
+import os
+import re
 import runpy
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
 COMMON = Path(__file__).parents[2] / "dockerfiles/common"
+LAUNCHER = runpy.run_path(str(COMMON / "launcher.py"))
+PREFLIGHT = COMMON.parent / "torch/preflight.py"
 GIB = 1024 * 1024
 CUDA_12_6 = "sm_50\nsm_70\nsm_75\nsm_80\nsm_86\nsm_90\n"
 CUDA_13_0 = "sm_75\nsm_80\nsm_86\nsm_90\nsm_100\nsm_120\n"
@@ -23,6 +29,8 @@ def script(name, *args, given=""):
         (CUDA_12_6, "7.0 9.0 10.0 12.0", "7.0;9.0+PTX"),
         (CUDA_13_0, "7.0 9.0 10.0 12.0", "9.0;10.0;12.0+PTX"),
         (CUDA_13_0, "12.0;8.0+PTX; 9.0a 8.0", "8.0;9.0a;12.0+PTX"),
+        (CUDA_13_0, "8.0 9.0a 10.0 10.0a 12.0a", "8.0;9.0a;10.0+PTX;10.0a;12.0a"),
+        (CUDA_13_0, "9.0a", "9.0a"),
         (CUDA_13_0, "1.0 8.6", "8.6+PTX"),
     ],
 )
@@ -70,3 +78,62 @@ def test_torch_and_optional_packages_never_come_from_an_index(tmp_path):
         "ninja",
         "build",
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted", "expected"),
+    [
+        ("-gencode {80} -gencode {90} -O3", "9.0a", "-gencode {90} -O3"),
+        ("-gencode={80} -gencode={120}", "8.6;9.0+PTX", "-gencode={80}"),
+        ("-gencode {80} -gencode arch=compute_80,code=compute_80", "9.0", "-gencode arch=compute_80,code=compute_80"),
+        ("-gencode {80} -O3", "9.0", "-gencode {80} -O3"),
+        ("-gencode {80} -gencode {120}", "12.0", "-gencode {120}"),
+    ],
+)
+def test_hard_coded_gpu_generations_are_dropped_unless_wanted(flags, wanted, expected):
+    def spelt_out(text):
+        return re.sub(r"{(\d+)}", r"arch=compute_\1,code=sm_\1", text).split()
+
+    assert LAUNCHER["for_wanted_gpus"](spelt_out(flags), wanted) == spelt_out(expected)
+
+
+def test_the_standard_is_raised_and_never_lowered():
+    flags = ["-std=c++17", "-std=c++23", "-std=c11"]
+    assert LAUNCHER["with_standard"](flags, "-std=c++20") == ["-std=c++20", "-std=c++23", "-std=c11"]
+
+
+def test_no_more_compilers_run_than_there_are_slots(tmp_path):
+    (tmp_path / "ccache").write_text('#!/bin/sh\necho "+ $*" >>runs; sleep 0.2; echo - >>runs\n')
+    (tmp_path / "ccache").chmod(0o755)
+    settings = {"MAX_JOBS": "2", "LAUNCHER_SLOTS": ".", "LAUNCHER_SHIMS": "/none", "LAUNCHER_STANDARD": "-std=c++20"}
+    env = settings | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = [sys.executable, COMMON / "launcher.py", "g++", "-march=native", "-DTORCH_EXTENSION_NAME=a"]
+    compilers = [subprocess.Popen(command, cwd=tmp_path, env=env) for _ in range(6)]
+    assert [compiler.wait() for compiler in compilers] == [0] * 6
+
+    runs = (tmp_path / "runs").read_text()
+    assert max(itertools.accumulate(1 if line[0] == "+" else -1 for line in runs.splitlines())) <= 2
+    assert runs.count("-march=") == 6
+    assert "native" not in runs
+
+
+@pytest.mark.parametrize(
+    ("features", "python", "gcc", "message"),
+    [
+        ("cuda cudn", "3", "5", "features names cudn; choose from"),
+        ("nccl", "3", "5", "need the feature cuda"),
+        ("", "3.99", "5", "needs Python >=3.99, and the devel base has"),
+        ("", "3", "99.3", "needs GCC 99.3 or newer, and the devel base has"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_compiling(tmp_path, features, python, gcc, message):
+    (tmp_path / "pyproject.toml").write_text(f'[project]\nrequires-python = ">={python}"\n')
+    condition = f"CMAKE_COMPILER_IS_GNUCXX AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS {gcc}"
+    (tmp_path / "CMakeLists.txt").write_text(f"if({condition})\n  message(\n    FATAL_ERROR old)\nendif()\n")
+    # Whichever compiler this machine has, or none, the probe finds a GCC 12.2.
+    (tmp_path / "g++").write_text("#!/bin/sh\nprintf '#!/bin/sh\\nprintf 12.2' >probe && chmod +x probe\n")
+    (tmp_path / "g++").chmod(0o755)
+    env = os.environ | {"CXX": str(tmp_path / "g++")}
+    done = subprocess.run([sys.executable, PREFLIGHT, features], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert message in done.stderr

@@ -17,7 +17,7 @@ extension = Extension("deepspeed.ops.cpu_adam_op", ["extension.cpp"], define_mac
 setup(
     name="deepspeed",
     version=version,
-    packages=["deepspeed", "deepspeed.ops.op_builder"],
+    packages=["deepspeed"],
     ext_modules=[extension] if ops["cpu_adam"] else [],
     install_requires=Path("requirements/requirements.txt").read_text().split(),
 )

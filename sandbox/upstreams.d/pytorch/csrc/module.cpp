@@ -1,4 +1,10 @@
 #include <Python.h>
+#ifdef USE_CUDNN
+#include <cudnn.h>
+#endif
+#ifdef USE_NCCL
+#include <nccl.h>
+#endif
 
 const char* cuda_architectures();
 extern "C" void dgesv_();
@@ -15,10 +21,12 @@ PyMODINIT_FUNC PyInit__C() {
   PyModule_AddStringConstant(module, "cuda", cuda_architectures());
 #endif
 #ifdef USE_CUDNN
-  PyModule_AddIntConstant(module, "cudnn", 1);
+  PyModule_AddIntConstant(module, "cudnn", cudnnGetVersion());
 #endif
 #ifdef USE_NCCL
-  PyModule_AddIntConstant(module, "nccl", 1);
+  int nccl;
+  ncclGetVersion(&nccl);
+  PyModule_AddIntConstant(module, "nccl", nccl);
 #endif
   return module;
 }

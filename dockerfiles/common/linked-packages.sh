@@ -3,7 +3,7 @@
 # Prints the system packages whose libraries the wheels link. A list kept by hand goes stale whenever
 # upstream links something new.
 set -euo pipefail
-source "$(dirname "$0")/../common/env.sh"
+source "$(dirname "$0")/env.sh"
 
 unpacked=$(mktemp --directory)
 trap 'rm -rf "$unpacked"' EXIT
@@ -11,7 +11,8 @@ for wheel in "$@"; do python -m zipfile --extract "$wheel" "$unpacked"; done
 
 libraries() {
     { find "$unpacked" -type f -name '*.so*' -exec ldd {} + 2>/dev/null || true; } |
-        awk -v own="$unpacked" '$3 ~ /^\// && index($3, own) != 1 { print $3 }' | xargs realpath | sort --unique
+        awk -v own="$unpacked" '$3 ~ /^\// && index($3, own) != 1 { print $3 }' |
+        xargs --no-run-if-empty realpath | sort --unique
 }
 
 owners() {
@@ -26,7 +27,7 @@ for package in $(owners); do
     case $package in
     cuda-compat-*) ;; # The driver comes from the host.
     # NVIDIA keeps old versions, and its newest may be for another CUDA. The distribution keeps only its newest.
-    cuda-* | libcu[bdfrs]*-* | libnccl* | libnpp* | libnv*) dpkg-query --show --showformat '${Package}=${Version}\n' "$package" ;;
+    libcu*-[0-9][0-9]* | libn[pv]*-[0-9][0-9]* | cuda-* | libnccl*) pinned-packages.sh "$package" ;;
     *) echo "$package" ;;
     esac
 done

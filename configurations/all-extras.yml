@@ -1,0 +1,16 @@
+# Adds flash-attention and TransformerEngine to the extras. Give it after nightly.yml:
+#     nightly build -c configurations/nightly.yml -c configurations/all-extras.yml
+
+sources:
+  flash-attention:
+    pypi: flash-attn
+  transformer-engine:
+    pypi: transformer-engine-torch
+
+vars:
+  # TransformerEngine compiles some kernels as it runs, and needs CUDA's headers for that.
+  nvcc: true
+
+images:
+  nightly-torch-extras:
+    sources: [deepspeed, apex, xformers, flash-attention, transformer-engine]
