@@ -8,10 +8,16 @@ import tempfile
 from pathlib import Path
 
 from sandbox import Sandbox, SandboxError, containers
-from sandbox.bench import compression, entries, memory, nights, plan, resolve
+from sandbox.bench import compression, entries, memory, nights, plan, records, resolve
 from sandbox.bench.report import table
 
-_FIGURES = {"entries": entries.measure, "resolve": resolve.measure, "plan": plan.measure, "memory": memory.measure}
+_FIGURES = {
+    "entries": entries.measure,
+    "records": records.measure,
+    "resolve": resolve.measure,
+    "plan": plan.measure,
+    "memory": memory.measure,
+}
 _PARTS = (*nights.TOOLS, *_FIGURES, "compression")
 
 
