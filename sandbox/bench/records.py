@@ -43,15 +43,15 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
                 for result in results:
                     store.records.save_last_good(LastGood(date=lock.date, time=lock.time, result=result))
             if night + 1 == _FEW_NIGHTS:
-                early = requests("status"), requests("diff")
-        late = requests("status"), requests("diff")
+                early = requests("status", "--nights", str(_FEW_NIGHTS)), requests("diff")
+        late = requests("status", "--nights", str(_FEW_NIGHTS)), requests("diff")
         report, prune = (
             requests("report", "-o", str(folder / "report.html")),
             requests("prune", "--keep-last", str(nights - 1)),
         )
     return [
         f"registry requests, {cells} cells, {nights} nights",
-        f"`status` {late[0]} and `diff` {late[1]} (after {_FEW_NIGHTS} nights, {early[0]} and {early[1]}); "
+        f"`status --nights {_FEW_NIGHTS}` {late[0]} and `diff` {late[1]} (after {_FEW_NIGHTS} nights, {early[0]} and {early[1]}); "
         f"`report` {report}; `prune`'s listing {prune}",
         f"`status` and `diff` as after {_FEW_NIGHTS} nights: {verdict(late[0] <= early[0] and late[1] <= early[1])}<br>"
         f"the others under {_LIMIT}: {verdict(max(report, prune) < _LIMIT)}",

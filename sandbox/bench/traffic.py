@@ -1,6 +1,7 @@
 """The bytes of a compiler cache that go into and out of the registry, as the registry itself counts them."""
 
 import re
+from pathlib import Path
 
 from nightly.store.registry import Repository
 from sandbox import Sandbox
@@ -18,7 +19,7 @@ class Traffic:
         self._layer_caches: set[str] = set()
 
     def since_last_call(self) -> tuple[int, int]:
-        """Returns the bytes that were uploaded, and the bytes of blobs that were downloaded."""
+        """Returns all bytes that were uploaded, and those of the layers and indexes that were downloaded."""
         for tag in self._repository.tags():
             if tag.startswith("layers-"):
                 fields = self._repository.existing(tag).fields
@@ -32,6 +33,13 @@ class Traffic:
         stored = {link.name for kind in ("_layers", "_manifests/revisions") for link in folder.glob(f"{kind}/sha256/*")}
         new, self._uploaded = stored - self._uploaded - self._layer_caches, stored
         return (
-            sum((self._storage / "blobs/sha256" / digest[:2] / digest / "data").stat().st_size for digest in new),
-            sum(int(size) for digest, size in gets if digest not in self._layer_caches),
+            sum(self._blob(digest).stat().st_size for digest in new),
+            sum(int(size) for digest, size in gets if digest not in self._layer_caches and not self._is_json(digest)),
         )
+
+    def _blob(self, digest: str) -> Path:
+        return self._storage / "blobs/sha256" / digest[:2] / digest / "data"
+
+    def _is_json(self, digest: str) -> bool:
+        with self._blob(digest).open("rb") as blob:
+            return blob.read(1) == b"{"
