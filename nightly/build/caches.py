@@ -179,7 +179,7 @@ class CacheTurn:
         counts = []
         for cache, user in self._users.items():
             steps = self._steps_of(user)
-            with self._only_a_warning("save", user), retry.patience(0):
+            with self._only_a_warning("save", user):
                 if found := cache.end_build(full=cache in self._restored and len(steps) >= user.steps and all(steps)):
                     counts.append(found)
         return counts

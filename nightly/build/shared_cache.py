@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from nightly.engine import buildx, mounts
 from nightly.engine.listing import Listing, ccache_counts
@@ -22,6 +23,8 @@ from nightly.support import retry, stop
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.failures import Warn
 from nightly.support.text import counted, size
+
+R = TypeVar("R")
 
 TRANSFER_ERRORS = (*CACHE_ERRORS, buildx.BuildFailed)
 # For so many seconds after one build's last look at a mount, the next build need not look again.
@@ -79,12 +82,13 @@ class SharedCache:
         """Lists the mount, with the base image's shell and tools if it has them, and else with this machine's."""
         with self._thinking:
             if not self._last and self._mount.tools.startswith("docker-image://"):
-                with contextlib.suppress(buildx.BuildFailed), self._scratch() as folder:
-                    return self._take(self._mount.list(folder))
+                with contextlib.suppress(buildx.BuildFailed):
+                    self._list()
+                    return
             if not self._last:
                 self._mount = replace(self._mount, tools=str(self._lend_tools()))
-            with self._scratch() as folder:
-                return self._take(self._mount.list(folder))
+            with retry.patience(0):
+                _retrying(self._list)
 
     def end_build(self, full: bool) -> CacheCounts | None:
         """Ends a build, which is `full` if it ran all its steps on the whole cache. Returns ccache's counts."""
@@ -118,6 +122,10 @@ class SharedCache:
     def close(self) -> None:
         """Lets go of the scratch files."""
         self._sync.close()
+
+    def _list(self) -> None:
+        with self._scratch() as folder:
+            self._take(self._mount.list(folder))
 
     def _take(self, listing: Listing) -> None:
         if self._last and self._last.mount_id != listing.mount_id:
@@ -236,11 +244,11 @@ class SharedCache:
             yield Path(name)
 
 
-def _retrying(transfer: Callable[[], str]) -> str:
+def _retrying(transfer: Callable[[], R]) -> R:
     """Repeats a transfer while it fails for a reason that may pass, in nightly's own requests or the builder's."""
     refusals = 0
 
-    def attempt() -> str:
+    def attempt() -> R:
         nonlocal refusals
         try:
             return transfer()

@@ -41,6 +41,7 @@ _NETWORK = re.compile(
 # Only of BuildKit's own transfers: in a step's output these words mean other things.
 _TRANSFER = re.compile(
     r"\bEOF\b|broken pipe|blob upload|closed network|closed idle|\b(?:429|50[0234]) |short read|deadline exceeded"
+    r"|no active session"
     # A registry hides a blob while another client uploads it again, and then refuses a manifest that names it.
     r"|/manifests/\S+: 400 Bad Request"
 )

@@ -15,19 +15,20 @@ from sandbox.bench.report import verdict
 _DOCKERFILE = """\
 FROM base
 ARG COUNT NIGHT
-RUN --mount=type=cache,id=files,target=/cache cd /cache && find . -type f -name 'entry*' | wc -l > /found \\
-    && for part in $(seq 100); do mkdir -p $part && dd if=/dev/urandom bs=1000 count=$COUNT 2>/dev/null \\
-    | split -b 1000 -a 3 - $part/entry-$(echo $part $NIGHT | md5sum | cut -c 1-28); done && echo found=$(cat /found)
+RUN --mount=type=cache,id=files,target=/cache cd /cache && echo found=$(find . -type f -name 'entry*' | wc -l) \\
+    && mkdir -p $(seq 0 255) && awk -v count=$COUNT -v night=$NIGHT 'BEGIN { srand(night); while (count--) { \\
+    file = sprintf("%d/entry%09d%09d%09d", count % 256, rand() * 1e9, rand() * 1e9, count); \\
+    printf "%2000d", rand() * 1e9 > file; close(file) } }'
 """
 
 
 def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
     """Saves the cache, then restores it on a builder that has lost it and saves 1% more."""
-    count, folder = max(100, round(1000 * scale)), box.folder / "entries"
+    count, folder = max(100, round(100_000 * scale)), box.folder / "entries"
     (folder / "context").mkdir(parents=True)
     (folder / "context/Dockerfile").write_text(_DOCKERFILE)
     peak_memory = peak_scratch = 0.0
-    for night, (new, expected) in enumerate([(count, 0), (count // 100, 100 * count)]):
+    for night, (new, expected) in enumerate([(count, 0), (count // 100, count)]):
         image = {"context": "context", "bases": {"base": box.busybox()}, "caches": ["files"]}
         config = {
             "registry": f"{box.registry}/entries",
@@ -45,7 +46,7 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
         if f"found={expected}\n" not in Path(record["images"][0]["log"]).read_text():
             raise SandboxError(f"the cache of many files did not travel: {record['warnings']}")
     return [
-        f"nightly's memory and scratch space, {100 * count:,} entries",
+        f"nightly's memory and scratch space, {count:,} entries",
         f"{peak_memory:.0f} MB and {peak_scratch:.0f} MB",
         f"under 100 MB each: {verdict(max(peak_memory, peak_scratch) < 100)}",
     ]
