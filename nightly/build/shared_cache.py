@@ -180,7 +180,10 @@ class SharedCache:
                     shelf.fetch(layer.content, folder / "layers" / mounts.layer_file(layer.id))
                 sources = {str(folder / "layers"): [layer.id for layer in layers]}
             skipped = {layer.id: ledger.not_to_restore(layer, self._sync.index(layer)) for layer in layers}
-            self._take(self._mount.restore(folder, sources, skipped))
+            before = self._last
+            self._take(after := self._mount.restore(folder, sources, skipped))
+        if not before or before.mount_id != after.mount_id:
+            raise TransientError("BuildKit dropped the mount while it was being restored")
         for layer in layers:
             ledger.note_restored(layer)
 
