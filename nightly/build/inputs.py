@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from nightly.build.model import BuiltImage
@@ -74,11 +75,15 @@ class BuildInputs:
         return self._paths(content, write)
 
     def contexts(self, build: Build, parents: Mapping[str, BuiltImage]) -> dict[str, str]:
-        """The build's named contexts: its sources, its folders, its bases and the images that it needs."""
-        folders = {name: str(self._checkouts.folder(name, locked)) for name, locked in build.sources.items()}
-        folders |= {name: str(self._snapshots.of(tree)) for name, tree in build.folders.items()}
+        """The build's named contexts but for its sources: its folders, its bases and the images that it needs."""
+        folders = {name: str(self._snapshots.of(tree)) for name, tree in build.folders.items()}
         bases = {name: f"docker-image://{self._base(build, name)}" for name in build.bases}
         return folders | bases | self.built(parents)
+
+    def with_sources(self, request: buildx.Request, build: Build) -> buildx.Request:
+        """Waits until the build's sources are fetched, and returns the request with them as named contexts."""
+        sources = {name: str(self._checkouts.folder(name, locked)) for name, locked in build.sources.items()}
+        return replace(request, contexts={**sources, **request.contexts})
 
     def _base(self, build: Build, context: str) -> str:
         """BuildKit finds an image that only the engine has by its name alone."""

@@ -133,10 +133,9 @@ class BuildRunner:
             return
         with self._pool.slot(platform, float("-inf"), ()) as slot, self._state.scratch() as folder:
             if not started.done():
-                request = with_cache_bust(self._request(order, slot.builder, platform), order.cache_bust)
-                if early := head_start.early_steps(
-                    self._with_caches(request, order.build), order.build.mounts[platform], folder
-                ):
+                request = self._inputs.with_sources(self._request(order, slot.builder, platform), order.build)
+                request = self._with_caches(with_cache_bust(request, order.cache_bust), order.build)
+                if early := head_start.early_steps(request, order.build.mounts[platform], folder):
                     with contextlib.suppress(buildx.BuildFailed):
                         buildx.build(early, self._log_writer(order, "while waiting: "))
 
@@ -161,7 +160,8 @@ class BuildRunner:
 
         try:
             noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform)))
-            turn.begin()
+            turn.begin()  # while the sources are still being fetched
+            request = self._inputs.with_sources(request, build)
             stop.result(noted)
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
             if error := push.run(request, Watcher(on_step, turn.step_ended)):
@@ -190,7 +190,7 @@ class BuildRunner:
         try:
             with self._state.scratch() as folder, self._pool.slot(platform, 0, ()) as slot:
                 itself = self._inputs.built({build.name: BuiltImage(digest, order.own_tag)})
-                request = self._request(order, slot.builder, platform)
+                request = self._inputs.with_sources(self._request(order, slot.builder, platform), build)
                 return reproducible.compare(build, itself, request, folder, order.log)
         except (buildx.BuildFailed, NightlyError, OSError) as error:
             return reproducible.failed(f"the second build failed: {error}", order.log)

@@ -32,7 +32,7 @@ _STILL_FRESH = 1.0
 # BuildKit unpacks an image's layers one by one, and takes about 120 at most. So a large restore pulls several images.
 _BYTES_PER_IMAGE, _MOST_IMAGES, _LAYERS_PER_IMAGE = 200 << 20, 4, 50
 # What a larger transfer leaves on the builder is freed at once, and the rest when the run ends.
-_LARGE = 1 << 30
+_LARGE = 300 << 20
 
 
 @dataclass(frozen=True)

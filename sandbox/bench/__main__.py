@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sandbox import Sandbox, SandboxError, containers
@@ -18,14 +19,17 @@ _FIGURES = {
     "plan": plan.measure,
     "memory": memory.measure,
 }
-_PARTS = (*nights.TOOLS, *_FIGURES, "compression")
+_UNTIMED = ("entries", "records")  # these can share the machine
+_PARTS = (*nights.TOOLS, *_FIGURES)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sandbox.bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="a tool's nights, or another figure")
+    parser.add_argument(
+        "--only", nargs="+", choices=(*_PARTS, "compression"), default=_PARTS, help="a tool's nights, or another figure"
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="size of every workload; targets are meant for 1")
-    parser.add_argument("--rounds", type=int, default=3, help="samples of each short measurement (default 3)")
+    parser.add_argument("--rounds", type=int, default=2, help="samples of each short measurement (default 2)")
     parser.add_argument("--torch", default="torch==2.13.0", help="the wheel on which compression is measured")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work in this new folder and leave it behind")
     options = parser.parse_args()
@@ -43,10 +47,15 @@ def main() -> None:
         if tools:
             times, rows = nights.measure(box, tools, options.scale, options.rounds)
             print(times, flush=True)
-        for name, measure in _FIGURES.items():
-            if name in options.only:
-                rows.append(measure(box, options.scale, options.rounds))
-                print(": ".join(rows[-1][:2]), file=sys.stderr)
+
+        def figure(name: str) -> list[str]:
+            row = _FIGURES[name](box, options.scale, options.rounds)
+            print(": ".join(row[:2]), file=sys.stderr)
+            return row
+
+        rows += [figure(name) for name in _FIGURES if name in options.only and name not in _UNTIMED]
+        with ThreadPoolExecutor() as pool:
+            rows += pool.map(figure, [name for name in _UNTIMED if name in options.only])
         if rows:
             print(table(["figure", "measured", "target"], rows), flush=True)
         if "compression" in options.only:

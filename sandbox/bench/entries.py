@@ -41,7 +41,7 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
             while process.poll() is None:
                 peak_memory = max(peak_memory, memory.peaks(process.pid).get(process.pid, 0))
                 peak_scratch = max(peak_scratch, _scratch(folder / "state", process.pid) / 1e6)
-                time.sleep(0.2)
+                time.sleep(0.3)
             record = json.loads(process.communicate()[0])
         if f"found={expected}\n" not in Path(record["images"][0]["log"]).read_text():
             raise SandboxError(f"the cache of many files did not travel: {record['warnings']}")

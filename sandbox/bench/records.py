@@ -51,7 +51,8 @@ def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:
         )
     return [
         f"registry requests, {cells} cells, {nights} nights",
-        f"`status --nights {_FEW_NIGHTS}` {late[0]} and `diff` {late[1]} (after {_FEW_NIGHTS} nights, {early[0]} and {early[1]}); "
+        f"`status --nights {_FEW_NIGHTS}` {late[0]} and `diff` {late[1]} "
+        f"(after {_FEW_NIGHTS} nights, {early[0]} and {early[1]}); "
         f"`report` {report}; `prune`'s listing {prune}",
         f"`status` and `diff` as after {_FEW_NIGHTS} nights: {verdict(late[0] <= early[0] and late[1] <= early[1])}<br>"
         f"the others under {_LIMIT}: {verdict(max(report, prune) < _LIMIT)}",

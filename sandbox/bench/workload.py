@@ -11,7 +11,6 @@ PADDING_BLOCK = 100_000
 
 _HEADER = """\
 #pragma once
-#include <algorithm>
 #include <map>
 #include <vector>
 
@@ -26,8 +25,6 @@ template <int Unit, int Cuda = CUDA, int Nccl = NCCL> struct Sample {
 template <class T> long reduce(long count) {
   std::vector<T> samples;
   for (long i = 0; i < count; ++i) samples.emplace_back(i);
-  std::sort(samples.begin(), samples.end(), [](const T& a, const T& b) { return a.weight > b.weight; });
-  std::stable_sort(samples.begin(), samples.end());
   std::map<T, long> totals;
   for (const T& sample : samples) totals[sample] += sample.weight;
   return totals.begin()->second;
