@@ -73,7 +73,7 @@ def _bring_back(store: Store, doomed: DoomedImage, backups: list[str], result: R
         )
         for backup in () if whole else backups:
             images.restore(doomed.image, backup)
-    else:  # the key was built again, and may have lost its tag
+    elif result.good:  # the key was built again, and may have lost its tag
         tags += [tag for tag in doomed.own_tags if tag == result.own_tag]
     for tag in tags:
         if not images.digest(doomed.image, tag):

@@ -87,3 +87,18 @@ def test_a_bug_in_one_job_costs_only_that_job_and_waits_for_its_containers(proje
     assert statuses(results) == {"v-1/app": "failed", "v-2/app": "built"}
     assert "a bug in nightly (KeyError: 'oops')" in results["v-1/app"].reason and ("v-1", "other") in ended
     assert not project.registry.store().records.night("26010105").running
+
+
+def test_a_rescue_does_not_give_a_pruned_key_to_a_forced_build_that_was_rejected(project):
+    pruned = night(project, 1)["v-1/app"]
+    night(project, 2)
+
+    def killed(method, repository, tag):
+        if (method, repository) == ("DELETE", "nightly-records"):
+            raise Interrupted
+
+    with contextlib.suppress(Interrupted):
+        project.prune(project.registry.store(killed), keep_last=1)
+    project.engine.passes = lambda order, check: False
+    rejected = night(project, 3, version=1, force=True)["v-1/app"]
+    assert project.registry.tags["app"].get(pruned.own_tag) != rejected.digest
