@@ -43,4 +43,4 @@ def export(
         console.out_json({"format": 1, **origin, "output": str(output), "files": [file._asdict() for file in files]})
     else:
         total = size(sum(file.size for file in files))
-        console.out(f"copied {counted(len(files), 'file')} ({total}) from {path} in {what} to {output}")
+        console.out(f"copied {counted(len(files), 'file')} ({total}) from {path} in {what} into the folder {output}")

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from nightly.config.section import Section
 from nightly.config.source import Source as Source
-from nightly.config.values import Command, Count, Duration, Many, Name, Share, Size, Text
+from nightly.config.values import Command, Count, Duration, LongDuration, Many, Name, Share, Size, Text
 
 DEFAULT_LANE = "default"
 
@@ -140,7 +140,7 @@ class Retention(Section):
 class Recover(Section):
     """What a night does by itself when an upstream's new commit breaks an image."""
 
-    hold: Duration | None = Field(None, description="How long a source may be held at its last good commit.")
+    hold: LongDuration | None = Field(None, description="How long a source may be held at its last good commit.")
     bisect: bool = Field(False, description="Find the commit to blame, once the night has published.")
     builds: Count = Field(12, description="The most builds that recovery may spend in one night.")
 

@@ -35,6 +35,12 @@ def parse_duration(value: object) -> float:
     raise ValueError(f"{value!r} is not a duration; write it like 90s, 10m, 1h30m or 2d")
 
 
+def _with_unit(value: object) -> object:
+    if re.fullmatch(_NUMBER, str(value).strip()):
+        raise ValueError(f"{value!r} needs a unit; write {value}d for days, or {value}h for hours")
+    return value
+
+
 def _size(value: object) -> object:
     """Readies a size for pydantic, which would read `1,5GB` as one byte and does not know `5Gi`."""
     text = str(value).lower()
@@ -81,6 +87,7 @@ Name = Annotated[str, AfterValidator(_name)]
 GitRef = Annotated[str, AfterValidator(git_ref), _SCALAR]
 Count = Annotated[int, Field(ge=1)]
 Duration = Annotated[float, BeforeValidator(parse_duration), _SCALAR]
+LongDuration = Annotated[Duration, BeforeValidator(_with_unit)]  # nobody means seconds here
 Size = Annotated[int, GetPydanticSchema(lambda _, schema_of: schema_of(ByteSize)), BeforeValidator(_size), _SCALAR]
 Share = Annotated[float, BeforeValidator(_share), _SCALAR]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]

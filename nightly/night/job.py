@@ -128,6 +128,8 @@ class JobRun:
         parents = {need.image: BuiltImage(need.digest or "", need.own_tag or "") for need in self._turn.needs}
         tag = tools.store.own_tags(build.own_tag({name: image.digest for name, image in parents.items()}))[0]
         good, forced_before = tools.reuse.last_good(self._job.id), tools.reuse.last_forced(build)
+        if forced:  # or equal files would give the digest of before, which a rollback may have withdrawn
+            build = replace(build, labels={**build.labels, "nightly.forced": tools.logs.run_id})
         return BuildOrder(
             build=build,
             parents=parents,

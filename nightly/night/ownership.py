@@ -21,7 +21,8 @@ def foreign_runs(project: Project, runs: Collection[Record]) -> list[Record]:
     def is_own(run: Record, images: Collection[str]) -> bool:
         theirs = {source.pypi or source.git for source in run.lock.sources.values()}
         related = not (theirs and upstreams) or theirs & upstreams or any(r.cell in cells for r in run.images)
-        return bool(related) and any(result.image in images for result in run.images)
+        # A run that only added warnings to its night has no images.
+        return bool(related) and (not run.images or any(result.image in images for result in run.images))
 
     # An image that has left the configuration is known by the runs that it shared with one that has not.
     images = {*config.images, *(result.image for run in runs if is_own(run, config.images) for result in run.images)}

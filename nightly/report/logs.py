@@ -54,8 +54,19 @@ class CellLogs:
         return [result for result in night.by_cell().get(self.cell, ()) if self.image in (None, result.image)]
 
     def read(self, failed_only: bool) -> list[Log]:
-        """Every log, or only the failed steps and checks."""
-        return [log for result in self.results(self.night) for log in _logs_of(result, self.records, failed_only)]
+        """Every log, or only the failed steps and checks. A held image's come after the failure that it is held for."""
+        results = self.results(self.night)
+        held = {result.job_id for result in results if result.good and result.held}
+        runs = self.records.runs(self.night.lock.date) if held else []
+        at_the_head = {r.job_id: r for run in runs for r in run.images if r.job_id in held and not (r.good or r.held)}
+        return [
+            *(
+                Log(f"before the hold, {log.title}", log.lines)
+                for result in at_the_head.values()
+                for log in _logs_of(result, self.records, failed_only)
+            ),
+            *(log for result in results for log in _logs_of(result, self.records, failed_only)),
+        ]
 
     def follow(self, state: State) -> None:
         """Prints the logs of a night that is running, until it ends."""

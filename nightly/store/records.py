@@ -16,7 +16,7 @@ from nightly.store.documents import Documents
 from nightly.store.notes import Forced, NightBundle, Pass, Withdrawal
 from nightly.store.record import CheckResult, JobId, LastGood, Record, merge, now
 from nightly.support import stop
-from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError, unknown
+from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError
 from nightly.support.failures import Warn
 from nightly.support.once import Memo
 from nightly.support.text import fingerprint, slug
@@ -180,7 +180,10 @@ class Records:
             return night
         if date in self.dates():
             raise NightlyError(f"no record of night {date} can be read")
-        raise UsageError(unknown("night", date, self.dates()[-20:]) + " (a night's name is YYMMDDHH, in UTC)")
+        day = re.sub(r"^20(?=\d\d-)|-", "", date)[:6]
+        same_day, newest = [known for known in self.dates() if known.startswith(day)], self.dates()[-7:]
+        advice = f"that day has {', '.join(same_day)}" if same_day else f"the newest are {', '.join(newest) or 'none'}"
+        raise UsageError(f"unknown night {date!r}: it never ran or was pruned; {advice} (names are YYMMDDHH, in UTC)")
 
     def nights(self, count: int | None = None) -> list[Record]:
         """The newest nights, oldest first."""

@@ -93,9 +93,10 @@ class Audit:
         return digest_note("withdrawn", digest) in self._registry.documents["nightly-records"]
 
     def _newest(self, job_id: JobId) -> list[str]:
-        """The job's newest published image, if its run reported it."""
+        """The job's newest published image, if its run reported it and no rollback has taken it back."""
         date = max(self._tagged[job_id])
-        return self._tagged[job_id][date][-1:] if date in self._promised[job_id] else []
+        newest = self._tagged[job_id][date][-1]
+        return [newest] if date in self._promised[job_id] and not self._is_withdrawn(newest) else []
 
     def names_withdrawn(self, cell: str) -> bool:
         """Whether one of the cell's moving tags names a withdrawn image."""

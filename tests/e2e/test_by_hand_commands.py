@@ -32,3 +32,12 @@ def test_ref_repairs_the_chosen_cells_of_a_night_and_replays_keep_the_repair(lab
     assert lab.read(f"{lab.registry}/app:v-2-26010105", "/version.txt") == "1.1"
     replayed = lab.json("build", "--night", "26010105", env=NO_ENGINE)
     assert [image["digest"] for image in replayed["images"]] == [first, repaired["images"][0]["digest"]]
+
+
+def test_force_ends_a_rollback_even_if_the_files_come_out_the_same(lab):
+    lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\n")
+    lab.night()
+    lab.up.commit({"version.txt": "2.0\n"})
+    lab.night()
+    lab.run("rollback", "--cell", "v-1")
+    assert lab.night("--force")["images"][0]["digest"] == lab.digest("app", "v-1")

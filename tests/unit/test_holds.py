@@ -7,8 +7,9 @@ import pytest
 from nightly.build.model import BuildOutcome
 from nightly.config.lock import Lock
 from nightly.night.request import LockChoice
+from nightly.report.logs import CellLogs
 from nightly.store.record import Failure
-from nightly.support.errors import NightlyError
+from nightly.support.errors import NightlyError, UsageError
 from sandbox import gitserver
 from sandbox.memory import engine as memory_engine
 from tests.recovering import Recovering, all_good, by_name, holds
@@ -393,3 +394,17 @@ def test_a_kill_in_mid_recovery_loses_no_build_and_failed_finishes_the_night(lab
     assert all_good(lab.stored()) and not compiled_twice(lab)
     assert by_name(record)["v-1/app"].held["torch"].culprit == culprit
     assert lab.commits_in("child", "v-1") | {"extra": ""} == {"torch": good, "vision": vision, "extra": ""}
+
+
+def test_the_logs_of_a_held_cell_show_how_the_head_failed(lab):
+    lab.night()
+    lab.commit("torch", add="app.breaks")
+    assert all_good(lab.night())
+    logs = CellLogs.find(lab.project.registry.store().records, "v-1", None, None).read(failed_only=True)
+    assert [log.title for log in logs] == ["before the hold, app: failed"]
+
+
+def test_a_hold_without_a_unit_is_not_taken_for_seconds(lab):
+    lab.config["recover"]["hold"] = 7
+    with pytest.raises(UsageError, match="write 7d for days"):
+        lab.night()

@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from nightly.report.status import grid
-from nightly.store.record import JobId, now
+from nightly.store.record import JobId, Record, now
 from nightly.store.records import job_note
+from nightly.support.errors import UsageError
 from sandbox.memory.project import MemoryProject
 from tests.nights import lock, night, public_tags, statuses
 
@@ -106,3 +107,26 @@ def test_nights_with_a_run_for_each_cell_are_read_in_a_request_each(project):
 
 def test_what_a_machine_with_the_last_good_image_must_pull(project):
     assert [night(project, day, version)["v-1/app"].pull for day, version in ((1, 1), (2, 2), (3, 2))] == [1001, 1, 0]
+
+
+def test_a_run_that_only_added_a_warning_goes_with_its_night(project):
+    for day in (1, 2):
+        night(project, day)
+    project.registry.store().records.add_run(Record(lock=lock(project, 1), warnings=["up is held"]))
+    project.prune(keep_last=1)
+    assert project.registry.store().records.dates() == ["26010205"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("2026-01-01", "that day has 26010105 "),
+        ("260102", "that day has 26010205 "),
+        ("25120105", "are 26010105, 2601"),
+    ],
+)
+def test_a_wrong_night_is_answered_with_that_days_or_the_newest(project, typed, advice):
+    for day in (1, 2):
+        night(project, day)
+    with pytest.raises(UsageError, match=advice):
+        project.registry.store().records.night(typed)
