@@ -16,7 +16,7 @@ from nightly.store.record import Record, Result
 from nightly.store.store import Store, registry_address
 from nightly.support.errors import UsageError
 from nightly.support.failures import Warn
-from nightly.support.reference import TAG
+from nightly.support.reference import TAG, tag_of
 
 
 class Promotion(NamedTuple):
@@ -47,7 +47,7 @@ def promote(
     target = RegistryImages(registry_address(to)) if to else None
     night = store.records.night(date)
     promotions = [
-        Promotion(result, require_image(store, result, date), [_name(tag) for tag in result.tags if target])
+        Promotion(result, require_image(store, result, date), [tag_of(tag) for tag in result.tags if target])
         for result in _chosen(night, globs, warn)
     ]
     if template:
@@ -68,10 +68,6 @@ def promote(
     ]
 
 
-def _name(reference: str) -> str:
-    return reference.rpartition(":")[2]
-
-
 def _chosen(night: Record, globs: Sequence[str], warn: Warn) -> list[Result]:
     """Cells that were asked for must have passed. Without --cell, those that did not are left out."""
     cells = {cell.name for cell in choose_cells([Cell(name, "", {}) for name in night.by_cell()], globs, ())}
@@ -86,7 +82,7 @@ def _chosen(night: Record, globs: Sequence[str], warn: Warn) -> list[Result]:
 
 def _add_tag(project: Project, night: Record, promotions: list[Promotion], template: str) -> None:
     cells = {cell.name: cell for cell in project.cells}
-    nights_own = {(result.image, _name(tag)) for result in night.images for tag in result.tags}
+    nights_own = {(result.image, tag_of(tag)) for result in night.images for tag in result.tags}
     claims: dict[tuple[str, str], Promotion] = {}
     for promotion in promotions:
         result = promotion.result
@@ -112,7 +108,7 @@ def _add_tag(project: Project, night: Record, promotions: list[Promotion], templ
 def _copy(source: RegistryImages, target: RegistryImages, promotions: list[Promotion]) -> None:
     for result, digest, _ in promotions:
         target.check_push_access(result.image)
-        for tag in (_name(tag) for tag in result.tags if tag not in result.moving_tags):
+        for tag in (tag_of(tag) for tag in result.tags if tag not in result.moving_tags):
             if target.digest(result.image, tag) not in (None, digest):
                 raise UsageError(f"{target.name(result.image)}:{tag} already names another image, so nothing is copied")
     for result, digest, _ in promotions:

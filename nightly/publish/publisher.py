@@ -17,6 +17,7 @@ from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.failures import Warn, only_warning
 from nightly.support.once import Memo
+from nightly.support.reference import tag_of
 
 WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
 
@@ -88,7 +89,7 @@ class Publisher:
         """Gives the mirrors what they missed while they were down. `earlier` are the jobs' previous good results."""
         for image in dict.fromkeys(job.name for job in jobs):
             moving = [tag for job in jobs if job.name == image for tag in job.moving_tags]
-            replaced = [tag.rpartition(":")[2] for result in earlier if result.image == image for tag in result.tags]
+            replaced = [tag_of(tag) for result in earlier if result.image == image for tag in result.tags]
             self._mirrors.catch_up(image, [*moving, *replaced])
 
     def settle(self) -> None:

@@ -12,6 +12,7 @@ from nightly.store.history import passes
 from nightly.store.record import JobId, LastGood
 from nightly.store.store import Store
 from nightly.support import stop
+from nightly.support.reference import tag_of
 
 _ROUNDS = 5  # a correction is a write too, and has to be read again
 
@@ -51,7 +52,7 @@ def _correct(store: Store, good: list[LastGood], notes: dict[JobId, LastGood | N
         wrote = True
     for reference in claim.result.moving_tags:
         holder = winner(other for other in good if reference in other.result.moving_tags) or best
-        tag, digest = reference.rpartition(":")[2], holder.result.digest if holder else None
+        tag, digest = tag_of(reference), holder.result.digest if holder else None
         if digest and store.images.digest(image, tag) != digest:
             store.images.tag(image, digest, tag)
             wrote = True

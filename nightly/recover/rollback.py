@@ -14,6 +14,7 @@ from nightly.store.store import Store
 from nightly.support import stop
 from nightly.support.errors import UsageError
 from nightly.support.failures import Warn, only_warning
+from nightly.support.reference import tag_of
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,9 @@ def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | 
             _carry_out(store, move, warn)
     settle(store, [move.restored for move in moves])
     for move in moves:
-        mirrors.follow(move.restored.result.image, [_name(tag) for tag in move.moved])
+        mirrors.follow(move.restored.result.image, [tag_of(tag) for tag in move.moved])
     _warn_of_promotions(store, digests, warn)
     return moves
-
-
-def _name(reference: str) -> str:
-    return reference.rpartition(":")[2]
 
 
 def _night_to_restore(
@@ -111,7 +108,7 @@ def _move(
     planned = planner.plan(store.records.night(restored.date).lock).jobs[job_id].moving_tags
     fitting = {*restored.result.moving_tags, *(store.public_reference(image, tag) for tag in planned)}
     had = {tag for good in own if good.result.digest in digests for tag in good.result.moving_tags}
-    stray = [tag for tag in sorted(had - fitting) if store.images.digest(image, _name(tag)) in digests]
+    stray = [tag for tag in sorted(had - fitting) if store.images.digest(image, tag_of(tag)) in digests]
     result = restored.result.updated(moving_tags=sorted(fitting))
     return Move(current, restored.model_copy(update={"result": result, "written": now()}), sorted(fitting), stray)
 
@@ -120,10 +117,10 @@ def _carry_out(store: Store, move: Move, warn: Warn) -> None:
     """The note comes last: as long as it names the withdrawn image, another call finds the same way back."""
     result = move.restored.result
     for tag in move.moved:
-        store.images.tag(result.image, result.digest or "", _name(tag))
+        store.images.tag(result.image, result.digest or "", tag_of(tag))
     for tag in move.removed:
         with only_warning(warn, f"remove {tag}, which still names a withdrawn image"):
-            store.images.untag(result.image, _name(tag))
+            store.images.untag(result.image, tag_of(tag))
     store.records.save_last_good(move.restored)
 
 
@@ -131,5 +128,5 @@ def _warn_of_promotions(store: Store, digests: Collection[str | None], warn: War
     retags = store.records.read_all(Record, store.records.named("retag-")).values()
     promoted = {tag: r.image for retag in retags for r in retag.images if r.digest in digests for tag in r.tags}
     for tag, image in promoted.items():
-        if store.images.digest(image, _name(tag)) in digests:
+        if store.images.digest(image, tag_of(tag)) in digests:
             warn(f"{tag} still names a withdrawn image; `nightly promote` moves it")

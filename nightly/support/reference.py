@@ -45,6 +45,11 @@ class Reference(NamedTuple):
         return f"{self.host}/{self.repository}@{digest}"
 
 
+def tag_of(reference: str) -> str:
+    """The tag of a reference that ends in one."""
+    return reference.rpartition(":")[2]
+
+
 def is_loopback(host: str) -> bool:
     """Says whether a host, with or without a port, is this machine."""
     name = re.sub(r":\d+$", "", host).strip("[]")

@@ -10,6 +10,7 @@ from nightly.store.record import PRESUMED_DEAD, JobId, Record, Result, now
 from nightly.store.records import in_scope, split_scope
 from nightly.store.store import Store
 from nightly.support import stop
+from nightly.support.reference import tag_of
 from nightly.upkeep.retention import Retained, apply_retention, days_kept, retired_jobs
 
 DATED_NAME = re.compile(r"(?:lock|run|log|night|spent|case)-(\d{8})(?:-[0-9a-f-]+)?")
@@ -54,7 +55,7 @@ class Inventory:
         records, images, spent = self.store.records, self.store.images, []
 
         def still_named(result: Result) -> bool:
-            return any(images.digest(result.image, tag.rpartition(":")[2]) == result.digest for tag in result.tags)
+            return any(images.digest(result.image, tag_of(tag)) == result.digest for tag in result.tags)
 
         for name, retag in records.read_all(Record, records.named("retag-")).items():
             young = now() - retag.updated < PRESUMED_DEAD  # its tags may be yet to come

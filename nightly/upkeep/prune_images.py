@@ -11,6 +11,7 @@ from nightly.store.notes import DoomedImage
 from nightly.store.records import BISECT_SCOPE
 from nightly.store.registry import placeholder
 from nightly.support import stop
+from nightly.support.reference import tag_of
 from nightly.upkeep.deletion import Deletion
 from nightly.upkeep.inventory import Inventory
 
@@ -44,7 +45,7 @@ class ImagePruner:
             dropped = (one.result for retained in self._inventory.scopes.values() for one in retained.dropped)
             for result in (*dropped, *self._inventory.kept):
                 if result.image == self._image and result.digest:
-                    dated = [tag.rpartition(":")[2] for tag in result.tags if tag not in result.moving_tags]
+                    dated = [tag_of(tag) for tag in result.tags if tag not in result.moving_tags]
                     recorded |= dict.fromkeys([*dated, result.own_tag or ""], result.digest)
         unknown = [tag for tag in tags if tag not in recorded]
         looked_up = stop.in_parallel(functools.partial(self._images.digest, self._image), unknown)
@@ -115,7 +116,7 @@ class ImagePruner:
         doomed: dict[str, str] = {}
         for scope, (result, why) in self._dropped:
             moving = () if scope or result.job_id in inventory.retired else result.moving_tags
-            for tag in (reference.rpartition(":")[2] for reference in set(result.tags) - kept_tags - set(moving)):
+            for tag in (tag_of(reference) for reference in set(result.tags) - kept_tags - set(moving)):
                 if self._digests.get(tag) in (result.digest, placeholder(tag).digest):  # or someone made it theirs
                     doomed[tag] = why
         dropped_keys = {key for keys in self._dropped_keys.values() for key in keys}

@@ -116,6 +116,7 @@ class Audit:
                 ):
                     self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
             standing = {date: {d for d in nights[date] if not self._is_withdrawn(d)} for date in nights}
-            floor = max((date for date in self._promised[job_id] if standing[date] == set(nights[date])), default=None)
+            kept = (date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags)
+            floor = max((date for date in kept if standing[date] == set(nights[date])), default=None)
             if floor and not any(tags.get(job_id.cell) in standing[date] for date in standing if date >= floor):
                 self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")

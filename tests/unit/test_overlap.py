@@ -102,3 +102,17 @@ def test_a_rescue_does_not_give_a_pruned_key_to_a_forced_build_that_was_rejected
     project.engine.passes = lambda order, check: False
     rejected = night(project, 3, version=1, force=True)["v-1/app"]
     assert project.registry.tags["app"].get(pruned.own_tag) != rejected.digest
+
+
+def test_a_rescues_slow_write_does_not_outlast_a_newer_night(project):
+    night(project, 1)
+    night(project, 2)
+    meanwhile = {("DELETE", "app"): (3, 1), ("PUT", "app", "v-1"): (4, 4)}  # the night's day and version
+    newest = {}
+
+    def network(*request):
+        for start in [start for start in meanwhile if request[: len(start)] == start]:
+            newest.update(night(project, *meanwhile.pop(start)))
+
+    project.prune(project.registry.store(network), keep_last=1)
+    assert not meanwhile and public_tags(project, "app")["v-1"] == newest["v-1/app"].digest
