@@ -86,7 +86,7 @@ def merge(catalogs: Sequence[Catalog]) -> Catalog:
             last_used = pack_numbers(DELETED if DELETED in pair else max(pair) for pair in pairs)
             layer = layer.model_copy(update={"last_used": last_used})
         layers[layer.id] = layer
-    uses = sorted((use for catalog in catalogs for use in catalog.cells.items()), key=lambda use: use[1].seen)
+    uses = sorted((use for catalog in catalogs for use in catalog.cells.items()), key=_age)
     newest = max(catalogs, key=lambda catalog: catalog.builds, default=Catalog())
     return Catalog(
         cache_id=newest.cache_id,
@@ -98,6 +98,10 @@ def merge(catalogs: Sequence[Catalog]) -> Catalog:
         archives=sorted({name for catalog in catalogs for name in catalog.archives}),
         traits=newest.traits,
     )
+
+
+def _age(use: tuple[str, CellUse]) -> tuple[datetime, int]:
+    return use[1].seen, use[1].full_build
 
 
 def pack_numbers(numbers: Iterable[int]) -> str:

@@ -122,6 +122,16 @@ def test_a_night_that_is_not_like_the_others_drops_nothing(tmp_path, night):
     assert Run(tmp_path).build(range(100), checksum=night.get("checksum", CCACHE_ENTRY)).misses == 0
 
 
+def test_a_build_that_was_saved_while_it_ran_still_counts_as_a_full_one(tmp_path):
+    Run(tmp_path).build(range(100))
+    run = Run(tmp_path).restore()
+    run.compile(range(100, 200), full=False)
+    run.save()
+    run.sync.note_full_build("a")
+    run.save()
+    assert len(stored(tmp_path)) <= 145
+
+
 def test_the_files_of_a_cell_that_is_no_longer_built_leave_in_the_end(tmp_path, monkeypatch):
     Run(tmp_path).build(range(100), cell="old")
     monkeypatch.setattr(cache_sync, "now", lambda: now() + timedelta(days=15))
