@@ -83,9 +83,14 @@ def test_cells_share_triton_but_not_torch(night):
 
 
 def test_torch_compiles_while_triton_does(night):
-    triton, torch = (result(night, name)["spans"][0] for name in ("nightly-triton", "nightly-torch-wheel"))
+    """The cells take turns with their shared cache, and either may be the first."""
+
+    def spans(name):
+        return [span for image in night["images"] if image["image"] == name for span in image["spans"]]
+
+    (triton,) = spans("nightly-triton")
     triton_ended = datetime.fromisoformat(triton["started"]) + timedelta(seconds=triton["seconds"])
-    assert datetime.fromisoformat(torch["started"]) < triton_ended
+    assert min(datetime.fromisoformat(span["started"]) for span in spans("nightly-torch-wheel")) < triton_ended
 
 
 @pytest.mark.parametrize("source", ["triton", "torchvision", "torchaudio"])
