@@ -37,6 +37,7 @@ def test_prune_spares_all_that_is_kept_or_not_its_own(lab, proxy):
     doomed = [plain, *images.children("app", plain), wrapped, images.children("app", wrapped)[1]]
     before = lab.tags("app")
     lab.config["retention"] = {"keep-last": 1}
+    proxy.seen.clear()  # the nights have deleted the layer caches that they overwrote
 
     listed = lab.json("prune")["deletions"]
     assert {entry["kind"] for entry in listed} == {"tag", "image", "cache", "record", "logs"}
