@@ -7,10 +7,17 @@ from pathlib import Path
 
 from nightly.config import load
 from nightly.config.matrix import matches
+from nightly.config.project import Project
 from nightly.config.template import Cell, matrix_value
 from nightly.plan.model import Plan
 from nightly.plan.planner import Planner
+from nightly.store.record import JobId
 from nightly.support.errors import NightlyError, UsageError, unknown
+
+
+def project_jobs(project: Project) -> list[JobId]:
+    """The jobs that the configuration has today."""
+    return list(dict.fromkeys(JobId(cell.name, image) for cell in project.cells for image in project.images_of(cell)))
 
 
 def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[str]) -> list[Cell]:

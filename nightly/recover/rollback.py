@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from nightly.plan.planner import Planner
-from nightly.plan.select import choose_cells
+from nightly.plan.select import choose_cells, project_jobs
 from nightly.publish.mirrors import Mirrors
 from nightly.publish.retag import announced, require_image
 from nightly.publish.settle import settle
@@ -31,7 +31,7 @@ def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | 
     """Refuses whatever makes no sense before it changes anything. After a kill, the same call finishes the work."""
     project, records = planner.project, store.records
     cells = {cell.name for cell in choose_cells(project.cells, globs, ())}
-    configured = {JobId(cell.name, image) for cell in project.cells for image in project.images_of(cell)}
+    configured = set(project_jobs(project))
     current = {good.result.job_id: good for good in records.all_last_good() if good.result.job_id in configured}
     runs = dict(zip(records.dates(), stop.in_parallel(records.runs, records.dates()), strict=True))
     nights = [records.night(date)] if date else [merge(some[0].lock, some) for some in runs.values() if some]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from nightly.config.model import Webhook
 from nightly.config.project import Project
-from nightly.report import recent
+from nightly.plan.select import project_jobs
 from nightly.report.problems import cell_list, check_name, culprit_lines, hold_event
 from nightly.store.history import Latest, read_latest_results
 from nightly.store.notes import CellState
@@ -46,7 +46,7 @@ def notify(project: Project, records: Records, record: Record, warn: Warn) -> No
         return
     with only_warning(warn, "notify"):
         cells = record.by_cell()
-        jobs = [job_id for job_id in recent.project_jobs(project) if job_id.cell in cells]
+        jobs = [job_id for job_id in project_jobs(project) if job_id.cell in cells]
         newest = read_latest_results(records, jobs)
         events: list[Event] = []
         states: dict[str, CellState] = {}

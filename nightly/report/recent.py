@@ -2,19 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from nightly.config.project import Project
 from nightly.night.workspace import Workspace
+from nightly.plan.select import project_jobs
 from nightly.store.history import Latest, latest_results
 from nightly.store.record import JobId, Record
 from nightly.store.records import Records
 from nightly.support.errors import NightlyError
 
 RECENT_NIGHTS = 7
-
-
-def project_jobs(project: Project) -> list[JobId]:
-    """The jobs that the configuration has today."""
-    return list(dict.fromkeys(JobId(cell.name, image) for cell in project.cells for image in project.images_of(cell)))
 
 
 def configured_jobs(space: Workspace) -> list[JobId] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nightly.config.project import Project
 from nightly.config.template import Cell
-from nightly.plan.select import choose_cells
+from nightly.plan.select import choose_cells, project_jobs
 from nightly.report import console, recent, terminal
 from nightly.report.problems import Problem, check_name, find_problems
 from nightly.store.history import Latest, latest_results, read_latest_results
@@ -54,7 +54,7 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
     newest = latest_results(nights)
     if not (project or newest) and records.unreadable:
         raise recent.none_readable(records)
-    jobs = recent.project_jobs(project) if project else list(newest)
+    jobs = project_jobs(project) if project else list(newest)
     cells = project.cells if project else [Cell(job_id.cell, "", {}) for job_id in jobs]
     chosen = {cell.name for cell in choose_cells(cells, globs, ())}
     jobs = [job_id for job_id in jobs if job_id.cell in chosen]

@@ -6,7 +6,8 @@ from datetime import timedelta
 from nightly.config.model import Retention
 from nightly.config.project import Project
 from nightly.night.ownership import foreign_runs
-from nightly.store.record import PRESUMED_DEAD, JobId, Record, Result, now
+from nightly.plan.select import project_jobs
+from nightly.store.record import PRESUMED_DEAD, Record, Result, now
 from nightly.store.records import in_scope, split_scope
 from nightly.store.store import Store
 from nightly.support import stop
@@ -28,7 +29,7 @@ class Inventory:
         self.foreign = {name: run for named in runs.values() for name, run in named.items() if id(run) in foreign}
         own = {scope: [run for run in named.values() if id(run) not in foreign] for scope, named in runs.items()}
 
-        configured = {JobId(cell.name, image) for cell in project.cells for image in project.images_of(cell)}
+        configured = project_jobs(project)
         self.retired = retired_jobs(own[""], configured, keep, now())
         last_good = records.all_last_good()
         self.scopes = {
