@@ -40,7 +40,7 @@ use_launcher() {
 
     torch=$(python -c 'import importlib.util; print(importlib.util.find_spec("torch").submodule_search_locations[0])')
     LAUNCHER_STANDARD=$(grep --max-count 1 --only-matching -- '-std=c++[0-9][0-9]' "$torch/utils/cpp_extension.py")
-    # The extras of one cell have the same torch, and so find the same slots. Another cell has its own share of cores.
+    # The extras of one cell have the same torch, and so find the same slots. Another cell has its own share of memory.
     LAUNCHER_SLOTS=/slots/$(cat "$torch"-*.dist-info/RECORD | md5sum | cut --characters 1-12)
     mkdir --parents "$LAUNCHER_SLOTS"
     export LAUNCHER_SHIMS LAUNCHER_STANDARD LAUNCHER_SLOTS PATH=$LAUNCHER_SHIMS:$PATH

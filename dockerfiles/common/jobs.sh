@@ -1,6 +1,7 @@
 #!/bin/bash
 # Usage: jobs.sh GIB-PER-JOB [CORES MEMORY-KIB SHARE]
-# Prints how many compilers fit in this build's share of the machine.
+# Prints how many compilers fit in this build's share of the memory.
+# Cores are not divided: the kernel shares those out, and gives all to the build that is left.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
@@ -17,6 +18,6 @@ cores=${2:-$(env -u OMP_NUM_THREADS nproc)}
 memory=${3:-$(memory_kib)}
 share=${4:-$(cat /run/secrets/nightly-share 2>/dev/null || echo 1)}
 
-by_memory=$((memory / ($1 * 1024 * 1024)))
-jobs=$(((cores < by_memory ? cores : by_memory) / share))
+by_memory=$((memory / ($1 * 1024 * 1024) / share))
+jobs=$((cores < by_memory ? cores : by_memory))
 echo $((jobs > 1 ? jobs : 1))

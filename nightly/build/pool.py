@@ -2,11 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from nightly.build.slots import WaitingBuild, assign
+from nightly.build.slots import Grant, WaitingBuild, assign
+from nightly.build.turns import Sharer, Turns
 from nightly.config import model
 from nightly.engine import buildx
 from nightly.support import stop
@@ -26,7 +27,9 @@ class Slot(NamedTuple):
     """A build's place on a builder."""
 
     builder: buildx.Builder
-    release_caches: Callable[[], None]  # lets the next build of the same caches start while this one is pushed
+    together: int  # how many builds have its caches in this turn, itself included
+    # Lets the next turn start while this build is pushed. It takes whether all steps that use the caches ran well.
+    release_caches: Callable[[bool], None]
 
 
 class Pool:
@@ -50,8 +53,8 @@ class Pool:
             stop.result(version)  # a missing buildx explains any other error
         self._free = dict(self.slots)
         self._running = 0
-        self._waiting: dict[WaitingBuild, Future[str]] = {}
-        self._in_use: set[tuple[str, Hashable]] = set()
+        self._waiting: dict[WaitingBuild, Future[Grant]] = {}
+        self._turns = {name: Turns() for name in self.builders}
         self._lock = threading.Lock()
         for builder in self.builders.values():
             _refuse_what_it_cannot_make(builder, settings, pushes)
@@ -96,46 +99,43 @@ class Pool:
         platform: str,
         priority: float,
         warm: Collection[str],
-        caches: Collection[Hashable] = (),
+        sharer: Sharer | None = None,
         on_wait: Callable[[], None] = lambda: None,
     ) -> Iterator[Slot]:
-        """Waits for a free slot on a builder where no build is compiling into the caches, by preference a warm one."""
-        granted: Future[str] = Future()
+        """Waits for a free slot on a builder where the build may have its caches, by preference a warm one."""
+        granted: Future[Grant] = Future()
+        sharer = sharer or Sharer()
         with self._lock:
             known = dict(self.builders)
-            self._waiting[WaitingBuild(priority, self.able(platform), warm, caches)] = granted
+            self._waiting[WaitingBuild(priority, self.able(platform), warm, sharer)] = granted
         stop.sleep(_GATHER)
         self._dispatch()
         if not granted.done():
             on_wait()
-        name = stop.result(granted)
-        held = {(name, cache) for cache in caches}
+        name, together = stop.result(granted)
 
-        def release_caches() -> None:
+        def release_caches(compiled: bool) -> None:
             with self._lock:
-                self._in_use -= held
-                held.clear()
+                self._turns[name].end(sharer, compiled)
             self._dispatch()
 
         try:
-            yield Slot(known[name], release_caches)
+            yield Slot(known[name], together, release_caches)
         finally:
             with self._lock:
                 self._running -= 1
                 self._free[name] += 1
-            release_caches()
+            release_caches(False)
 
     def _dispatch(self) -> None:
         with self._lock:
             if self._running < self.limit:
                 free = {name: self._free[name] for name in self.builders}
-                for waiting, name in assign(
-                    list(self._waiting), free, self.limit - self._running, self._in_use
-                ).items():
-                    self._in_use.update((name, cache) for cache in waiting.caches)
+                grants = assign(list(self._waiting), free, self.limit - self._running, self._turns, self.slots)
+                for waiting, grant in grants.items():
                     self._running += 1
-                    self._free[name] -= 1
-                    self._waiting.pop(waiting).set_result(name)
+                    self._free[grant.builder] -= 1
+                    self._waiting.pop(waiting).set_result(grant)
 
     def drop_if_dead(self, builder: buildx.Builder) -> bool:
         """Takes a builder out of the pool if it no longer answers, and says whether it did."""

@@ -58,12 +58,12 @@ class BuildRunner:
         """Reads the secrets, copies the contexts, starts fetching the sources and reaches the builders."""
         load_secrets(self._config.build)
         self._inputs.prepare(builds)
+        one_builder = len(self._pool.builders) == 1
         for build in builds:
             needs = [need for need in build.inputs.needs.values() if need in self._unfinished]
             waits_for = {key for need in needs for key in (need, *self._unfinished[need].waits_for)}
             caches = self._caches.of(build, build.platforms[0])
-            self._unfinished[build.key] = slots.UnfinishedBuild(len(build.platforms), waits_for, caches)
-        self._pools((), self._new_pool)
+            self._unfinished[build.key] = slots.UnfinishedBuild(len(build.platforms), waits_for, caches, one_builder)
 
     def build(self, order: BuildOrder) -> BuildOutcome:
         """Builds and pushes one image. A failure is part of the outcome, and is not raised."""
@@ -105,17 +105,17 @@ class BuildRunner:
             return registry.merge(build.name, {platform: part.result() for platform, part in parts.items()}, order.tag)
 
     def _one_platform(self, order: BuildOrder, outcome: BuildOutcome, platform: str, tag: str) -> str:
-        caches = self._caches.of(order.build, platform)
+        sharer = self._caches.sharer(order.build, platform)
         started: Future[None] = Future()
 
         def waiting() -> None:
             order.on_step("waiting for a builder")
-            if caches and len(self._pool.able(platform)) == 1:
+            if sharer.caches and len(self._pool.able(platform)) == 1:
                 stop.spawn(lambda: self._head_start(order, platform, started))
 
         while True:
             try:
-                with self._pool.slot(platform, order.priority, order.last_builders, caches, waiting) as slot:
+                with self._pool.slot(platform, order.priority, order.last_builders, sharer, waiting) as slot:
                     if not started.done():
                         started.set_result(None)
                     self._on_builder(order, outcome, slot, platform, tag)
@@ -133,7 +133,7 @@ class BuildRunner:
             return
         with self._pool.slot(platform, float("-inf"), ()) as slot, self._state.scratch() as folder:
             if not started.done():
-                request = self._inputs.with_sources(self._request(order, slot.builder, platform), order.build)
+                request = self._inputs.with_sources(self._request(order, slot, platform), order.build)
                 request = self._with_caches(with_cache_bust(request, order.cache_bust), order.build)
                 if early := head_start.early_steps(request, order.build.mounts[platform], folder):
                     with contextlib.suppress(buildx.BuildFailed):
@@ -145,44 +145,46 @@ class BuildRunner:
         log = self._log_writer(order, f"{platform} " if len(build.platforms) > 1 else "")
         started, clock = now(), time.monotonic()
         order.on_step(f"building on {builder.name}")
+        with self._lock:
+            if build.key in self._unfinished:
+                self._unfinished[build.key] = self._unfinished[build.key]._replace(queued=False)
         push = Push(self._config.build, self._store, self._pool, self._warn, order, tag, log)
-        request = self._with_caches(push.publishing(self._request(order, builder, platform)), build)
-        turn = self._caches.turn(build, request, log, slot.release_caches)
+        request = self._with_caches(push.publishing(self._request(order, slot, platform)), build)
+        caches = self._caches.use(build, request, log, slot.release_caches)
 
         def on_step(name: str) -> None:
             order.on_step(name)
             if name.startswith(PUSHING):
-                turn.end()
+                caches.end()
 
         def export_layer_cache(error: str) -> list[CacheCounts]:
             push.export_layer_cache(request, error)
             return []
 
+        noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform)))
         try:
-            noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform)))
-            turn.begin()  # while the sources are still being fetched
+            self._caches.begin(caches)  # while the sources are still being fetched
             request = self._inputs.with_sources(request, build)
             stop.result(noted)
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
-            if error := push.run(request, Watcher(on_step, turn.step_ended)):
+            if error := push.run(request, Watcher(on_step, caches.step_ended)):
                 outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
         finally:
-            turn.end()
-            outcome.cache_saves += [turn.saved] if turn.saved else []
+            caches.end()
+            outcome.cache_saves.append(caches.saved)
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
-            turn.wait_until_passed_on()
 
     def _with_caches(self, request: buildx.Request, build: Build) -> buildx.Request:
         flags = [*request.flags, *self._layer_caches.flags(build.cache_name(request.platform), request.builder)]
         namespace = {"BUILDKIT_CACHE_MOUNT_NS": self._caches.namespace(build, request.platform)}
         return replace(request, flags=flags, args={**request.args, **(namespace if build.image.caches else {})})
 
-    def _request(self, order: BuildOrder, builder: buildx.Builder, platform: str) -> buildx.Request:
+    def _request(self, order: BuildOrder, slot: Slot, platform: str) -> buildx.Request:
         contexts = self._inputs.contexts(order.build, order.parents)
         with self._lock:
-            share = slots.share(order.build.key, self._unfinished, self._pool.slots[builder.name])
-        return self._inputs.request(order.build, builder, platform, contexts, order.own_tag, share)
+            share = slots.share(order.build.key, self._unfinished, self._pool.slots[slot.builder.name], slot.together)
+        return self._inputs.request(order.build, slot.builder, platform, contexts, order.own_tag, share)
 
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
         """Builds an image's first platform a second time, without caches, and says which files differ."""
@@ -190,7 +192,7 @@ class BuildRunner:
         try:
             with self._state.scratch() as folder, self._pool.slot(platform, 0, ()) as slot:
                 itself = self._inputs.built({build.name: BuiltImage(digest, order.own_tag)})
-                request = self._inputs.with_sources(self._request(order, slot.builder, platform), build)
+                request = self._inputs.with_sources(self._request(order, slot, platform), build)
                 return reproducible.compare(build, itself, request, folder, order.log)
         except (buildx.BuildFailed, NightlyError, OSError) as error:
             return reproducible.failed(f"the second build failed: {error}", order.log)

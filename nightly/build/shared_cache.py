@@ -5,7 +5,7 @@ import functools
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -30,7 +30,7 @@ TRANSFER_ERRORS = (*CACHE_ERRORS, buildx.BuildFailed)
 # For so many seconds after one build's last look at a mount, the next build need not look again.
 _STILL_FRESH = 1.0
 # BuildKit unpacks an image's layers one by one, and takes about 120 at most. So a large restore pulls several images.
-_BYTES_PER_IMAGE, _MOST_IMAGES, _LAYERS_PER_IMAGE = 200 << 20, 4, 50
+_BYTES_PER_IMAGE, _MOST_IMAGES, _LAYERS_PER_IMAGE = 128 << 20, 8, 50
 # What a larger transfer leaves on the builder is freed at once, and the rest when the run ends.
 _LARGE = 300 << 20
 
@@ -48,22 +48,30 @@ class CacheUser:
 
 
 class SharedCache:
-    """One cache on one builder. Builds use it in turn, while the save for the build before may still be running."""
+    """One cache on one builder. Builds use it in turns, and one turn's save may run on into the next."""
 
     def __init__(self, caches: Caches, sync: CacheSync, folder: Path, lend_tools: Callable[[], Path], warn: Warn):
         self._caches, self._sync, self._folder, self._lend_tools, self._warn = caches, sync, folder, lend_tools, warn
         self._user: CacheUser | None = None
         self._mount: Mount
-        self._start: Listing | None = None  # the mount as the running build found it
+        self._start: Listing | None = None  # the mount as the running turn found it
         self._last: Listing | None = None
         self._looked_at = 0.0
-        self._build = 0
+        self._build = 0  # the running turn's number; its builds count as one
         self._saves_asked = 0
         self._thinking = threading.RLock()  # held for the sync, and for the listings, which it must get in order
-        self._saving = threading.Lock()
+        self._beginning, self._saving = threading.Lock(), threading.Lock()
 
     def restore(self, user: CacheUser) -> str:
         """Starts a build: brings the mount up to what is stored, and says what that took."""
+        with self._beginning:
+            if not self._build:
+                return self._begin_turn(user)
+            with self._thinking:
+                self._sync.note_cell(user.cell)
+                return _retrying(functools.partial(self._try_restore, user))
+
+    def _begin_turn(self, user: CacheUser) -> str:
         same = self._user and self._user.mount.namespace == user.mount.namespace
         if self._user and not same:
             self.save()  # the files reach this build's mount by way of the store
@@ -90,22 +98,22 @@ class SharedCache:
             with retry.patience(0):
                 _retrying(self._list)
 
-    def end_build(self, full: bool) -> CacheCounts | None:
-        """Ends a build, which is `full` if it ran all its steps on the whole cache. Returns ccache's counts."""
+    def end_turn(self, full: Collection[str]) -> CacheCounts | None:
+        """Returns ccache's counts for the turn. The cells in `full` ran all their steps on the whole cache."""
         with self._thinking:
             try:
                 self.look()
             finally:
                 start, self._start, self._build = self._start, None, 0
-            if not (self._user and self._last and start):
+            if not (self._last and start):
                 return None
             if start.mount_id != self._last.mount_id:
                 raise NightlyError(
                     "BuildKit has dropped the mount, so only what was saved before is kept; "
                     "give the builder more room (see `gc` in its configuration)"
                 )
-            if full:
-                self._sync.note_full_build(self._user.cell)
+            for cell in full:
+                self._sync.note_full_build(cell)
             counts = ccache_counts(start.counters, self._last.counters)
             return CacheCounts(hits=counts[0], misses=counts[1]) if counts else None
 
@@ -169,7 +177,9 @@ class SharedCache:
         with self._scratch() as folder, contextlib.ExitStack() as images:
             if isinstance(shelf, RegistryShelf):
                 groups = _groups(layers)
-                names = [images.enter_context(shelf.image_of(group, self._mount.platform)) for group in groups]
+                names = stop.in_parallel(
+                    images.enter_context, [shelf.image_of(g, self._mount.platform) for g in groups]
+                )
                 sources = {
                     f"docker-image://{name}": [layer.id for layer in group]
                     for name, group in zip(names, groups, strict=True)

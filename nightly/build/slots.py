@@ -1,9 +1,11 @@
-"""Decides which waiting build gets which builder, as pure functions."""
+"""Decides which waiting build gets which builder, and how much of it."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from nightly.build.turns import Sharer, Turns
 
 
 @dataclass(eq=False)
@@ -13,7 +15,14 @@ class WaitingBuild:
     priority: float
     able: Sequence[str]  # builders of its platform
     warm: Collection[str]  # builders that built it last
-    caches: Collection[Hashable] = ()  # on one builder, one build at a time compiles into each
+    sharer: Sharer = field(default_factory=Sharer)
+
+
+class Grant(NamedTuple):
+    """A slot that a build has been given."""
+
+    builder: str
+    together: int  # how many builds have its caches in this turn, itself included
 
 
 class UnfinishedBuild(NamedTuple):
@@ -22,38 +31,56 @@ class UnfinishedBuild(NamedTuple):
     platforms: int
     waits_for: Collection[str]  # keys, directly or not
     caches: Collection[Hashable] = ()
+    queued: bool = False  # it has not started, and there is only one builder on which it can have its turn
 
 
 def assign(
-    waiting: Sequence[WaitingBuild], free: Mapping[str, int], limit: int, in_use: Collection[tuple[str, Hashable]] = ()
-) -> dict[WaitingBuild, str]:
+    waiting: Sequence[WaitingBuild],
+    free: Mapping[str, int],
+    limit: int,
+    turns: Mapping[str, Turns],
+    slots: Mapping[str, int],
+) -> dict[WaitingBuild, Grant]:
     """Gives out free slots by priority: on a build's warm builder if that is free, else on the least wanted one.
 
-    `in_use` pairs builders with the caches that a build is compiling into there. Two builds that did so at once would
-    both compile every object that they have in common.
+    A build gets a slot only where it may have its caches, and its turn with them is started there.
     """
-    taken = set(in_use)
     left = Counter(free)
     wanted = Counter(name for build in waiting for name in build.warm)
-    granted: dict[WaitingBuild, str] = {}
-    for build in sorted(waiting, key=lambda build: -build.priority):
+    granted: dict[WaitingBuild, Grant] = {}
+    queue = _in_order(waiting, turns)
+    for build in queue:
         if len(granted) >= limit:
             break
-        options = [name for name in build.able if left[name] > 0 and all((name, c) not in taken for c in build.caches)]
-        if options:
-            granted[build] = min(options, key=lambda name: (name not in build.warm, wanted[name], -left[name]))
-            left[granted[build]] -= 1
+        if options := [name for name in build.able if left[name] > 0 and turns[name].admits(build.sharer)]:
+            name = min(options, key=lambda name: (name not in build.warm, wanted[name], -left[name]))
+            others = (other.sharer for other in queue if other not in granted and name in other.able)
+            granted[build] = Grant(name, turns[name].start(build.sharer, others, slots[name]))
+            left[name] -= 1
             wanted.subtract(build.warm)
-            taken.update((granted[build], cache) for cache in build.caches)
     return granted
 
 
-def share(key: str, unfinished: Mapping[str, UnfinishedBuild], slots: int) -> int:
-    """How many builds may run on a builder while the one with this key does, itself included."""
+def _in_order(waiting: Sequence[WaitingBuild], turns: Mapping[str, Turns]) -> list[WaitingBuild]:
+    """Of the builds that share caches, the most unusual goes first, since that lets more of the rest run together."""
+    by_priority = sorted(waiting, key=lambda build: -build.priority)
+    highest = {build.sharer.caches: build.priority for build in reversed(by_priority) if build.sharer.caches}
+
+    def rank(build: WaitingBuild) -> tuple[float, int]:
+        new = min(len(turns[name].new_settings(build.sharer)) for name in build.able)
+        return -highest.get(build.sharer.caches, build.priority), -new
+
+    return sorted(by_priority, key=rank)
+
+
+def share(key: str, unfinished: Mapping[str, UnfinishedBuild], slots: int, together: int = 1) -> int:
+    """Returns by how much the build with this key should divide its builder, to leave room for all beside it."""
+    mine = set(unfinished[key].caches if key in unfinished else ())
+    later = {key, *(other for other, build in unfinished.items() if build.queued and not mine.isdisjoint(build.caches))}
     count = 0
     taken: set[Hashable] = set()
     for _, build in sorted(unfinished.items(), key=lambda item: item[0] != key):
-        if key not in build.waits_for and taken.isdisjoint(build.caches):  # builds with one cache take turns
+        if later.isdisjoint(build.waits_for) and taken.isdisjoint(build.caches):  # one cache has one turn at a time
             count += build.platforms
             taken.update(build.caches)
-    return max(1, min(slots, count))
+    return slots if count >= slots else max(1, count) * together

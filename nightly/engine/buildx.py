@@ -140,6 +140,7 @@ def build(request: Request, log: Callable[[str], object] = lambda _: None, watch
     # Through these, the caller's environment and checkout would change the image behind the key's back.
     env = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
     env |= {"BUILDX_GIT_INFO": "0", "BUILDX_GIT_LABELS": "0", "DOCKER_CLI_HINTS": "false"}
+    env["TTY_DISPLAY_RATE"] = "20"  # in ms; the next turn with a cache waits for the news of a step's end
     lines = Lines(take)
     try:
         code = process.stream(request.command(), lines.feed, request.timeout, env)

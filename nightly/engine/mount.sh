@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs inside a builder, with GNU's tools or BusyBox's, on the cache mount at /nightly-cache. mounts.py calls it.
 #   list TOKEN                   lists the mount into /nightly-out; listing.py reads that
-#   restore TOKEN LISTS TAR...   unpacks layers, less the paths in LISTS/NAME-OF-TAR, and lists the mount
+#   restore TOKEN LISTS TAR...   unpacks layers, less the paths in LISTS/NAME-OF-TAR; several may run at once
 #   restore-archive TOKEN FILE   unpacks a gzipped tar file with one top folder, and lists the mount
 #   pack TOKEN MOUNT-ID LISTS    packs the paths in each file of LISTS into a tar file of that name in /nightly-out
 set -eu
@@ -39,6 +39,8 @@ list() {
 # Files are unpacked beside the others and then linked into place, so that a kill leaves no half file.
 new=.nightly-new-$token
 place() {
+    # cp fails if another restore makes a folder at the same moment, and mkdir does not.
+    (cd "$new" && find . -type d -print0) | xargs -0 mkdir -p
     # shellcheck disable=SC2016  # the inner shell expands it
     find "$new" -mindepth 1 -maxdepth 1 ! -name '.nightly-*' -exec sh -c 'cp -alf "$@" .' sh {} +
     rm -rf "$new"
@@ -72,7 +74,10 @@ pack() {
 
 trap 'rm -rf "$new"' EXIT
 case $action in
-restore) restore "$@" ;;
+restore)
+    restore "$@"
+    exit
+    ;;
 restore-archive)
     mkdir "$new"
     tar -xzf "$1" --strip-components=1 -C "$new"

@@ -39,7 +39,7 @@ class Mount:
 
     def list(self, folder: Path) -> Listing:
         """Lists the mount. Here and below, the folder is scratch space."""
-        return self._listing_after(folder, ["list"], {})
+        return self._listing_after(folder, {"work": self._step(["list"], [])}, {})
 
     def restore(
         self, folder: Path, sources: Mapping[str, Sequence[str]], skipped: Mapping[str, Iterable[bytes]]
@@ -49,40 +49,51 @@ class Mount:
         `sources` gives build contexts and the ids of the layers in each, and `skipped` each layer's unwanted paths.
         """
         contexts = {f"{_MARK}-{number}": source for number, source in enumerate(sources)}
-        files = [f"/{name}/{layer_file(one)}" for name, source in contexts.items() for one in sources[source]]
-        lists = _write_lists(folder, skipped, b"\0")
-        return self._listing_after(folder, ["restore", f"/{_LISTS}", *files], contexts | lists)
+        # A stage for each source, so that one is unpacked while the next is still being fetched.
+        stages = {
+            f"restore-{name}": self._step(
+                ["restore", f"/{_LISTS}", *(f"/{name}/{layer_file(one)}" for one in sources[source])],
+                [name, _LISTS],
+            )
+            for name, source in contexts.items()
+        }
+        stages["work"] = self._step(["list"], [], after=stages)
+        return self._listing_after(folder, stages, contexts | _write_lists(folder, skipped, b"\0"))
 
     def restore_archive(self, folder: Path, archive: Path) -> Listing:
         """Unpacks a gzipped tar file with one top folder, which must be alone in its folder, and lists the mount."""
-        return self._listing_after(
-            folder, ["restore-archive", f"/{_MARK}/{archive.name}"], {_MARK: str(archive.parent)}
-        )
+        step = self._step(["restore-archive", f"/{_MARK}/{archive.name}"], [_MARK])
+        return self._listing_after(folder, {"work": step}, {_MARK: str(archive.parent)})
 
     def pack(self, folder: Path, mount_id: str, layers: Mapping[str, Iterable[bytes]], output: str) -> None:
         """Sends an image to buildx's `output` with a layer for each id, which holds those paths as a tar file."""
         lists = _write_lists(folder, {one: _with_folders(paths) for one, paths in layers.items()}, b"\n")
         copies = [f"COPY --link --from=work {_OUT}/{layer_file(one)} /" for one in layers]
-        self._run(folder, ["pack", mount_id, f"/{_LISTS}"], lists, copies, output)
+        self._run(folder, {"work": self._step(["pack", mount_id, f"/{_LISTS}"], lists)}, lists, copies, output)
 
-    def _listing_after(self, folder: Path, arguments: Sequence[str], contexts: Mapping[str, str]) -> Listing:
-        output = buildx.options(type="local", dest=str(folder / "listing"))
-        self._run(folder, arguments, contexts, [f"COPY --from=work {_OUT} /{_MARK}"], output)
-        return Listing(folder / "listing" / _MARK)
-
-    def _run(
-        self, folder: Path, arguments: Sequence[str], contexts: Mapping[str, str], copies: Sequence[str], output: str
-    ) -> None:
+    def _step(self, arguments: Sequence[str], contexts: Iterable[str], after: Iterable[str] = ()) -> str:
+        """Returns a RUN instruction for mount.sh. It sees these contexts, and waits for those stages."""
         # A new token makes the step run. --no-cache would too, but hands it an empty mount.
         command = ["/bin/sh", f"/run/secrets/{_MARK}", arguments[0], uuid.uuid4().hex, *arguments[1:]]
         mounts = [
             f"--mount=type=cache,id={self.id},target=/nightly-cache{self.options}",
             f"--mount=type=secret,id={_MARK}",  # the cheapest way to hand a builder a small file
             *(f"--mount=from={name},target=/{name}" for name in contexts),
+            *(f"--mount=from={name},source={_OUT},target=/{name}" for name in after),
         ]
-        run = f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}"
+        return f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}"
+
+    def _listing_after(self, folder: Path, stages: Mapping[str, str], contexts: Mapping[str, str]) -> Listing:
+        output = buildx.options(type="local", dest=str(folder / "listing"))
+        self._run(folder, stages, contexts, [f"COPY --from=work {_OUT} /{_MARK}"], output)
+        return Listing(folder / "listing" / _MARK)
+
+    def _run(
+        self, folder: Path, stages: Mapping[str, str], contexts: Mapping[str, str], copies: Sequence[str], output: str
+    ) -> None:
         # With the group named too, no /etc/passwd is needed.
-        lines = ["FROM nightly-tools AS work", "USER 0:0", run, "FROM scratch", *copies]
+        lines = [f"FROM nightly-tools AS {name}\nUSER 0:0\n{step}" for name, step in stages.items()]
+        lines += ["FROM scratch", *copies]
         (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
         request = buildx.Request(
             builder=self.builder,

@@ -29,7 +29,7 @@ class Build:
 
     key: str
     name: str
-    first_cell: str  # the first cell that has it; caches go by that name from night to night
+    cell: Cell  # the first that has it
     image: Image
     platforms: tuple[str, ...]
     dockerfile: bytes
@@ -42,6 +42,11 @@ class Build:
     cache_keys: Mapping[str, str]  # by id; builds of an image with equal keys share the cache
     labels: Mapping[str, str]
     inputs: Inputs
+
+    @property
+    def first_cell(self) -> str:
+        """The name by which its caches go from night to night."""
+        return self.cell.name
 
     def own_tag(self, parents: Mapping[str, str]) -> str:
         """The tag for this key on these very parents. A parent built again has the same key, but another digest."""

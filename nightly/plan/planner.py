@@ -131,7 +131,7 @@ class _Draft:
         return Build(
             key=key,
             name=name,
-            first_cell=cell.name,
+            cell=cell,
             image=image,
             platforms=recipe.platforms,
             dockerfile=recipe.dockerfile,

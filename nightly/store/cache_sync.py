@@ -115,9 +115,13 @@ class CacheSync:
     def begin_build(self, cell: str) -> int:
         """Returns the number of the build that the cell starts now."""
         self._build = max(self._build, self._catalog.builds) + 1
+        self.note_cell(cell)
+        return self._build
+
+    def note_cell(self, cell: str) -> None:
+        """Notes that the cell takes part in the running build."""
         known = self._cells.get(cell) or self._catalog.cells.get(cell) or CellUse(seen=now())
         self._cells[cell] = known.model_copy(update={"seen": now()})
-        return self._build
 
     def note_full_build(self, cell: str) -> None:
         """Notes that the cell's build has run every step that uses the cache, so what it left alone is unused."""

@@ -131,7 +131,7 @@ def test_cells_with_one_key_compile_a_common_file_once_and_a_killed_compile_goes
     lab.up.commit({"build.sh": script, "own.cc": "int own() { return N; }", **sources})
     first = lab.night("--jobs", 3)
     assert sorted(counts(first)) == [(0, 5), (4, 1), (4, 1)]
-    assert all("share=1" in log(image) for image in first["images"])
+    assert sorted(re.search(r"\d share=(.)", log(image))[1] for image in first["images"]) == ["1", "2", "2"]
     assert len([tag for tag in lab.tags("nightly-cache") if not tag.startswith("layers-")]) == 1
 
     lab.up.commit({"slow": "", "e.cpp": "int e();", "f.cpp": "int f();"})
@@ -158,6 +158,35 @@ def test_during_a_long_step_the_cache_is_saved_and_the_next_cell_runs_its_early_
     engine.wipe()
     lab.up.commit({"build.sh": "echo found: $(cat object)"})
     assert found(lab.night("--cell", "v-1")) == "so-far"
+
+
+def test_cells_whose_common_files_are_compiled_run_together_and_all_they_add_is_saved(lab, engine, steps):
+    lab.cells(1, 2, 3)
+    lab.config["caches"] = {"objects": {"key": "all"}}
+    script = f"if [ -e common ]; then {steps.call('follows')}; fi; touch common own-$N"
+    lab.up.commit({"build.sh": script})
+    gate = steps.held["follows"] = threading.Event()
+    running = lab.start("build", "--date", lab.next_date())
+    wait_until(lambda: steps.ran == ["follows"] * 2)
+    gate.set()
+    assert "warning" not in running.communicate()[1]
+    drop_mounts(engine)
+    lab.up.commit({"build.sh": "echo found: *"})
+    assert found(lab.night("--cell", "v-1")) == "common own-1 own-2 own-3"
+
+
+def test_the_next_cell_does_not_wait_for_a_slow_save(lab, proxy, steps):
+    lab.cells(1, 2)
+    lab.config["caches"] = {"objects": {"key": "all"}}
+    lab.up.commit({"build.sh": f"touch $N; {steps.call('compile')}"})
+    gate = steps.held["compile"] = threading.Event()
+    proxy.fail("PUT .*/manifests/upload-", "stall")
+    running = lab.start("build", "--date", lab.next_date())
+    wait_until(lambda: proxy.count("PUT .*/manifests/upload-"))
+    gate.set()
+    wait_until(lambda: len(steps.ran) == 2)
+    running.kill()
+    assert proxy.count("PUT .*/manifests/upload-") == 1
 
 
 def test_only_the_change_travels_and_nothing_piles_up(lab, engine, proxy):

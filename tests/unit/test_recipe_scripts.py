@@ -50,7 +50,7 @@ def test_no_architecture_left_is_an_error():
 
 @pytest.mark.parametrize(
     ("cores", "gib", "share", "expected"),
-    [(16, 512, 1, 16), (64, 100, 1, 20), (64, 100, 2, 10), (16, 512, 4, 4), (2, 3, 1, 1), (2, 64, 8, 1)],
+    [(16, 512, 1, 16), (64, 100, 1, 20), (64, 100, 2, 10), (16, 512, 4, 16), (2, 3, 1, 1), (2, 64, 8, 1)],
 )
 def test_jobs_are_bounded_by_cores_and_memory(cores, gib, share, expected):
     assert int(script("jobs.sh", 5, cores, gib * GIB, share).stdout) == expected
