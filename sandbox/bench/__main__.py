@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sandbox import Sandbox, SandboxError, containers
-from sandbox.bench import compression, entries, memory, nights, plan, records, resolve
+from sandbox.bench import compression, entries, memory, nights, plan, records, replay, resolve
 from sandbox.bench.report import table
 
 _FIGURES = {
@@ -21,12 +21,13 @@ _FIGURES = {
 }
 _UNTIMED = ("entries", "records")  # these can share the machine
 _PARTS = (*nights.TOOLS, *_FIGURES)
+_EXTRAS = ("replay", "compression")  # these download real projects, and run only when named
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sandbox.bench", description=__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=(*_PARTS, "compression"), default=_PARTS, help="a tool's nights, or another figure"
+        "--only", nargs="+", choices=(*_PARTS, *_EXTRAS), default=_PARTS, help="a tool's nights, or another figure"
     )
     parser.add_argument("--scale", type=float, default=1.0, help="size of every workload; targets are meant for 1")
     parser.add_argument("--rounds", type=int, default=2, help="samples of each short measurement (default 2)")
@@ -58,6 +59,8 @@ def main() -> None:
             rows += pool.map(figure, [name for name in _UNTIMED if name in options.only])
         if rows:
             print(table(["figure", "measured", "target"], rows), flush=True)
+        if "replay" in options.only:
+            print(replay.measure(box), flush=True)
         if "compression" in options.only:
             print(compression.measure(box, options.torch))
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from sandbox import Sandbox
 from sandbox.bench import ccache_server, cli, toolchain
@@ -98,14 +98,15 @@ class Contest:
             return
         if isinstance(tool, CcacheServer):
             tool.at_once = name == _AT_ONCE
+        workload = cast(Workload, tool.workload)
         if night.builder != "empty":
-            tool.workload.change(night.changed)
+            workload.change(night.changed)
         if night.builder != "kept":
             tool.wipe()
         os.sync()  # or one tool would pay for writing out another's files
         seconds = cli.timed(lambda: tool.night(next(self._clock)))
-        changed, traffic = tool.workload.changed, self._traffic.since_last_call() if name == "nightly" else ()
-        distinct, new_bytes = len(tool.workload.compiles(changed)), tool.workload.object_bytes(changed)
+        changed, traffic = workload.changed, self._traffic.since_last_call() if name == "nightly" else ()
+        distinct, new_bytes = len(workload.compiles(changed)), workload.object_bytes(changed)
         self._note(name, night, Sample(seconds, tool.compiles(), distinct, new_bytes, *traffic))
 
     def _outside_containers(self, limit: Limit, night: Night) -> None:

@@ -10,15 +10,26 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Protocol
 
 from nightly.store.registry import Repository
 from sandbox import Sandbox, SandboxError
 from sandbox.bench import cli
 from sandbox.bench.workload import CELLS, Cell, Workload
 from sandbox.engine import Engine
+from sandbox.gitserver import Repo
 from sandbox.process import run
 
-RECIPE = Path(__file__).with_name("recipe")
+
+class Project(Protocol):
+    """What the tools build: a repository, and a recipe that takes a cell's CUDA and NCCL besides these args."""
+
+    repo: Repo
+    recipe: Path
+    args: dict[str, str]
+
+    def is_right(self, cell: Cell, result: str) -> bool:
+        """Says whether this is what the cell's program prints at the newest commit."""
 
 
 @dataclass
@@ -28,7 +39,7 @@ class Tool(ABC):
     name: str
     box: Sandbox
     engine: Engine
-    workload: Workload
+    workload: Project
     bases: dict[str, str]
 
     @abstractmethod
@@ -68,10 +79,10 @@ class Nightly(Tool):
 
     def night(self, time: datetime) -> None:
         image = {
-            "context": str(RECIPE),
+            "context": str(self.workload.recipe),
             "bases": dict(self.bases),
             "sources": ["source"],
-            "args": {"CUDA": "${{ matrix.cuda }}", "NCCL": "${{ matrix.nccl }}", "PADDING": self.workload.padding},
+            "args": {"CUDA": "${{ matrix.cuda }}", "NCCL": "${{ matrix.nccl }}", **self.workload.args},
             "caches": ["ccache"],
             "tags": ["${{ cell }}-${{ date }}"],
             "moving-tags": ["${{ cell }}"],
@@ -103,7 +114,7 @@ class _Peer(Tool):
         return f"id=nightly-share,src={self.folder / 'share'}"
 
     def args(self, cell: Cell) -> dict[str, str]:
-        return {"CUDA": str(cell.cuda), "NCCL": str(cell.nccl), "PADDING": str(self.workload.padding)}
+        return {"CUDA": str(cell.cuda), "NCCL": str(cell.nccl), **self.workload.args}
 
     def cache(self, cell: Cell) -> str:
         return f"type=registry,ref={self.namespace}/cache:{cell.name}"
@@ -124,14 +135,14 @@ class CcacheServer(_Peer):
         shared = ["--push", "--provenance=false", "--network=host", f"--secret={self.secret(share)}"]
         shared += [f"--build-context={name}={value}" for name, value in self.contexts().items()]
         dockerfile = self.folder / "Dockerfile"  # the shared one, allowed to reach the server
-        dockerfile.write_text((RECIPE / "Dockerfile").read_text().replace("--network=none ", ""))
+        dockerfile.write_text((self.workload.recipe / "Dockerfile").read_text().replace("--network=none ", ""))
 
         def build(cell: Cell) -> None:
             args = {**self.args(cell), "CCACHE_REMOTE_STORAGE": self.address}
             own = [f"--build-arg={name}={value}" for name, value in args.items()]
             own += [f"--tag={tag}" for tag in self.tags(cell, time)]
             own += [f"--cache-from={self.cache(cell)}", f"--cache-to={self.cache(cell)},mode=max"]
-            self.engine.docker("buildx", "build", *shared, *own, f"--file={dockerfile}", str(RECIPE))
+            self.engine.docker("buildx", "build", *shared, *own, f"--file={dockerfile}", str(self.workload.recipe))
 
         with ThreadPoolExecutor(share) as pool:
             list(pool.map(build, CELLS))
@@ -152,7 +163,9 @@ class Bake(_Peer):
             }
             for cell in CELLS
         }
-        shutil.copytree(RECIPE, self.folder, dirs_exist_ok=True)  # bake asks before it reads outside its folder
+        shutil.copytree(
+            self.workload.recipe, self.folder, dirs_exist_ok=True
+        )  # bake asks before it reads outside its folder
         (self.folder / "docker-bake.json").write_text(json.dumps({"target": targets}))
         bake = ["docker", "buildx", "bake", "--push", "--provenance=false", *targets]
         try:
@@ -173,7 +186,7 @@ class Limit:
     def night(self) -> None:
         """Compiles what the last commit changed, and links and runs each cell's program."""
         root = self.folder
-        env = {**os.environ, "PADDING": str(self.workload.padding), "COMPILES": os.devnull}
+        env = {**os.environ, **self.workload.args, "COMPILES": os.devnull}
 
         def folder(defines: tuple[int, int]) -> Path:
             (path := root / "-".join(map(str, defines))).mkdir(parents=True, exist_ok=True)
@@ -182,7 +195,13 @@ class Limit:
         def compile_one(job: tuple[str, tuple[int, int]]) -> None:
             file, (cuda, nccl) = job
             flags = ["-O2", "-MD", "-c", f"-DCUDA={cuda}", f"-DNCCL={nccl}"]
-            run(RECIPE / "padded-g++.sh", *flags, self.workload.repo.path / file, env=env, cwd=folder((cuda, nccl)))
+            run(
+                self.workload.recipe / "padded-g++.sh",
+                *flags,
+                self.workload.repo.path / file,
+                env=env,
+                cwd=folder((cuda, nccl)),
+            )
 
         def link(cell: Cell) -> None:
             objects = [folder(cell.defines(file)) / file.replace(".cpp", ".o") for file in self.workload.files]

@@ -1,6 +1,7 @@
 """A C++ project shaped like pytorch, and the commits that arrive between nights."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from sandbox import Sandbox
 
@@ -12,6 +13,7 @@ PADDING_BLOCK = 100_000
 _HEADER = """\
 #pragma once
 #include <map>
+#include <utility>
 #include <vector>
 
 extern long stamp, checksum;
@@ -29,12 +31,17 @@ template <class T> long reduce(long count) {
   for (const T& sample : samples) totals[sample] += sample.weight;
   return totals.begin()->second;
 }
+
+template <int Unit, int... Part> long reduce_parts(long count, std::integer_sequence<int, Part...>) {
+  return (reduce<Sample<Unit * 100 + Part>>(count) + ...);
+}
 """
+# The number of parts sets how long a file takes to compile.
 _UNIT = """\
 #include "common.h"
 
 static const long registered = [] {{
-  checksum += reduce<Sample<{unit}>>(200 + {revision});
+  checksum += reduce_parts<{unit}>(200 + {revision}, std::make_integer_sequence<int, 12>());
   return stamp += {revision} + CUDA + NCCL;
 }}();
 """
@@ -79,6 +86,8 @@ CELLS = [Cell(cuda, nccl) for cuda in (128, 130) for nccl in (0, 1)]
 class Workload:
     """Every tool gets a repository of its own, with the same files and changes of the same make-up."""
 
+    recipe = Path(__file__).with_name("recipe")
+
     def __init__(self, box: Sandbox, owner: str, scale: float) -> None:
         self.repo = box.repo(f"{owner}/source")
         count = max(1, round(_FILES * scale / len(_KINDS))) * len(_KINDS)
@@ -89,6 +98,7 @@ class Workload:
         self.changed = self.files
         """The files that the last commit changed."""
         self.padding = max(1, round(_CACHE_BYTES * scale / PADDING_BLOCK / len(self.compiles(self.files))))
+        self.args = {"PADDING": str(self.padding)}
         self.repo.commit({"common.h": _HEADER, "main-common.cpp": _MAIN, **self._sources(self._units)})
 
     def change(self, share: float) -> None:

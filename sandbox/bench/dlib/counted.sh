@@ -1,0 +1,4 @@
+#!/bin/sh
+# ccache runs the compiler through this on a miss.
+echo "$*" >>/out/compiles
+exec "$@"
