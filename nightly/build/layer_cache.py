@@ -8,6 +8,7 @@ from nightly.store.registry import Repository
 from nightly.store.store import Store
 from nightly.support import retry, stop
 from nightly.support.errors import NightlyError
+from nightly.support.reference import tag_of
 
 
 class LayerCaches:
@@ -33,7 +34,7 @@ class LayerCaches:
     def note_before_build(self, name: str) -> None:
         """Notes which cache a build is about to overwrite."""
         if repository := self._repository():
-            tag = self._store.layer_caches(name)[0].rpartition(":")[2]
+            tag = tag_of(self._store.layer_caches(name)[0])
             with contextlib.suppress(NightlyError), retry.patience(0):
                 if digest := repository.digest(tag):
                     self._overwritten[digest] = tag

@@ -13,6 +13,7 @@ from nightly.engine.client import connect, explained
 from nightly.support import stop
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.failures import CannotRun
+from nightly.support.reference import tag_of
 from nightly.support.retry import retrying
 
 PULL_TIMEOUT = 3600
@@ -122,4 +123,4 @@ class EngineImages:
 
 
 def _tags_of(image: str, description: Mapping[str, Any]) -> list[str]:
-    return [name.rpartition(":")[2] for name in description.get("RepoTags") or [] if name.startswith(f"{image}:")]
+    return [tag_of(name) for name in description.get("RepoTags") or [] if name.startswith(f"{image}:")]

@@ -5,10 +5,11 @@ import os
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import NamedTuple, cast
 
 from sandbox import Sandbox
@@ -54,6 +55,7 @@ class Sample:
     """One night of one tool. The bytes are counted for nightly only."""
 
     seconds: float
+    core_seconds: float
     compiles: int
     distinct: int
     new_bytes: int
@@ -104,17 +106,17 @@ class Contest:
         if night.builder != "kept":
             tool.wipe()
         os.sync()  # or one tool would pay for writing out another's files
-        seconds = cli.timed(lambda: tool.night(next(self._clock)))
+        times = _timed(lambda: tool.night(next(self._clock)))
         changed, traffic = workload.changed, self._traffic.since_last_call() if name == "nightly" else ()
         distinct, new_bytes = len(workload.compiles(changed)), workload.object_bytes(changed)
-        self._note(name, night, Sample(seconds, tool.compiles(), distinct, new_bytes, *traffic))
+        self._note(name, night, Sample(*times, tool.compiles(), distinct, new_bytes, *traffic))
 
     def _outside_containers(self, limit: Limit, night: Night) -> None:
         if night.builder != "empty":
             limit.workload.change(night.changed)
         os.sync()
         distinct = len(limit.workload.compiles(limit.workload.changed))
-        self._note("limit", night, Sample(cli.timed(limit.night), distinct, distinct, 0))
+        self._note("limit", night, Sample(*_timed(limit.night), distinct, distinct, 0))
 
     def _note(self, name: str, night: Night, sample: Sample) -> None:
         self.samples[name, night.name, night.builder].append(sample)
@@ -122,6 +124,17 @@ class Contest:
 
     def _disk(self) -> int:
         return int(run("du", "-s", "--block-size=1", self._tools["nightly"].engine.folder / "data").split()[0])
+
+
+def _timed(night: Callable[[], None]) -> tuple[float, float]:
+    """Returns the wall clock and the whole machine's processor time, since the engine works outside the tool."""
+
+    def busy() -> float:
+        user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+        return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+    before = busy()
+    return cli.timed(night), busy() - before
 
 
 def measure(box: Sandbox, names: Collection[str], scale: float, rounds: int) -> tuple[str, list[list[str]]]:
@@ -142,16 +155,18 @@ def measure(box: Sandbox, names: Collection[str], scale: float, rounds: int) -> 
 
 
 def _times(contest: Contest) -> str:
-    def median(tool: str, night: Night) -> tuple[float, float] | None:
+    def median(tool: str, night: Night) -> list[float] | None:
         builder = "kept" if tool == "limit" and night.builder == "wiped" else night.builder
         if not (samples := contest.samples.get((tool, night.name, builder))):
             return None
-        return statistics.median(s.seconds for s in samples), statistics.median(s.compiles for s in samples)
+        return list(
+            map(statistics.median, zip(*((s.seconds, s.core_seconds, s.compiles) for s in samples), strict=True))
+        )
 
     rows = []
     for night in sorted(NIGHTS, key=lambda night: (night.builder, night.changed)):
         found = {tool: result for tool in (*TOOLS, _AT_ONCE) if (result := median(tool, night))}
-        shown = {tool: f"{seconds:.1f} s ({compiles:g})" for tool, (seconds, compiles) in found.items()}
+        shown = {tool: f"{wall:.1f} s ({cpu:.0f}; {compiles:g})" for tool, (wall, cpu, compiles) in found.items()}
         if _AT_ONCE in found:
             shown["server"] += f"; at once {shown[_AT_ONCE]}"
             found["server"] = min(found["server"], found[_AT_ONCE])
