@@ -27,7 +27,8 @@ def diff(
     space = o.workspace(config, state, registry, no_push)
     space.dates()
     before, after = choose_sides(space.store.records, recent.configured_jobs(space), old, new, cell or (), space.warn)
-    found = difference(before, after, package_changes(before, after, space.store, space.state, packages, space.warn))
+    changes = package_changes(before, after, space.store, space.state, packages, space.warn)
+    found = difference(before, after, changes, space.store.records.is_withdrawn)
     if as_json:
         console.out_json(found)
     else:

@@ -60,7 +60,9 @@ def package_changes(
     return found
 
 
-def difference(old: Side, new: Side, packages: Mapping[JobId, list[PackageChange]]) -> dict[str, Any]:
+def difference(
+    old: Side, new: Side, packages: Mapping[JobId, list[PackageChange]], is_withdrawn: Callable[[str | None], bool]
+) -> dict[str, Any]:
     """The comparison as `diff --json` prints it."""
     images, benchmarks = [], []
     for job_id in {**new.results, **old.results}:
@@ -68,6 +70,7 @@ def difference(old: Side, new: Side, packages: Mapping[JobId, list[PackageChange
         before, after = (end.result if end else None for end in ends)
         fields = {field: _pair(before, after, field) for field in ("status", "size", "seconds", "pull")}
         fields["night"] = _old_and_new(end.night.lock.date if end else None for end in ends)
+        fields["withdrawn"] = _old_and_new(bool(end and is_withdrawn(end.result.digest)) for end in ends)
         fields["held"] = _old_and_new(list(end.result.held) if end else [] for end in ends)
         changes = [change._asdict() for change in packages[job_id]] if job_id in packages else None
         images.append({**job_id._asdict(), **fields, "packages": changes})
@@ -148,7 +151,7 @@ def print_difference(found: dict[str, Any]) -> None:
             (
                 image["cell"],
                 image["image"],
-                _arrow(image["status"]),
+                _arrow({side: "withdrawn" if image["withdrawn"][side] else s for side, s in image["status"].items()}),
                 _other_nights(image["night"], found),
                 _arrow(image["held"], ", ".join),
                 _arrow(image["size"], text.size, relative=True),

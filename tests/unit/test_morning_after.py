@@ -211,6 +211,7 @@ def test_a_withdrawn_image_is_not_offered(project, nightly, tmp_path):
     text = nightly("status")
     assert text.splitlines()[1].split()[:3] == ["v-1", "built", "withdrawn"]
     assert "child in v-1 was withdrawn" in text and "child:v-1-26010205" not in text
+    assert "built → withdrawn" in nightly("diff")
     project.run(lock(project, 3))
     assert nightly("diff", "--json")["old"] == "26010105"
 

@@ -82,7 +82,7 @@ def test_each_platform_of_a_benchmark_is_a_series_of_its_own():
     measured = [records.benchmark(value, platform=f"linux/{name}") for name, value in (("amd64", 1), ("arm64", 2))]
     record = night(0, result(benchmarks=measured))
     side = Side(record.lock, latest_results([record]))
-    found = difference(side, side, {})["benchmarks"]
+    found = difference(side, side, {}, lambda _: False)["benchmarks"]
     assert {one["platform"]: one["value"]["old"] for one in found} == {"linux/amd64": 1, "linux/arm64": 2}
     assert len(charts.benchmarks([record])) == 2
 
@@ -91,7 +91,8 @@ def test_a_held_commit_is_not_a_source_that_moved():
     good, head = (records.lock(day, sources={"up": records.source(day)}) for day in (0, 1))
     held = head.with_cell("a", good.model_copy(update={"held": {"up": HOLD}}))
     assert len(held.sources) == 2
-    assert [moved["source"] for moved in difference(Side(good, {}), Side(held, {}), {})["sources"]] == ["up"]
+    found = difference(Side(good, {}), Side(held, {}), {}, lambda _: False)
+    assert [moved["source"] for moved in found["sources"]] == ["up"]
 
 
 def test_a_ref_in_a_sources_key_makes_no_other_github_output(tmp_path, monkeypatch):
