@@ -3,7 +3,7 @@
 import os
 import typing
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ def load(files: Sequence[Path], relocate: Relocate = lambda path: path) -> Proje
     problems: list[str] = []
     found = Preparation(relocate, problems)
     root = found.prepare(_merge(files, relocate, problems))
-    if (config := _validate(root, problems)) and found.complete:
+    if (config := _validate(root, problems, found.refusals)) and found.complete:
         project = Project(config, root, found.templates, found.deferred)
         mistakes = [*validate.links(config), *add_cells(project)]
         mistakes += [*spelling.mistakes(project), *validate.templates(project)]
@@ -90,7 +90,7 @@ def _keep_blanks(variants: Node) -> None:
             axes.update({key: replace(axis, value=[]) for key, axis in axes.items() if axis.value is None})
 
 
-def _validate(root: Node, problems: list[str]) -> Config | None:
+def _validate(root: Node, problems: list[str], refusals: Mapping[str, Address]) -> Config | None:
     """Reports each wrong key or value, then mends or drops it, so that the later checks can still run."""
     while True:
         try:
@@ -105,6 +105,8 @@ def _validate(root: Node, problems: list[str]) -> Config | None:
             name = ".".join(map(str, address))
             if misspelt and isinstance(holder, dict) and key in holder:
                 known = _keys_at(address[:-1])
+                # The key that was meant may well take a template.
+                problems[:] = [said for said in problems if refusals.get(said, ())[: len(address)] != address]
                 problems.append(f"{where}: {unknown('key', key, known)}")
                 node = holder.pop(key)
                 if meant := nearest(key, known):

@@ -59,6 +59,7 @@ class Preparation:
     problems: list[str]
     templates: list[Template] = field(default_factory=list)
     deferred: dict[Address, str] = field(default_factory=dict)
+    refusals: dict[str, Address] = field(default_factory=dict)  # the problems that are templates out of place
     complete: bool = True  # false if a value is missing that others may depend on
     _matrix_values: int = 0
 
@@ -102,6 +103,7 @@ class Preparation:
         key = next(step for step in reversed(address) if isinstance(step, str))
         subject = "a key" if key == text else f"the `{key}` of a source" if address[0] == "sources" else f"`{key}`"
         self.problems.append(f"{node.where}: {subject} cannot use ${{{{ }}}}; write it out, or override it with -c")
+        self.refusals[self.problems[-1]] = address
         self.complete = False
 
     def _matrix(self, named: Node) -> Node:

@@ -203,6 +203,12 @@ def test_a_template_where_none_is_filled_in_is_refused_with_its_line(project, te
         project(text)
 
 
+@pytest.mark.parametrize("entry", ["moving_tags: ['${{ cell }}']", "arg: {A: '${{ cell }}'}"])
+def test_a_misspelt_key_is_not_blamed_for_its_template_too(project, entry):
+    with pytest.raises(UsageError, match=r"^[^\n]*did you mean[^\n]*$"):
+        project("images:\n  a:\n    context: .\n    " + entry)
+
+
 @pytest.mark.parametrize(
     ("settings", "cells"),
     [
