@@ -1,13 +1,13 @@
-"""Finds the stored cache behind each mount of a run's builds, and keeps the builds' turns with them."""
+"""Finds the stored cache behind each mount of a run's builds, and tidies up after the run."""
 
 import contextlib
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from pathlib import Path
 
-from nightly.build.cache_turn import CacheTurn, CacheUse
+from nightly.build.cache_use import CacheUse
 from nightly.build.shared_cache import TRANSFER_ERRORS, CacheUser, SharedCache
 from nightly.build.turns import Sharer
 from nightly.config.model import Config
@@ -17,7 +17,6 @@ from nightly.plan.model import Build, cell_key
 from nightly.plan.traits import settings, traits
 from nightly.store.cache_sync import CacheSync
 from nightly.store.caches import CacheName, CacheSpec
-from nightly.store.record import CacheCounts
 from nightly.store.state import State
 from nightly.store.store import Store
 from nightly.support import stop
@@ -36,8 +35,7 @@ class BuildCaches:
         self._config, self._store, self._state, self._scratch, self._warn = config, store, state, scratch, warn
         self._shared: dict[tuple[buildx.Builder, CacheSpec], SharedCache] = {}
         self._toolbox: Memo[Path] = Memo()
-        self._last_turn: dict[SharedCache, CacheTurn] = {}
-        self._saves: list[Future[list[CacheCounts]]] = []
+        self._uses: list[CacheUse] = []
         self._lock = threading.Lock()
 
     def of(self, build: Build, platform: str) -> list[CacheSpec]:
@@ -77,19 +75,9 @@ class BuildCaches:
             archive = CacheName(spec.name.prefix, cell_key(build.first_cell))
             user = CacheUser(mount, build.first_cell, traits(build), archive, found.steps, found.exclusive)
             users[self._open(request.builder, spec)] = user
-        return CacheUse(users, f"{build.name} in {build.first_cell}", log, done)
-
-    def begin(self, use: CacheUse) -> None:
-        """Restores a build's caches, in the turn that is going on or else in a new one. The use must be ended."""
-        if not use.users:
-            use.saved.set_result([])
-            return
-        with self._lock:
-            self._saves.append(use.saved)
-            earlier = {self._last_turn[cache] for cache in use.users if cache in self._last_turn}
-            turn = next((turn for turn in earlier if turn.join(use)), None) or CacheTurn(use, earlier, self._warn)
-            self._last_turn |= dict.fromkeys(use.users, turn)
-        turn.begin(use)
+        use = CacheUse(users, f"{build.name} in {build.first_cell}", log, self._warn, done, self._uses)
+        self._uses.append(use)
+        return use
 
     def _open(self, builder: buildx.Builder, spec: CacheSpec) -> SharedCache:
         def lend_tools() -> Path:
@@ -104,7 +92,7 @@ class BuildCaches:
 
     def finish(self) -> None:
         """Waits for the saves that a signal has cut in on, and frees what the transfers left on the builders."""
-        if wait(self._saves, _AFTER_SIGNAL).not_done:
+        if wait([use.saved for use in self._uses if use.saved], _AFTER_SIGNAL).not_done:
             self._warn(f"gave up saving the caches after {_AFTER_SIGNAL} s")
         elif not stop.requested():
             for cache in self._shared.values():

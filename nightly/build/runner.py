@@ -109,7 +109,9 @@ class BuildRunner:
         started: Future[None] = Future()
 
         def waiting() -> None:
-            order.on_step("waiting for a builder")
+            order.on_step(
+                "waiting for a builder and its turn with the cache" if sharer.caches else "waiting for a builder"
+            )
             if sharer.caches and len(self._pool.able(platform)) == 1:
                 stop.spawn(lambda: self._head_start(order, platform, started))
 
@@ -163,7 +165,7 @@ class BuildRunner:
 
         noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform)))
         try:
-            self._caches.begin(caches)  # while the sources are still being fetched
+            caches.begin()  # while the sources are still being fetched
             request = self._inputs.with_sources(request, build)
             stop.result(noted)
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
@@ -171,7 +173,7 @@ class BuildRunner:
                 outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
         finally:
             caches.end()
-            outcome.cache_saves.append(caches.saved)
+            outcome.cache_saves += [caches.saved] if caches.saved else []
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
 

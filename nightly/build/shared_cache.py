@@ -5,7 +5,7 @@ import functools
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -56,8 +56,10 @@ class SharedCache:
         self._mount: Mount
         self._start: Listing | None = None  # the mount as the running turn found it
         self._last: Listing | None = None
-        self._looked_at = 0.0
+        self._listed_since = self._looked_at = 0.0  # when the last listing began, and ended
         self._build = 0  # the running turn's number; its builds count as one
+        self._running: list[CacheUser] = []
+        self._taken = 0, 0  # of the turn's hits and misses, by its builds that have ended
         self._saves_asked = 0
         self._thinking = threading.RLock()  # held for the sync, and for the listings, which it must get in order
         self._beginning, self._saving = threading.Lock(), threading.Lock()
@@ -65,11 +67,12 @@ class SharedCache:
     def restore(self, user: CacheUser) -> str:
         """Starts a build: brings the mount up to what is stored, and says what that took."""
         with self._beginning:
-            if not self._build:
-                return self._begin_turn(user)
             with self._thinking:
-                self._sync.note_cell(user.cell)
-                return _retrying(functools.partial(self._try_restore, user))
+                if self._running:
+                    self._running.append(user)
+                    self._sync.note_cell(user.cell)
+                    return _retrying(functools.partial(self._try_restore, user))
+            return self._begin_turn(user)
 
     def _begin_turn(self, user: CacheUser) -> str:
         same = self._user and self._user.mount.namespace == user.mount.namespace
@@ -85,6 +88,7 @@ class SharedCache:
                 return _retrying(functools.partial(self._try_restore, user))
             finally:
                 self._start, self._build = self._last, self._sync.begin_build(user.cell)
+                self._running, self._taken = [user], (0, 0)
 
     def look(self) -> None:
         """Lists the mount, with the base image's shell and tools if it has them, and else with this machine's."""
@@ -98,13 +102,18 @@ class SharedCache:
             with retry.patience(0):
                 _retrying(self._list)
 
-    def end_turn(self, full: Collection[str]) -> CacheCounts | None:
-        """Returns ccache's counts for the turn. The cells in `full` ran all their steps on the whole cache."""
+    def end_build(self, user: CacheUser, ended_at: float, full: bool) -> CacheCounts | None:
+        """Ends a build, which is `full` if it ran all its steps on the whole cache. Returns ccache's counts."""
         with self._thinking:
+            start, builds = self._start, len(self._running)
             try:
-                self.look()
+                if self._listed_since < ended_at:
+                    self.look()
             finally:
-                start, self._start, self._build = self._start, None, 0
+                if user in self._running:
+                    self._running.remove(user)
+                if not self._running:
+                    self._start, self._build = None, 0
             if not (self._last and start):
                 return None
             if start.mount_id != self._last.mount_id:
@@ -112,10 +121,14 @@ class SharedCache:
                     "BuildKit has dropped the mount, so only what was saved before is kept; "
                     "give the builder more room (see `gc` in its configuration)"
                 )
-            for cell in full:
-                self._sync.note_full_build(cell)
-            counts = ccache_counts(start.counters, self._last.counters)
-            return CacheCounts(hits=counts[0], misses=counts[1]) if counts else None
+            if full:
+                self._sync.note_full_build(user.cell)
+            if not (counts := ccache_counts(start.counters, self._last.counters)):
+                return None
+            # ccache has one set of counters, so each running build has an equal claim to what none has taken yet.
+            hits, misses = (max(0, count - taken) // builds for count, taken in zip(counts, self._taken, strict=True))
+            self._taken = self._taken[0] + hits, self._taken[1] + misses
+            return CacheCounts(hits=hits, misses=misses)
 
     def save(self) -> str:
         """Stores what was new in the last listing, and says what that took."""
@@ -132,8 +145,10 @@ class SharedCache:
         self._sync.close()
 
     def _list(self) -> None:
+        began = time.monotonic()
         with self._scratch() as folder:
             self._take(self._mount.list(folder))
+        self._listed_since = began
 
     def _take(self, listing: Listing) -> None:
         if self._last and self._last.mount_id != listing.mount_id:

@@ -130,7 +130,7 @@ def test_cells_with_one_key_compile_a_common_file_once_and_a_killed_compile_goes
     sources = {f"{name}.cpp": f"int {name}() {{ return 1; }}" for name in "abcd"}
     lab.up.commit({"build.sh": script, "own.cc": "int own() { return N; }", **sources})
     first = lab.night("--jobs", 3)
-    assert sorted(counts(first)) == [(0, 5), (4, 1), (4, 1)]
+    assert (0, 5) in counts(first) and list(map(sum, zip(*counts(first), strict=True))) == [8, 7]
     assert sorted(re.search(r"\d share=(.)", log(image))[1] for image in first["images"]) == ["1", "2", "2"]
     assert len([tag for tag in lab.tags("nightly-cache") if not tag.startswith("layers-")]) == 1
 
@@ -173,6 +173,16 @@ def test_cells_whose_common_files_are_compiled_run_together_and_all_they_add_is_
     drop_mounts(engine)
     lab.up.commit({"build.sh": "echo found: *"})
     assert found(lab.night("--cell", "v-1")) == "common own-1 own-2 own-3"
+
+
+def test_a_failure_is_told_while_the_other_cell_of_its_turn_goes_on(lab):
+    lab.cells(1, 2, 3)
+    lab.config["caches"] = {"objects": {"key": "all"}}
+    lab.up.commit({"build.sh": "mkdir first || { mkdir second && sleep 600; exit 7; }"})
+    running = lab.start("build", "--date", lab.next_date())
+    assert any("app: failed" in line for line in running.stderr)
+    running.send_signal(signal.SIGTERM)
+    assert "warning" not in running.communicate()[1]
 
 
 def test_the_next_cell_does_not_wait_for_a_slow_save(lab, proxy, steps):
