@@ -127,8 +127,8 @@ class CacheSync:
         """Notes that the cell's build has run every step that uses the cache, so what it left alone is unused."""
         if used_bytes := self.ledger.used_bytes(self._build):
             # With a later time, this replaces what the saves during the build have stored of the cell.
-            seen = self._cells[cell].model_copy(update={"seen": now()})
-            self._cells[cell] = seen.after_build(self._build, used_bytes)
+            self.note_cell(cell)
+            self._cells[cell] = self._cells[cell].after_build(self._build, used_bytes)
 
     def plan_save(self, scratch: Path) -> Save | None:
         """Works out a save from the folder's last listing. Returns None if it would change nothing."""

@@ -159,9 +159,8 @@ def _times(contest: Contest) -> str:
         builder = "kept" if tool == "limit" and night.builder == "wiped" else night.builder
         if not (samples := contest.samples.get((tool, night.name, builder))):
             return None
-        return list(
-            map(statistics.median, zip(*((s.seconds, s.core_seconds, s.compiles) for s in samples), strict=True))
-        )
+        figures = [(sample.seconds, sample.core_seconds, sample.compiles) for sample in samples]
+        return [statistics.median(column) for column in zip(*figures, strict=True)]
 
     rows = []
     for night in sorted(NIGHTS, key=lambda night: (night.builder, night.changed)):
