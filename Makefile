@@ -5,7 +5,7 @@ READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test lint demo example kernel-caches nvidia-packages bench chaos simulation browser
+.PHONY: test lint demo example pytorch kernel-caches nvidia-packages bench chaos simulation browser
 
 test: $(READY) browser
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
@@ -16,7 +16,7 @@ lint: $(READY) $(ACTIONLINT)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	git ls-files 'dockerfiles/*Dockerfile' | xargs $(BIN)/hadolint
-	git ls-files '*.sh' .ci/run | xargs $(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR
+	git ls-files '*.sh' dockerfiles/common/ccache .ci/run | xargs $(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR
 	$(ACTIONLINT) -shellcheck $(BIN)/shellcheck workflows/nightly.yml
 
 $(ACTIONLINT): | $(READY)
@@ -24,7 +24,7 @@ $(ACTIONLINT): | $(READY)
 		{ echo "Install micromamba, which fetches actionlint; or: make lint ACTIONLINT=/path/to/actionlint" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/actionlint --channel conda-forge 'actionlint>=1.7.12'
 
-demo example bench chaos simulation: $(READY)
+demo example pytorch bench chaos simulation: $(READY)
 	$(BIN)/python -m sandbox.$@ $(ARGS)
 
 kernel-caches: $(READY)

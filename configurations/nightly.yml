@@ -25,7 +25,10 @@ sources:
 vars:
   version-string: torch${{ sources.pytorch.version }}-vision${{ sources.torchvision.version }}-audio${{ sources.torchaudio.version }}
   # What torch must be built with. The build fails if one is left out.
-  features: cuda cudnn nccl lapack
+  features: cuda cudnn nccl cusparselt cufile nvshmem mpi lapack
+  # More for the build of torch: packages from apt, and environment variables, quoted as in a shell.
+  torch-packages: ""
+  torch-env: ""
   # Each cell compiles for those that its toolkit knows.
   cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0
   deepspeed-ops: >-
@@ -36,6 +39,8 @@ vars:
   python-tools: uv
   # Whether the images can compile CUDA.
   nvcc: false
+  # Where the wheels of torch, torchvision and torchaudio are compiled.
+  wheel-devel: ${{ vars.devel }}
   # Only the OS and its Python matter to triton. With the CUDA version fixed, all cells of an OS share one build.
   triton-base: nvidia/cuda:13.2.1-base-${{ matrix.os }}
 
@@ -52,6 +57,8 @@ variants:
     cell: nccl-cuda${{ matrix.cuda }}-${{ matrix.os }}
     vars:
       devel: ghcr.io/coreweave/nccl-tests:${{ matrix.cuda }}-devel-${{ matrix.os }}-nccl${{ matrix.nccl }}-${{ matrix.nccl-tests-hash }}
+      # As in the base variant, so that both share their wheels. Those load the NCCL and MPI of the image they run in.
+      wheel-devel: nvidia/cuda:${{ matrix.cuda }}-cudnn-devel-${{ matrix.os }}
       runtime: ${{ vars.devel }}
       tag: nccl-${{ date }}-cuda${{ matrix.cuda }}-${{ matrix.os }}-nccl${{ matrix.nccl }}-${{ vars.version-string }}
 
@@ -73,6 +80,7 @@ x-on-gpu: &on-gpu
   timeout: 20m
   caches: [triton, inductor]
   env:
+    FEATURES: ${{ vars.features }}
     TRITON_CACHE_DIR: /cache/triton
     TORCHINDUCTOR_CACHE_DIR: /cache/inductor
 
@@ -95,12 +103,14 @@ images:
     dockerfile: ../dockerfiles/torch/Dockerfile
     target: torch-wheel
     bases:
-      devel: ${{ vars.devel }}
+      devel: ${{ vars.wheel-devel }}
     sources: [pytorch]
     args:
       FEATURES: ${{ vars.features }}
       CUDA_ARCHS: ${{ vars.cuda-archs }}
       TORCH_COMMIT: ${{ sources.pytorch.commit }}
+      TORCH_PACKAGES: ${{ vars.torch-packages }}
+      TORCH_ENV: ${{ vars.torch-env }}
     caches: [ccache]
     tags: ["${{ cell }}-${{ date }}-${{ sources.pytorch.short }}"]
 
@@ -109,7 +119,7 @@ images:
     dockerfile: ../dockerfiles/torch/Dockerfile
     target: domain-wheels
     bases:
-      devel: ${{ vars.devel }}
+      devel: ${{ vars.wheel-devel }}
     sources: [torchvision, torchaudio]
     needs: [nightly-torch-wheel]
     args:
@@ -145,6 +155,10 @@ images:
             torchvision=${{ sources.torchvision.version }}+git${{ sources.torchvision.commit }}
             torchaudio=${{ sources.torchaudio.version }}+git${{ sources.torchaudio.commit }}
             triton=*+git${{ sources.triton.commit }}
+      compute:
+        run: python /checks/compute.py
+        files: checks
+        timeout: 20m
       media:
         run: python /checks/media.py
         files: checks

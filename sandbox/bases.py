@@ -67,21 +67,30 @@ def without_blas(box: Sandbox) -> str:
         return extend(box, "base/no-blas:1", cpu(box), "RUN apt-get purge -y 'libopenblas*'", Path(empty))
 
 
-def online(box: Sandbox, certificates: Path | None) -> str:
-    """Debian whose pip trusts the same certificates as this machine's, as a company's base image would."""
+def online(box: Sandbox, parent: str, certificates: Path | None) -> str:
+    """A base whose pip trusts the same certificates as this machine's, as a company's base image would."""
     if certificates is None:
-        return plain(box)
+        return parent
     with tempfile.TemporaryDirectory() as context:
         shutil.copy(certificates, Path(context, "pip.pem"))
         steps = "COPY pip.pem /etc/ssl/\nENV PIP_CERT=/etc/ssl/pip.pem"
-        return extend(box, "base/online:1", plain(box), steps, Path(context))
+        return extend(box, "base/online:1", parent, steps, Path(context))
 
 
 def plain(box: Sandbox) -> str:
     """Debian with the recipes' system packages."""
     name = "base/debian:1"
     if not _pushed(box, name):
-        folder = cached("debian", _PACKAGES + _UNUSED, _bootstrap)
+        folder = cached("debian", _PACKAGES + _UNUSED, lambda empty: _bootstrap(empty, _SUITE, _PACKAGES, _UNUSED))
+        registry.push(box.registry, name, (folder / "root.tar").read_bytes())
+    return f"{box.registry}/{name}"
+
+
+def bare(box: Sandbox, suite: str) -> str:
+    """Debian with little more than apt, so that the recipes must install all that they need."""
+    name = f"base/{suite}:1"
+    if not _pushed(box, name):
+        folder = cached("debian", (suite,), lambda empty: _bootstrap(empty, suite, ("ca-certificates",)))
         registry.push(box.registry, name, (folder / "root.tar").read_bytes())
     return f"{box.registry}/{name}"
 
@@ -114,19 +123,19 @@ def cached(kind: str, inputs: tuple[str, ...], fill: Callable[[Path], None]) -> 
     return folder
 
 
-def _bootstrap(folder: Path) -> None:
+def _bootstrap(folder: Path, suite: str, packages: tuple[str, ...], unused: tuple[str, ...] = ()) -> None:
     if containers.why_needed():  # mmdebstrap needs root and Debian's apt, so start from the official image
-        install = f"apt-get update && apt-get install -y --no-install-recommends {' '.join(_PACKAGES)}"
-        containers.export(f"debian:{_SUITE}-slim", install, folder / "root.tar")
+        install = f"apt-get update && apt-get install -y --no-install-recommends {' '.join(packages)}"
+        containers.export(f"debian:{suite}-slim", install, folder / "root.tar")
         return
     options = [
-        *("--variant=apt", f"--include={','.join(_PACKAGES)}", "--dpkgopt=force-unsafe-io"),
-        *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNUSED),
+        *("--variant=apt", f"--include={','.join(packages)}", "--dpkgopt=force-unsafe-io"),
+        *(f"--dpkgopt=path-exclude={pattern}" for pattern in unused),
     ]
     # It calls its helper by name, and the helper calls python3 for every package.
     path = [debian.unpacked("mmdebstrap") / "usr/bin", Path(sys.executable).parent, os.environ["PATH"]]
     env = {**os.environ, "PATH": os.pathsep.join(map(str, path))}
-    run("mmdebstrap", *options, _SUITE, folder / "root.tar", f"deb {debian.mirror()} {_SUITE} main", env=env)
+    run("mmdebstrap", *options, suite, folder / "root.tar", f"deb {debian.mirror()} {suite} main", env=env)
 
 
 def _unpack_toolkit(folder: Path) -> None:

@@ -47,15 +47,21 @@ def override(box: Sandbox) -> Iterator[dict[str, Any]]:
 
 def settings(box: Sandbox, pip_options: dict[str, str] | None = None) -> dict[str, Any]:
     """Settings with which builds reach this machine's package index, on a base without nvcc."""
-    pip = _pip_settings()
-    base = bases.online(box, Path(pip["cert"]) if "cert" in pip else None)
-    passed_on = {key: pip[key] for key in ("index-url", "trusted-host") if key in pip} | (pip_options or {})
-    secret = box.folder / "pip.conf"
-    secret.touch(0o600)
-    secret.write_text("[global]\n" + "".join(f"{key} = {value}\n" for key, value in passed_on.items()))
+    base, build = go_online(box, bases.plain(box), pip_options)
     return {
         "registry": f"{box.registry}/ml",
         "vars": {"devel": base, "runtime": base, "deepspeed-ops": "cpu_adam"},
         "variants": {"prebuilt": {"matrix": {"os": ["debian12"]}}},
-        "build": {"network": "host", "secrets": {"pip-conf": {"file": str(secret)}}},
+        "build": build,
     }
+
+
+def go_online(box: Sandbox, parent: str, pip_options: dict[str, str] | None = None) -> tuple[str, dict[str, Any]]:
+    """A base on `parent` and a `build` section, with which builds reach this machine's package index."""
+    pip = _pip_settings()
+    base = bases.online(box, parent, Path(pip["cert"]) if "cert" in pip else None)
+    passed_on = {key: pip[key] for key in ("index-url", "trusted-host") if key in pip} | (pip_options or {})
+    secret = box.folder / "pip.conf"
+    secret.touch(0o600)
+    secret.write_text("[global]\n" + "".join(f"{key} = {value}\n" for key, value in passed_on.items()))
+    return base, {"network": "host", "secrets": {"pip-conf": {"file": str(secret)}}}

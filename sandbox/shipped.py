@@ -25,11 +25,14 @@ class Shipped:
     box: Sandbox
     folder: Path
     configuration: str = "nightly.yml"
+    additions: tuple[str, ...] = ()
+    """Further shipped files, such as torch-only.yml."""
 
     @property
     def env(self) -> dict[str, str]:
-        """An environment in which a plain `nightly` finds the sandbox, both files and the state."""
-        files = (ROOT / "configurations" / self.configuration, self.folder / "override.yml")
+        """An environment in which a plain `nightly` finds the sandbox, the files and the state."""
+        files = [ROOT / "configurations" / name for name in (self.configuration, *self.additions)]
+        files.append(self.folder / "override.yml")
         return {name: value for name, value in self.box.env.items() if not name.startswith(("NIGHTLY_", "GITHUB_"))} | {
             "NIGHTLY_CONFIG": os.pathsep.join(map(str, files)),
             "NIGHTLY_STATE": str(self.folder / "state"),

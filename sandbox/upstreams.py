@@ -51,7 +51,7 @@ def override(box: Sandbox) -> dict[str, Any]:
     cpu, cuda = bases.cpu(box), bases.cuda(box)
     # The miniatures cannot decode an image or take an optimizer step. `make example` runs such checks.
     images: dict[str, Any] = {
-        "nightly-torch": {"checks": {"media": None}},
+        "nightly-torch": {"checks": {"compute": None, "media": None}},
         "nightly-torch-extras": {"checks": {"cpu": None}},
     }
     if shutil.which("nvidia-smi"):
@@ -73,7 +73,10 @@ def override(box: Sandbox) -> dict[str, Any]:
         },
         "variants": {
             "base": {"matrix": {"cuda": ["13.0"], "os": ["debian12"]}, "vars": {"devel": cuda, "runtime": cpu}},
-            "nccl": {"matrix": {"cuda": ["13.0"], "os": ["debian12"], "nccl": ["2.30.4-1"]}, "vars": {"devel": cuda}},
+            "nccl": {
+                "matrix": {"cuda": ["13.0"], "os": ["debian12"], "nccl": ["2.30.4-1"]},
+                "vars": {"devel": cuda, "wheel-devel": cuda},
+            },
         },
         "images": images,
         "build": {"network": "none"},

@@ -1,8 +1,9 @@
 """What can be known of the torch image without a GPU.
 
-LOCKED holds NAME=VERSION+gitCOMMIT for each package (VERSION may be *), and FEATURES what torch must have.
+LOCKED holds NAME=VERSION+gitCOMMIT for each package (VERSION may be *), and FEATURES what torch was built with.
 """
 
+import ctypes
 import importlib
 import importlib.metadata
 import os
@@ -10,6 +11,7 @@ import os
 from common import require_libraries, run
 
 LOCKED = dict(entry.split("=") for entry in os.environ["LOCKED"].split())
+FEATURES = os.environ["FEATURES"].split()
 
 
 def imports():
@@ -23,21 +25,21 @@ def versions_match_the_lock():
         installed = importlib.metadata.version(name)
         public, _, local = installed.partition("+")
         assert version in ("*", public) and f"git{commit[:8]}" in local, f"{name} is {installed}, not {locked}"
+        print(f"{name} {installed}")
 
 
-def features_are_compiled_in():
+def nvidia_libraries_are_new_enough():
+    """The wheel may have been compiled in another base, and uses the cuDNN and NCCL of this one."""
     import torch
-    import torchvision
 
-    present = {
-        "cuda": torch.backends.cuda.is_built(),
-        "cudnn": torch.backends.cudnn.is_available(),
-        "nccl": torch.distributed.is_available() and torch.distributed.is_nccl_available(),
-        "lapack": torch._C.has_lapack,
-    }
-    missing = [name for name in os.environ["FEATURES"].split() if not present[name]]
-    assert not missing, f"torch has no {', '.join(missing)}"
-    assert torchvision.extension._has_ops(), "torchvision cannot load its compiled ops"
+    if "cudnn" in FEATURES:
+        print(f"cuDNN {torch.backends.cudnn.version()}")  # raises if it is older than the one compiled against
+    if "nccl" in FEATURES:
+        code = ctypes.c_int()
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(code))
+        found = (code.value // 10000, code.value // 100 % 100)
+        compiled = torch.cuda.nccl.version()[:2]
+        assert found >= compiled, f"torch was compiled against NCCL {compiled}, and the image has {found}"
 
 
 def no_library_is_missing():
@@ -51,4 +53,4 @@ def matmul():
     assert product == [[19, 22], [43, 50]], f"expected [[19, 22], [43, 50]], got {product}"
 
 
-run(imports, versions_match_the_lock, features_are_compiled_in, no_library_is_missing, matmul)
+run(imports, versions_match_the_lock, nvidia_libraries_are_new_enough, no_library_is_missing, matmul)

@@ -25,6 +25,18 @@ def decodes(kind):
     return case
 
 
+def same_cuda_as_torch():
+    # Each raises if it was compiled with another CUDA version, or cannot load its compiled code.
+    assert torchvision.extension._has_ops(), "torchvision cannot load its compiled ops"
+    torchvision.extension._check_cuda_version()
+    torchaudio._extension._check_cuda_version()
+
+
+def torchvision_model():
+    scores = torchvision.models.resnet18().eval()(torch.rand(1, 3, 64, 64))
+    assert scores.shape == (1, 1000) and scores.isfinite().all()
+
+
 def torchvision_nms():
     boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]])
     kept = torchvision.ops.nms(boxes, torch.tensor([0.9, 0.8, 0.7]), 0.5).tolist()
@@ -46,4 +58,5 @@ def torchaudio_alignment():
 
 # torchvision has announced that it will drop its decoders.
 formats = ("jpeg", "png", "webp", "gif") if hasattr(torchvision.io, "decode_image") else ()
-run(*map(decodes, formats), torchvision_nms, torchaudio_filter, torchaudio_alignment)
+vision = (*map(decodes, formats), torchvision_model, torchvision_nms)
+run(same_cuda_as_torch, *vision, torchaudio_filter, torchaudio_alignment)

@@ -14,5 +14,10 @@ done
 apt=(apt-get --quiet --option Acquire::Retries=5)
 "${apt[@]}" update --error-on=any
 DEBIAN_FRONTEND=noninteractive "${apt[@]}" install --yes --no-install-recommends "${missing[@]}"
+folders=$(package-folders.sh 'lib[^/]*\.so[.0-9]*')
+if [[ -n $folders ]]; then
+    echo "$folders" >/etc/ld.so.conf.d/nightly.conf
+    ldconfig
+fi
 apt-get clean
 rm -rf /var/lib/apt/lists/* /var/log/{apt/*,dpkg.log,alternatives.log} /var/cache/ldconfig/aux-cache

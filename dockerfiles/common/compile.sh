@@ -9,9 +9,12 @@ echo "compiling with $MAX_JOBS jobs"
 # A compiler that was installed again has a new mtime, and the sources are always freshly written.
 export CCACHE_DIR=/ccache CCACHE_MAXSIZE=20G CCACHE_COMPILERCHECK=content
 export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime,locale
-# Cells differ in -I and -D. ccache sees through those by preprocessing, which its depend mode would skip.
-# A base with MPI also adds -pthread, which changes no object.
-export CCACHE_NODEPEND=1 CCACHE_IGNOREOPTIONS=-pthread
+# Always preprocess. That sees through the -I and -D in which cells differ, and it notices a new header that hides an
+# old one, which the direct and depend modes do not. A base with MPI also adds -pthread, which changes no object.
+export CCACHE_NODIRECT=1 CCACHE_NODEPEND=1 CCACHE_IGNOREOPTIONS=-pthread
+# Entries without this namespace may hold stale CUDA code. Change it whenever stored entries cannot be trusted.
+export CCACHE_NAMESPACE=2
+# This is the script beside this one, which adds what ccache cannot see of nvcc.
 export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
 if [[ -s /run/secrets/ccache-remote ]]; then
     CCACHE_REMOTE_STORAGE=$(</run/secrets/ccache-remote)
@@ -20,7 +23,6 @@ fi
 
 use_cuda() {
     command -v nvcc >/dev/null || fail "the devel base has no nvcc on its PATH"
-    # Never NVCC_APPEND_FLAGS: ccache does not see it, and would hand back objects for the old list.
     TORCH_CUDA_ARCH_LIST=$(nvcc --list-gpu-code | cuda-archs.sh "${CUDA_ARCHS:?}")
     export TORCH_CUDA_ARCH_LIST FORCE_CUDA=1
     echo "compiling for $TORCH_CUDA_ARCH_LIST"

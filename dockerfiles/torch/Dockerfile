@@ -2,23 +2,31 @@
 # wheels and triton's in the runtime base, which must be of the same OS.
 # hadolint global ignore=DL3006,DL3022,SC2086
 
+# A named context replaces the stage of its name. An image of torch alone leaves these two empty.
+FROM scratch AS nightly-triton
+FROM scratch AS nightly-domain-wheels
+
 FROM devel AS toolchain
 ENV PATH=/opt/venv/bin:$PATH
 COPY common /recipe/common
 RUN /recipe/common/make-venv.sh ccache git libjpeg-dev libopenblas-openmp-dev libpng-dev libwebp-dev
+# CMake 4 refuses the oldest submodules. torchvision and torchaudio build with setuptools.
+RUN --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
+    /recipe/common/pip-install.sh build 'cmake>=3.31,<4' ninja 'setuptools>=77'
 COPY torch /recipe/torch
 ARG FEATURES="cuda cudnn nccl lapack"
-RUN --mount=type=secret,id=pip-conf,target=/etc/pip.conf /recipe/torch/install-tools.sh
 
 # Named context: pytorch. What a compile step installs goes to a mount, and so stays out of the layer cache.
 FROM toolchain AS torch-build
-ARG TORCH_COMMIT MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
+ARG TORCH_PACKAGES
+RUN /recipe/torch/install-libraries.sh $TORCH_PACKAGES
+ARG TORCH_COMMIT TORCH_ENV MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 RUN --mount=from=pytorch,target=/src/pytorch,rw \
     --mount=from=toolchain,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
-    /recipe/torch/build-torch.sh
+    env --split-string "$TORCH_ENV" /recipe/torch/build-torch.sh
 
 FROM scratch AS torch-wheel
 COPY --from=torch-build /wheels /wheels
@@ -26,6 +34,8 @@ COPY --from=torch-build /packages /packages
 
 # Named contexts: torchvision, torchaudio and nightly-torch-wheel.
 FROM toolchain AS domains-build
+COPY --from=nightly-torch-wheel /packages/linked.txt /
+RUN xargs -a /linked.txt /recipe/common/apt-install.sh
 ARG VISION_COMMIT AUDIO_COMMIT MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 RUN --mount=from=torchvision,target=/src/torchvision,rw \
     --mount=from=torchaudio,target=/src/torchaudio,rw \
@@ -63,12 +73,12 @@ RUN --mount=source=common,target=/recipe xargs -a /opt/venv/system-packages.txt 
 COPY --from=lists /requirements.txt /opt/venv/
 RUN --mount=source=common,target=/recipe --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     /recipe/pip-install.sh /opt/venv/requirements.txt
-RUN --mount=source=common,target=/recipe --mount=from=nightly-triton,source=/wheels,target=/triton \
-    /recipe/pip-install.sh /triton/*.whl
-RUN --mount=source=common,target=/recipe --mount=from=nightly-torch-wheel,source=/wheels,target=/torch \
-    /recipe/pip-install.sh /torch/*.whl
-RUN --mount=source=common,target=/recipe --mount=from=nightly-domain-wheels,source=/wheels,target=/domains \
-    /recipe/pip-install.sh /domains/*.whl
+RUN --mount=source=common,target=/recipe --mount=from=nightly-triton,target=/triton \
+    /recipe/install-wheels.sh /triton
+RUN --mount=source=common,target=/recipe --mount=from=nightly-torch-wheel,target=/torch \
+    /recipe/install-wheels.sh /torch
+RUN --mount=source=common,target=/recipe --mount=from=nightly-domain-wheels,target=/domains \
+    /recipe/install-wheels.sh /domains
 # For extensions that users compile on top of the image, where there is no GPU to ask.
 ARG CUDA_ARCHS
 ENV TORCH_CUDA_ARCH_LIST=$CUDA_ARCHS

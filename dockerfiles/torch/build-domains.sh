@@ -6,7 +6,7 @@ source "$(dirname "$0")/../common/compile.sh"
 pip-install.sh /torch/wheels/*.whl
 use_launcher
 export USE_CUDA=0
-if [[ " $FEATURES " == *" cuda "* ]]; then
+if wanted cuda; then
     use_cuda
     USE_CUDA=1
 fi

@@ -3,20 +3,44 @@
 set -euo pipefail
 source "$(dirname "$0")/../common/compile.sh"
 
-wanted() { if [[ " $FEATURES " == *" $1 "* ]]; then echo 1; else echo 0; fi; }
+# pytorch links whatever it finds, so each switch is set either way.
+for feature in cuda cudnn nccl cusparselt cufile nvshmem cudss mpi; do
+    switch=USE_${feature^^}
+    if wanted "$feature"; then value=1; else value=0; fi
+    [[ ${!switch:-$value} == "$value" ]] || fail "$switch is set to ${!switch}; unset it, and choose $feature in features"
+    export "$switch=$value"
+done
+# These defaults give way to TORCH_ENV, and to the base's own environment.
+export USE_SYSTEM_NCCL=${USE_SYSTEM_NCCL:-$USE_NCCL} BLAS=${BLAS:-OpenBLAS} BUILD_TEST=${BUILD_TEST:-0}
+export SKBUILD_BUILD_DIR=build
 
-cd /src/pytorch
-USE_CUDA=$(wanted cuda) USE_CUDNN=$(wanted cudnn) USE_NCCL=$(wanted nccl)
-PYTORCH_BUILD_VERSION=$(version_at "${TORCH_COMMIT:?}")
-export USE_CUDA USE_CUDNN USE_NCCL USE_SYSTEM_NCCL=$USE_NCCL PYTORCH_BUILD_VERSION PYTORCH_BUILD_NUMBER=1
-export BLAS=OpenBLAS BUILD_TEST=0 USE_NVSHMEM=0 SKBUILD_BUILD_DIR=build
-if ((USE_CUDA)); then
+if wanted cuda; then
     use_cuda
-    export TORCH_NVCC_FLAGS="-Xfatbin -compress-all"
-    if [[ $(nvcc --help) == *--compress-mode* ]]; then TORCH_NVCC_FLAGS+=" -compress-mode=size"; fi
+    compression="-Xfatbin -compress-all"
+    if [[ $(nvcc --help) == *--compress-mode* ]]; then compression+=" -compress-mode=size"; fi
+    export TORCH_NVCC_FLAGS="$compression${TORCH_NVCC_FLAGS:+ $TORCH_NVCC_FLAGS}"
+    for folder in $(package-folders.sh 'cusparseLt\.h|nvshmem\.h|cudss\.h'); do
+        export CMAKE_INCLUDE_PATH=$folder${CMAKE_INCLUDE_PATH:+:$CMAKE_INCLUDE_PATH}
+    done
+    for folder in $(package-folders.sh 'lib[^/]*\.(so|a)'); do
+        export CMAKE_LIBRARY_PATH=$folder${CMAKE_LIBRARY_PATH:+:$CMAKE_LIBRARY_PATH}
+    done
+fi
+if wanted mpi; then
+    # Link only libmpi, which every Open MPI has. HPC-X lacks the C++ bindings, and torch does not use them.
+    export OMPI_LIBS=-lmpi CXXFLAGS="${CXXFLAGS:-} -DOMPI_SKIP_MPICXX"
 fi
 if [[ -d ${HPCX_UCC_DIR:-} ]]; then
     export USE_UCC=1 USE_SYSTEM_UCC=1 UCC_HOME=$HPCX_UCC_DIR UCX_HOME=$HPCX_UCX_DIR
+fi
+
+cd /src/pytorch
+PYTORCH_BUILD_VERSION=$(version_at "${TORCH_COMMIT:?}")
+export PYTORCH_BUILD_VERSION PYTORCH_BUILD_NUMBER=1
+if [[ ! -e .git ]]; then
+    # pytorch asks git for torch.version.git_version, and a bare HEAD is enough for the answer.
+    git init --quiet --initial-branch main
+    echo "$TORCH_COMMIT" >.git/HEAD
 fi
 python /recipe/torch/preflight.py "$FEATURES"
 pip-install.sh pyproject.toml

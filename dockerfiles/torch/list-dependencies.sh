@@ -16,4 +16,6 @@ false) ;;
 *) fail "nvcc must be true or false, not '$NVCC'" ;;
 esac
 sort --unique "${lists[@]}" >/system-packages.txt
+# A base with an Open MPI of its own, such as HPC-X, keeps it.
+if command -v ompi_info >/dev/null; then sed --in-place '/^libopenmpi/d' /system-packages.txt; fi
 pip-install.sh --list /images/*/wheels/*.whl "${tools[@]}" >/requirements.txt

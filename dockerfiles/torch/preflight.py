@@ -20,11 +20,14 @@ from packaging.version import Version
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 
 
-def probe(compiler, source, *flags, problem, suffix=".cpp"):
+def probe(compiler, source, *flags, problem, suffix=".cpp", run=True):
     """Compile, link and run a small program, and return what it prints."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, f"probe{suffix}").write_text(f"#include <cstdio>\n{source}\n")
-        for command in ([*compiler, f"probe{suffix}", *flags, "-o", "probe"], ["./probe"]):
+        commands = [[*compiler, f"probe{suffix}", *flags, "-o", "probe"]]
+        if run:
+            commands.append(["./probe"])
+        for command in commands:
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             if done.returncode:
                 # Set apart, so that the message below and not the compiler's is taken for the cause.
@@ -47,6 +50,14 @@ def require(name, found, file, pattern):
 def folders(include, library):
     """Flags for the variables with which a base tells pytorch where a library is."""
     return [flag + os.environ[name] for flag, name in (("-I", include), ("-L", library)) if name in os.environ]
+
+
+def link_with_nvcc(feature, source, *flags):
+    """Probe one of the libraries that CMake finds by its search paths. Running it would need a driver."""
+    for flag, name in (("-I", "CMAKE_INCLUDE_PATH"), ("-L", "CMAKE_LIBRARY_PATH")):
+        flags += tuple(flag + folder for folder in os.environ.get(name, "").split(":") if folder)
+    problem = f"{feature} does not compile and link in the devel base; mend that, or take {feature} out of features"
+    probe(["nvcc"], source, *flags, problem=problem, suffix=".cu", run=False)
 
 
 def python():
@@ -86,17 +97,48 @@ def nccl():
     require("NCCL", version, "torch/csrc/distributed/c10d/NCCLUtils.hpp", pattern)
 
 
+def cusparselt():
+    link_with_nvcc("cusparselt", "#include <cusparseLt.h>\nint main() { return cusparseLtInit(0); }", "-lcusparseLt")
+
+
+def cufile():
+    link_with_nvcc("cufile", "#include <cufile.h>\nint main() { return cuFileDriverOpen().err; }", "-lcufile")
+
+
+def cudss():
+    link_with_nvcc("cudss", "#include <cudss.h>\nint main() { return cudssCreate(0); }", "-lcudss")
+
+
+def nvshmem():
+    # Its device code is linked into torch's, which fails if a newer toolkit made it.
+    source = """#include <nvshmem.h>
+        __global__ void kernel(int* out) { *out = nvshmem_my_pe(); }
+        int main() { nvshmem_finalize(); }"""
+    link_with_nvcc("nvshmem", source, "-rdc=true", "-arch=sm_90", "-lnvshmem_host", "-lnvshmem_device")
+
+
+def mpi():
+    source = "#include <mpi.h>\nint main() { int done; return MPI_Initialized(&done); }"
+    problem = "the devel base's mpicxx does not work; mend that, or take mpi out of features"
+    probe(["mpicxx"], source, "-DOMPI_SKIP_MPICXX", problem=problem)
+
+
 def lapack():
+    if os.environ.get("BLAS", "OpenBLAS") != "OpenBLAS":
+        return  # the user's own choice, which only pytorch knows how to find
     source = '#include <cblas.h>\nextern "C" void dgesv_();\nint main() { printf("%p", (void*)dgesv_); }'
     probe(CXX, source, "-lopenblas", problem="the devel base has no OpenBLAS with LAPACK in it")
 
 
 def main(wanted):
-    features = {check.__name__: check for check in (cuda, cudnn, nccl, lapack)}
-    if unknown := [name for name in wanted if name not in features]:
+    on_cuda = (cudnn, nccl, cusparselt, cufile, nvshmem, cudss)
+    features = {check.__name__: check for check in (cuda, *on_cuda, mpi, lapack)}
+    unknown = [name for name in wanted if name not in features]
+    if unknown:
         sys.exit(f"error: features names {', '.join(unknown)}; choose from {', '.join(features)}")
-    if "cuda" not in wanted and {"cudnn", "nccl"} & set(wanted):
-        sys.exit("error: the features cudnn and nccl need the feature cuda")
+    lacking = [check.__name__ for check in on_cuda if check.__name__ in wanted and "cuda" not in wanted]
+    if lacking:
+        sys.exit(f"error: features names {', '.join(lacking)}, which would need the feature cuda")
     for check in (python, compiler, *(features[name] for name in features if name in wanted)):
         check()
 
