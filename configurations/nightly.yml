@@ -39,8 +39,6 @@ vars:
   python-tools: uv
   # Whether the images can compile CUDA.
   nvcc: false
-  # Where the wheels of torch, torchvision and torchaudio are compiled.
-  wheel-devel: ${{ vars.devel }}
   # Only the OS and its Python matter to triton. With the CUDA version fixed, all cells of an OS share one build.
   triton-base: nvidia/cuda:13.2.1-base-${{ matrix.os }}
 
@@ -50,6 +48,8 @@ variants:
     cell: base-cuda${{ matrix.cuda }}-${{ matrix.os }}
     vars:
       devel: nvidia/cuda:${{ matrix.cuda }}-cudnn-devel-${{ matrix.os }}
+      # Where the wheels of torch, torchvision and torchaudio are compiled.
+      wheel-devel: ${{ vars.devel }}
       runtime: nvidia/cuda:${{ matrix.cuda }}-base-${{ matrix.os }}
       tag: base-${{ date }}-cuda${{ matrix.cuda }}-${{ matrix.os }}-${{ vars.version-string }}
   nccl:
