@@ -5,10 +5,10 @@ import os
 import subprocess
 
 from nightly.config.lock import Lock
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.resolve.checkout import check_out
 from nightly.resolve.lock import with_sources
-from nightly.store.record import now
+from nightly.support.clock import now
 from sandbox import githttp, httpd
 from sandbox.gitserver import Repo
 

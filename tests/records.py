@@ -5,7 +5,7 @@ import random
 from datetime import UTC, datetime, timedelta
 
 from nightly.config.lock import Hold, Lock, LockedPatch, LockedSource
-from nightly.store.record import CacheCounts, CheckResult, Culprit, Failure, Metric, Record, Result, Span, lane_times
+from nightly.records.record import CacheCounts, CheckResult, Culprit, Failure, Metric, Record, Result, Span, lane_times
 from nightly.support.text import fingerprint
 
 START = datetime(2026, 9, 1, 5, tzinfo=UTC)

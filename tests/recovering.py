@@ -74,7 +74,7 @@ class Recovering:
 
     def space(self, scope="", network=lambda *_: None):
         self.project.planner  # noqa: B018 - it writes the configuration
-        space = Workspace(lambda _: None, [self.project.folder / "nightly.yml"], self.project.state.folder)
+        space = Workspace([self.project.folder / "nightly.yml"], self.project.state.folder)
         space.store = self.project.registry.store(network, scope)
         return space
 

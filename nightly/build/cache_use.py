@@ -8,9 +8,9 @@ from concurrent.futures import Future, wait
 
 from nightly.build.head_start import mount_pattern
 from nightly.build.shared_cache import TRANSFER_ERRORS, CacheUser, SharedCache
-from nightly.store.record import CacheCounts
+from nightly.records.record import CacheCounts
 from nightly.support import retry, stop
-from nightly.support.failures import Warn
+from nightly.support.log import logger
 
 # A running build's caches are saved after the first wait, and then after twice as long each time.
 _FIRST_SAVE, _LONGEST_BETWEEN_SAVES = 15.0, 300.0
@@ -28,12 +28,11 @@ class CacheUse:
         users: dict[SharedCache, CacheUser],
         where: str,
         log: Callable[[str], None],
-        warn: Warn,
         done: Callable[[bool], None],
         all_uses: Sequence["CacheUse"],  # of the run, and still growing
     ) -> None:
         self.saved: Future[list[CacheCounts]] | None = None
-        self._users, self._where, self._log, self._warn, self._done = users, where, log, warn, done
+        self._users, self._where, self._log, self._done = users, where, log, done
         self._all_uses = all_uses
         self._started = time.monotonic()
         self._restored: set[SharedCache] = set()
@@ -45,7 +44,7 @@ class CacheUse:
         """Restores the caches, once the builds that have ended have listed them, and starts saving now and then."""
         stop.all_done(other._listed for other in self._sharers() if other._over.done())
         for cache, user in self._users.items():
-            with self._only_a_warning("restore", user), retry.patience(_RESTORE_PATIENCE):
+            with self._only_a_warning("restore", user), retry.budget(_RESTORE_PATIENCE):
                 self._log(f"nightly: cache {user.mount.id}: {cache.restore(user)}\n")
                 self._restored.add(cache)
         if self._users:
@@ -110,7 +109,7 @@ class CacheUse:
         return counts
 
     def _save(self, exclusive: bool) -> None:
-        with retry.patience(retry.worth_waiting(time.monotonic() - self._started)):
+        with retry.budget(retry.worth_waiting(time.monotonic() - self._started)):
             for cache, user in self._users.items():
                 if user.exclusive == exclusive:
                     with self._only_a_warning("save", user):
@@ -121,4 +120,4 @@ class CacheUse:
         try:
             yield
         except TRANSFER_ERRORS as error:
-            self._warn(f"could not {action} the cache {user.mount.id} of {self._where}: {error}")
+            logger.warning(f"could not {action} the cache {user.mount.id} of {self._where}: {error}")

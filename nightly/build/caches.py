@@ -10,18 +10,19 @@ from pathlib import Path
 from nightly.build.cache_use import CacheUse
 from nightly.build.shared_cache import TRANSFER_ERRORS, CacheUser, SharedCache
 from nightly.build.turns import Sharer
+from nightly.cache import mounts
+from nightly.cache.mounts import Mount
+from nightly.cache.stored import CacheName, Caches, CacheSpec
+from nightly.cache.sync import CacheSync
 from nightly.config.model import Config
-from nightly.engine import buildx, mounts, toolbox
-from nightly.engine.mounts import Mount
+from nightly.engine import buildx, toolbox
 from nightly.plan.model import Build, cell_key
 from nightly.plan.traits import settings, traits
-from nightly.store.cache_sync import CacheSync
-from nightly.store.caches import CacheName, CacheSpec
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.failures import Warn
-from nightly.support.once import Memo
+from nightly.support.log import logger
+from nightly.support.once import Once
+from nightly.support.state import State
 from nightly.support.text import fingerprint, slug
 
 # Kubernetes kills a pod 30 s after its SIGTERM.
@@ -31,10 +32,10 @@ _AFTER_SIGNAL = 25
 class BuildCaches:
     """The cache mounts of one run's builds."""
 
-    def __init__(self, config: Config, store: Store, state: State, scratch: Path, warn: Warn) -> None:
-        self._config, self._store, self._state, self._scratch, self._warn = config, store, state, scratch, warn
+    def __init__(self, config: Config, store: Store, state: State, scratch: Path) -> None:
+        self._config, self._store, self._state, self._scratch = config, store, state, scratch
         self._shared: dict[tuple[buildx.Builder, CacheSpec], SharedCache] = {}
-        self._toolbox: Memo[Path] = Memo()
+        self._toolbox: Once[Path] = Once()
         self._uses: list[CacheUse] = []
         self._lock = threading.Lock()
 
@@ -75,7 +76,7 @@ class BuildCaches:
             archive = CacheName(spec.name.prefix, cell_key(build.first_cell))
             user = CacheUser(mount, build.first_cell, traits(build), archive, found.steps, found.exclusive)
             users[self._open(request.builder, spec)] = user
-        use = CacheUse(users, f"{build.name} in {build.first_cell}", log, self._warn, done, self._uses)
+        use = CacheUse(users, f"{build.name} in {build.first_cell}", log, done, self._uses)
         self._uses.append(use)
         return use
 
@@ -86,17 +87,26 @@ class BuildCaches:
         with self._lock:
             if (builder, spec) not in self._shared:
                 folder = Path(tempfile.mkdtemp(dir=self._scratch))
-                sync = CacheSync(self._store.caches, spec, self._state.folder, folder, self._warn)
-                self._shared[builder, spec] = SharedCache(self._store.caches, sync, folder, lend_tools, self._warn)
+                sync = CacheSync(
+                    Caches(self._store.cache_documents, self._store.scope), spec, self._state.folder, folder
+                )
+                self._shared[builder, spec] = SharedCache(
+                    Caches(self._store.cache_documents, self._store.scope), sync, folder, lend_tools
+                )
             return self._shared[builder, spec]
 
     def finish(self) -> None:
         """Waits for the saves that a signal has cut in on, and frees what the transfers left on the builders."""
         if wait([use.saved for use in self._uses if use.saved], _AFTER_SIGNAL).not_done:
-            self._warn(f"gave up saving the caches after {_AFTER_SIGNAL} s")
+            logger.warning(f"gave up saving the caches after {_AFTER_SIGNAL} s")
         elif not stop.requested():
             for cache in self._shared.values():
                 with contextlib.suppress(*TRANSFER_ERRORS):
                     cache.close()
             builders = {builder for builder, _ in self._shared}
-            stop.in_parallel(lambda builder: mounts.remove_leftovers(builder, self._store.caches.repository), builders)
+            stop.in_parallel(
+                lambda builder: mounts.remove_leftovers(
+                    builder, Caches(self._store.cache_documents, self._store.scope).repository
+                ),
+                builders,
+            )

@@ -10,13 +10,13 @@ from nightly.config.lock import LockedSource
 from nightly.config.model import BuildSettings, Config
 from nightly.engine import buildx
 from nightly.plan.model import BUILD_LABEL, Build
-from nightly.plan.snapshots import Snapshots
+from nightly.plan.tree import Snapshots
+from nightly.records.store import Store
 from nightly.resolve.checkout import Checkouts
-from nightly.store.state import State
-from nightly.store.store import Store
 from nightly.support import secrets
 from nightly.support.errors import UsageError
 from nightly.support.once import Once
+from nightly.support.state import State
 from nightly.support.text import fingerprint
 
 SHARE_SECRET = "nightly-share"
@@ -53,7 +53,7 @@ class BuildInputs:
 
     def __init__(self, config: Config, store: Store, state: State, snapshots: Snapshots) -> None:
         self._config, self._store, self._state, self._snapshots = config, store, state, snapshots
-        self._paths: Once[Path] = Once()
+        self._paths: Once[Path] = Once(keep_errors=True)
         self._checkouts = Checkouts(state.sources, config.sources)
 
     def prepare(self, builds: Iterable[Build]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.plan.model import Build
-from nightly.store.record import CacheCounts, CheckResult, Failure, Span
+from nightly.records.record import CacheCounts, CheckResult, Failure, Span
 
 
 class BuiltImage(NamedTuple):

@@ -2,17 +2,97 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nightly.build.slots import Grant, WaitingBuild, assign
 from nightly.build.turns import Sharer, Turns
 from nightly.config import model
 from nightly.engine import buildx
 from nightly.support import stop
 from nightly.support.errors import NightlyError
-from nightly.support.failures import Warn
+from nightly.support.log import logger
+
+
+@dataclass(eq=False)
+class WaitingBuild:
+    """A build that waits for a slot."""
+
+    priority: float
+    able: Sequence[str]  # builders of its platform
+    warm: Collection[str]  # builders that built it last
+    sharer: Sharer = field(default_factory=Sharer)
+
+
+class Grant(NamedTuple):
+    """A slot that a build has been given."""
+
+    builder: str
+    together: int  # how many builds have its caches in this turn, itself included
+
+
+class UnfinishedBuild(NamedTuple):
+    """A build that runs or is still to come."""
+
+    platforms: int
+    waits_for: Collection[str]  # keys, directly or not
+    caches: Collection[Hashable] = ()
+    queued: bool = False  # it has not started, and there is only one builder on which it can have its turn
+
+
+def assign(
+    waiting: Sequence[WaitingBuild],
+    free: Mapping[str, int],
+    limit: int,
+    turns: Mapping[str, Turns],
+    slots: Mapping[str, int],
+) -> dict[WaitingBuild, Grant]:
+    """Gives out free slots by priority: on a build's warm builder if that is free, else on the least wanted one.
+
+    A build gets a slot only where it may have its caches, and its turn with them is started there.
+    """
+    left = Counter(free)
+    wanted = Counter(name for build in waiting for name in build.warm)
+    granted: dict[WaitingBuild, Grant] = {}
+    queue = _in_order(waiting, turns)
+    for build in queue:
+        if len(granted) >= limit:
+            break
+        if options := [name for name in build.able if left[name] > 0 and turns[name].admits(build.sharer)]:
+            name = min(options, key=lambda name: (name not in build.warm, wanted[name], -left[name]))
+            others = (other.sharer for other in queue if other not in granted and name in other.able)
+            granted[build] = Grant(name, turns[name].start(build.sharer, others, slots[name]))
+            left[name] -= 1
+            wanted.subtract(build.warm)
+    return granted
+
+
+def _in_order(waiting: Sequence[WaitingBuild], turns: Mapping[str, Turns]) -> list[WaitingBuild]:
+    """Of the builds that share caches, the most unusual goes first, since that lets more of the rest run together."""
+    by_priority = sorted(waiting, key=lambda build: -build.priority)
+    highest = {build.sharer.caches: build.priority for build in reversed(by_priority) if build.sharer.caches}
+
+    def rank(build: WaitingBuild) -> tuple[float, int]:
+        new = min(len(turns[name].new_settings(build.sharer)) for name in build.able)
+        return -highest.get(build.sharer.caches, build.priority), -new
+
+    return sorted(by_priority, key=rank)
+
+
+def share(key: str, unfinished: Mapping[str, UnfinishedBuild], slots: int, together: int = 1) -> int:
+    """Returns by how much the build with this key should divide its builder, to leave room for all beside it."""
+    mine = set(unfinished[key].caches if key in unfinished else ())
+    later = {key, *(other for other, build in unfinished.items() if build.queued and not mine.isdisjoint(build.caches))}
+    count = 0
+    taken: set[Hashable] = set()
+    for _, build in sorted(unfinished.items(), key=lambda item: item[0] != key):
+        if later.isdisjoint(build.waits_for) and taken.isdisjoint(build.caches):  # one cache has one turn at a time
+            count += build.platforms
+            taken.update(build.caches)
+    return slots if count >= slots else max(1, count) * together
+
 
 DEFAULT_JOBS = 2
 # Builds that become ready together should compete by priority, not by which thread came first.
@@ -35,7 +115,7 @@ class Slot(NamedTuple):
 class Pool:
     """The builders of a run. Each takes so many builds at once."""
 
-    def __init__(self, settings: model.BuildSettings, jobs: int | None, pushes: bool, warn: Warn) -> None:
+    def __init__(self, settings: model.BuildSettings, jobs: int | None, pushes: bool) -> None:
         """Reaches every builder. One that does not answer is left out, as long as another does."""
         members = settings.builders if pushes else ()
         self.limit = jobs or settings.jobs or sum(member.slots for member in members) or DEFAULT_JOBS
@@ -45,7 +125,7 @@ class Pool:
         version = stop.spawn(buildx.version)
         try:
             if members:
-                self._add_members(members, warn)
+                self._add_members(members)
             else:
                 builder = buildx.inspect(None if pushes else buildx.engine_builder())
                 self._add(builder, self.limit, ())  # with no choice, any platform: a recipe may cross-compile
@@ -59,7 +139,7 @@ class Pool:
         for builder in self.builders.values():
             _refuse_what_it_cannot_make(builder, settings, pushes)
             if pushes and not builder.exports_cache:
-                warn(
+                logger.warning(
                     f"the builder {builder.name} cannot export a layer cache; turn on Docker's containerd image "
                     "store, or run `docker buildx create --use`"
                 )
@@ -69,7 +149,7 @@ class Pool:
         self.slots[builder.name] = min(slots, self.limit)
         self._platforms[builder.name] = platforms
 
-    def _add_members(self, members: Collection[model.PoolMember], warn: Warn) -> None:
+    def _add_members(self, members: Collection[model.PoolMember]) -> None:
         def reach(member: model.PoolMember) -> buildx.Builder | NightlyError:
             try:
                 return buildx.inspect(member.name)
@@ -81,7 +161,7 @@ class Pool:
             raise NightlyError("\n".join(map(str, answers)))
         for member, answer in zip(members, answers, strict=True):
             if isinstance(answer, NightlyError):
-                warn(str(answer).partition("\n")[0])
+                logger.warning(str(answer).partition("\n")[0])
             else:
                 self._add(answer, member.slots, member.platforms or answer.platforms[:1])
 

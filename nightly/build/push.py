@@ -10,10 +10,10 @@ from nightly.build.pool import Pool
 from nightly.config.model import BuildSettings
 from nightly.engine import buildx
 from nightly.engine.progress import Diagnosis, Watcher, is_refusal, may_pass
-from nightly.store.store import Store
+from nightly.records.store import Store
 from nightly.support import retry
 from nightly.support.errors import TransientError
-from nightly.support.failures import Warn
+from nightly.support.log import logger
 
 PUSHING = ("exporting", "pushing")  # how the names of BuildKit's last steps start
 _CUT_SHORT = "the build was cut short"
@@ -36,7 +36,6 @@ class Push:
     settings: BuildSettings
     store: Store
     pool: Pool
-    warn: Warn
     order: BuildOrder
     tag: str
     log: Callable[[str], None]
@@ -93,7 +92,7 @@ class Push:
             raise TransientError(found.summary)
 
         try:
-            with retry.patience(0) as patience:
+            with retry.budget(0) as patience:
                 return retry.retrying(attempt)
         except TransientError:
             raise failures[-1] from None
@@ -111,10 +110,10 @@ class Push:
                 raise TransientError(error)
 
         if may_pass(error) or error == _CUT_SHORT:
-            with contextlib.suppress(TransientError), retry.patience(0 if is_refusal(error) else self._worth_waiting()):
+            with contextlib.suppress(TransientError), retry.budget(0 if is_refusal(error) else self._worth_waiting()):
                 retry.retrying(attempt)
         if error:
-            self.warn(f"could not export the layer cache of {self.order.build.name}: {error}")
+            logger.warning(f"could not export the layer cache of {self.order.build.name}: {error}")
 
     def _may_pass(self, found: Diagnosis, pushing: bool) -> bool:
         if not (pushing and self.store.registry and found.cause in ("login", "network")):

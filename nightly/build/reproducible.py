@@ -10,7 +10,7 @@ from typing import IO
 
 from nightly.engine import buildx
 from nightly.plan.model import Build
-from nightly.store.record import REPRODUCIBLE, CheckResult
+from nightly.records.record import REPRODUCIBLE, CheckResult
 
 
 def compare(build: Build, itself: Mapping[str, str], request: buildx.Request, folder: Path, log: Path) -> CheckResult:

@@ -10,26 +10,27 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from nightly.build import head_start, reproducible, slots
+from nightly.build import head_start, pool, reproducible
 from nightly.build.caches import BuildCaches
 from nightly.build.inputs import BuildInputs, load_secrets
-from nightly.build.layer_cache import LayerCaches
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
 from nightly.build.pool import NoBuilder, Pool, Slot
 from nightly.build.push import PUSHING, BuilderDied, Push, with_cache_bust
+from nightly.cache.layers import LayerCaches
 from nightly.config.model import Config
 from nightly.engine import buildx
 from nightly.engine.progress import Watcher
 from nightly.plan.model import Build
-from nightly.plan.snapshots import Snapshots
-from nightly.store.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Span, now
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.plan.tree import Snapshots
+from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Span
+from nightly.records.store import Store
 from nightly.support import retry, stop
-from nightly.support.errors import LoginRefused, NightlyError, TransientError
-from nightly.support.failures import Cause, Warn, only_warning
+from nightly.support.clock import now
+from nightly.support.errors import Cause, LoginRefused, NightlyError, TransientError
+from nightly.support.log import logger, only_warning
 from nightly.support.once import Once
 from nightly.support.secrets import redact
+from nightly.support.state import State
 
 _CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
 _HEAD_START_AFTER = 15  # seconds; a shorter wait is not worth another call of buildx
@@ -38,16 +39,14 @@ _HEAD_START_AFTER = 15  # seconds; a shorter wait is not worth another call of b
 class BuildRunner:
     """Makes images with buildx. It reaches no builder until there is something to build."""
 
-    def __init__(
-        self, config: Config, store: Store, state: State, snapshots: Snapshots, jobs: int | None, warn: Warn
-    ) -> None:
-        self._config, self._store, self._state, self._warn = config, store, state, warn
+    def __init__(self, config: Config, store: Store, state: State, snapshots: Snapshots, jobs: int | None) -> None:
+        self._config, self._store, self._state = config, store, state
         self._inputs = BuildInputs(config, store, state, snapshots)
-        self._new_pool = functools.partial(Pool, config.build, jobs, store.in_registry, warn)
-        self._pools: Once[Pool] = Once()  # builders that do not answer are asked only once
-        self._caches = BuildCaches(config, store, state, snapshots.folder, warn)
+        self._new_pool = functools.partial(Pool, config.build, jobs, store.in_registry)
+        self._pools: Once[Pool] = Once(keep_errors=True)  # builders that do not answer are asked only once
+        self._caches = BuildCaches(config, store, state, snapshots.folder)
         self._layer_caches = LayerCaches(store, config.build.compression)
-        self._unfinished: dict[str, slots.UnfinishedBuild] = {}
+        self._unfinished: dict[str, pool.UnfinishedBuild] = {}
         self._lock = threading.Lock()
 
     @property
@@ -63,7 +62,7 @@ class BuildRunner:
             needs = [need for need in build.inputs.needs.values() if need in self._unfinished]
             waits_for = {key for need in needs for key in (need, *self._unfinished[need].waits_for)}
             caches = self._caches.of(build, build.platforms[0])
-            self._unfinished[build.key] = slots.UnfinishedBuild(len(build.platforms), waits_for, caches, one_builder)
+            self._unfinished[build.key] = pool.UnfinishedBuild(len(build.platforms), waits_for, caches, one_builder)
 
     def build(self, order: BuildOrder) -> BuildOutcome:
         """Builds and pushes one image. A failure is part of the outcome, and is not raised."""
@@ -123,7 +122,7 @@ class BuildRunner:
                     self._on_builder(order, outcome, slot, platform, tag)
                 break
             except BuilderDied as death:
-                self._warn(f"the builder {death} died; its builds go to another, if there is one")
+                logger.warning(f"the builder {death} died; its builds go to another, if there is one")
         with _patience_for(outcome):
             if digest := self._store.images.digest(order.build.name, tag):
                 return digest
@@ -150,7 +149,7 @@ class BuildRunner:
         with self._lock:
             if build.key in self._unfinished:
                 self._unfinished[build.key] = self._unfinished[build.key]._replace(queued=False)
-        push = Push(self._config.build, self._store, self._pool, self._warn, order, tag, log)
+        push = Push(self._config.build, self._store, self._pool, order, tag, log)
         request = self._with_caches(push.publishing(self._request(order, slot, platform)), build)
         caches = self._caches.use(build, request, log, slot.release_caches)
 
@@ -185,7 +184,7 @@ class BuildRunner:
     def _request(self, order: BuildOrder, slot: Slot, platform: str) -> buildx.Request:
         contexts = self._inputs.contexts(order.build, order.parents)
         with self._lock:
-            share = slots.share(order.build.key, self._unfinished, self._pool.slots[slot.builder.name], slot.together)
+            share = pool.share(order.build.key, self._unfinished, self._pool.slots[slot.builder.name], slot.together)
         return self._inputs.request(order.build, slot.builder, platform, contexts, order.own_tag, share)
 
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
@@ -212,11 +211,11 @@ class BuildRunner:
         action = f"write the log of {order.build.name} in {order.build.first_cell}"
 
         def write(text: str) -> None:
-            with only_warning(self._warn, action), order.log.open("a", encoding="utf-8") as log:
+            with only_warning(action), order.log.open("a", encoding="utf-8") as log:
                 log.write("".join(prefix + line for line in text.splitlines(keepends=True)) if prefix else text)
 
         return write
 
 
 def _patience_for(outcome: BuildOutcome) -> AbstractContextManager[object]:
-    return retry.patience(retry.worth_waiting(sum(span.seconds for span in outcome.spans)))
+    return retry.budget(retry.worth_waiting(sum(span.seconds for span in outcome.spans)))

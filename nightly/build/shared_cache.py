@@ -10,18 +10,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from nightly.engine import buildx, mounts
-from nightly.engine.listing import Listing, ccache_counts
-from nightly.engine.mounts import Mount
+from nightly.cache import mounts
+from nightly.cache.blobs import RegistryShelf
+from nightly.cache.catalog import Blob, Layer, read_index
+from nightly.cache.mounts import Listing, Mount, ccache_counts
+from nightly.cache.stored import CACHE_ERRORS, CacheName, Caches, CacheTag
+from nightly.cache.sync import CacheSync, Save, require_room
+from nightly.engine import buildx
 from nightly.engine.progress import is_refusal
-from nightly.store.cache_sync import CacheSync, Save, require_room
-from nightly.store.caches import CACHE_ERRORS, CacheName, Caches, CacheTag
-from nightly.store.catalog import Blob, Layer, read_index
-from nightly.store.record import CacheCounts
-from nightly.store.shelves import RegistryShelf
+from nightly.records.record import CacheCounts
 from nightly.support import retry, stop
 from nightly.support.errors import NightlyError, TransientError
-from nightly.support.failures import Warn
+from nightly.support.log import logger
 from nightly.support.text import counted, size
 
 R = TypeVar("R")
@@ -50,8 +50,8 @@ class CacheUser:
 class SharedCache:
     """One cache on one builder. Builds use it in turns, and one turn's save may run on into the next."""
 
-    def __init__(self, caches: Caches, sync: CacheSync, folder: Path, lend_tools: Callable[[], Path], warn: Warn):
-        self._caches, self._sync, self._folder, self._lend_tools, self._warn = caches, sync, folder, lend_tools, warn
+    def __init__(self, caches: Caches, sync: CacheSync, folder: Path, lend_tools: Callable[[], Path]):
+        self._caches, self._sync, self._folder, self._lend_tools = caches, sync, folder, lend_tools
         self._user: CacheUser | None = None
         self._mount: Mount
         self._start: Listing | None = None  # the mount as the running turn found it
@@ -99,7 +99,7 @@ class SharedCache:
                     return
             if not self._last:
                 self._mount = replace(self._mount, tools=str(self._lend_tools()))
-            with retry.patience(0):
+            with retry.budget(0):
                 _retrying(self._list)
 
     def end_build(self, user: CacheUser, ended_at: float, full: bool) -> CacheCounts | None:
@@ -135,7 +135,7 @@ class SharedCache:
         self._saves_asked = mine = self._saves_asked + 1
 
         def attempt() -> str:
-            with self._saving, retry.patience(0):  # the long waits are outside, where they hold no lock
+            with self._saving, retry.budget(0):  # the long waits are outside, where they hold no lock
                 return self._try_save() if mine == self._saves_asked else "will be saved with the next build's files"
 
         return _retrying(attempt)
@@ -166,7 +166,7 @@ class SharedCache:
             except (buildx.BuildFailed, NightlyError) as error:
                 if not (damaged := self._damaged(layers, error)):
                     raise
-                self._warn(f"could not restore the cache {user.mount.id} in full, as a layer is damaged: {error}")
+                logger.warning(f"could not restore the cache {user.mount.id} in full, as a layer is damaged: {error}")
                 self._sync.note_damaged(damaged)
                 continue
             total = sum(layer.content.size for layer in layers)
@@ -183,7 +183,7 @@ class SharedCache:
             except (TransientError, OSError):
                 raise
             except (buildx.BuildFailed, NightlyError) as error:
-                self._warn(f"could not restore the cache {self._mount.id} from {archive.name}: {error}")
+                logger.warning(f"could not restore the cache {self._mount.id} from {archive.name}: {error}")
                 return
         self._sync.note_archive(archive)
 

@@ -1,16 +1,150 @@
 """Runs a benchmark in a new image and in its baseline, turn and turn about."""
 
+import functools
+import json
+import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import NormalDist, median
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
-from nightly.check import outputs, statistics
 from nightly.check.command import CommandFailed, Commands
 from nightly.config.model import Benchmark
 from nightly.plan.model import Job, PlannedCheck
-from nightly.store.record import CheckResult
+from nightly.records.record import CheckResult, Metric, TestCounts
 from nightly.support.errors import NightlyError
+from nightly.support.secrets import redact
+from nightly.support.text import printable
+
+FALSE_ALARMS = 0.01  # for a whole benchmark, however many metrics it has
+LOOKS = 3
+_EXACT_UP_TO = 60
+
+
+class Reading(NamedTuple):
+    """One number from one round of a benchmark."""
+
+    value: float
+    unit: str = ""
+    higher_is_better: bool = False
+
+
+Round = Mapping[str, Reading]
+
+
+@functools.cache
+def _arrangements(n: int, m: int) -> list[int]:
+    """For each u, in how many orders of n and m values exactly u pairs have the first kind below the second."""
+    counts = [1] + [0] * (n * m)
+    for k in range(1, n + 1):
+        for u in range(n * m, m + k - 1, -1):
+            counts[u] -= counts[u - m - k]
+        for u in range(k, n * m + 1):
+            counts[u] += counts[u - k]
+    return counts
+
+
+def p_larger(new: Sequence[float], old: Sequence[float]) -> float:
+    """One-sided Mann-Whitney test. It goes by rank, so an outlier weighs no more than any other value."""
+    n, m = len(new), len(old)
+    u = math.ceil(sum((a < b) + (a == b) / 2 for a in new for b in old))
+    if max(n, m) > _EXACT_UP_TO:
+        return NormalDist(n * m / 2, math.sqrt(n * m * (n + m + 1) / 12)).cdf(u + 0.5)
+    return sum(_arrangements(n, m)[: u + 1]) / math.comb(n + m, n)
+
+
+def summarise(new: Sequence[Round], old: Sequence[Round], threshold: float) -> list[Metric]:
+    """Each metric's median in the new image, and how it compares with the old."""
+    readings = {name: reading for round_ in new for name, reading in round_.items()}
+    metrics = []
+    for name, (_, unit, higher_is_better) in readings.items():
+        now, before = ([r[name].value for r in side if name in r and r[name].unit == unit] for side in (new, old))
+        metric = Metric(name=name, unit=unit, value=median(now), higher_is_better=higher_is_better)
+        if before:
+            metric.baseline = median(before)
+            worse, better = (before, now) if higher_is_better else (now, before)
+            gap = median(worse) - median(better)
+            metric.slowdown = gap / abs(metric.baseline) if metric.baseline else (gap > 0) - (gap < 0)
+            metric.p_value = p_larger(worse, better)
+            metric.regressed = metric.slowdown > threshold and metric.p_value <= FALSE_ALARMS / LOOKS / len(readings)
+        metrics.append(metric)
+    return metrics
+
+
+def in_doubt(metrics: Sequence[Metric], threshold: float) -> bool:
+    """Whether some metric is over the threshold without being significant."""
+    return any((metric.slowdown or 0) > threshold and not metric.regressed for metric in metrics)
+
+
+def compare(
+    run_new: Callable[[], Round], run_old: Callable[[], Round], rounds: int, threshold: float
+) -> tuple[list[Metric], int]:
+    """Runs rounds in turn, and gives the metrics and the count of rounds. A doubt earns more rounds."""
+    new: list[Round] = []
+    old: list[Round] = []
+    for _ in range(LOOKS):
+        for _ in range(rounds):
+            old.append(run_old())
+            new.append(run_new())
+        metrics = summarise(new, old, threshold)
+        if not in_doubt(metrics, threshold):
+            break
+    return metrics, len(new)
+
+
+_FORM = "benchmark.json must hold [{name, unit, value}] or pytest-benchmark's JSON"
+_KEYS = {"name", "unit", "value", "higher_is_better", "range", "extra"}
+
+
+def junit_counts(folder: Path) -> TestCounts | None:
+    """Adds up the JUnit files in a folder, if it has any."""
+    found = None
+    for path in sorted(folder.rglob("*.xml")):
+        try:
+            root = ElementTree.parse(path).getroot()
+        except (ElementTree.ParseError, OSError):
+            continue
+        if root.tag in ("testsuite", "testsuites"):
+            found = found or TestCounts()
+            for case in root.iter("testcase"):
+                found.tests += 1
+                found.failures += case.find("failure") is not None
+                found.errors += case.find("error") is not None
+                found.skipped += case.find("skipped") is not None
+    return found
+
+
+def readings(folder: Path) -> dict[str, Reading]:
+    """The numbers in a folder's benchmark.json. It raises ValueError with what is wrong."""
+    try:
+        data: Any = json.loads((folder / "benchmark.json").read_bytes())
+        if isinstance(data, dict):
+            data = [
+                {"name": entry.get("fullname") or entry["name"], "unit": "s", "value": entry["stats"]["median"]}
+                for entry in data["benchmarks"]
+            ]
+        found = dict(map(_reading, data))
+    except FileNotFoundError:
+        raise ValueError("it wrote no $NIGHTLY_OUT/benchmark.json") from None
+    except (KeyError, TypeError, AttributeError, OSError, json.JSONDecodeError) as error:
+        raise ValueError(f"{_FORM} ({type(error).__name__}: {error})") from None
+    if not found or len(found) < len(data):
+        raise ValueError(f"{_FORM}, with at least one entry and no name twice")
+    return found
+
+
+def _reading(entry: dict[str, Any]) -> tuple[str, Reading]:
+    entry = {key.replace("-", "_"): value for key, value in entry.items()}
+    # Passing over a key that meant "higher is better" would turn the verdict round.
+    if extra := sorted(entry.keys() - _KEYS):
+        raise ValueError(f"benchmark.json has the unknown key {extra[0]!r}; use name, unit, value and higher_is_better")
+    name, unit = (redact(printable(str(text))) for text in (entry["name"], entry.get("unit", "")))
+    if isinstance(entry["value"], bool | str) or not math.isfinite(entry["value"]):
+        raise ValueError(f"in benchmark.json, the value of {name!r} is not a finite number")
+    return name, Reading(entry["value"], unit, entry.get("higher_is_better") is True)
 
 
 @dataclass(frozen=True)
@@ -30,7 +164,7 @@ class Measurement:
         outcome.baseline = baseline if baseline != reference else None
         outcome.reason = "" if outcome.baseline else "no earlier image to compare with"
 
-        def old_round() -> statistics.Round:
+        def old_round() -> Round:
             if outcome.baseline:
                 try:
                     self.commands.fetch(outcome.baseline)
@@ -42,20 +176,20 @@ class Measurement:
                     outcome.baseline, outcome.reason = None, f"not compared, since in the last good image: {error}"
             return {}
 
-        outcome.metrics, outcome.rounds = statistics.compare(
+        outcome.metrics, outcome.rounds = compare(
             lambda: self._round(reference, out), old_round, spec.rounds, spec.threshold
         )
         if slower := [f"{m.name} {m.slowdown:.0%} worse" for m in outcome.metrics if m.regressed]:
             outcome.status, outcome.reason = "regressed", ", ".join(slower)
-        elif statistics.in_doubt(outcome.metrics, spec.threshold):
+        elif in_doubt(outcome.metrics, spec.threshold):
             outcome.reason = "over the threshold, but not significant; more `rounds` would tell"
         return outcome
 
-    def _round(self, image: str, out: Path) -> statistics.Round:
+    def _round(self, image: str, out: Path) -> Round:
         self.log(f"nightly: round in {image}\n")
         shutil.rmtree(out, ignore_errors=True)
         code = self.commands.run(self.job, self.check, image, self.gpu, self.log, out)
         try:
-            return outputs.readings(out)
+            return readings(out)
         except ValueError as error:
             raise CommandFailed(str(error), code) from None

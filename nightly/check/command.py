@@ -2,22 +2,65 @@
 
 import contextlib
 import tarfile
-from collections.abc import Callable, Iterator
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from nightly.check.kernel_caches import KernelCaches
-from nightly.check.lanes import Lanes
+from nightly.cache.kernels import KernelCaches
 from nightly.check.model import ContainerEngine
 from nightly.config.model import Config, Lane
 from nightly.plan.model import Job, PlannedCheck
-from nightly.plan.snapshots import Snapshots
-from nightly.store.credentials import find_login
-from nightly.store.state import State
+from nightly.plan.tree import Snapshots
+from nightly.registry.session import find_login
+from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.files import unpack
-from nightly.support.once import Memo, Once
+from nightly.support.once import Once
 from nightly.support.reference import Reference
+from nightly.support.state import State
 from nightly.support.text import duration
+
+DEFAULT_SLOTS = 2
+
+
+class Lanes:
+    """Serves each lane's checks in their order. A GPU serves one check at a time, even if two lanes name it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queues: dict[str, deque[object]] = defaultdict(deque)
+        self._used: dict[str, int] = defaultdict(int)
+        self._busy_gpus: set[str | None] = set()
+
+    @contextlib.contextmanager
+    def hold(self, lane: str, slots: int | None, gpus: Sequence[str], alone: bool) -> Iterator[str | None]:
+        """Waits for a slot, or for all of the lane's if `alone`, and yields the GPU to use."""
+        slots = slots or len(gpus) or DEFAULT_SLOTS
+        taken = slots if alone else 1
+        queue, ticket = self._queues[lane], object()
+        with self._changed:
+            queue.append(ticket)
+            try:
+                while True:
+                    stop.check()
+                    gpu = next((gpu for gpu in gpus if gpu not in self._busy_gpus), None)
+                    if queue[0] is ticket and self._used[lane] + taken <= slots and (gpu or not gpus):
+                        break
+                    self._changed.wait(stop.TICK * 5)
+            finally:
+                queue.remove(ticket)
+                self._changed.notify_all()
+            self._used[lane] += taken
+            self._busy_gpus.add(gpu)
+        try:
+            yield gpu
+        finally:
+            with self._changed:
+                self._used[lane] -= taken
+                self._busy_gpus.discard(gpu)
+                self._changed.notify_all()
+
 
 OUT = "/nightly-out"
 
@@ -47,9 +90,9 @@ class Commands:
         self._config, self._snapshots, self._connect = config, snapshots, connect
         self.state, self.kernel_caches = state, kernel_caches
         self._lanes = Lanes()
-        self._engine: Once[ContainerEngine] = Once()  # a missing engine takes half a minute to find out
-        self._fetched: Memo[None] = Memo()
-        self._gpus: Memo[list[str]] = Memo()
+        self._engine: Once[ContainerEngine] = Once(keep_errors=True)  # a missing engine takes half a minute to find out
+        self._fetched: Once[None] = Once()
+        self._gpus: Once[list[str]] = Once()
 
     def engine(self) -> ContainerEngine:
         """The engine, connected on first use."""

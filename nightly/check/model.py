@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from nightly.plan.model import Job
-from nightly.store.record import CheckResult, JobId
+from nightly.records.record import CheckResult, JobId
 
 if TYPE_CHECKING:
     from nightly.engine.containers import Container, Exit

@@ -7,27 +7,73 @@ import re
 import shutil
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from nightly.check import outputs
+from nightly.check import benchmark
 from nightly.check.benchmark import Measurement
 from nightly.check.command import CommandFailed, Commands
 from nightly.check.model import CheckOrder
-from nightly.check.platforms import PlatformEngines
-from nightly.config.model import Benchmark
+from nightly.config.model import Benchmark, PoolMember
 from nightly.plan.model import Job, PlannedCheck
-from nightly.store.logs import Logs
-from nightly.store.record import CheckResult, JobId, Span, now
-from nightly.store.store import Store
+from nightly.records.logs import Logs
+from nightly.records.record import CheckResult, JobId, Span
+from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.errors import NightlyError
-from nightly.support.failures import CannotRun, Warn, only_warning
-from nightly.support.once import Memo, Once
+from nightly.support.clock import now
+from nightly.support.errors import CannotRun, NightlyError
+from nightly.support.log import only_warning
+from nightly.support.once import Once
 from nightly.support.secrets import redact
 from nightly.support.text import fingerprint, printable
+
+# What a processor runs besides its own platform. Nothing is checked under emulation, which is slow and has no GPU.
+_ALSO_RUNS = {"linux/amd64": ("linux/amd64/", "linux/386"), "linux/arm64": ("linux/arm/",)}
+
+
+class PlatformEngine(NamedTuple):
+    """An engine that can run a platform."""
+
+    commands: Commands
+    is_native: bool  # it would choose this platform from an index by itself
+
+
+class PlatformEngines:
+    """The default engine, and the Docker engines behind the pool's builders."""
+
+    def __init__(
+        self, default: Commands, members: Sequence[PoolMember], endpoints_of: Callable[[str], list[str]]
+    ) -> None:
+        """`endpoints_of` lists the Docker engines that a builder runs on."""
+        self._default, self._members, self._endpoints_of = default, members, endpoints_of
+        self._endpoints: Once[list[str]] = Once()
+        self._commands: Once[Commands] = Once()
+
+    def for_platform(self, platform: str) -> PlatformEngine:
+        """Returns the first engine that runs the platform, and raises CannotRun if there is none."""
+        wanted, problems = platform.removesuffix("/v8"), []
+        for commands, member in self._candidates(wanted):
+            try:
+                own = commands.engine().platform
+            except NightlyError as error:
+                problems.append(f"{member.name if member else 'this machine'}: {error}")
+                continue
+            listed = member is not None and platform in member.platforms
+            if own == wanted or (listed and wanted.startswith(_ALSO_RUNS.get(own, ()))):
+                return PlatformEngine(commands, is_native=own == wanted)
+        advice = "; ".join(problems) or "add a builder on one to build.builders"
+        raise CannotRun(f"no Docker engine runs {platform} ({advice})")
+
+    def _candidates(self, wanted: str) -> Iterator[tuple[Commands, PoolMember | None]]:
+        yield self._default, None
+        for member in self._members:
+            if not member.platforms or wanted in (listed.removesuffix("/v8") for listed in member.platforms):
+                for endpoint in self._endpoints(member.name, functools.partial(self._endpoints_of, member.name)):
+                    yield self._commands(endpoint, functools.partial(self._default.on_engine, endpoint)), member
+
 
 _EXCERPT_LINES = 25
 _HARMLESS = ("passed", "skipped", "unchecked")
@@ -47,13 +93,13 @@ class CheckRunner:
     """Runs each check at most once for each image, and not at all where the store remembers a pass."""
 
     def __init__(
-        self, store: Store, commands: Commands, engines: PlatformEngines, logs: Logs, warn: Warn, chosen_baseline: bool
+        self, store: Store, commands: Commands, engines: PlatformEngines, logs: Logs, chosen_baseline: bool
     ) -> None:
         """With `chosen_baseline`, benchmarks are compared with an image that the user named, so none is remembered."""
-        self._store, self._commands, self._logs, self._warn = store, commands, logs, warn
+        self._store, self._commands, self._logs = store, commands, logs
         self._engines, self._chosen_baseline = engines, chosen_baseline
-        self._passes: Memo[CheckResult | None] = Memo()
-        self._outcomes: Once[CheckResult] = Once()
+        self._passes: Once[CheckResult | None] = Once()
+        self._outcomes: Once[CheckResult] = Once(keep_errors=True)
 
     def prepare(self, jobs: list[Job], digests: Mapping[JobId, str | None]) -> None:
         """Copies the files of the checks that will run, and reaches the engine if one of them may not be skipped."""
@@ -71,7 +117,7 @@ class CheckRunner:
 
     def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
         """Starts all of a job's checks and benchmarks, each as soon as those that it comes after have passed."""
-        verdicts: Once[CheckResult] = Once()
+        verdicts: Once[CheckResult] = Once(keep_errors=True)
         by_name = {check.name: check for check in order.job.checks if not check.is_benchmark}
 
         def verdict(check: PlannedCheck, platform: str | None) -> CheckResult:
@@ -153,7 +199,7 @@ class CheckRunner:
         with contextlib.suppress(OSError):
             out.rmdir()
         if out.exists():
-            outcome.out, outcome.junit = str(out), outputs.junit_counts(out)
+            outcome.out, outcome.junit = str(out), benchmark.junit_counts(out)
         self._commands.kernel_caches.save(job, check)
         self._remember(check, order.digest, target.platform, outcome)
         return outcome
@@ -188,7 +234,7 @@ class CheckRunner:
         # A regression that does not reject becomes the next baseline, so it could not be measured again.
         settled = outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required)
         if settled and not (check.is_benchmark and self._chosen_baseline):
-            with only_warning(self._warn, "remember a pass"):
+            with only_warning("remember a pass"):
                 self._store.records.remember(digest, _definition(check, platform), outcome)
 
 

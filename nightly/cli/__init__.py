@@ -35,6 +35,7 @@ from nightly.cli.errors import reporting_errors, wants_json
 from nightly.report import console
 from nightly.support import stop
 from nightly.support.errors import UsageError
+from nightly.support.log import logger
 
 app = typer.Typer(
     name="nightly",
@@ -90,6 +91,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     stop.handle_signals()
+    logger.addHandler(console.warnings)
     with reporting_errors():
         if sys.argv[1:2] and sys.argv[1].partition("=")[0] in ("-c", "--config", "--state", "--registry", "--json"):
             raise UsageError(f"options follow the command, as in `nightly build {sys.argv[1]} ...`")

@@ -23,9 +23,9 @@ def bisect(
     as_json: o.Json = False,
 ) -> None:
     """Finds the commit that broke a cell, and prints it with a command that reproduces the failure."""
-    from nightly.recover.by_hand import Question, run_bisect
+    from nightly.records.kinds import BISECT_SCOPE
+    from nightly.recover.bisect import Question, run_bisect
     from nightly.report import progress
-    from nightly.store.records import BISECT_SCOPE
 
     space = o.workspace(config, state, registry, no_push)
     with progress.watching() as observer:

@@ -14,7 +14,7 @@ from nightly.support.errors import UsageError
 
 if TYPE_CHECKING:
     from nightly.night.request import Request
-    from nightly.store.state import WhenHeld
+    from nightly.support.state import WhenHeld
 
 
 class Shared(StrEnum):
@@ -80,7 +80,7 @@ def build(given: NightOptions) -> None:
         request = given.request()
         when_held: WhenHeld = "wait" if given.wait else "supersede" if given.supersede else "fail"
         record = run_night(space, request, observer, when_held, partial(after_night, space, request, observer))
-        notify.notify(space.project, space.store.records, record, observer.warn)
+        notify.notify(space.project, space.store.records, record)
     conclude(space, record, given.as_json, given.summary)
 
 

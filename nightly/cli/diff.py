@@ -21,13 +21,12 @@ def diff(
 ) -> None:
     """Prints what differs between two nights."""
     from nightly.report import recent
-    from nightly.report.difference import difference, package_changes, print_difference
-    from nightly.report.sides import choose_sides
+    from nightly.report.difference import choose_sides, difference, package_changes, print_difference
 
     space = o.workspace(config, state, registry, no_push)
     space.dates()
-    before, after = choose_sides(space.store.records, recent.configured_jobs(space), old, new, cell or (), space.warn)
-    changes = package_changes(before, after, space.store, space.state, packages, space.warn)
+    before, after = choose_sides(space.store.records, recent.configured_jobs(space), old, new, cell or ())
+    changes = package_changes(before, after, space.store, space.state, packages)
     found = difference(before, after, changes, space.store.records.is_withdrawn)
     if as_json:
         console.out_json(found)

@@ -32,12 +32,12 @@ def export(
 
     space = o.workspace(config, state, registry, no_push, scope)
     records = space.store.records
-    images = recorded_images(records, space.dates(), cell, night, image, space.warn)
-    date, result, digest = image_to_export(images, records, night, space.warn)
+    images = recorded_images(records, space.dates(), cell, night, image)
+    date, result, digest = image_to_export(images, records, night)
     layers, read = layers_of(space.store, result.image, digest, platform)
     what = f"{result.image} of night {date}" + (f" for {read}" if read else "")
     console.err(f"reading {what}")
-    files = copy_out(layers, path, output, space.state, space.warn)
+    files = copy_out(layers, path, output, space.state)
     if as_json:
         origin = {"cell": cell, "image": result.image, "night": date, "digest": digest, "platform": read, "path": path}
         console.out_json({"format": 1, **origin, "output": str(output), "files": [file._asdict() for file in files]})

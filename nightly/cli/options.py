@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
-from nightly.report import console
-
 if TYPE_CHECKING:
     from nightly.night.workspace import Workspace
 
@@ -61,7 +59,7 @@ def taking(options: type[T]) -> Callable[[Callable[[T], None]], Callable[..., No
 def workspace(
     config: list[Path] | None, state: Path, registry: str | None, no_push: bool = False, scope: str | None = None
 ) -> "Workspace":
-    """The workspace that the common options name. Its warnings go to standard error."""
+    """The workspace that the common options name."""
     from nightly.night.workspace import Workspace
 
-    return Workspace(lambda text: console.err(f"warning: {text}"), config, state, registry, no_push, scope)
+    return Workspace(config, state, registry, no_push, scope)

@@ -6,11 +6,12 @@ import typer
 
 from nightly.cli.options import DEFAULT_STATE
 from nightly.night.workspace import Workspace
+from nightly.records.record import REPRODUCIBLE, Record
 from nightly.report import console, github, markdown, terminal
-from nightly.report.next_steps import next_steps, steps_text
-from nightly.store.record import REPRODUCIBLE, Record
+from nightly.report.problems import next_steps, steps_text
 from nightly.support import stop
 from nightly.support.files import write_atomic
+from nightly.support.log import logger
 
 
 def conclude(space: Workspace, record: Record, as_json: bool, summary: Path | None) -> None:
@@ -20,7 +21,7 @@ def conclude(space: Workspace, record: Record, as_json: bool, summary: Path | No
         try:
             write_atomic(summary, markdown.of_record(record, github.COMMENT_LIMIT))
         except OSError as error:
-            console.err(f"warning: cannot write {summary}: {error.strerror}")
+            logger.warning(f"cannot write {summary}: {error.strerror}")
     if as_json:
         for problem in terminal.failures_and_holds(record):
             console.err(f"\n{terminal.problem_text(problem)}")

@@ -22,8 +22,8 @@ def promote(
 
     space = o.workspace(config, state, registry, no_push)
     store = space.store.scoped("")
-    store.set_clock(space.warn)
-    promoted = promoting.promote(space.project, store, night, cell or (), tag, to, space.warn)
+    store.set_clock()
+    promoted = promoting.promote(space.project, store, night, cell or (), tag, to)
     if as_json:
         console.out_json({"format": 1, "night": night, "images": [one._asdict() for one in promoted]})
     else:

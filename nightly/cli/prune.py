@@ -11,7 +11,7 @@ from nightly.support.errors import UsageError
 from nightly.support.text import counted
 
 if TYPE_CHECKING:
-    from nightly.upkeep.deletion import Deletion
+    from nightly.upkeep.deleting import Deletion
 
 
 def prune(
@@ -36,7 +36,7 @@ def prune(
         raise UsageError("say what to keep: --keep-last N, --keep-days N, or the same under `retention`")
     with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
         store = space.store.scoped("")
-        store.set_clock(space.warn)
+        store.set_clock()
         deletions, done = pruning.prune(space.project, store, space.state, keep, yes, console.err)
     if as_json:
         entries = [{"kind": d.kind, "name": d.name, "why": d.why, "deleted": d in done} for d in deletions]

@@ -7,6 +7,7 @@ from typer import Option
 
 from nightly.cli import options as o
 from nightly.report import console
+from nightly.support.log import collecting_warnings
 
 
 def report(
@@ -27,10 +28,12 @@ def report(
     space = o.workspace(config, state, registry, no_push, scope)
     space.dates()
     records = space.store.records
-    if not (shown := records.nights(nights)):
+    with collecting_warnings() as warnings:
+        shown = records.nights(nights)
+    if not shown:
         raise recent.none_readable(records)
     jobs = recent.configured_jobs(space)
-    write_atomic(output, render(shown, space.store.name, jobs, records.is_withdrawn, records.warnings))
+    write_atomic(output, render(shown, space.store.name, jobs, records.is_withdrawn, warnings))
     if as_json:
         console.out_json({"format": 1, "page": str(output), "nights": [night.lock.date for night in shown]})
     else:

@@ -3,6 +3,7 @@
 from nightly.cli import options as o
 from nightly.report import console
 from nightly.support.errors import NightlyError
+from nightly.support.log import logger
 
 
 def resolve(
@@ -25,7 +26,7 @@ def resolve(
     github.publish_lock(lock)
     for text in lock.errors.values():
         if text not in lock.source_errors:
-            space.warn(text)
+            logger.warning(text)
     if not as_json:
         terminal.print_lock(lock)
     if lock.source_errors:

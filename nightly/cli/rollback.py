@@ -20,8 +20,8 @@ def rollback(
 
     space = o.workspace(config, state, registry, no_push)
     store = space.store.scoped("")
-    store.set_clock(space.warn)
-    moves = roll_back(space.planner, store, cell, night, space.warn)
+    store.set_clock()
+    moves = roll_back(space.planner, store, cell, night)
     if as_json:
         images = [
             {

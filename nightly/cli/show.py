@@ -28,15 +28,14 @@ def show(
 ) -> None:
     """Prints what is in a cell's images."""
     from nightly.contents.choose import recorded_images
-    from nightly.contents.findings import Scanner
     from nightly.contents.layers import layers_of
-    from nightly.contents.packages import packages_in
+    from nightly.contents.packages import Scanner, packages_in
     from nightly.report.contents import describe, print_image
     from nightly.support.text import size
 
     space = o.workspace(config, state, registry, no_push, scope)
     records, described = space.store.records, []
-    for found in recorded_images(records, space.dates(), cell, night, image, space.warn):
+    for found in recorded_images(records, space.dates(), cell, night, image):
         layers, read = layers_of(space.store, found.result.image, found.digest, platform)
         if (unread := Scanner(space.state).unread_bytes(layers)) > _WORTH_A_WORD:
             console.err(f"reading {size(unread)} of {found.result.image}; each layer is read only once")

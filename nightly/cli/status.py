@@ -8,6 +8,7 @@ from typer import Option
 from nightly.cli import options as o
 from nightly.report import console
 from nightly.support.errors import UsageError
+from nightly.support.log import collecting_warnings
 
 
 def status(
@@ -25,19 +26,21 @@ def status(
     from nightly.cli.outcome import same_workspace
     from nightly.config.values import parse_duration
     from nightly.report import status as view
-    from nightly.report.next_steps import next_steps, steps_text
+    from nightly.report.problems import next_steps, steps_text
 
     try:
         limit = parse_duration(max_age) if max_age else None
     except ValueError as error:
         raise UsageError(f"--max-age: {error}") from None
     space = o.workspace(config, state, registry, no_push, scope)
-    space.store.set_clock(space.warn)
-    if not space.has_project:
+    space.store.set_clock()
+    project = space.project if space.has_project else None
+    if not project:
         space.dates()
-    grid = view.grid(space.store.records, space.project if space.has_project else None, cell or (), nights, limit)
+    with collecting_warnings() as warnings:
+        grid = view.grid(space.store.records, project, cell or (), nights, limit)
     if as_json:
-        console.out_json(view.as_json(grid))
+        console.out_json(view.as_json(grid, warnings))
     else:
         view.print_grid(grid)
         if steps := next_steps(grid.ended, None, space.store.records, same_workspace(space)):

@@ -25,13 +25,13 @@ def verdict(
     from nightly.config.lock import Lock
     from nightly.night.choosing import cell_names, jobs_of
     from nightly.night.request import Selection
-    from nightly.night.verdict import judge
-    from nightly.report import notify, progress
+    from nightly.night.stages import judge
+    from nightly.report import notify
 
     space = o.workspace(config, state, registry, scope=scope)
     plan = space.planner.plan(Lock.read(lock_file))
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
-    space.store.set_clock(space.warn)
+    space.store.set_clock()
     record = judge(plan, jobs, space.store.records)
-    notify.notify(space.project, space.store.records, record, progress.PlainView().warn)
+    notify.notify(space.project, space.store.records, record)
     conclude(space, record, as_json, summary)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from nightly.config import environment
+from nightly.config import template
 from nightly.config.lock import CellInputs, Lock, LockedSource
 from nightly.config.model import Config, Image
 from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateError, Unresolved
@@ -94,15 +94,15 @@ class Project:
     def with_env(self, lock: Lock) -> Lock:
         """Adds the environment variables that templates read. Those that the lock has already stay as they are."""
         values, mistakes = dict(lock.env), []
-        for address, name, optional in environment.variables(self.templates):
+        for address, name, optional in template.variables(self.templates):
             if name in lock.env:
                 continue
             values[name] = os.environ.get(name, "")
             if name not in os.environ and not optional:
                 advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"
                 mistakes.append(Mistake(address, f"the environment variable {name} is not set; {advice}"))
-            elif environment.holds_secret(self.config, values[name]):
-                mistakes.append(Mistake(address, environment.refusal(name)))
+            elif template.holds_secret(self.config, values[name]):
+                mistakes.append(Mistake(address, template.refusal(name)))
         if mistakes:
             raise self.error(mistakes)
         return lock.model_copy(update={"env": values})
@@ -164,7 +164,7 @@ class Project:
     def stand_in_lock(self, env: Mapping[str, str] | None = None) -> Lock:
         """Gives a lock made without the network, in which a source's commit follows from its definition alone."""
         lock = Lock.at(datetime(2000, 1, 1, tzinfo=UTC))
-        for _, name, optional in sorted(environment.variables(self.templates), key=lambda use: not use.optional):
+        for _, name, optional in sorted(template.variables(self.templates), key=lambda use: not use.optional):
             lock.env[name] = (env or {}).get(name, "" if optional else STAND_IN)
         lock.sources = common = self._stand_in_sources({})
         entries, cells = dict(common), {}

@@ -1,16 +1,18 @@
 """Fills in `${{ }}`: says what each name stands for. What a name gives is not read again as a template."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nightly.config import syntax
-from nightly.config.evaluate import MAX_LENGTH, TOO_LONG, Value, as_text, evaluate
+from nightly.config import expression
+from nightly.config.expression import MAX_LENGTH, TOO_LONG, Value, as_text, evaluate
 from nightly.config.lock import Lock
 from nightly.config.matrix import Values, find_key
-from nightly.config.source import Source
+from nightly.config.model import Config, Source
 from nightly.config.yamlfile import MAX_DEPTH, Address, Mistake
+from nightly.support import secrets
 from nightly.support.errors import unknown
 
 _SOURCE_PARTS = ("commit", "short", "version")
@@ -76,7 +78,7 @@ class Names:
             return text
         mistakes: list[Mistake] = []
         rendered = ""
-        for part in syntax.parse(text):
+        for part in expression.parse(text):
             try:
                 piece = self._text_of(part)
                 if len(rendered) + len(piece) > MAX_LENGTH:
@@ -127,15 +129,15 @@ class Names:
         self.sources_read |= self._read_by_var[name]
         return self._values[name]
 
-    def _text_of(self, part: syntax.Expression | syntax.Invalid) -> str:
-        if isinstance(part, syntax.Invalid):
+    def _text_of(self, part: expression.Expression | expression.Invalid) -> str:
+        if isinstance(part, expression.Invalid):
             raise ValueError(part.message)
         value = evaluate(part, self.look_up)
-        if isinstance(part, syntax.Name) and isinstance(value, dict | list):
+        if isinstance(part, expression.Name) and isinstance(value, dict | list):
             raise ValueError(f"{part} holds several values; name one of them")
         return as_text(value)
 
-    def look_up(self, name: syntax.Name) -> Value:
+    def look_up(self, name: expression.Name) -> Value:
         """Gives a name's value. An optional matrix key or var that this cell lacks is null."""
         root, rest = name.steps[0], ".".join(name.steps[1:])
         if root == "vars" and rest:
@@ -205,7 +207,7 @@ def _follow(value: Any, steps: Sequence[str]) -> Any:
     return value
 
 
-def _in_matrix(cell: Cell, name: syntax.Name) -> Value:
+def _in_matrix(cell: Cell, name: expression.Name) -> Value:
     try:
         return _follow(cell.matrix, name.steps[1:])
     except KeyError as error:
@@ -214,3 +216,49 @@ def _in_matrix(cell: Cell, name: syntax.Name) -> Value:
         walked, keys = error.args
         message = unknown("name", str(name), (f"matrix.{walked}{key}" for key in keys))
         raise ValueError(f"in variant {cell.variant!r}, {message}") from None
+
+
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(?:ACCESS|API|PRIVATE)_?KEY)(?:_|$)",
+    re.IGNORECASE,
+)
+
+
+class Variable(NamedTuple):
+    """One use of an environment variable. It is optional where the expression tests it or has a fallback."""
+
+    address: Address
+    name: str
+    optional: bool
+
+
+def variables(templates: Iterable[Template]) -> Iterator[Variable]:
+    """Yields each use of `env.NAME` in these templates."""
+    for address, text in templates:
+        for part in expression.parse(text):
+            for found in expression.within(part):
+                if isinstance(found, expression.Name) and found.steps[0] == "env" and found.steps[1:]:
+                    yield Variable(address, ".".join(found.steps[1:]), found.optional)
+
+
+def is_secret(config: Config, name: str) -> bool:
+    """Says whether the configuration uses a variable as a secret, or its name marks it as one."""
+    key = config.sign.key if config.sign else None
+    return (
+        any(secret.env == name for secret in config.build.secrets.values())
+        or any(webhook.url_env == name for webhook in config.notify)
+        or key == f"env://{name}"
+        or bool(_SECRET_NAME.search(name))
+    )
+
+
+def holds_secret(config: Config, value: str) -> bool:
+    """Says whether a value has a URL's password in it, or the value of a variable that is a secret."""
+    others = (text for name, text in os.environ.items() if is_secret(config, name))
+    # A short one, such as `true`, turns up in other values by chance.
+    return secrets.redact(value) != value or any(len(text) >= 8 and text in value for text in others)
+
+
+def refusal(name: str) -> str:
+    """Words why a template may not read this variable."""
+    return f"env.{name} is a secret, and its value would be stored in the lock; pass it through `build.secrets`"

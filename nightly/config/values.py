@@ -1,12 +1,62 @@
 """The kinds of value in a configuration, and how each is read from the text that was typed."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, GetPydanticSchema, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    WithJsonSchema,
+)
 from pydantic_core import ErrorDetails
 
-from nightly.config.script import shell_command
+
+class Section(BaseModel):
+    """A mapping whose keys are fixed, and are written with dashes where the field has underscores."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-"), defer_build=True
+    )
+
+    def _exactly_one(self, *names: str) -> Self:
+        if sum(getattr(self, name.replace("-", "_")) is not None for name in names) != 1:
+            raise ValueError(f"give either {' or '.join(names)}")
+        return self
+
+
+_HEREDOC = re.compile(r"""<<-?\s*['"]?(\w+)['"]?([^\n]*)\n.*?^\t*\1$""", re.DOTALL | re.MULTILINE)
+_ENDS_IN_SUCCESS = re.compile(r"[^\n]*;[ \t]*(?:true|:|exit 0);?")
+_INERT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.DOTALL)
+
+
+def shell_command(script: str) -> list[str]:
+    """Gives the command that runs a script.
+
+    A pass is remembered under its command. So `-e` is left out where it cannot change the verdict, and the passes
+    that were stored for such a script without it still count. It is also left out of a single line that ends in
+    `; true`, which says outright that the commands before may fail.
+    """
+    if _ENDS_IN_SUCCESS.fullmatch(script.strip()):
+        return ["sh", "-c", script]
+    return ["sh", "-ec" if _could_pass_over_a_failure(script) else "-c", script]
+
+
+def _could_pass_over_a_failure(script: str) -> bool:
+    """In doubt, the answer is yes."""
+    code = _HEREDOC.sub(r"\2", script)
+    if "$(" not in code and "`" not in code:  # these can hold commands inside double quotes
+        code = _INERT.sub(lambda found: "" if found[0].startswith("#") else "_", code)
+    code = re.sub(r"(&&|\|)\s+", r"\1", code).strip("; \t\n")
+    if re.match(r"set +-[a-z]*e", code):
+        return False
+    last = re.split(r"&&|\|\|", code)[-1]
+    return bool(re.search(r"[;\n]", code) or re.search(r"(?:^|[|(`])\s*(?:eval|source|\.)\s", last))
+
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nightly.store.record import Result
-from nightly.store.records import Records
+from nightly.records.record import Result
+from nightly.records.records import Records
 from nightly.support.errors import UsageError, unknown
-from nightly.support.failures import Warn
+from nightly.support.log import logger
 
 
 class Recorded(NamedTuple):
@@ -18,7 +18,7 @@ class Recorded(NamedTuple):
 
 
 def recorded_images(
-    records: Records, dates: Sequence[str], cell: str, night: str | None, image: str | None, warn: Warn
+    records: Records, dates: Sequence[str], cell: str, night: str | None, image: str | None
 ) -> list[Recorded]:
     """A cell's images in that night. Without one, each is the last that passed, or else the newest that was built."""
     cells: set[str] = set()
@@ -41,7 +41,9 @@ def recorded_images(
         if good and good.result.digest:
             if result.finished and result.digest != good.result.digest and date > good.date:
                 outcome = "withdrawn" if records.is_withdrawn(result.digest) else result.status
-                warn(f"{name} is taken from night {good.date}, its last good one; in night {date} it was {outcome}")
+                logger.warning(
+                    f"{name} is taken from night {good.date}, its last good one; in night {date} it was {outcome}"
+                )
             chosen.append(Recorded(good.date, good.result, good.result.digest))
         elif result.digest:
             chosen.append(Recorded(date, result, result.digest))
@@ -50,11 +52,11 @@ def recorded_images(
     if not chosen:
         raise UsageError("\n".join(missing))
     for message in missing:
-        warn(message)
+        logger.warning(message)
     return chosen
 
 
-def image_to_export(images: Sequence[Recorded], records: Records, night: str | None, warn: Warn) -> Recorded:
+def image_to_export(images: Sequence[Recorded], records: Records, night: str | None) -> Recorded:
     """The one image that no other is built on. One that did not pass must be asked for by its night."""
     needed = {name for found in images for name in found.result.inputs.needs}
     final = [found for found in images if found.result.image not in needed]
@@ -66,5 +68,5 @@ def image_to_export(images: Sequence[Recorded], records: Records, night: str | N
         what = f"{result.image} of night {date} was {'withdrawn' if result.good else result.status}"
         if not night:
             raise UsageError(f"{what}, and it has no good night; `--night {date}` exports it all the same")
-        warn(what)
+        logger.warning(what)
     return final[0]

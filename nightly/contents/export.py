@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nightly.contents.findings import Scanner
 from nightly.contents.layers import Entry, Layer, Removal, clean_path, is_within
-from nightly.store.state import State
+from nightly.contents.packages import Scanner
 from nightly.support.errors import NightlyError, UsageError
-from nightly.support.failures import Warn
+from nightly.support.log import logger
+from nightly.support.state import State
 
 _MAX_LINKS = 8
 
@@ -25,7 +25,7 @@ class ExportedFile(NamedTuple):
     size: int
 
 
-def export(layers: Sequence[Layer], path: str, output: Path, state: State, warn: Warn) -> list[ExportedFile]:
+def export(layers: Sequence[Layer], path: str, output: Path, state: State) -> list[ExportedFile]:
     """Puts a folder's content, or a file, into `output`, where only files of the same names are replaced.
 
     If that cannot be done in full, `output` stays as it was.
@@ -36,7 +36,7 @@ def export(layers: Sequence[Layer], path: str, output: Path, state: State, warn:
     output.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".nightly-", dir=output) as name:
-            found = _assemble(layers, path, Path(name).resolve(), Scanner(state), warn)
+            found = _assemble(layers, path, Path(name).resolve(), Scanner(state))
             files = [ExportedFile(str(f.relative_to(found)), f.lstat().st_size) for f in _walk(found) if not _is_dir(f)]
             for source in _walk(found):
                 target = output / source.relative_to(found)
@@ -52,7 +52,7 @@ def export(layers: Sequence[Layer], path: str, output: Path, state: State, warn:
         raise
 
 
-def _assemble(layers: Sequence[Layer], asked: str, scratch: Path, scanner: Scanner, warn: Warn) -> Path:
+def _assemble(layers: Sequence[Layer], asked: str, scratch: Path, scanner: Scanner) -> Path:
     """Gives a folder with what is to be exported. A link on the way to the path starts the search again."""
     path = clean_path(asked)
     for attempt in range(_MAX_LINKS):
@@ -60,11 +60,11 @@ def _assemble(layers: Sequence[Layer], asked: str, scratch: Path, scanner: Scann
         for layer in layers:
             known = scanner.remembered(layer)
             if not (known and path) or _may_touch(known.top_folders, known.removals, path):
-                _apply(layer, path, root, scratch / "layer", warn)
+                _apply(layer, path, root, scratch / "layer")
         if (followed := _through_link(root, path)) is not None:
             path = followed
         elif _is_dir(root / path):
-            _keep_links_inside(root, path, warn)
+            _keep_links_inside(root, path)
             return root / path
         elif (root / path).is_file():
             (scratch / "file").mkdir()
@@ -86,7 +86,7 @@ def _through_link(root: Path, path: str) -> str | None:
     return None
 
 
-def _apply(layer: Layer, path: str, root: Path, fresh: Path, warn: Warn) -> None:
+def _apply(layer: Layer, path: str, root: Path, fresh: Path) -> None:
     """Lays the part of one layer that bears on `path` over `root`."""
     fresh.mkdir()
     removals: list[Removal] = []
@@ -100,12 +100,12 @@ def _apply(layer: Layer, path: str, root: Path, fresh: Path, warn: Warn) -> None
         elif entry.member.islnk():
             linked_to.setdefault(clean_path(entry.member.linkname), []).append(entry.path)
         elif entry.path:
-            _write(entry, fresh, entry.path, warn)
+            _write(entry, fresh, entry.path)
     if outside := {name for name in linked_to if not is_within(name, path)}:
         for entry in layer.entries():
             if entry.path in outside:
                 first, *others = linked_to.pop(entry.path)
-                _write(entry, fresh, first, warn)
+                _write(entry, fresh, first)
                 linked_to[first] = others
                 outside.remove(entry.path)
     for original, names in linked_to.items():
@@ -121,7 +121,7 @@ def _apply(layer: Layer, path: str, root: Path, fresh: Path, warn: Warn) -> None
     shutil.rmtree(fresh)
 
 
-def _write(entry: Entry, root: Path, path: str, warn: Warn) -> None:
+def _write(entry: Entry, root: Path, path: str) -> None:
     member = entry.member
     if member.isdir():
         _folder(root, path)
@@ -133,7 +133,7 @@ def _write(entry: Entry, root: Path, path: str, warn: Warn) -> None:
         target.chmod(member.mode & 0o755 | 0o600)
         os.utime(target, (member.mtime, member.mtime))
     else:
-        warn(f"/{path} is a device or a pipe, and is left out")
+        logger.warning(f"/{path} is a device or a pipe, and is left out")
 
 
 def _is_dir(path: Path) -> bool:
@@ -187,7 +187,7 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(path)
 
 
-def _keep_links_inside(root: Path, path: str, warn: Warn) -> None:
+def _keep_links_inside(root: Path, path: str) -> None:
     """On this machine, a link that leaves the exported folder would name one of the user's own files."""
     links = {link: os.readlink(link) for link in _walk(root / path) if link.is_symlink()}
     for link, destination in links.items():
@@ -196,4 +196,4 @@ def _keep_links_inside(root: Path, path: str, warn: Warn) -> None:
             link.symlink_to(os.path.relpath(root / inside, link.parent))
         else:
             link.unlink()
-            warn(f"/{link.relative_to(root)} links to {destination}, outside /{path}, and is left out")
+            logger.warning(f"/{link.relative_to(root)} links to {destination}, outside /{path}, and is left out")

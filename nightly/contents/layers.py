@@ -14,8 +14,8 @@ from typing import IO, Any, NamedTuple
 
 import zstandard
 
-from nightly.store.registry import Descriptor, Repository
-from nightly.store.store import Store
+from nightly.records.store import Store
+from nightly.registry.repository import Descriptor, Repository
 from nightly.support import stop
 from nightly.support.errors import NightlyError, UsageError, unknown
 

@@ -1,15 +1,134 @@
 """An image's Python and Debian packages, and which of them differ between two images."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import contextlib
+import email.parser
+import posixpath
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from nightly.contents.findings import Kind, Package, Scanner
-from nightly.contents.layers import ImageGone, Layer, layers_of
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.config.lock import Stored, Versioned
+from nightly.contents.layers import Entry, ImageGone, Layer, Removal, clean_path, layers_of
+from nightly.records.store import Store
 from nightly.support import stop
+from nightly.support.errors import NightlyError
+from nightly.support.files import write_atomic
+from nightly.support.state import State
+from nightly.support.text import fingerprint
+
+Kind = Literal["python", "debian"]
+
+_KEPT_SECONDS = 30 * 86400
+_MAX_STATUS = 64 << 20
+_MAX_METADATA = 1 << 16  # the name and the version come first
+_DPKG_STATUS = re.compile(r"var/lib/dpkg/status(\.d/[^/]+)?")  # distroless images have a file for each package
+_METADATA = re.compile(r"(?P<folder>.*?)/?[^/]+\.(?:dist-info/METADATA|egg-info(?:/PKG-INFO)?|egg/EGG-INFO/PKG-INFO)")
+_SITE = re.compile(r"(?:^|/)(?:site|dist)-packages(?=/|$)")
+_DOWNLOAD_CACHE = re.compile(r"(?:^|/)(?:\.cache|pkgs)/")  # uv's and conda's
+
+
+class Package(Stored):
+    """An installed package."""
+
+    kind: Kind
+    name: str
+    version: str
+    location: str  # a Python package's folder, or a Debian package's architecture
+
+
+class Findings(Versioned):
+    """What one layer adds to the packages of the layers below, and what it hides of them."""
+
+    records: dict[str, list[Package]] = {}  # by the path of the file that lists them
+    removals: list[Removal] = []
+    top_folders: set[str] = set()  # the first part of every path that the layer changes
+
+
+class Scanner:
+    """Gives each layer's findings, from the state folder if the layer has been read in the last 30 days."""
+
+    def __init__(self, state: State) -> None:
+        self._folder = state.folder / "contents"
+
+    def _file(self, layer: Layer) -> Path:
+        return self._folder / f"{fingerprint(layer.digest)}.json"
+
+    def remembered(self, layer: Layer) -> Findings | None:
+        """The findings, if they can be had without reading the layer."""
+        with contextlib.suppress(OSError, NightlyError):
+            found = Findings.parse(self._file(layer).read_bytes(), "findings")
+            with contextlib.suppress(OSError):
+                self._file(layer).touch()
+            return found
+        return None
+
+    def unread_bytes(self, layers: Iterable[Layer]) -> int:
+        """How much must be read for the findings of these layers."""
+        return sum({layer.digest: layer.size for layer in layers if not self._file(layer).exists()}.values())
+
+    def findings(self, layer: Layer) -> Findings:
+        """The findings, for which the layer is read if it must be."""
+        if found := self.remembered(layer):
+            return found
+        found = scan(layer)
+        with contextlib.suppress(OSError, ValueError):  # forgetting costs only time
+            write_atomic(self._file(layer), found.model_dump_json())
+            write_atomic(self._folder / ".gitignore", "*\n")
+            for file in self._folder.glob("*.json"):
+                if file.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                    file.unlink()
+        return found
+
+
+def scan(layer: Layer) -> Findings:
+    """Reads a whole layer."""
+    found = Findings()
+    headers: dict[str, dict[str, str]] = {}  # uv and conda hard-link a package's files to those in their caches
+    for entry in layer.entries():
+        path, member, removal = entry.path, entry.member, entry.removal
+        found.top_folders.add((removal.path if removal else path).partition("/")[0])
+        if removal:
+            found.removals.append(removal)
+        elif member.issym():  # which may take the place of a folder
+            found.removals.append(Removal(path, False))
+        elif member.isfile() and _DPKG_STATUS.fullmatch(path):
+            found.records[path] = list(_debian_packages(entry))
+        elif (".egg" in path or path.endswith("/METADATA")) and (place := _METADATA.fullmatch(path)):
+            if member.isfile():
+                headers[path] = _fields(entry.open().read(_MAX_METADATA))
+            fields = headers.get(clean_path(member.linkname) if member.islnk() else path, {})
+            if "name" in fields and "version" in fields and _is_installed(place["folder"], path):
+                name, version, folder = fields["name"], fields["version"], f"/{place['folder']}"
+                found.records[path] = [Package(kind="python", name=name, version=version, location=folder)]
+    return found
+
+
+def _is_installed(folder: str, path: str) -> bool:
+    """Leaves out what a package vendors, what is only cached, and the egg-info that a build leaves in a source tree."""
+    if _DOWNLOAD_CACHE.search(path):
+        return False
+    if site := _SITE.search(folder):
+        return site.end() == len(folder)
+    return posixpath.basename(path) == "METADATA"  # as after `pip install --target`
+
+
+def _fields(data: bytes) -> dict[str, str]:
+    message = email.parser.HeaderParser().parsestr(data.decode(errors="replace"))
+    return {name.lower(): value.strip() for name, value in message.items()}
+
+
+def _debian_packages(entry: Entry) -> Iterator[Package]:
+    for paragraph in entry.open().read(_MAX_STATUS).split(b"\n\n"):
+        fields = _fields(paragraph.strip())
+        is_there = not fields.get("status", "").endswith(("not-installed", "config-files"))
+        if is_there and "package" in fields and "version" in fields:
+            architecture = fields.get("architecture", "")
+            yield Package(kind="debian", name=fields["package"], version=fields["version"], location=architecture)
+
 
 _AT_ONCE = 4
 

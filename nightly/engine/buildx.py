@@ -11,7 +11,7 @@ from pathlib import Path
 from nightly.engine.progress import Diagnosis, Progress, Watcher
 from nightly.support import process, stop
 from nightly.support.errors import NightlyError
-from nightly.support.log import Lines
+from nightly.support.secrets import Lines
 from nightly.support.text import duration
 
 MIN_BUILDX = (0, 12)
@@ -152,3 +152,10 @@ def build(request: Request, log: Callable[[str], object] = lambda _: None, watch
     if code:
         raise BuildFailed(progress.diagnose())
     return progress
+
+
+def docker_endpoints(builder: str) -> list[str]:
+    """Lists an address or a context's name for each node. The drivers `remote` and `kubernetes` have no engine."""
+    _, said = process.capture(["docker", "buildx", "inspect", builder])
+    has_engine = re.search(r"^Driver: +docker(-container)?$", said, re.MULTILINE)
+    return re.findall(r"^Endpoint: +(\S+)$", said, re.MULTILINE) if has_engine else []

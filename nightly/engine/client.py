@@ -3,23 +3,62 @@
 import atexit
 import contextlib
 import os
+import re
+import selectors
 import socket
+import subprocess
+import tarfile
 import tempfile
-from collections.abc import Iterator
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import docker
 import requests
 from docker.errors import APIError, DockerException
+from docker.types import DeviceRequest
 
 from nightly.support import process, stop
-from nightly.support.errors import NightlyError
-from nightly.support.failures import CannotRun
-from nightly.support.once import Memo
-from nightly.support.relay import relaying
+from nightly.support.errors import CannotRun, NightlyError
+from nightly.support.once import Once
+
+
+@contextlib.contextmanager
+def relaying(server: socket.socket, command: Sequence[str], env: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Hands each connection to a bound socket to a process of its own. Those still running end with the block."""
+    processes: list[subprocess.Popen[bytes]] = []
+    ended = threading.Event()
+
+    def accept() -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(server, selectors.EVENT_READ)
+            while not ended.is_set():
+                processes[:] = [child for child in processes if child.poll() is None]
+                if selector.select(stop.TICK):
+                    with contextlib.suppress(OSError), server.accept()[0] as connection:
+                        processes.append(start(connection.fileno()))
+
+    def start(end: int) -> subprocess.Popen[bytes]:
+        # In a session of its own, so that Ctrl-C leaves the connection there for cleaning up.
+        quiet = subprocess.DEVNULL
+        return subprocess.Popen(command, stdin=end, stdout=end, stderr=quiet, env=env, start_new_session=True)
+
+    server.listen()
+    thread = threading.Thread(target=accept, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        for child in processes:
+            child.kill()
+            child.wait()
+
 
 _CALL_TIMEOUT = 600
-_relays: Memo[str] = Memo()
+_relays: Once[str] = Once()
 
 
 def connect(endpoint: str | None = None) -> Any:
@@ -71,3 +110,24 @@ def explained() -> Iterator[None]:
         raise NightlyError(f"the Docker engine says: {error.explanation}") from None
     except (DockerException, requests.RequestException) as error:
         raise NightlyError(f"lost the Docker engine: {error}") from None
+
+
+_NO_SUPPORT = re.compile(r"could not select device driver|GPU vendor|unresolvable CDI", re.IGNORECASE)
+
+
+def missing_gpu_support() -> str | None:
+    """Returns the engine's words if it has no GPU support. It starts an empty image, which fails either way."""
+    api: Any = connect()
+    image = f"nightly-doctor-{uuid.uuid4().hex[:8]}"
+    with explained(), contextlib.ExitStack() as cleanup:
+        api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=image)
+        cleanup.callback(api.remove_image, image)
+        gpus = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
+        host = api.create_host_config(network_mode="none", device_requests=gpus)
+        container = api.create_container(image, ["/nothing"], host_config=host)
+        cleanup.callback(api.remove_container, container, force=True)
+        try:
+            api.start(container)
+        except APIError as error:
+            return str(error.explanation) if _NO_SUPPORT.search(str(error.explanation)) else None
+    return None

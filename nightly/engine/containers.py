@@ -13,8 +13,8 @@ from docker.types import DeviceRequest
 from nightly.engine.client import connect, explained
 from nightly.engine.images import EngineImages
 from nightly.support import stop
-from nightly.support.failures import CannotRun
-from nightly.support.log import Lines
+from nightly.support.errors import CannotRun
+from nightly.support.secrets import Lines
 
 OWNER_LABEL = "nightly.owner"
 _OLD_DRIVER = re.compile(r"unsatisfied condition: ((?:cuda|driver)>=?[\d.]*\d)")

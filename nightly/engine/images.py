@@ -11,8 +11,7 @@ from docker.utils import parse_repository_tag
 
 from nightly.engine.client import connect, explained
 from nightly.support import stop
-from nightly.support.errors import NightlyError, TransientError
-from nightly.support.failures import CannotRun
+from nightly.support.errors import CannotRun, NightlyError, TransientError
 from nightly.support.reference import tag_of
 from nightly.support.retry import retrying
 

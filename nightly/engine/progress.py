@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nightly.support.failures import Cause
+from nightly.support.errors import Cause
 from nightly.support.text import printable
 
 _CONTEXT_LINES = 8

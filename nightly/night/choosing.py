@@ -9,7 +9,7 @@ from nightly.night.request import Request, Selection
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.plan.select import changed_cells, choose_cells
-from nightly.store.record import JobId
+from nightly.records.record import JobId
 from nightly.support.errors import UsageError, unknown
 
 

@@ -5,19 +5,17 @@ from typing import NamedTuple
 
 from nightly.build.model import Builds
 from nightly.build.runner import BuildRunner
+from nightly.cache.kernels import KernelCaches
 from nightly.check.command import Commands
-from nightly.check.kernel_caches import KernelCaches
 from nightly.check.model import Checks, ContainerEngine
-from nightly.check.platforms import PlatformEngines
-from nightly.check.runner import CheckRunner
+from nightly.check.runner import CheckRunner, PlatformEngines
 from nightly.config.model import Config
-from nightly.engine.endpoints import docker_endpoints
+from nightly.engine.buildx import docker_endpoints
 from nightly.night.request import Options
-from nightly.plan.snapshots import Snapshots
-from nightly.store.logs import Logs
-from nightly.store.state import State
-from nightly.store.store import Store
-from nightly.support.failures import Warn
+from nightly.plan.tree import Snapshots
+from nightly.records.logs import Logs
+from nightly.records.store import Store
+from nightly.support.state import State
 
 
 class Engine(NamedTuple):
@@ -27,11 +25,11 @@ class Engine(NamedTuple):
     checks: Checks
 
 
-MakeEngine = Callable[[Config, Store, State, Options, Snapshots, Logs, Warn], Engine]
+MakeEngine = Callable[[Config, Store, State, Options, Snapshots, Logs], Engine]
 
 
 def docker_engine(
-    config: Config, store: Store, state: State, options: Options, snapshots: Snapshots, logs: Logs, warn: Warn
+    config: Config, store: Store, state: State, options: Options, snapshots: Snapshots, logs: Logs
 ) -> Engine:
     """Builds through buildx, and checks through the SDK. Neither is reached until there is work for it."""
 
@@ -40,9 +38,9 @@ def docker_engine(
 
         return Containers(state.owner, endpoint)
 
-    commands = Commands(config, state, snapshots, KernelCaches(config, store, state, snapshots.folder, warn), connect)
+    commands = Commands(config, state, snapshots, KernelCaches(config, store, state, snapshots.folder), connect)
     engines = PlatformEngines(commands, config.build.builders, docker_endpoints)
     return Engine(
-        BuildRunner(config, store, state, snapshots, options.jobs, warn),
-        CheckRunner(store, commands, engines, logs, warn, chosen_baseline=bool(options.against)),
+        BuildRunner(config, store, state, snapshots, options.jobs),
+        CheckRunner(store, commands, engines, logs, chosen_baseline=bool(options.against)),
     )

@@ -19,12 +19,14 @@ from nightly.night.reuse import Decision, Reuse
 from nightly.night.scheduler import Turn
 from nightly.plan.model import Build, Job
 from nightly.publish.publisher import WITHDRAWN, Publisher
-from nightly.store.logs import Logs
-from nightly.store.notes import Forced
-from nightly.store.record import LANE_PREFIX, REPRODUCIBLE, CacheCounts, CheckResult, Failure, now
-from nightly.store.store import Store
+from nightly.records.logs import Logs
+from nightly.records.notes import Forced
+from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CacheCounts, CheckResult, Failure
+from nightly.records.store import Store
 from nightly.support import retry, stop
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError
+from nightly.support.log import logger
 from nightly.support.once import Once
 from nightly.support.secrets import redact
 
@@ -54,8 +56,8 @@ class Tools:
     logs: Logs
     journal: Journal
     observer: Observer
-    builds: Once[SharedBuild] = field(default_factory=Once)
-    rebuilds: Once[CheckResult] = field(default_factory=Once)
+    builds: Once[SharedBuild] = field(default_factory=lambda: Once(keep_errors=True))
+    rebuilds: Once[CheckResult] = field(default_factory=lambda: Once(keep_errors=True))
 
 
 class JobRun:
@@ -66,12 +68,12 @@ class JobRun:
         self._result = turn.job.blank_result()
         self._order: BuildOrder | None = None
         self._built: SharedBuild | None = None
-        self._patience = retry.Patience(0)
+        self._retry_budget = retry.RetryBudget(0)
         self._verdicts: list[Future[list[CheckResult]]] = []
 
     def run(self) -> None:
         """Does the job. Those that need its image start before the cleaning up."""
-        with retry.patience(0) as self._patience:
+        with retry.budget(0) as self._retry_budget:
             try:
                 stop.check()
                 if build := self._ready_build():
@@ -160,7 +162,7 @@ class JobRun:
         if outcome.failure:
             self._set(status="failed", reason=outcome.error)
         else:
-            self._patience.seconds = retry.worth_waiting(sum(span.seconds for span in outcome.spans))
+            self._retry_budget.seconds = retry.worth_waiting(sum(span.seconds for span in outcome.spans))
 
     def _bytes_to_pull(self, digest: str) -> int | None:
         images, name, good = self._tools.store.images, self._job.name, self._tools.reuse.last_good(self._job.id)
@@ -227,7 +229,7 @@ class JobRun:
                 self._compare_with_rebuild(self._order, digest)
         except Exception as error:
             where = f"{self._job.name} in {self._job.cell.name}"
-            self._tools.journal.warn(f"{where} lacks its optional checks or caches: {self._explain(error)}")
+            logger.warning(f"{where} lacks its optional checks or caches: {self._explain(error)}")
         # Each check removes its own container, so none may be left running.
         with contextlib.suppress(stop.Interrupted):
             stop.all_done(self._verdicts)

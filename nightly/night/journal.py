@@ -5,13 +5,14 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from nightly.night.choosing import Work
-from nightly.night.observer import Warnings
-from nightly.store.record import JobId, Record, Result, lane_times, now
-from nightly.store.records import Records
+from nightly.records import kinds
+from nightly.records.record import JobId, Record, Result, lane_times
+from nightly.records.records import Records
 from nightly.support import retry, stop
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError, TransientError
-from nightly.support.failures import only_warning
 from nightly.support.files import write_atomic
+from nightly.support.log import logger, only_warning
 
 _GATHER = 1.0  # results that come within this time share one write
 _SHARE_OF_JOBS = 0.1  # news of fewer waits for more,
@@ -22,9 +23,9 @@ _LAST_WRITE = 3.0  # after a signal; GitHub allows 7.5 s in all
 class Journal:
     """The results and warnings of one run. Until it is opened, it stores nothing."""
 
-    def __init__(self, records: Records, work: Work, run_id: str, warn: Warnings) -> None:
+    def __init__(self, records: Records, work: Work, run_id: str, warnings: list[str]) -> None:
         self._records, self._lock, self._amends = records, work.plan.lock, work.amends
-        self._supporting, self._run_id, self.warn = work.supporting, run_id, warn
+        self._supporting, self._run_id, self._warnings = work.supporting, run_id, warnings
         self._results = {job.id: job.blank_result() for job in work.jobs}
         self._unwritten: set[JobId] = set()
         self._closed: Future[None] = Future()
@@ -38,7 +39,7 @@ class Journal:
             lock=self._lock,
             images=images,
             lanes=lane_times(images),
-            warnings=[*self._lock.warnings, *self._records.warnings, *self.warn.texts],
+            warnings=list(dict.fromkeys([*self._lock.warnings, *self._warnings])),
             running=not self._closed.done(),
             amends=self._amends,
         )
@@ -66,20 +67,20 @@ class Journal:
                     with contextlib.suppress(NightlyError, OSError):  # the last write says so, if it lasts
                         self._write()
             built = sum(result.seconds for result in self._results.values() if result.digest)
-            with retry.patience(retry.worth_waiting(built) if built else 0):
+            with retry.budget(retry.worth_waiting(built) if built else 0):
                 self._write()
 
     def _write(self) -> None:
         record = self.record()
         record.images = [result for result in record.images if result.job_id not in self._supporting]
-        name = f"run-{self._lock.date}-{self._run_id}"
+        name = f"{self._lock.date}-{self._run_id}"
         try:
-            self._records.write(f"{name}-{self._edition}", record)
+            self._records.write(kinds.RUN, f"{name}-{self._edition}", record)
         except TransientError:
             raise
         except NightlyError:  # the tag may be immutable; readers merge editions as they merge runs
             self._edition += 1
-            self._records.write(f"{name}-{self._edition}", record)
+            self._records.write(kinds.RUN, f"{name}-{self._edition}", record)
 
     def close(self, spare_folder: Path) -> None:
         """Stores the final record, or else leaves it in the spare folder."""
@@ -91,6 +92,8 @@ class Journal:
                 ended = stop.first_done([writer], _LAST_WRITE)
             if why := writer.exception() if ended else "no answer in time":
                 path = spare_folder / f"record-{self._lock.date}-{self._run_id}.json"
-                self.warn(f"could not store the record ({why}); it is in {path}, and `--failed` will store it anew")
-                with only_warning(self.warn, "write the record"):
+                logger.warning(
+                    f"could not store the record ({why}); it is in {path}, and `--failed` will store it anew"
+                )
+                with only_warning("write the record"):
                     write_atomic(path, self.record().model_dump_json())

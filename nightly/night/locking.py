@@ -1,19 +1,49 @@
 """Makes a night's lock, or completes a given one, and plans from it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from nightly.config.lock import Lock
 from nightly.config.model import Source
 from nightly.config.values import git_ref
-from nightly.night.request import LockChoice
+from nightly.night import choosing
+from nightly.night.request import LockChoice, Request
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Plan
-from nightly.resolve.bases import with_bases, with_engine_bases
-from nightly.resolve.lock import differences_from_configuration, followers, with_ref, with_sources
-from nightly.store.record import now
+from nightly.records.record import JobId, Record
+from nightly.records.records import Records, read_latest_results
+from nightly.resolve.lock import (
+    differences_from_configuration,
+    followers,
+    with_bases,
+    with_engine_bases,
+    with_ref,
+    with_sources,
+)
+from nightly.support.clock import now
 from nightly.support.errors import UsageError, unknown
 from nightly.support.files import write_atomic
+from nightly.support.log import logger
+
+
+def carried_over(records: Records, lock: Lock) -> Lock:
+    """The lock with the holds of its recorded night, in each cell where both began with the same commits.
+
+    So a workflow's cell jobs take over what `--shared only` has held, and a job that is run again finds its own tags.
+    """
+    if not (night := records.find_night(lock.date)):
+        return lock
+    for cell in night.lock.cells:
+        view, recorded = lock.for_cell(cell), night.lock.for_cell(cell)
+        heads = {name: source.commit for name, source in recorded.sources.items()}
+        heads |= {name: hold.head for name, hold in recorded.held.items() if name in heads}
+        if recorded.held and not view.held and heads == {name: source.commit for name, source in view.sources.items()}:
+            sources = {name: recorded.sources[name] for name in recorded.held if name in recorded.sources}
+            bases = {name: recorded.bases[name] for name in recorded.held if name in recorded.bases}
+            update = {"sources": view.sources | sources, "bases": view.bases | bases, "held": recorded.held}
+            lock = lock.with_cell(cell, view.model_copy(update=update))
+    return lock
 
 
 def resolve_lock(space: Workspace, choice: LockChoice) -> Lock:
@@ -37,10 +67,10 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
     cell_refs = space.project.cell_refs(lock)
     lock = with_sources(lock, sources, refs, cell_refs)
     for warning in (*lock.warnings, *differences_from_configuration(lock, sources, cell_refs)):
-        space.warn(warning)
+        logger.warning(warning)
     if lock.time > now() + timedelta(days=1):
         what = f"--date {choice.date}" if choice.date else f"the lock's time, {lock.time:%Y-%m-%d %H:%M} UTC,"
-        space.warn(f"{what} is in the future, and will count as the newest night until then")
+        logger.warning(f"{what} is in the future, and will count as the newest night until then")
     lock.vars = space.project.top_level_vars(lock)
     return lock
 
@@ -68,7 +98,7 @@ def plan_from(space: Workspace, lock: Lock, engine_bases: bool = False) -> Plan:
         from_registries = set(lock.bases)
         lock = with_engine_bases(lock, plan.base_references)
         for base in lock.bases.keys() - from_registries:
-            space.warn(f"no registry gave {base}, so the engine's own is used")
+            logger.warning(f"no registry gave {base}, so the engine's own is used")
     return space.planner.plan(lock)
 
 
@@ -102,3 +132,57 @@ def _time(text: str | None) -> datetime:
             f"--date takes a time such as 2026-12-25T05:00Z, not {text!r}; --night replays a night"
         ) from None
     return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Start:
+    """One night to run."""
+
+    choice: LockChoice
+    lock: Lock | None = None  # None for a new night
+    only: Collection[JobId] | None = None  # None for all that the selection leaves
+    amends: bool = False
+
+
+def starting_points(space: Workspace, request: Request, cells: set[str]) -> list[Start]:
+    """The nights to run, oldest first."""
+    choice, failed = request.lock, request.selection.failed
+    given = Lock.read(choice.file) if choice.file else None
+    if not (choice.night or failed):
+        return [Start(choice, given)]
+    if date := given.date if given else choice.night:
+        night = space.recorded_night(date)
+        starts = [Start(choice, given or night.lock, _unfinished(night) if failed else None)]
+    else:
+        starts = _unfinished_nights(space, request, cells)
+    if choice.refs and not given:
+        if len(starts) > 1:
+            dates = ", ".join(start.lock.date for start in starts if start.lock)
+            raise UsageError(f"the failures belong to the nights {dates}, and --ref repairs one; name it with --night")
+        return [_repaired(space, starts[0], cells)]
+    return starts
+
+
+def _unfinished(night: Record) -> set[JobId]:
+    return {result.job_id for result in night.images if not result.good}
+
+
+def _unfinished_nights(space: Workspace, request: Request, cells: set[str]) -> list[Start]:
+    """Each job's newest result counts, and one that did not pass is finished with the lock of its own night."""
+    chosen = {job.id for job in choosing.jobs_of(space.planner.offline(), cells, request.selection.images)}
+    locks: dict[str, Lock] = {}
+    jobs: dict[str, set[JobId]] = {}
+    for job_id, (night, result) in read_latest_results(space.records_of(None), chosen).items():
+        if not result.good:
+            locks[night.lock.date] = night.lock
+            jobs.setdefault(night.lock.date, set()).add(job_id)
+    starts = [Start(request.lock, locks[date], jobs[date]) for date in sorted(locks)]
+    return starts or [Start(request.lock, space.recorded_night(None).lock, ())]
+
+
+def _repaired(space: Workspace, start: Start, cells: set[str]) -> Start:
+    """The night with the sources that --ref names changed in the chosen cells."""
+    if start.only is not None:
+        cells = cells & {job_id.cell for job_id in start.only}
+    lock = with_refs(space, start.lock, start.choice.refs or (), cells) if start.lock else None
+    return Start(replace(start.choice, refs=None), lock, start.only, amends=True)

@@ -1,29 +1,65 @@
 """Finds out, before anything is built, whatever can be known to stop a run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from nightly.config.lock import Lock
+from nightly.config.project import Project
 from nightly.night.choosing import Work
 from nightly.night.engine import Engine
 from nightly.night.request import Options
 from nightly.night.reuse import Preview
-from nightly.store.store import Store
+from nightly.plan.model import Plan
+from nightly.records import kinds
+from nightly.records.record import Record
+from nightly.records.records import Records
+from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.errors import NightlyError, UsageError
-from nightly.support.failures import Warn
+from nightly.support.log import logger
+from nightly.support.secrets import without_credentials
+
+_RECENT = 7  # nights; an image that was renamed longer ago is not warned of
 
 
-def warn_of_refs(store: Store, work: Work, refs: Sequence[str] | None, warn: Warn) -> None:
+def foreign_runs(project: Project, runs: Collection[Record]) -> list[Record]:
+    """The runs that have no image in common with the project, or else neither a cell nor an upstream."""
+    config = project.config
+    cells = {cell.name for cell in project.cells}
+    upstreams = {source.pypi or without_credentials(source.git or "") for source in config.sources.values()}
+
+    def is_own(run: Record, images: Collection[str]) -> bool:
+        theirs = {source.pypi or source.git for source in run.lock.sources.values()}
+        related = not (theirs and upstreams) or theirs & upstreams or any(r.cell in cells for r in run.images)
+        # A run that only added warnings to its night has no images.
+        return bool(related) and (not run.images or any(result.image in images for result in run.images))
+
+    # An image that has left the configuration is known by the runs that it shared with one that has not.
+    images = {*config.images, *(result.image for run in runs if is_own(run, config.images) for result in run.images)}
+    return [run for run in runs if not is_own(run, images)]
+
+
+def warn_of_clash(plan: Plan, records: Records) -> None:
+    """Warns if another project has lately stored its nights among this one's."""
+    own = {kinds.GOOD.name(kinds.job_id(job_id)) for job_id in plan.jobs}
+    strangers = records.read_all(kinds.GOOD, sorted(set(records.named(kinds.GOOD)) - own)).values()
+    for date in sorted({good.date for good in strangers} & set(records.dates()[-_RECENT:]), reverse=True)[:1]:
+        if images := sorted({r.image for run in foreign_runs(plan.project, records.runs(date)) for r in run.images}):
+            logger.warning(
+                f"another project, which builds {', '.join(images)}, keeps its records and caches under the same name, "
+                f"{plan.project.config.name!r}, where their locks can collide; give one of them a `name` of its own"
+            )
+
+
+def warn_of_refs(store: Store, work: Work, refs: Sequence[str] | None) -> None:
     """Warns that a commit which was picked by hand, and may be unreviewed, is about to become the nightly."""
     if refs and not store.scope and any(job.moving_tags for job in work.jobs):
-        warn(
+        logger.warning(
             f"the images of --ref {' '.join(refs)} will take the moving tags if they pass; "
             "to try a commit without publishing it as the nightly, stop now and add --scope NAME"
         )
 
 
-def guard_published(store: Store, work: Work, preview: Preview, warn: Warn) -> None:
+def guard_published(store: Store, work: Work, preview: Preview) -> None:
     """Stops a second run in a night's hour that would turn what that night published into failures."""
     lock, records = work.plan.lock, store.records
     if lock.date not in records.dates():
@@ -34,9 +70,11 @@ def guard_published(store: Store, work: Work, preview: Preview, warn: Warn) -> N
             advice = f"`--night {lock.date} --failed` finishes that night and leaves what it published"
             advice = "the change reaches images that this night has published" if work.amends else advice
             raise UsageError("\n".join([*clashes[:10], advice]))
-    earlier = None if work.amends else records.read(Lock, f"lock-{lock.date}")
+    earlier = None if work.amends else records.read(kinds.LOCK, lock.date)
     if earlier and any(lock.sources.get(name, source) != source for name, source in earlier.sources.items()):
-        warn(f"night {lock.date} has run before with other commits; from now on `--night {lock.date}` means this run's")
+        logger.warning(
+            f"night {lock.date} has run before with other commits; from now on `--night {lock.date}` means this run's"
+        )
 
 
 def preflight(store: Store, engine: Engine, work: Work, options: Options, preview: Preview) -> None:

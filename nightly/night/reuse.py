@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nightly.night.choosing import Work
-from nightly.plan.model import BUILD_LABEL, Build, Job
-from nightly.plan.reasons import differences
+from nightly.plan.model import BUILD_LABEL, Build, Job, differences
 from nightly.publish.publisher import WITHDRAWN, tag_is_taken
-from nightly.store.notes import Forced
-from nightly.store.record import JobId, LastGood, Result
-from nightly.store.store import Store
+from nightly.records.notes import Forced
+from nightly.records.record import JobId, LastGood, Result
+from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.once import Memo
+from nightly.support.once import Once
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,9 @@ class Reuse:
 
     def __init__(self, store: Store, work: Work) -> None:
         self._store, self._work = store, work
-        self._digests: Memo[str | None] = Memo()
-        self._last_good: Memo[LastGood | None] = Memo()
-        self._forced_before: Memo[Forced | None] = Memo()
+        self._digests: Once[str | None] = Once()
+        self._last_good: Once[LastGood | None] = Once()
+        self._forced_before: Once[Forced | None] = Once()
         self._jobs_by_key: dict[str, list[JobId]] = defaultdict(list)
         for job in work.plan.jobs.values():
             self._jobs_by_key[job.build.key if job.build else ""].append(job.id)
@@ -94,7 +93,7 @@ class Reuse:
 
     def look_again(self) -> None:
         """Forgets which images exist. Only what is seen after the run's record is stored is safe from a prune."""
-        self._digests = Memo()
+        self._digests = Once()
 
     def last_good(self, job_id: JobId) -> LastGood | None:
         """The job's last good result from before this run."""

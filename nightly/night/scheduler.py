@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from nightly.config.model import Variant
 from nightly.plan.model import Job
-from nightly.store.record import JobId, Result
+from nightly.records.record import JobId, Result
 from nightly.support import stop
 
 N = TypeVar("N", bound=Hashable)

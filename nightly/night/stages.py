@@ -5,28 +5,30 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 
 from nightly.config.lock import Lock
-from nightly.night import choosing, holds, locking
+from nightly.night import choosing, locking
 from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.job import JobRun, Tools
 from nightly.night.journal import Journal
-from nightly.night.observer import Observer, Warnings
-from nightly.night.ownership import warn_of_clash
-from nightly.night.preflight import guard_published, preflight, warn_of_refs
+from nightly.night.locking import starting_points
+from nightly.night.observer import Observer
+from nightly.night.preflight import guard_published, preflight, warn_of_clash, warn_of_refs
 from nightly.night.request import Options, Request
-from nightly.night.resuming import starting_points
 from nightly.night.reuse import Reuse
 from nightly.night.scheduler import schedule
 from nightly.night.workspace import Workspace
-from nightly.plan.snapshots import Snapshots
+from nightly.plan.model import Job, Plan
+from nightly.plan.tree import Snapshots
 from nightly.publish.publisher import Publisher
 from nightly.publish.rescue import rescue_all
-from nightly.store.logs import Logs
-from nightly.store.record import JobId, Record, Result, lane_times, now
-from nightly.store.state import State, WhenHeld
-from nightly.store.store import Store
+from nightly.records.logs import Logs
+from nightly.records.record import Failure, JobId, Record, Result, lane_times, merge
+from nightly.records.records import Records
+from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.failures import Warn, only_warning
+from nightly.support.clock import now
+from nightly.support.log import collecting_warnings, only_warning
+from nightly.support.state import State, WhenHeld
 
 Recover = Callable[[Work, Record], Record]  # takes a run that has ended, and gives its record as it then stands
 _BUNDLED_AT_ONCE = 30  # nights
@@ -38,24 +40,24 @@ def run_night(
     """Runs `nightly build`, and gives its record."""
     if not (cells := choose_cells(space, request)):
         return _nothing_to_do(request, observer)
-    records, warn = [], Warnings(observer)
-    with space.state.hold(when_held, observer.say):
-        space.store.set_clock(warn)
+    records = []
+    with space.state.hold(when_held, observer.say), collecting_warnings() as warnings:
+        space.store.set_clock()
         for work in lock_and_plan(space, request, cells):
             observer.say(_headline(work.plan.lock, space.store.scope))
-            warn_of_refs(space.store, work, request.lock.refs, warn)
+            warn_of_refs(space.store, work, request.lock.refs)
             record = run_jobs(space.store, space.state, work, request.options, observer)
             records.append(recover(work, record) if recover and not stop.requested() else record)
             if stop.requested():
                 break
-    return _joined(records, warn.texts)
+    return _joined(records, warnings)
 
 
 def plan_night(space: Workspace, request: Request, observer: Observer) -> Record:
     """Runs `nightly plan`, and gives what `build` would do."""
     if not (cells := choose_cells(space, request)):
         return _nothing_to_do(request, observer)
-    space.store.set_clock(observer.warn)
+    space.store.set_clock()
     works = lock_and_plan(space, request, cells)
     previews = [(work.plan.lock, Reuse(space.store, work).preview()) for work in works]
     return _joined([Record(lock=lock, images=list(preview.results.values())) for lock, preview in previews])
@@ -76,7 +78,7 @@ def lock_and_plan(space: Workspace, request: Request, cells: set[str]) -> list[W
     for start in starting_points(space, request, cells):
         lock = locking.lock_sources(space, start.choice, start.lock)
         if not (space.store.scope or request.lock.refs):
-            lock = holds.carried_over(space.store.records, lock)
+            lock = locking.carried_over(space.store.records, lock)
         plan = locking.plan_from(space, lock, engine_bases=not space.store.in_registry)
         works.append(choosing.work_for(plan, cells, request, start.only, start.amends))
     locking.write_lock(works[-1].plan.lock, request.lock)
@@ -96,36 +98,37 @@ def run_jobs(
     lock, config = work.plan.lock, work.plan.project.config
     if not work.jobs:
         return Record(lock=lock)
-    run_id, warn = uuid.uuid4().hex[:8], Warnings(observer)
-    logs = Logs(store, state, lock.date, run_id, warn)
-    journal = Journal(store.records, work, run_id, warn)
-    reuse, publisher = Reuse(store, work), Publisher(store, work.plan, warn)
+    run_id = uuid.uuid4().hex[:8]
+    with collecting_warnings() as warnings:
+        logs = Logs(store, state, lock.date, run_id)
+        journal = Journal(store.records, work, run_id, warnings)
+        reuse, publisher = Reuse(store, work), Publisher(store, work.plan)
 
-    rescue_all(store, warn)
-    preview = reuse.preview()
-    if recorded:
-        guard_published(store, work, preview, warn)
-        warn_of_clash(work.plan, store.records, warn)
-    with state.scratch() as folder:
-        engine = make_engine(config, store, state, options, Snapshots(folder), logs, warn)
-        publisher.prepare()
-        preflight(store, engine, work, options, preview)
+        rescue_all(store)
+        preview = reuse.preview()
         if recorded:
-            journal.open()
-            reuse.look_again()
-        tools = Tools(work, options, store, engine, reuse, publisher, logs, journal, observer)
-        try:
-            seconds = _last_seconds(reuse, preview.results)
-            for job in work.jobs:
-                observer.planned(job.id, job.needs, seconds[job.id] or None)
-            schedule(work.jobs, config.variants, seconds, lambda turn: JobRun(tools, turn).run())
+            guard_published(store, work, preview)
+            warn_of_clash(work.plan, store.records)
+        with state.scratch() as folder:
+            engine = make_engine(config, store, state, options, Snapshots(folder), logs)
+            publisher.prepare()
+            preflight(store, engine, work, options, preview)
             if recorded:
-                _catch_up_mirrors(work, reuse, publisher)
-        finally:
-            journal.close(state.logs)
-            engine.builds.finish()
-    if recorded:
-        _tidy_up(store, publisher, warn)
+                journal.open()
+                reuse.look_again()
+            tools = Tools(work, options, store, engine, reuse, publisher, logs, journal, observer)
+            try:
+                seconds = _last_seconds(reuse, preview.results)
+                for job in work.jobs:
+                    observer.planned(job.id, job.needs, seconds[job.id] or None)
+                schedule(work.jobs, config.variants, seconds, lambda turn: JobRun(tools, turn).run())
+                if recorded:
+                    _catch_up_mirrors(work, reuse, publisher)
+            finally:
+                journal.close(state.logs)
+                engine.builds.finish()
+        if recorded:
+            _tidy_up(store, publisher)
     return journal.record()
 
 
@@ -135,15 +138,15 @@ def _catch_up_mirrors(work: Work, reuse: Reuse, publisher: Publisher) -> None:
         publisher.catch_up_mirrors(work.jobs, [good.result for job in work.jobs if (good := reuse.last_good(job.id))])
 
 
-def _tidy_up(store: Store, publisher: Publisher, warn: Warn) -> None:
+def _tidy_up(store: Store, publisher: Publisher) -> None:
     """Mends what overlapping nights and prunes did to this run's tags, and bundles the records of finished nights."""
     with contextlib.suppress(stop.Interrupted):
         stop.check()
-        with only_warning(warn, "make sure that no other machine has undone this run's tags"):
+        with only_warning("make sure that no other machine has undone this run's tags"):
             store.records.refresh()
-            rescue_all(store, warn)
+            rescue_all(store)
             publisher.settle()
-        with only_warning(warn, "bundle the records of earlier nights"):
+        with only_warning("bundle the records of earlier nights"):
             stop.in_parallel(store.records.bundle, store.records.dates()[-_BUNDLED_AT_ONCE:-1])
 
 
@@ -171,3 +174,28 @@ def _joined(records: list[Record], warned: Sequence[str] = ()) -> Record:
 def _nothing_to_do(request: Request, observer: Observer) -> Record:
     observer.say(f"no cell differs from {request.selection.changed_since}")
     return Record(lock=Lock.read(request.lock.file) if request.lock.file else Lock.at(now()))
+
+
+def judge(plan: Plan, jobs: Sequence[Job], records: Records) -> Record:
+    """The record of these jobs, from what their runs stored. One that stored nothing has failed."""
+    lock = plan.lock
+    # Another run in the same hour has another lock, and its results do not count.
+    night = merge(lock, (run for run in records.runs(lock.date) if run.lock.time == lock.time))
+    reported = {result.job_id: result for result in night.images if result.finished}
+    silent = [_never_reported(job) for job in jobs if job.id not in reported]
+    if silent:  # so that `status` shows them and `--failed` takes them up
+        if lock.date not in records.dates():
+            records.save_lock(lock)
+        records.add_run(Record(lock=lock, images=silent))
+    results = reported | {result.job_id: result for result in silent}
+    images = [results[job.id] for job in jobs]
+    with only_warning("bundle the night's records"):
+        records.bundle(lock.date)
+    return Record(lock=night.lock, images=images, lanes=lane_times(images), warnings=night.warnings)
+
+
+def _never_reported(job: Job) -> Result:
+    # A job that lacks a source for all its images stops before it writes a record.
+    reason = job.error or "never reported: its job was cancelled, died or did not start"
+    failure = Failure(cause="input" if job.error else "builder")
+    return job.blank_result().updated(status="failed", reason=reason, failure=failure, finished=now())

@@ -10,19 +10,19 @@ from pathlib import Path
 from nightly.config import load
 from nightly.config.project import Project
 from nightly.plan.planner import Planner
-from nightly.store.record import Record
-from nightly.store.records import SCOPE, Records
-from nightly.store.state import State
-from nightly.store.store import Store, registry_address
+from nightly.records.kinds import SCOPE
+from nightly.records.record import Record
+from nightly.records.records import Records
+from nightly.records.store import Store, registry_address
 from nightly.support.errors import NightlyError, UsageError
-from nightly.support.failures import Warn
+from nightly.support.log import logger
+from nightly.support.state import State
 
 
 @dataclass
 class Workspace:
     """A project's configuration, planner, state folder and store, each opened on first use."""
 
-    warn: Warn
     configs: Sequence[Path] | None
     state_folder: Path
     registry: str | None = None
@@ -39,7 +39,7 @@ class Workspace:
         """The loaded configuration, with its cells."""
         project = load.load(load.find(self.configs or ()))
         for warning in project.warnings:
-            self.warn(warning)
+            logger.warning(warning)
         return project
 
     @property
@@ -71,10 +71,10 @@ class Workspace:
             raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
         address = registry_address(written) if written else None
         if address and not local:
-            return Store.of_registry(name, address, scope, self.warn)
+            return Store.of_registry(name, address, scope)
         from nightly.engine.images import EngineImages  # the SDK is slow to import
 
-        return Store.of_machine(name, EngineImages(), self.state, scope, address, self.warn)
+        return Store.of_machine(name, EngineImages(), self.state, scope, address)
 
     def records_of(self, date: str | None) -> Records:
         """The records that hold this night, or any without a date. --no-push can replay one from the registry."""

@@ -10,7 +10,7 @@ from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.dockerfile import CacheMount
 from nightly.plan.tree import Tree
-from nightly.store.record import Inputs, JobId, Result
+from nightly.records.record import Inputs, JobId, Result
 from nightly.support.errors import UsageError
 from nightly.support.reference import Reference
 from nightly.support.text import fingerprint, slug
@@ -128,3 +128,27 @@ class Plan:
             if job.id in wanted:
                 wanted.update(job.needs)
         return [job for job in self.jobs.values() if job.id in wanted]
+
+
+def differences(old: Inputs, new: Inputs) -> list[str]:
+    """Lists what changed from one build's inputs to another's, a phrase for each change."""
+    found = [
+        f"{name} {old.sources[name].label} → {source.label}"
+        for name, source in new.sources.items()
+        if name in old.sources and old.sources[name].commit != source.commit
+    ]
+    found += [
+        f"{name}'s patches or keep-git changed"
+        for name, source in new.sources.items()
+        if (earlier := old.sources.get(name)) and earlier.commit == source.commit
+        if earlier.content_id != source.content_id
+    ]
+    if moved := [name for name, digest in new.bases.items() if old.bases.get(name) != digest]:
+        found.append(f"base moved ({', '.join(moved)})")
+    parts = [name for name in {**old.recipe, **new.recipe} if old.recipe.get(name) != new.recipe.get(name)]
+    if "Dockerfile" in parts:  # it is one of the context's files, as a rule
+        parts = [name for name in parts if name != "context files"]
+    found += [f"{name} changed" for name in parts]
+    return found or [
+        f"{name} changed" for name in {**old.needs, **new.needs} if old.needs.get(name) != new.needs.get(name)
+    ]

@@ -11,7 +11,7 @@ from nightly.config.project import Project
 from nightly.config.template import Cell, matrix_value
 from nightly.plan.model import Plan
 from nightly.plan.planner import Planner
-from nightly.store.record import JobId
+from nightly.records.record import JobId
 from nightly.support.errors import NightlyError, UsageError, unknown
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightly.support.errors import NightlyError, UsageError
+from nightly.support.once import Once
 from nightly.support.text import fingerprint
 
 _USUAL_FOLDER = stat.S_IFDIR | 0o755
@@ -144,3 +145,17 @@ def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path], root_mode
             if hidden and inside and (own := _entry(path, name, root_mode)).mode != _USUAL_FOLDER:
                 yield own
             yield from inside
+
+
+class Snapshots:
+    """Keeps one copy of each tree in a scratch folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._copies: Once[Path] = Once(
+            keep_errors=True
+        )  # a tree that has changed stays changed, so the error is shared too
+
+    def of(self, tree: Tree) -> Path:
+        """The folder that holds the tree's files as they were hashed."""
+        return self._copies(tree.hash, lambda: tree.copy_to(self.folder / tree.hash))

@@ -6,24 +6,68 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.model import BUILD_LABEL
-from nightly.publish.copying import copy_image
-from nightly.publish.signatures import SIGNATURE_TAG
-from nightly.store.images import RegistryImages
-from nightly.store.records import split_scope
-from nightly.store.store import Store, registry_address
+from nightly.publish.signing import SIGNATURE_TAG, index_tag, signatures_of
+from nightly.records.kinds import split_scope
+from nightly.records.store import Store, registry_address
+from nightly.registry.images import RegistryImages
+from nightly.registry.repository import OCI_INDEX, Descriptor, Manifest, Repository
 from nightly.support import retry, stop
 from nightly.support.errors import NightlyError, TransientError
-from nightly.support.failures import Warn
-from nightly.support.once import Memo
+from nightly.support.log import logger
+from nightly.support.once import Once
+
+_BLOBS_AT_ONCE = 4
+
+
+def copy_image(source: Repository, target: Repository, digest: str) -> None:
+    """Copies an image or an index, and then its signatures, leaving out whatever the target has. It writes no tag."""
+    _copy_manifest(source, target, digest)
+    signatures = signatures_of(source, digest)
+    for tag, manifest in signatures.tagged.items():
+        _copy_blobs(source, target, manifest)
+        _add_to_tag(target, tag, manifest, "layers")
+    if referrers := [referrer for referrer in signatures.referrers if source.manifest(referrer["digest"])]:
+        for referrer in referrers:
+            _copy_manifest(source, target, referrer["digest"])
+        if target.referrers(digest) is None:
+            _add_to_tag(target, index_tag(digest), Manifest.of(OCI_INDEX, manifests=referrers), "manifests")
+
+
+def _copy_manifest(source: Repository, target: Repository, digest: str) -> None:
+    """A manifest is written after all that it names, so one that the target has is complete."""
+    if not target.digest(digest):
+        manifest = source.existing(digest)
+        for child in manifest.children:
+            _copy_manifest(source, target, child["digest"])
+        _copy_blobs(source, target, manifest)
+        target.put_manifest(digest, manifest)
+
+
+def _copy_blobs(source: Repository, target: Repository, manifest: Manifest) -> None:
+    named: list[Descriptor] = [manifest.fields.get("config") or {}, *(manifest.fields.get("layers") or [])]
+    blobs = {blob["digest"]: blob for blob in named if blob and not blob.get("urls")}  # those live outside registries
+    stop.in_parallel(lambda blob: target.copy_blob(source, blob), blobs.values(), _BLOBS_AT_ONCE)
+
+
+def _add_to_tag(target: Repository, tag: str, manifest: Manifest, field: str) -> None:
+    """Writes a list of signatures, and keeps those that only the target has."""
+    ours = manifest.fields.get(field) or []
+    if present := target.manifest(tag):
+        theirs = present.fields.get(field) or []
+        if all(entry in theirs for entry in ours):
+            return
+        if only_theirs := [entry for entry in theirs if entry not in ours]:
+            manifest = Manifest.of(manifest.media_type, **manifest.fields | {field: [*only_theirs, *ours]})
+    target.put_manifest(tag, manifest)
 
 
 class Mirrors:
     """A project's mirrors during one run. Their failures are warnings. A scope, or --no-push, mirrors nothing."""
 
-    def __init__(self, addresses: Sequence[str], store: Store, warn: Warn) -> None:
+    def __init__(self, addresses: Sequence[str], store: Store) -> None:
         self._store = store
         main = None if store.scope else store.registry
-        self._mirrors = [_Mirror(main, RegistryImages(registry_address(a)), warn) for a in addresses] if main else []
+        self._mirrors = [_Mirror(main, RegistryImages(registry_address(a))) for a in addresses] if main else []
 
     def follow(self, image: str, tags: Sequence[str]) -> None:
         """Makes these tags name, on each mirror, what they now name in the main registry."""
@@ -37,9 +81,9 @@ class Mirrors:
 
 
 class _Mirror:
-    def __init__(self, main: RegistryImages, images: RegistryImages, warn: Warn) -> None:
-        self._main, self._images, self._warn = main, images, warn
-        self._copied: Memo[None] = Memo()
+    def __init__(self, main: RegistryImages, images: RegistryImages) -> None:
+        self._main, self._images = main, images
+        self._copied: Once[None] = Once()
         self._followed: set[tuple[str, str]] = set()
         self._is_down = False
 
@@ -80,10 +124,10 @@ class _Mirror:
     @contextlib.contextmanager
     def _only_warning(self, image: str) -> Iterator[None]:
         try:
-            with retry.patience(0):  # nothing is lost by giving up
+            with retry.budget(0):  # nothing is lost by giving up
                 yield
         except TransientError as error:
             self._is_down = True
-            self._warn(f"the mirror {self._images.registry} is behind, and catches up in a later night: {error}")
+            logger.warning(f"the mirror {self._images.registry} is behind, and catches up in a later night: {error}")
         except NightlyError as error:
-            self._warn(f"could not copy {image} to the mirror {self._images.registry}: {error}")
+            logger.warning(f"could not copy {image} to the mirror {self._images.registry}: {error}")

@@ -7,15 +7,14 @@ from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.select import choose_cells
-from nightly.publish.copying import copy_image
-from nightly.publish.mirrors import Mirrors
-from nightly.publish.retag import announced, require_image
+from nightly.publish.mirrors import Mirrors, copy_image
+from nightly.publish.rescue import announced, require_image
 from nightly.publish.signing import Signer
-from nightly.store.images import RegistryImages
-from nightly.store.record import Record, Result
-from nightly.store.store import Store, registry_address
+from nightly.records.record import Record, Result
+from nightly.records.store import Store, registry_address
+from nightly.registry.images import RegistryImages
 from nightly.support.errors import UsageError
-from nightly.support.failures import Warn
+from nightly.support.log import logger
 from nightly.support.reference import TAG, tag_of
 
 
@@ -37,7 +36,7 @@ class Promoted(NamedTuple):
 
 
 def promote(
-    project: Project, store: Store, date: str, globs: Sequence[str], template: str | None, to: str | None, warn: Warn
+    project: Project, store: Store, date: str, globs: Sequence[str], template: str | None, to: str | None
 ) -> list[Promoted]:
     """Refuses whatever makes no sense before it changes anything. With `to`, all tags are written there."""
     if not (template or to):
@@ -48,7 +47,7 @@ def promote(
     night = store.records.night(date)
     promotions = [
         Promotion(result, require_image(store, result, date), [tag_of(tag) for tag in result.tags if target])
-        for result in _chosen(night, globs, warn)
+        for result in _chosen(night, globs)
     ]
     if template:
         _add_tag(project, night, promotions, template)
@@ -59,7 +58,7 @@ def promote(
     if target and store.registry:
         _copy(store.registry, target, promotions)
     else:
-        _tag_in_place(project, store, night, promotions, warn)
+        _tag_in_place(project, store, night, promotions)
     return [
         Promoted(
             result.cell, result.image, digest, [f"{(target or store.images).name(result.image)}:{t}" for t in tags]
@@ -68,7 +67,7 @@ def promote(
     ]
 
 
-def _chosen(night: Record, globs: Sequence[str], warn: Warn) -> list[Result]:
+def _chosen(night: Record, globs: Sequence[str]) -> list[Result]:
     """Cells that were asked for must have passed. Without --cell, those that did not are left out."""
     cells = {cell.name for cell in choose_cells([Cell(name, "", {}) for name in night.by_cell()], globs, ())}
     results = [result for result in night.images if result.cell in cells]
@@ -76,7 +75,9 @@ def _chosen(night: Record, globs: Sequence[str], warn: Warn) -> list[Result]:
         return results
     for result in results:
         if not result.good:
-            warn(f"{result.image} in {result.cell} was {result.status} in night {night.lock.date}, and is left out")
+            logger.warning(
+                f"{result.image} in {result.cell} was {result.status} in night {night.lock.date}, and is left out"
+            )
     return [result for result in results if result.good]
 
 
@@ -118,13 +119,13 @@ def _copy(source: RegistryImages, target: RegistryImages, promotions: list[Promo
             target.tag(result.image, digest, tag)
 
 
-def _tag_in_place(project: Project, store: Store, night: Record, promotions: list[Promotion], warn: Warn) -> None:
-    mirrors = Mirrors(project.config.mirrors, store, warn)
+def _tag_in_place(project: Project, store: Store, night: Record, promotions: list[Promotion]) -> None:
+    mirrors = Mirrors(project.config.mirrors, store)
     results = [
         result.updated(tags=[store.public_reference(result.image, tag) for tag in tags], moving_tags=[])
         for result, _, tags in promotions
     ]
-    with announced(store, night.lock, results, warn):
+    with announced(store, night.lock, results):
         for result, digest, tags in promotions:
             for tag in tags:
                 store.images.tag(result.image, digest, tag)

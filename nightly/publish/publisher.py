@@ -9,14 +9,16 @@ from nightly.plan.model import Job, Plan
 from nightly.publish.mirrors import Mirrors
 from nightly.publish.settle import settle
 from nightly.publish.signing import Signer
-from nightly.store.notes import Forced
-from nightly.store.record import JobId, LastGood, Result, now
-from nightly.store.records import BISECT_SCOPE, job_note
-from nightly.store.store import Store
+from nightly.records import kinds
+from nightly.records.kinds import BISECT_SCOPE
+from nightly.records.notes import Forced
+from nightly.records.record import JobId, LastGood, Result
+from nightly.records.store import Store
 from nightly.support import stop
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError
-from nightly.support.failures import Warn, only_warning
-from nightly.support.once import Memo
+from nightly.support.log import logger, only_warning
+from nightly.support.once import Once
 from nightly.support.reference import tag_of
 
 WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
@@ -39,13 +41,13 @@ def tag_is_taken(reference: str) -> str:
 class Publisher:
     """Tags the images of one plan."""
 
-    def __init__(self, store: Store, plan: Plan, warn: Warn) -> None:
-        self._store, self._lock, self._warn = store, plan.lock, warn
+    def __init__(self, store: Store, plan: Plan) -> None:
+        self._store, self._lock = store, plan.lock
         config = plan.project.config
         # A pull request's image must not carry the project's signature.
         self._signer = Signer(config.sign.key) if config.sign and store.registry and not store.scope else None
-        self._mirrors = Mirrors(config.mirrors, store, warn)
-        self._written: Memo[bool] = Memo()  # cells that share an image may share its tags
+        self._mirrors = Mirrors(config.mirrors, store)
+        self._written: Once[bool] = Once()  # cells that share an image may share its tags
         self._claims: dict[JobId, LastGood] = {}
         self._sharing: dict[tuple[str, str], list[JobId]] = defaultdict(list)
         for job in plan.jobs.values():
@@ -60,7 +62,7 @@ class Publisher:
     def adopt_forced(self, job: Job, own_tag: str, forced: Forced) -> None:
         """Gives a forced build that has passed its key's tag, and has later builds start from its layers."""
         if self._store.scope != BISECT_SCOPE:  # its later trials have to be built as the nights build
-            self._store.records.write(job_note("forced", job.id), forced)
+            self._store.records.write(kinds.FORCED, kinds.job_id(job.id), forced)
         self._store.images.tag(job.name, forced.digest, self._store.own_tags(own_tag)[0])
 
     def publish(self, job: Job, result: Result, digest: str, replace: bool) -> Iterator[WrittenTag]:
@@ -113,10 +115,12 @@ class Publisher:
         previous = records.last_good_now(job.id)
         if self._is_newer(previous) and previous:
             if job.moving_tags:
-                self._warn(f"the moving tags of {job.name} stay with the newer night {previous.date}")
+                logger.warning(f"the moving tags of {job.name} stay with the newer night {previous.date}")
             return False
         if previous and previous.has_wrong_clock:
-            self._warn(f"night {previous.date} ran on a machine whose clock was ahead, so it does not count as newer")
+            logger.warning(
+                f"night {previous.date} ran on a machine whose clock was ahead, so it does not count as newer"
+            )
         spans = result.spans or (previous.spans if previous else [])
         good = self._claims[job.id] = LastGood(
             date=lock.date, time=lock.time, result=result, spans=spans, written=now()
@@ -124,7 +128,7 @@ class Publisher:
         if job.moving_tags:
             records.save_last_good(good)
         else:
-            with only_warning(self._warn, "note the last good image"):
+            with only_warning("note the last good image"):
                 records.save_last_good(good)
         return True
 

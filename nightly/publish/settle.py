@@ -8,9 +8,9 @@ import functools
 from collections.abc import Collection, Iterable
 from datetime import datetime
 
-from nightly.store.history import passes
-from nightly.store.record import JobId, LastGood
-from nightly.store.store import Store
+from nightly.records.record import JobId, LastGood
+from nightly.records.records import passes
+from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.reference import tag_of
 

@@ -7,14 +7,50 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
-from nightly.publish.signatures import index_tag, signatures_of
-from nightly.store.registry import Repository
-from nightly.support import process, secrets
+from nightly.registry.repository import Descriptor, Manifest, Repository
+from nightly.support import process, secrets, stop
 from nightly.support.errors import NightlyError, TransientError
-from nightly.support.once import Memo
+from nightly.support.once import Once
 from nightly.support.retry import retrying
 from nightly.support.text import fingerprint, printable
+
+SIGNATURE_TAG = re.compile(r"sha256-[0-9a-f]{64}(\.(sig|att|sbom))?")
+
+
+class Signatures(NamedTuple):
+    """All that is attached to one digest."""
+
+    tagged: dict[str, Manifest]  # by tag, as cosign 2 writes them
+    referrers: list[Descriptor]
+    referrer_index: Manifest | None  # under `index_tag`
+
+
+def index_tag(digest: str) -> str:
+    """Returns the tag of the index that lists a digest's referrers."""
+    return digest.replace(":", "-")
+
+
+def signatures_of(repository: Repository, digest: str) -> Signatures:
+    """Looks up what is attached to a digest, in both of cosign's forms."""
+    listed = stop.spawn(lambda: repository.referrers(digest))
+    tags = [index_tag(digest) + ending for ending in ("", ".sig", ".att", ".sbom")]
+    index, *manifests = stop.in_parallel(repository.manifest, tags)
+    referrers = [*(stop.result(listed) or []), *(index.children if index else [])]
+    return Signatures(
+        {tag: manifest for tag, manifest in zip(tags[1:], manifests, strict=True) if manifest},
+        list({referrer["digest"]: referrer for referrer in referrers}.values()),
+        index,
+    )
+
+
+def signature_digests(repository: Repository, digest: str) -> list[str]:
+    """Lists the manifests to delete along with an image, in the order in which a registry lets them go."""
+    found = signatures_of(repository, digest)
+    tagged = [manifest.digest for manifest in (found.referrer_index, *found.tagged.values()) if manifest]
+    return [*tagged, *(referrer["digest"] for referrer in found.referrers)]
+
 
 _TIMEOUT = 240  # cosign gives up by itself after three minutes
 _ANNOTATION = "nightly.signer"  # in what is signed; tells our signatures from those of another or an older key
@@ -36,8 +72,8 @@ class Signer:
 
     def __init__(self, key: str | None) -> None:
         self._key = key
-        self._names: Memo[str] = Memo()
-        self._signed: Memo[None] = Memo()
+        self._names: Once[str] = Once()
+        self._signed: Once[None] = Once()
 
     def check(self) -> str:
         """Raises an error unless cosign is there and can use the key. Returns a short name for the key."""

@@ -8,15 +8,14 @@ from nightly.night.choosing import Work
 from nightly.night.observer import Observer
 from nightly.night.request import Options, Request
 from nightly.night.workspace import Workspace
-from nightly.recover.budget import Budget
-from nightly.recover.context import Context
+from nightly.records.record import Record
+from nightly.recover.context import Budget, Context
 from nightly.recover.culprits import Culprits
 from nightly.recover.history import lock_behind
 from nightly.recover.holds import Holding
 from nightly.recover.tonight import Tonight
-from nightly.store.record import Record
 from nightly.support import stop
-from nightly.support.failures import only_warning
+from nightly.support.log import collecting_warnings, logger, only_warning
 
 
 def after_night(space: Workspace, request: Request, observer: Observer, work: Work, record: Record) -> Record:
@@ -31,15 +30,15 @@ def recover(context: Context, request: Request, work: Work, record: Record) -> R
     failing = may_recover and (settings.hold or settings.bisect) and not all(result.good for result in record.images)
     if not (failing or any(result.held for result in record.images)):
         return record
-    tonight = Tonight(records, work, record, context.observer)
     budget = Budget(records, record.lock.date, settings.builds)
-    with contextlib.suppress(stop.Interrupted):
-        with only_warning(tonight.warn, "finish the holds"):
+    with collecting_warnings() as warnings, contextlib.suppress(stop.Interrupted):
+        tonight = Tonight(records, work, record, warnings)
+        with only_warning("finish the holds"):
             _run_those_ahead(context, tonight, request.options)
             if may_recover and settings.hold:
                 Holding(context, tonight, replace(request.options, check_reproducible=False), budget).mend()
         _warn_of_holds(tonight)
-        with only_warning(tonight.warn, "look for the culprits"):
+        with only_warning("look for the culprits"):
             tonight.save()  # a bisection takes hours
             culprits = Culprits(context, tonight)
             # The cells' own jobs wait for `--shared only`, so it leaves the bisection to them.
@@ -91,4 +90,4 @@ def _warn_of_holds(tonight: Tonight) -> None:
             what = f"{name} is held at {commit} since night {hold.since}"
             cells[what, f"at {head} {hold.reason}"][result.cell] = None
     for (what, why), names in cells.items():
-        tonight.warn(f"{what} in {', '.join(names)}, because {why}")
+        logger.warning(f"{what} in {', '.join(names)}, because {why}")

@@ -3,21 +3,25 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from nightly.config.links import commit_url
-from nightly.config.lock import Lock
+from nightly.config.lock import Lock, commit_url
 from nightly.contents.packages import changed_packages
-from nightly.plan.reasons import differences
+from nightly.night.observer import Observer
+from nightly.night.workspace import Workspace
+from nightly.plan.model import differences
+from nightly.records.notes import Symptom, Verdict
+from nightly.records.record import Culprit, Result
 from nightly.recover.context import Context
-from nightly.recover.history import Sighting
-from nightly.recover.search import Verdict, first_bad, to_blame
-from nightly.recover.symptom import symptoms
+from nightly.recover.history import Sighting, history, symptoms
+from nightly.recover.search import first_bad, to_blame
 from nightly.recover.trial import AS_STORED, Afresh, Trials
 from nightly.recover.upstreams import position_of
 from nightly.resolve.upstream import Commit
-from nightly.store.record import Culprit, Result
-from nightly.support.failures import only_warning
+from nightly.support.errors import UsageError, unknown
+from nightly.support.files import write_atomic
+from nightly.support.log import logger, only_warning
 
 Kind = Literal["commit", "range", "release", "base", "recipe", "check", "combination", "unconfirmed"]
 _UPSTREAM_KINDS = ("commit", "range", "release", "combination")
@@ -64,7 +68,7 @@ class Bisection:
         blame, context = self._among_nights(nights), self._context
         old, new = nights[0].result.digest, blame.digest or nights[-1].result.digest
         if blame.kind not in _UPSTREAM_KINDS and old and new and old != new:
-            with only_warning(context.observer.warn, "compare the packages of the good and the bad image"):
+            with only_warning("compare the packages of the good and the bad image"):
                 changes = changed_packages(context.store, self._symptom.job_id.image, old, new, context.state)
                 blame.packages = [f"{change} ({change.kind})" for change in changes]
         return blame
@@ -184,3 +188,50 @@ def _among(name: str, suspects: Sequence[Commit], lock: Lock) -> Blame:
         message = f"one of {len(suspects)} commits of {name}; all but the last cannot be tested"
         return Blame("range", message, lock, name, inputs=[name], candidates=[commit.id for commit in suspects])
     return Blame("commit", f"the first bad commit is {name} {suspects[0].id}", lock, name, suspects[0], [name])
+
+
+@dataclass(frozen=True)
+class Question:
+    """Which failure to bisect. What is left out is taken from the cell's newest failure."""
+
+    cell: str
+    image: str | None = None
+    check: str | None = None
+    bad_night: str | None = None
+    good_night: str | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What was found, and what it takes to see the failure again."""
+
+    symptom: Symptom
+    good_night: str
+    bad_night: str
+    blame: Blame
+    builds: int
+    lock_file: Path  # with which the image fails
+    baseline: str | None  # that a benchmark was compared with
+
+
+def run_bisect(space: Workspace, question: Question, observer: Observer) -> Answer:
+    """Finds the failure in the records, bisects it, and writes a lock that reproduces it."""
+    cell = question.cell
+    if cell not in (names := {known.name for known in space.project.cells}):
+        raise UsageError("--cell: " + unknown("cell", cell, names))
+    space.dates()
+    symptom, nights = history(
+        space.store.records, cell, question.image, question.check, question.bad_night, question.good_night
+    )
+    good, bad = nights[0].lock.date, nights[-1].lock.date
+    with space.state.hold("fail", observer.say):
+        observer.say(f"bisect: {symptom} in night {bad}; night {good} was good")
+        newest = space.recorded_night(None).find(symptom.job_id)
+        if newest and symptom.is_absent_from(newest) and not newest.held:
+            logger.warning("the newest run no longer has this failure")
+        context = Context(space.store, space.state, space.planner, observer)
+        trials = Trials(context, symptom)
+        blame = Bisection(context, trials).blame(nights)
+    lock_file = space.state_folder / "bisect" / f"{cell}.lock.json"
+    write_atomic(lock_file, blame.lock.model_dump_json(indent=2) + "\n")
+    return Answer(symptom, good, bad, blame, trials.builds, lock_file, trials.baseline)

@@ -1,21 +1,55 @@
 """What every part of recovery works with."""
 
 import functools
+import uuid
 from dataclasses import dataclass, field
 
-from nightly.config.lock import Lock
+from nightly.config.lock import Lock, Versioned
 from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.observer import Observer
 from nightly.night.request import Options
 from nightly.night.stages import run_jobs
 from nightly.plan.planner import Planner
+from nightly.records import kinds
+from nightly.records.kinds import BISECT_SCOPE
+from nightly.records.record import Record, Result
+from nightly.records.records import Records
+from nightly.records.store import Store
 from nightly.recover.upstreams import Mover, RealUpstreams, Upstreams
-from nightly.store.record import Record, Result, now
-from nightly.store.records import BISECT_SCOPE
-from nightly.store.state import State
-from nightly.store.store import Store
 from nightly.support import stop
+from nightly.support.clock import now
+from nightly.support.state import State
+
+
+class OutOfBuilds(Exception):
+    """The night's budget does not cover the next step."""
+
+
+class Budget:
+    """A night's allowance of builds. Each spending is a document named `spent-DATE-COUNT-ID`."""
+
+    def __init__(self, records: Records, date: str, limit: int) -> None:
+        self._records, self._date, self._limit = records, date, limit
+
+    def less(self, builds: int) -> "Budget":
+        """The same budget, of which this many builds must be left."""
+        return Budget(self._records, self._date, self._limit - builds)
+
+    def spend(self, builds: int) -> None:
+        """Books builds before they start, or raises OutOfBuilds."""
+        if not builds:
+            return
+        if self._spent() + builds > self._limit:
+            raise OutOfBuilds
+        self._records.write(kinds.SPENT, f"{self._date}-{builds}-{uuid.uuid4().hex[:8]}", Versioned())
+        # Of two machines that book at once, at least the later one sees both bookings here.
+        if self._spent() > self._limit:
+            raise OutOfBuilds
+
+    def _spent(self) -> int:
+        self._records.refresh()
+        return sum(int(name.split("-")[2]) for name in self._records.named(kinds.SPENT, f"{self._date}-"))
 
 
 @dataclass(frozen=True)

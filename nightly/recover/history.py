@@ -5,10 +5,53 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nightly.config.lock import Lock
-from nightly.recover.symptom import Symptom, symptoms
-from nightly.store.record import JobId, Record, Result
-from nightly.store.records import Records
+from nightly.records.notes import Symptom
+from nightly.records.record import Failure, JobId, Record, Result
+from nightly.records.records import Records
 from nightly.support.errors import UsageError
+
+NOT_THE_CODE = ("network", "disk", "login", "builder", "input")
+
+
+def step_number(failure: Failure | None) -> str:
+    """A failed step's place, such as `build 2/5`. Its text would not do: BuildKit fills in build arguments."""
+    return failure.step.partition("]")[0].lstrip("[") if failure else ""
+
+
+def without_error(reason: str) -> str:
+    """The symptom in a hold's reason."""
+    return reason.partition(": ")[0]
+
+
+def symptoms(result: Result) -> Iterator[Symptom]:
+    """Yields each failure in a result that code could cause, even one that did not reject the image."""
+    job_id, seen = result.job_id, str(result.finished)
+    if result.failure and result.failure.cause not in NOT_THE_CODE and result.key and not result.digest:
+        yield Symptom(job_id=job_id, step=step_number(result.failure), error=result.reason, seen=seen)
+    for is_benchmark, outcomes in ((False, result.checks), (True, result.benchmarks)):
+        for outcome in sorted(outcomes, key=lambda outcome: not outcome.rejects):
+            if outcome.status in ("failed", "regressed"):
+                yield Symptom(
+                    job_id=job_id,
+                    check=outcome.name,
+                    is_benchmark=is_benchmark,
+                    status=outcome.status,
+                    platform=outcome.platform,
+                    error=outcome.reason,
+                    seen=seen,
+                )
+
+
+def fault_of_the_code(result: Result) -> Symptom | None:
+    """Why an image was not published, if that was a step of its build or a check that really ran.
+
+    Only such a failure starts a recovery, since no older commit mends a machine.
+    """
+    if result.status == "failed":
+        return next(symptoms(result), None) if result.failure and result.failure.cause == "step" else None
+    if result.status != "rejected" or any(o.rejects and o.status == "failed" and not o.span for o in result.outcomes):
+        return None
+    return next((found for found in symptoms(result) if (outcome := found.outcome(result)) and outcome.rejects), None)
 
 
 class Sighting(NamedTuple):

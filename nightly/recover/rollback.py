@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from nightly.plan.planner import Planner
 from nightly.plan.select import choose_cells, project_jobs
 from nightly.publish.mirrors import Mirrors
-from nightly.publish.retag import announced, require_image
+from nightly.publish.rescue import announced, require_image
 from nightly.publish.settle import settle
-from nightly.store.history import passes
-from nightly.store.record import JobId, LastGood, Record, merge, now
-from nightly.store.store import Store
+from nightly.records import kinds
+from nightly.records.record import JobId, LastGood, Record, merge
+from nightly.records.records import passes
+from nightly.records.store import Store
 from nightly.support import stop
+from nightly.support.clock import now
 from nightly.support.errors import UsageError
-from nightly.support.failures import Warn, only_warning
+from nightly.support.log import logger, only_warning
 from nightly.support.reference import tag_of
 
 
@@ -27,7 +29,7 @@ class Move:
     removed: list[str]  # moving tags that the restored image never had, such as a newer version's
 
 
-def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | None, warn: Warn) -> list[Move]:
+def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | None) -> list[Move]:
     """Refuses whatever makes no sense before it changes anything. After a kill, the same call finishes the work."""
     project, records = planner.project, store.records
     cells = {cell.name for cell in choose_cells(project.cells, globs, ())}
@@ -48,17 +50,17 @@ def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | 
     moves = [
         _move(planner, store, good, history, digests) for good in current.values() if good.result.digest in digests
     ]
-    mirrors = Mirrors(project.config.mirrors, store, warn)
+    mirrors = Mirrors(project.config.mirrors, store)
 
     restored = [move.restored.result.updated(tags=move.moved) for move in moves]
-    with announced(store, records.lock(moves[0].restored.date), restored, warn):
+    with announced(store, records.lock(moves[0].restored.date), restored):
         stop.in_parallel(records.withdraw, sorted(filter(None, digests)))
         for move in moves:
-            _carry_out(store, move, warn)
+            _carry_out(store, move)
     settle(store, [move.restored for move in moves])
     for move in moves:
         mirrors.follow(move.restored.result.image, [tag_of(tag) for tag in move.moved])
-    _warn_of_promotions(store, digests, warn)
+    _warn_of_promotions(store, digests)
     return moves
 
 
@@ -113,20 +115,20 @@ def _move(
     return Move(current, restored.model_copy(update={"result": result, "written": now()}), sorted(fitting), stray)
 
 
-def _carry_out(store: Store, move: Move, warn: Warn) -> None:
+def _carry_out(store: Store, move: Move) -> None:
     """The note comes last: as long as it names the withdrawn image, another call finds the same way back."""
     result = move.restored.result
     for tag in move.moved:
         store.images.tag(result.image, result.digest or "", tag_of(tag))
     for tag in move.removed:
-        with only_warning(warn, f"remove {tag}, which still names a withdrawn image"):
+        with only_warning(f"remove {tag}, which still names a withdrawn image"):
             store.images.untag(result.image, tag_of(tag))
     store.records.save_last_good(move.restored)
 
 
-def _warn_of_promotions(store: Store, digests: Collection[str | None], warn: Warn) -> None:
-    retags = store.records.read_all(Record, store.records.named("retag-")).values()
+def _warn_of_promotions(store: Store, digests: Collection[str | None]) -> None:
+    retags = store.records.read_all(kinds.RETAG).values()
     promoted = {tag: r.image for retag in retags for r in retag.images if r.digest in digests for tag in r.tags}
     for tag, image in promoted.items():
         if store.images.digest(image, tag_of(tag)) in digests:
-            warn(f"{tag} still names a withdrawn image; `nightly promote` moves it")
+            logger.warning(f"{tag} still names a withdrawn image; `nightly promote` moves it")

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
+
+from nightly.records.notes import Verdict
 
 T = TypeVar("T")
-Verdict = Literal["good", "bad", "skip"]
 
 
 def first_bad(count: int, test: Callable[[int], Verdict]) -> tuple[int, int]:

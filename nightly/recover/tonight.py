@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 
 from nightly.night.choosing import Work
-from nightly.night.observer import Observer, Warnings
-from nightly.store.record import JobId, Record, Result, lane_times, now
-from nightly.store.records import Records
+from nightly.records.record import JobId, Record, Result, lane_times
+from nightly.records.records import Records
+from nightly.support.clock import now
 
 
 class Tonight:
     """Starts from the record of a run that has ended, and ends as the record that `build` prints."""
 
-    def __init__(self, records: Records, work: Work, record: Record, observer: Observer) -> None:
+    def __init__(self, records: Records, work: Work, record: Record, warnings: list[str]) -> None:
         self._records, self._record, self.work = records, record, work
         self.lock = record.lock
         self.results = {result.job_id: result for result in record.images}
         self.cells = {result.cell for result in record.images}
-        self.warn = Warnings(observer)
+        self._warnings = warnings
         self._additions: dict[JobId, Result] = {}
 
     def whole_night(self) -> Record:
@@ -37,17 +37,17 @@ class Tonight:
 
     def save(self) -> None:
         """Stores the additions and the warnings as one more run of the night."""
-        if not (self._additions or self.warn.texts):
+        if not (self._additions or self._warnings):
             return
         night = self.whole_night()
         keys = {result.job_id: result.key for result in night.images}
         images = [new.updated(finished=now()) for new in self._additions.values() if keys.get(new.job_id) == new.key]
-        if images or not set(self.warn.texts) <= set(night.warnings):
-            self._records.add_run(Record(lock=night.lock, images=images, warnings=self.warn.texts, amends=True))
+        if images or not set(self._warnings) <= set(night.warnings):
+            self._records.add_run(Record(lock=night.lock, images=images, warnings=self._warnings, amends=True))
         self._additions.clear()
 
     def record(self) -> Record:
         """The run as it stands."""
-        images, warnings = list(self.results.values()), list(dict.fromkeys([*self._record.warnings, *self.warn.texts]))
+        images, warnings = list(self.results.values()), list(dict.fromkeys([*self._record.warnings, *self._warnings]))
         changed = {"lock": self.lock, "images": images, "lanes": lane_times(images), "warnings": warnings}
         return self._record.model_copy(update=changed)

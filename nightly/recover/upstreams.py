@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from nightly.config.lock import Lock, LockedSource
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.plan.model import Job
 from nightly.resolve import upstream
 from nightly.resolve.lock import followers, with_commit

@@ -8,7 +8,7 @@ from nightly.build.inputs import secret_options
 from nightly.config.lock import LockedSource
 from nightly.plan.dockerfile import context_name
 from nightly.plan.model import Build, Job, Plan
-from nightly.store.store import Store
+from nightly.records.store import Store
 from nightly.support.errors import UsageError
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from nightly.records.record import Metric, Record, Result, Span
 from nightly.report.problems import check_name
-from nightly.store.record import Metric, Record, Result, Span
 
 TIMELINES = 7
 WIDTH, HEIGHT, MARGIN = 300, 80, 6

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TextIO
 
 from nightly.support.secrets import redact
@@ -45,6 +46,24 @@ def err(text: str) -> None:
     """Prints a line on standard error."""
     with contextlib.suppress(OSError):  # a night outlives the terminal that started it
         sys.stderr.write(safe(text) + "\n")
+
+
+class _WarningPrinter(logging.Handler):
+    """Shows each warning once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.show: Callable[[str], None] = err
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if text not in self._shown:
+            self._shown.add(text)
+            self.show(f"warning: {text}")
+
+
+warnings = _WarningPrinter()
 
 
 def out_json(document: object) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nightly.config.lock import LockedSource
 from nightly.contents.choose import Recorded
-from nightly.contents.findings import Package
+from nightly.contents.packages import Package
 from nightly.report import console
 from nightly.support import text
 

@@ -1,20 +1,99 @@
 """What differs between two nights, as JSON and as tables."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
-from nightly.config.links import compare_url
-from nightly.config.lock import Lock, LockedSource
+from nightly.config.lock import Lock, LockedSource, compare_url
+from nightly.config.template import Cell
 from nightly.contents.layers import ImageGone
 from nightly.contents.packages import PackageChange, changed_packages, unread_bytes
-from nightly.report import console
+from nightly.plan.select import choose_cells
+from nightly.records.record import JobId, Record, Result
+from nightly.records.records import Latest, Records, latest_results, read_latest_results
+from nightly.records.store import Store
+from nightly.report import console, recent
 from nightly.report.problems import cell_list, short_id
-from nightly.report.sides import Side
-from nightly.store.record import JobId, Result
-from nightly.store.state import State
-from nightly.store.store import Store
 from nightly.support import text
-from nightly.support.failures import Warn, only_warning
+from nightly.support.errors import UsageError
+from nightly.support.log import logger, only_warning
+from nightly.support.state import State
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a comparison: a night's lock, and the results that stood once that night had run."""
+
+    lock: Lock
+    results: Mapping[JobId, Latest]
+
+    def of_cells(self, cells: Collection[str] | None) -> "Side":
+        """The same with only these cells, or with all for None."""
+        return Side(self.lock, {job: found for job, found in self.results.items() if not cells or job.cell in cells})
+
+
+def choose_sides(
+    records: Records, jobs: Collection[JobId] | None, old: str | None, new: str | None, globs: Sequence[str]
+) -> tuple[Side, Side]:
+    """The named nights. The default for `new` is each job's newest result, and for `old` the last all-good night.
+
+    `jobs` are the configuration's, if there is one, and `globs` choose among the cells.
+    """
+    after = _named(records, new) if new else _newest(records, jobs)
+    cells = {cell.name for cell in choose_cells([Cell(job.cell, "", {}) for job in after.results], globs, ())}
+    chosen = cells if globs else None
+    after = after.of_cells(chosen)
+    return _named(records, old).of_cells(chosen) if old else _last_good(records, after, chosen), after
+
+
+def _named(records: Records, date: str) -> Side:
+    night = records.night(date)
+    return Side(night.lock, latest_results([night]))
+
+
+def _newest(records: Records, jobs: Collection[JobId] | None) -> Side:
+    nights = list(islice(_nights_back(records, records.dates()), 1 if jobs else recent.RECENT_NIGHTS))[::-1]
+    if not nights:
+        raise recent.none_readable(records)
+    results = recent.newest_results(nights, jobs)
+    return Side(nights[-1].lock, results | read_latest_results(records, set(jobs or ()) - results.keys()))
+
+
+def _last_good(records: Records, after: Side, cells: Collection[str] | None) -> Side:
+    earlier = [date for date in records.dates() if date < after.lock.date]
+    # No night after a failing job's last good one has passed in every cell, so those need not be read.
+    failing = map(records.last_good, _failing(after, records))
+    end = min((good.date for good in failing if good and good.date in earlier), default=after.lock.date)
+    nights: list[Record] = []
+    for night in islice(_nights_back(records, [date for date in earlier if date <= end]), recent.RECENT_NIGHTS):
+        nights.insert(0, night)
+        if after.results.keys() <= {result.job_id for result in night.images if _stands(result, records)}:
+            break
+    if not nights:
+        raise UsageError(f"no night before {after.lock.date} has a record to read, so there is nothing to compare")
+    sides = [
+        Side(night.lock, recent.newest_results(nights[:count], after.results.keys())).of_cells(cells)
+        for count, night in enumerate(nights, start=1)
+    ]
+    good = [side for side in sides if side.results and not _failing(side, records)]
+    if not good:
+        logger.warning(f"no recent night passed in every cell; comparing with night {sides[-1].lock.date}")
+    return (good or sides)[-1]
+
+
+def _failing(side: Side, records: Records) -> list[JobId]:
+    return [job_id for job_id, latest in side.results.items() if not _stands(latest.result, records)]
+
+
+def _stands(result: Result, records: Records) -> bool:
+    return result.good and not records.is_withdrawn(result.digest)
+
+
+def _nights_back(records: Records, dates: list[str]) -> Iterator[Record]:
+    """Reads these nights one at a time, newest first, and passes over those that have no results."""
+    return (night for night in map(records.find_night, reversed(dates)) if night and night.images)
+
 
 Pair = dict[str, Any]  # {"old": ..., "new": ...}
 
@@ -39,7 +118,7 @@ class _ImagePair(NamedTuple):
 
 
 def package_changes(
-    old: Side, new: Side, store: Store, state: State, at_any_size: bool, warn: Warn
+    old: Side, new: Side, store: Store, state: State, at_any_size: bool
 ) -> dict[JobId, list[PackageChange]]:
     """The changed packages of each job that has an image on both sides, if its layers are worth reading."""
     jobs: dict[_ImagePair, list[JobId]] = {}
@@ -47,16 +126,20 @@ def package_changes(
         if (before := old.results.get(job_id)) and before.result.digest and after.result.digest:
             jobs.setdefault(_ImagePair(job_id.image, before.result.digest, after.result.digest), []).append(job_id)
     found: dict[JobId, list[PackageChange]] = {}
-    with only_warning(warn, "compare the packages"):
+    with only_warning("compare the packages"):
         images = [(pair.image, digest) for pair in jobs if pair.old != pair.new for digest in (pair.old, pair.new)]
         if not at_any_size and (unread := unread_bytes(store, images, state)) > _UNASKED_DOWNLOAD:
-            warn(f"packages are left out, since {text.size(unread)} must be read; add --packages, and perhaps --cell")
+            logger.warning(
+                f"packages are left out, since {text.size(unread)} must be read; add --packages, and perhaps --cell"
+            )
             return {}
         for pair, job_ids in jobs.items():
             try:
                 found |= dict.fromkeys(job_ids, changed_packages(store, pair.image, pair.old, pair.new, state))
             except ImageGone:
-                warn(f"the packages of {pair.image} in {job_ids[0].cell} are left out, since one of its images is gone")
+                logger.warning(
+                    f"the packages of {pair.image} in {job_ids[0].cell} are left out, since one of its images is gone"
+                )
     return found
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from nightly.config.lock import Lock
+from nightly.records.record import Record
 from nightly.report import console, markdown, terminal
 from nightly.report.problems import culprit_lines
-from nightly.store.record import Record
 
 SUMMARY_LIMIT = 1 << 20  # over this, GitHub shows none of it
 COMMENT_LIMIT = 65_000

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from nightly.records.kinds import in_scope
+from nightly.records.record import JobId, Record, Result
+from nightly.records.records import Records
 from nightly.report import console, recent
 from nightly.report.problems import check_name
-from nightly.store.record import JobId, Record, Result, now
-from nightly.store.records import Records
-from nightly.store.state import State
 from nightly.support import stop
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError, UsageError, unknown
+from nightly.support.state import State
 
 _POLL = 10  # seconds between two looks at the registry
 
@@ -71,7 +73,7 @@ class CellLogs:
     def follow(self, state: State) -> None:
         """Prints the logs of a night that is running, until it ends."""
         if state.is_held():
-            self._follow_files(state.night_logs(self.records.scope, self.night.lock.date), state.is_held)
+            self._follow_files(state.logs / in_scope(self.records.scope, self.night.lock.date), state.is_held)
         else:
             console.err("the night runs on another machine; its logs come as each image ends")
             self._follow_records()

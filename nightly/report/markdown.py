@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from nightly.config.links import commit_url
-from nightly.config.lock import Lock
+from nightly.config.lock import Lock, commit_url
+from nightly.records.record import Record
 from nightly.report import terminal
 from nightly.report.problems import Problem, culprit_lines, culprit_link
-from nightly.store.record import Record
 from nightly.support.secrets import redact
 from nightly.support.text import duration, printable
 

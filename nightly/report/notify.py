@@ -9,14 +9,14 @@ from typing import Any, Literal
 from nightly.config.model import Webhook
 from nightly.config.project import Project
 from nightly.plan.select import project_jobs
+from nightly.records import kinds
+from nightly.records.notes import CellState
+from nightly.records.record import Record, Result
+from nightly.records.records import Latest, Records, read_latest_results
 from nightly.report.problems import cell_list, check_name, culprit_lines, hold_event
-from nightly.store.history import Latest, read_latest_results
-from nightly.store.notes import CellState
-from nightly.store.record import Record, Result
-from nightly.store.records import Records
 from nightly.support import secrets, stop, web
 from nightly.support.errors import NightlyError
-from nightly.support.failures import Warn, only_warning
+from nightly.support.log import only_warning
 from nightly.support.retry import retrying
 from nightly.support.text import slug
 
@@ -40,26 +40,26 @@ class Event:
         return {"cell": self.cell, "event": self.kind, "images": images, **self.details}
 
 
-def notify(project: Project, records: Records, record: Record, warn: Warn) -> None:
+def notify(project: Project, records: Records, record: Record) -> None:
     """Posts the news of a run's cells. It counts as told only once a webhook has taken it, so none is lost."""
     if not project.config.notify or records.scope or not record.images or stop.requested():
         return
-    with only_warning(warn, "notify"):
+    with only_warning("notify"):
         cells = record.by_cell()
         jobs = [job_id for job_id in project_jobs(project) if job_id.cell in cells]
         newest = read_latest_results(records, jobs)
         events: list[Event] = []
         states: dict[str, CellState] = {}
         for cell in cells:
-            name = f"cell-{slug(cell)}"
-            told = records.read(CellState, name) or CellState(failing=False, date="")
+            name = slug(cell)
+            told = records.read(kinds.CELL, name) or CellState(failing=False, date="")
             standing = _Standing(cell, [newest.get(job_id) for job_id in jobs if job_id.cell == cell], told)
             if news := standing.news():
                 events += news
                 states[name] = standing.state()
-        if events and any([_post(hook, record.lock.date, events, warn) for hook in project.config.notify]):  # noqa: C419
+        if events and any([_post(hook, record.lock.date, events) for hook in project.config.notify]):  # noqa: C419
             for name, state in states.items():
-                records.write(name, state)
+                records.write(kinds.CELL, name, state)
 
 
 class _Standing:
@@ -126,12 +126,12 @@ def _slack(date: str, events: Sequence[Event]) -> dict[str, Any]:
     return {"text": html.escape("\n".join([f"nightly {date}", *lines])[:_SLACK_LIMIT], quote=False), "mrkdwn": False}
 
 
-def _post(hook: Webhook, date: str, events: Sequence[Event], warn: Warn) -> bool:
+def _post(hook: Webhook, date: str, events: Sequence[Event]) -> bool:
     url = hook.url or os.environ.get(hook.url_env or "", "")
     secrets.register(url)
     plain = {"format": 1, "date": date, "events": [event.as_json() for event in events]}
     body = _slack(date, events) if hook.format == "slack" else plain
-    with only_warning(warn, "notify"):
+    with only_warning("notify"):
         if not url.startswith(("http://", "https://")):
             raise NightlyError(f"{hook.url_env or 'url'} holds no HTTP URL")
         if not (reply := retrying(lambda: web.send("POST", url, json=body))).ok:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from nightly.records.record import JobId, Result
 from nightly.report import console
 from nightly.report.problems import find_problems
-from nightly.store.record import JobId, Result, now
+from nightly.support.clock import now
 from nightly.support.text import counted, duration
 
 if TYPE_CHECKING:
@@ -44,10 +45,6 @@ class PlainView:
     def say(self, text: str) -> None:
         """Shows a line of news."""
         console.err(f"{now():%Y-%m-%dT%H:%M:%SZ} {text}")
-
-    def warn(self, text: str) -> None:
-        """Shows a warning."""
-        self.say(f"warning: {text}")
 
     def planned(self, job_id: JobId, needs: Sequence[JobId], last_seconds: float | None) -> None:
         """Takes note of a job that is yet to start, and of how long its last build took."""
@@ -123,12 +120,15 @@ def _waiting(jobs: dict[JobId, _Activity]) -> Iterator[str]:
 def watching() -> Iterator[PlainView]:
     """Gives the view that suits standard error, and keeps a live one on the screen until the block ends."""
     if not console.is_terminal(sys.stderr):
-        yield PlainView()
+        view = PlainView()
+        console.warnings.show = view.say
+        yield view
         return
     from rich.console import Console
     from rich.live import Live
 
     view = LiveView()
+    console.warnings.show = view.say
     terminal = Console(stderr=True, color_system=None if os.environ.get("NO_COLOR") else "auto", soft_wrap=True)
     with Live(view, console=terminal, transient=True, redirect_stdout=False):
         yield view

@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 
 from nightly.night.workspace import Workspace
 from nightly.plan.select import project_jobs
-from nightly.store.history import Latest, latest_results
-from nightly.store.record import JobId, Record
-from nightly.store.records import Records
+from nightly.records.record import JobId, Record
+from nightly.records.records import Latest, Records, latest_results
 from nightly.support.errors import NightlyError
 
 RECENT_NIGHTS = 7

@@ -7,11 +7,11 @@ from typing import Any
 from nightly.config.project import Project
 from nightly.config.template import Cell
 from nightly.plan.select import choose_cells, project_jobs
+from nightly.records.record import JobId, LastGood, Result, cell_status
+from nightly.records.records import Latest, Records, latest_results, read_latest_results
 from nightly.report import console, recent, terminal
 from nightly.report.problems import Problem, check_name, find_problems
-from nightly.store.history import Latest, latest_results, read_latest_results
-from nightly.store.record import JobId, LastGood, Result, cell_status, now
-from nightly.store.records import Records
+from nightly.support.clock import now
 from nightly.support.text import duration
 
 
@@ -45,7 +45,6 @@ class Grid:
     rows: list[CellRow]
     ended: list[Result]  # the newest result of each image, unless a run is still at work on it
     problems: list[Problem]
-    warnings: list[str]  # of records that cannot be read
 
 
 def grid(records: Records, project: Project | None, globs: Sequence[str], count: int, max_age: float | None) -> Grid:
@@ -77,7 +76,7 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
         rows.append(CellRow(cell, statuses, remarks, own, age, max_age is not None and (age is None or age > max_age)))
     known = [newest[job_id] for job_id in jobs if job_id in newest]
     ended = [result for night, result in known if result.status != "cancelled" or not night.is_alive(now())]
-    return Grid(list(by_date), rows, ended, find_problems(ended, records.is_withdrawn), records.warnings)
+    return Grid(list(by_date), rows, ended, find_problems(ended, records.is_withdrawn))
 
 
 def _image_row(job_id: JobId, newest: Latest | None, last_good: dict[JobId, LastGood], records: Records) -> ImageRow:
@@ -103,7 +102,7 @@ def _age(images: list[ImageRow]) -> float | None:
     return max((now() - good.since).total_seconds() for good in goods) if len(goods) == len(images) else None
 
 
-def as_json(found: Grid) -> dict[str, Any]:
+def as_json(found: Grid, warnings: list[str]) -> dict[str, Any]:
     """The grid as `status --json` prints it."""
     cells = [
         {
@@ -120,7 +119,7 @@ def as_json(found: Grid) -> dict[str, Any]:
         }
         for row in found.rows
     ]
-    return {"format": 1, "nights": found.dates, "cells": cells, "warnings": found.warnings}
+    return {"format": 1, "nights": found.dates, "cells": cells, "warnings": warnings}
 
 
 def _image_json(image: ImageRow, newest: Latest) -> dict[str, Any]:

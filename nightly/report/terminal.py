@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from nightly.config.lock import Lock
+from nightly.records.record import LANE_PREFIX, CheckResult, JobId, Metric, Record, Result
 from nightly.report import console
 from nightly.report.problems import Problem, check_name, culprit_lines, find_problems
-from nightly.store.record import LANE_PREFIX, CheckResult, JobId, Metric, Record, Result
 from nightly.support.text import duration, size
 
 _REASON_WIDTH = 200

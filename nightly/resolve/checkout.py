@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nightly.config.lock import LockedSource
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.resolve import patches, submodules, upstream
 from nightly.resolve.source import patch_sdist
 from nightly.support import stop
@@ -39,7 +39,9 @@ class Checkouts:
         self._root, self._sources = root, sources
         self._claims: dict[Path, tuple[str, str]] = {}
         self._claiming = threading.Lock()
-        self._fetched: Once[Path] = Once()  # a source that cannot be fetched fails all its builds at once
+        self._fetched: Once[Path] = Once(
+            keep_errors=True
+        )  # a source that cannot be fetched fails all its builds at once
 
     def prefetch(self, wanted: Iterable[tuple[str, LockedSource]]) -> None:
         """Starts fetching these sources. Those that are on disk already keep their folders."""

@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from nightly.config.lock import UNRESOLVED_SOURCE, CellInputs, Lock, LockedPatch, LockedSource, source_name
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.config.values import git_ref
+from nightly.registry.repository import Repository
 from nightly.resolve.patches import lock_file
 from nightly.resolve.source import Resolved, resolve
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.once import Once
+from nightly.support.reference import Reference
 from nightly.support.secrets import redact
 
 Sources = Mapping[str, Source]
@@ -142,7 +144,7 @@ class _Resolver:
     refs: Mapping[str, str | LockedSource]
     cell_refs: CellRefs
     carried: Mapping[str, Sequence[LockedPatch]] = field(default_factory=dict)
-    _answers: Once[Resolved] = field(default_factory=Once)
+    _answers: Once[Resolved] = field(default_factory=lambda: Once(keep_errors=True))
 
     def complete(self, names: Collection[str] | None = None) -> Lock:
         """The lock with these sources, or with all."""
@@ -225,3 +227,33 @@ class _Resolver:
         except (ValueError, NightlyError) as error:
             where = f"{pin.file} in {pin.source} {holder.locked.short}"
             raise NightlyError(f"cannot follow the pin {where}: {error}") from None
+
+
+def with_engine_bases(lock: Lock, references: Iterable[str]) -> Lock:
+    """Takes from the local engine the bases that no registry gave."""
+    from nightly.engine.images import EngineImages  # the SDK is slow to import
+
+    found = {text: local for text in set(references) - set(lock.bases) if (local := EngineImages().id_of(text))}
+    errors = {name: error for name, error in lock.errors.items() if name not in found}
+    return lock.model_copy(update={"bases": lock.bases | found, "errors": errors})
+
+
+def with_bases(lock: Lock, references: Iterable[str]) -> Lock:
+    """Looks up the bases that the lock lacks. One that cannot be found lands in `errors`."""
+    bases, errors = dict(lock.bases), dict(lock.errors)
+
+    def look_up(text: str) -> None:
+        reference = Reference.parse(text)
+        try:
+            digest = Repository(text).digest(reference.digest or reference.tag)
+            if not digest:
+                raise NightlyError(
+                    f"no such image, or it is private; check the name and `docker login {reference.host}`"
+                )
+            bases[text] = digest
+            errors.pop(text, None)
+        except NightlyError as error:
+            errors[text] = f"cannot look up the base {text}: {error}"
+
+    stop.in_parallel(look_up, sorted(set(references) - set(bases)), width=32)
+    return lock.model_copy(update={"bases": dict(sorted(bases.items())), "errors": errors})

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from nightly.config.lock import LockedPatch
-from nightly.config.source import Patch
+from nightly.config.model import Patch
 from nightly.config.yamlfile import decode
 from nightly.resolve import submodules, upstream
 from nightly.support.errors import NightlyError, TransientError

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from nightly.config.lock import VERSION, LockedPatch, LockedSource
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.resolve import patches, submodules, upstream
 from nightly.support.errors import NightlyError
 from nightly.support.secrets import without_credentials

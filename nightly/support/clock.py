@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 
-from nightly.support.failures import Warn
+from nightly.support.log import logger
 from nightly.support.text import duration
 
 TOLERANCE = timedelta(minutes=1)
@@ -20,12 +20,12 @@ def now() -> datetime:
     return system_time() + _correction.get()
 
 
-def follow(registry_time: datetime, warn: Warn) -> None:
+def follow(registry_time: datetime) -> None:
     """Corrects `now` in this thread and those that it starts, if the registry's time is far from it."""
     behind = registry_time - now()
     if abs(behind) > TOLERANCE:
         _correction.set(_correction.get() + behind)
-        warn(
+        logger.warning(
             f"this machine's clock is {duration(abs(behind).total_seconds())} "
             f"{'behind' if behind > timedelta() else 'ahead of'} the registry's, so the registry's time is used; "
             "set the clock that is wrong"

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
 
 
 class NightlyError(Exception):
@@ -42,3 +43,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
         return f"unknown {kind} {name!r}; did you mean {match!r}?"
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return f"unknown {kind} {name!r}; " + (f"choose from {listed}" if names else "none is defined")
+
+
+# `step` is the code's own fault; the others lie with the machine or a service.
+Cause = Literal["step", "network", "memory", "disk", "timeout", "login", "builder", "input", "other"]
+
+
+class CannotRun(NightlyError):
+    """This machine lacks what a command needs: an engine, a GPU, or the image's platform."""

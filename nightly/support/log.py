@@ -1,32 +1,47 @@
-"""Turns a stream of bytes into whole, redacted lines of text, in bounded memory."""
+"""Warnings. They go through `logging`: the command line prints them, and a run collects its own for its record."""
 
-from collections.abc import Callable
+import contextlib
+import logging
+from collections.abc import Iterator
+from contextvars import ContextVar
 
+from nightly.support.errors import NightlyError
 from nightly.support.secrets import redact
 
-LONGEST_LINE = 1 << 16
-_HELD_BACK = 1 << 12  # of a line that is cut, since its end may be the start of a secret
+logger = logging.getLogger("nightly")
+_collected: ContextVar[list[str]] = ContextVar("collected")
 
 
-class Lines:
-    """Collects a program's output and passes it on as whole lines, with secrets masked."""
+class _Collector(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warnings = _collected.get([])
+        text = redact(record.getMessage())
+        if text not in warnings:
+            warnings.append(text)
 
-    def __init__(self, take: Callable[[str], object]) -> None:
-        """`take` gets one or more lines at a time, each ending in a newline."""
-        self._take = take
-        self._rest = b""
 
-    def feed(self, chunk: bytes) -> None:
-        """Takes the next piece of output."""
-        whole, newline, self._rest = (self._rest + chunk).rpartition(b"\n")
-        if newline:
-            self._take(redact(whole.decode(errors="replace")) + "\n")
-        if len(self._rest) > LONGEST_LINE:
-            text = redact(self._rest.decode(errors="replace"))
-            self._take(text[:-_HELD_BACK] + "\n")
-            self._rest = text[-_HELD_BACK:].encode()
+logger.addHandler(_Collector())
 
-    def close(self) -> None:
-        """Passes on a last line that has no newline."""
-        if self._rest:
-            self.feed(b"\n")
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Yields a list that gets each warning of the block and its threads once.
+
+    It starts with the warnings of an enclosing block, which gets none of these in return: a bisection's trials run
+    inside a night, and their warnings are not the night's.
+    """
+    warnings = list(_collected.get([]))
+    token = _collected.set(warnings)
+    try:
+        yield warnings
+    finally:
+        _collected.reset(token)
+
+
+@contextlib.contextmanager
+def only_warning(action: str) -> Iterator[None]:
+    """Turns a failure in the block into the warning "could not ACTION"."""
+    try:
+        yield
+    except (NightlyError, OSError) as error:
+        logger.warning(f"could not {action}: {error}")

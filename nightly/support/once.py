@@ -10,36 +10,26 @@ R = TypeVar("R")
 
 
 class Once(Generic[R]):
-    """Does the work for each key once, and gives every caller its value or its error."""
+    """Does the work for each key once, and gives every caller its value.
 
-    def __init__(self) -> None:
+    After an error the next caller tries again. With `keep_errors`, every caller gets that error instead.
+    """
+
+    def __init__(self, *, keep_errors: bool = False) -> None:
+        self._keep_errors = keep_errors
         self._futures: dict[Hashable, Future[R]] = {}
 
     def __call__(self, key: Hashable, work: Callable[[], R]) -> R:
         mine: Future[R] = Future()
-        if (future := self._futures.setdefault(key, mine)) is mine:
-            try:
-                mine.set_result(work())
-            except BaseException as error:
-                mine.set_exception(error)
-        return stop.result(future)
-
-
-class Memo(Generic[R]):
-    """Remembers the value for each key. An error stays with the caller that met it, and the next one tries again."""
-
-    def __init__(self) -> None:
-        self._values: dict[Hashable, R] = {}
-        self._under_way: dict[Hashable, Future[None]] = {}
-
-    def __call__(self, key: Hashable, work: Callable[[], R]) -> R:
-        mine: Future[None] = Future()
-        while (other := self._under_way.setdefault(key, mine)) is not mine:
-            stop.result(other)
+        while (first := self._futures.setdefault(key, mine)) is not mine:
+            if not first.done():
+                stop.first_done([first])
+            if self._keep_errors or not first.exception():
+                return first.result()
         try:
-            if key not in self._values:
-                self._values[key] = work()
-            return self._values[key]
-        finally:
-            del self._under_way[key]
-            mine.set_result(None)
+            mine.set_result(work())
+        except BaseException as error:
+            if not self._keep_errors:
+                del self._futures[key]
+            mine.set_exception(error)
+        return mine.result()

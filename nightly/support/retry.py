@@ -20,37 +20,37 @@ LONGEST_BACKOFF = 20.0
 
 
 @dataclass
-class Patience:
+class RetryBudget:
     """For how many seconds a transient fault is retried. The number may be raised while the work goes on."""
 
     seconds: float
 
 
-_patience: ContextVar[Patience | None] = ContextVar("patience", default=None)
+_budget: ContextVar[RetryBudget | None] = ContextVar("retry budget", default=None)
 
 
 @contextlib.contextmanager
-def patience(seconds: float) -> Iterator[Patience]:
+def budget(seconds: float) -> Iterator[RetryBudget]:
     """In this block, and in the threads that it spawns, `retrying` keeps trying for this many seconds.
 
-    A fault that outlasts them uses up the whole block's patience, so a dead registry is waited for only once.
+    A fault that outlasts them uses up the whole block's budget, so a dead registry is waited for only once.
     """
-    granted = Patience(seconds)
-    token = _patience.set(granted)
+    granted = RetryBudget(seconds)
+    token = _budget.set(granted)
     try:
         yield granted
     finally:
-        _patience.reset(token)
+        _budget.reset(token)
 
 
 def worth_waiting(build_seconds: float) -> float:
-    """Returns the patience that a finished build deserves: a quarter of its time, from five minutes to an hour."""
+    """Returns the retry budget that a finished build deserves: a quarter of its time, from five minutes to an hour."""
     return min(max(build_seconds / 4, 300), 3600)
 
 
 def retrying(work: Callable[[], R]) -> R:
-    """Repeats work while it raises TransientError: ATTEMPTS times, or for as long as a `patience` block says."""
-    granted = _patience.get() or Patience(0)
+    """Repeats work while it raises TransientError: ATTEMPTS times, or for as long as a `budget` block says."""
+    granted = _budget.get() or RetryBudget(0)
     fault_times: list[float] = []
 
     def gives_up(state: tenacity.RetryCallState) -> bool:

@@ -3,17 +3,32 @@
 import contextlib
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from nightly.publish.rescue import new_notice_name, rescue, unknown_runs
-from nightly.store.notes import PruneNotice
-from nightly.store.record import Result, now
-from nightly.store.registry import DeletionRefused
-from nightly.store.store import Store
+from nightly.publish.rescue import rescue, unknown_runs
+from nightly.records import kinds
+from nightly.records.notes import DoomedImage, PruneNotice
+from nightly.records.record import Result
+from nightly.records.store import Store
+from nightly.registry.repository import DeletionRefused
 from nightly.support import stop
-from nightly.support.errors import LoginRefused, NightlyError, TransientError
-from nightly.support.failures import CannotRun, only_warning
-from nightly.upkeep.deletion import Deletion
+from nightly.support.clock import now
+from nightly.support.errors import CannotRun, LoginRefused, NightlyError, TransientError
+from nightly.support.log import only_warning
+
+
+@dataclass(frozen=True)
+class Deletion:
+    """What to delete, why, and how."""
+
+    kind: str
+    name: str
+    why: str
+    do: Callable[[], object]
+    engine_copies: tuple[str, ...] = ()  # what builds and checks may have left of it in the local engine
+    images: tuple[DoomedImage, ...] = ()  # it is called off if a run has begun to use one of these
+
 
 _LOOK_EVERY = timedelta(seconds=2)
 
@@ -31,17 +46,17 @@ class Deleter:
 
     def delete(self, deletions: list[Deletion]) -> None:
         """Announces the deletions, makes them, and then undoes any that another machine's run came to need."""
-        records, name = self._store.records, new_notice_name(uuid.uuid4().hex[:8])
+        records = self._store.records
         announced = self._store.in_registry and self._notice.images
         if announced:
-            records.write(name, self._notice)
+            name = records.write(kinds.PRUNE, f"{now():%y%m%d%H}-{uuid.uuid4().hex[:8]}", self._notice)
         for deletion in deletions:
             stop.check()
             self._delete(deletion)
         if announced:
-            with only_warning(self._warn, "look for nights that ran meanwhile; the next night or prune will"):
+            with only_warning("look for nights that ran meanwhile; the next night or prune will"):
                 records.refresh()
-                if not rescue(self._store, self._notice, self._warn) and not self._hopeless:
+                if not rescue(self._store, self._notice) and not self._hopeless:
                     records.documents.delete(name)
         if copies := [copy for deletion in self.done for copy in deletion.engine_copies]:
             _remove_from_engine(copies)
@@ -73,9 +88,6 @@ class Deleter:
         if deletion.kind == "tag" and not any(doomed.own_tags for doomed in deletion.images):
             return any(deletion.name in result.tags for result in self._in_use)
         return any(doomed.is_used_by(result) for doomed in deletion.images for result in self._in_use)
-
-    def _warn(self, text: str) -> None:
-        self._say(f"warning: {text}")
 
 
 def _remove_from_engine(references: list[str]) -> None:

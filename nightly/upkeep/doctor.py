@@ -14,13 +14,49 @@ from nightly.night import locking
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
 from nightly.publish.signing import Signer
-from nightly.store.images import RegistryImages
-from nightly.store.state import State
-from nightly.store.store import Store, registry_address
+from nightly.records.documents import RegistryDocuments
+from nightly.records.store import Store, registry_address
+from nightly.registry.images import RegistryImages
+from nightly.registry.repository import DeletionRefused, Repository
 from nightly.support import process, stop, text
 from nightly.support.errors import NightlyError
 from nightly.support.once import Once
-from nightly.upkeep.trial_write import try_writing
+from nightly.support.state import State
+
+TAG = "nightly-doctor"
+_FIRST, _SECOND = b'{"format": 1, "write": 1}', b'{"format": 1, "write": 2}'
+
+
+def try_writing(repository: Repository, moves_tags: bool, is_public: bool) -> str:
+    """Pushes a tiny manifest, tags it and reads it back. Raises where a night would fail, and else returns a remark.
+
+    With `moves_tags` the tag is then moved. A repository that `is_public` gets no tag that could not be deleted.
+    """
+    documents = RegistryDocuments(repository)
+    repository.check_push_access()
+    written = [documents.upload(TAG, content) for content in ([_FIRST, _SECOND] if moves_tags else [_FIRST])]
+    digests = [manifest.digest for manifest in written]
+    if is_public:
+        repository.put_manifest(digests[0], written[0])
+        if remark := _delete(repository, digests[:1]):
+            return remark
+    try:
+        for manifest in written:
+            repository.put_manifest(TAG, manifest)
+        if documents.get(TAG) not in (_FIRST, _SECOND):  # either, since another doctor may be at work
+            raise NightlyError(f"{repository.name} takes a write, but does not give it back; may this login pull?")
+    finally:
+        remark = _delete(repository, digests)
+    return remark
+
+
+def _delete(repository: Repository, digests: list[str]) -> str:
+    try:
+        for digest in digests:
+            repository.delete(digest)
+    except DeletionRefused as refusal:
+        return f"; a tiny test manifest stays, as {refusal}"
+    return ""
 
 
 class Examination(NamedTuple):
@@ -87,7 +123,7 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
         return ", ".join(config.build.secrets) or "none are configured"
 
     def gpus() -> str:
-        from nightly.engine.gpu_support import missing_gpu_support
+        from nightly.engine.client import missing_gpu_support
 
         if missing := missing_gpu_support():
             raise NightlyError(
@@ -113,10 +149,10 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
 
 def _of_builders(space: Workspace) -> Iterator[Examination]:
     settings, pushes = space.project.config.build, space.store.in_registry
-    pools: Once[Pool] = Once()
+    pools: Once[Pool] = Once(keep_errors=True)
 
     def pool() -> Pool:
-        return pools((), lambda: Pool(settings, None, pushes, lambda _: None))
+        return pools((), lambda: Pool(settings, None, pushes))
 
     def builder(name: str | None) -> str:
         # The pool leaves out a member that does not answer. Asking it again gives the reason.

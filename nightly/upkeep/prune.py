@@ -6,18 +6,19 @@ import shutil
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from nightly.cache.prune import stale_caches
 from nightly.config.model import Retention
 from nightly.config.project import Project
-from nightly.publish.rescue import notice_names, rescue_all
-from nightly.store.notes import PruneNotice
-from nightly.store.records import digest_note, job_note, split_scope
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.publish.rescue import NOTICE_LIFE, rescue_all
+from nightly.records import kinds
+from nightly.records.kinds import split_scope
+from nightly.records.notes import PruneNotice
+from nightly.records.store import Store
+from nightly.support.clock import now
+from nightly.support.state import State
 from nightly.support.text import slug
-from nightly.upkeep.deleting import Deleter
-from nightly.upkeep.deletion import Deletion
-from nightly.upkeep.inventory import DATED_NAME, Inventory
-from nightly.upkeep.prune_caches import stale_caches
+from nightly.upkeep.deleting import Deleter, Deletion
+from nightly.upkeep.inventory import Inventory
 from nightly.upkeep.prune_images import ImagePruner
 
 
@@ -33,7 +34,7 @@ def prune(
 ) -> Pruned:
     """Lists the deletions, and with `yes` makes them. Records come last, since they show which tags are nightly's."""
     if yes:
-        rescue_all(store, store.records.warn)
+        rescue_all(store)
     inventory = Inventory(project, store, keep)
     names = {*project.config.images, *(one.result.image for some in inventory.scopes.values() for one in some.dropped)}
     pruners = [ImagePruner(inventory, name, exact=yes) for name in sorted(names)]
@@ -64,29 +65,52 @@ def _of_caches(inventory: Inventory) -> Iterator[Deletion]:
 
 def _of_records(inventory: Inventory, gone_digests: set[str]) -> Iterator[Deletion]:
     records = inventory.store.records
-    reasons = dict.fromkeys(inventory.spent_retags, "its tags have moved on")
-    reasons |= {name: "its prune is long over" for name, counts in notice_names(records).items() if not counts}
-    for job_id in inventory.retired:
-        reasons |= {job_note(kind, job_id): f"{job_id.cell} has been retired" for kind in ("good", "forced")}
-        if job_id.cell not in {cell.name for cell in inventory.project.cells}:
-            reasons[f"cell-{slug(job_id.cell)}"] = f"{job_id.cell} has been retired"
-    gone_passes = {digest_note("pass", digest) for digest in gone_digests}
-    shared = {(split_scope(name)[0], run.lock.date) for name, run in inventory.foreign.items()}
+    rules = _RecordRules(inventory, gone_digests)
     # A night's runs go last, since only they tell a later prune whose night it was.
-    for name in sorted(records.names - inventory.foreign.keys(), key=lambda name: ("run-" in name, name)):
-        scope, rest = split_scope(name)
-        night = DATED_NAME.fullmatch(rest)
-        if inventory.scope_is_over(scope) and (night or re.match(r"(pass|good|forced|trial)-", rest)):
-            why = f"the scope {scope} is over"
-        elif night and inventory.night_is_over(scope, night[1]) and name not in records.unreadable:
-            if (scope, night[1]) in shared and not rest.startswith("run-"):
-                continue
-            why = f"nothing of night {night[1]} is kept"
-        elif rest.rpartition("-")[0] in gone_passes:
-            why = "its image goes"
-        elif not (why := reasons.get(name, "")):
-            continue
-        yield Deletion("record", name, why, functools.partial(records.documents.delete, name))
+    names = sorted(records.names - inventory.foreign.keys(), key=lambda name: (kinds.parse(name)[1] is kinds.RUN, name))
+    for name in names:
+        if why := rules.why_it_goes(name):
+            yield Deletion("record", name, why, functools.partial(records.documents.delete, name))
+
+
+class _RecordRules:
+    """Applies the column `pruned` of the table of kinds."""
+
+    def __init__(self, inventory: Inventory, gone_digests: set[str]) -> None:
+        self._inventory = inventory
+        self._gone_images = {kinds.digest_id(digest) for digest in gone_digests}
+        self._retired_jobs = {kinds.job_id(job_id): job_id.cell for job_id in inventory.retired}
+        retired_cells = set(self._retired_jobs.values()) - {cell.name for cell in inventory.project.cells}
+        self._retired_cells = {slug(cell): cell for cell in retired_cells}
+        self._shared_nights = {(split_scope(name)[0], run.lock.date) for name, run in inventory.foreign.items()}
+
+    def why_it_goes(self, name: str) -> str:
+        """Returns the reason to delete a document, or nothing if it stays."""
+        inventory, rule = self._inventory, kinds.Pruned
+        scope, kind, document_id = kinds.parse(name)
+        night = kinds.night_of(name)
+        if not kind:
+            return ""
+        goes_with_scope = night or kind.pruned in (rule.WITH_IMAGE, rule.WITH_JOB, rule.WITH_SCOPE)
+        if goes_with_scope and inventory.scope_is_over(scope):
+            return f"the scope {scope} is over"
+        match kind.pruned:
+            case rule.WITH_NIGHT if night and inventory.night_is_over(scope, night):
+                # Of a night that another project shares, only the runs are known to be this project's.
+                is_ours = kind is kinds.RUN or (scope, night) not in self._shared_nights
+                if is_ours and name not in inventory.store.records.unreadable:
+                    return f"nothing of night {night} is kept"
+            case rule.WITH_IMAGE if document_id.partition("-")[0] in self._gone_images:
+                return "its image goes"
+            case rule.WITH_JOB if not scope and document_id in self._retired_jobs:
+                return f"{self._retired_jobs[document_id]} has been retired"
+            case rule.WITH_CELL if not scope and document_id in self._retired_cells:
+                return f"{self._retired_cells[document_id]} has been retired"
+            case rule.WITH_TAGS if name in inventory.spent_retags:
+                return "its tags have moved on"
+            case rule.AFTER_A_WEEK if document_id < f"{now() - NOTICE_LIFE:%y%m%d%H}":
+                return "it is over a week old"
+        return ""
 
 
 def _of_logs(inventory: Inventory, state: State) -> Iterator[Deletion]:

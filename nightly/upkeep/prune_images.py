@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from nightly.config.validate import OWN_TAG_PREFIX
-from nightly.publish.signatures import SIGNATURE_TAG, signature_digests
-from nightly.store.notes import DoomedImage
-from nightly.store.records import BISECT_SCOPE
-from nightly.store.registry import placeholder
+from nightly.publish.signing import SIGNATURE_TAG, signature_digests
+from nightly.records.kinds import BISECT_SCOPE
+from nightly.records.notes import DoomedImage
+from nightly.registry.repository import placeholder
 from nightly.support import stop
 from nightly.support.reference import tag_of
-from nightly.upkeep.deletion import Deletion
+from nightly.upkeep.deleting import Deletion
 from nightly.upkeep.inventory import Inventory
 
 _OWN_TAG = re.compile(rf"{OWN_TAG_PREFIX}(?P<key>[0-9a-f]{{32}})(-[0-9a-f]{{12}})?(\.(?P<scope>[a-z0-9-]+))?(_.+)?")

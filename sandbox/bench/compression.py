@@ -6,7 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from nightly.store.registry import Repository
+from nightly.registry.repository import Repository
 from sandbox import Sandbox, bases
 from sandbox.bench import cli
 from sandbox.bench.report import megabytes, table

@@ -3,10 +3,11 @@
 from datetime import timedelta
 
 from nightly.config.lock import Lock
-from nightly.store.record import LastGood, Record, Result, now
-from nightly.store.registry import OCI_CONFIG, OCI_MANIFEST, Manifest
-from nightly.store.store import Store
+from nightly.records.record import LastGood, Record, Result
+from nightly.records.store import Store
+from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest
 from nightly.support import stop
+from nightly.support.clock import now
 from nightly.support.text import fingerprint
 from sandbox import Sandbox
 from sandbox.bench import cli

@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Protocol
 
-from nightly.store.registry import Repository
+from nightly.registry.repository import Repository
 from sandbox import Sandbox, SandboxError
 from sandbox.bench import cli
 from sandbox.bench.workload import CELLS, Cell, Workload

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from nightly.store.registry import Repository
+from nightly.registry.repository import Repository
 from sandbox import Sandbox
 
 

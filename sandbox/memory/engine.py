@@ -11,9 +11,10 @@ from nightly.check.model import CheckOrder
 from nightly.config.model import Config
 from nightly.night.engine import Engine
 from nightly.plan.model import BUILD_LABEL, Build, Job, PlannedCheck
-from nightly.store.record import LANE_PREFIX, REPRODUCIBLE, CheckResult, Failure, JobId, Span, now
-from nightly.store.store import Store
+from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CheckResult, Failure, JobId, Span
+from nightly.records.store import Store
 from nightly.support import stop
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError
 from nightly.support.text import fingerprint
 from sandbox.memory.registry import MemoryImages

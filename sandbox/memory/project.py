@@ -9,15 +9,15 @@ from typing import Any
 from nightly.config.load import load
 from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Retention
-from nightly.night import choosing, holds
+from nightly.night import choosing, locking
 from nightly.night.request import LockChoice, Options, Request, Selection
 from nightly.night.stages import run_jobs
 from nightly.plan.planner import Planner
+from nightly.records.record import JobId, Record, Result
+from nightly.records.store import Store
 from nightly.recover.after_night import recover
 from nightly.recover.context import Context
-from nightly.store.record import JobId, Record, Result
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.support.state import State
 from nightly.upkeep.prune import Pruned, prune
 from sandbox.memory.engine import MemoryEngine
 from sandbox.memory.registry import MemoryRegistry
@@ -28,8 +28,6 @@ class Silent:
     """An observer that shows nothing."""
 
     def say(self, text: str) -> None: ...
-
-    def warn(self, text: str) -> None: ...
 
     def planned(self, job_id: JobId, needs: Sequence[JobId], last_seconds: float | None) -> None: ...
 
@@ -77,7 +75,7 @@ class MemoryProject:
         """Runs `nightly build` from a lock."""
         request = Request(Selection(images=[image] if image else None), LockChoice(), Options(**options))
         store = store or self.registry.store()
-        plan = self.planner.plan(holds.carried_over(store.records, lock) if "recover" in self.config else lock)
+        plan = self.planner.plan(locking.carried_over(store.records, lock) if "recover" in self.config else lock)
         work = choosing.work_for(plan, [cell] if cell else {known.name for known in plan.project.cells}, request, None)
         record = run_jobs(store, self.state, work, request.options, Silent(), make_engine=self.engine)
         context = Context(store, self.state, self.planner, Silent(), self.engine, MemoryUpstreams())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from nightly.store.store import Store
+from nightly.records.store import Store
 from nightly.support.errors import NightlyError
 
 ADDRESS = "registry.invalid/ml"
@@ -24,14 +24,11 @@ class MemoryRegistry:
     documents: dict[str, dict[str, bytes]] = field(default_factory=lambda: defaultdict(dict))
     on_tag: Callable[[str, str, str], None] = lambda image, tag, digest: None  # just before it is written
     now: Callable[[], datetime | None] = lambda: None
-    warnings: list[str] = field(default_factory=list)
 
     def store(self, network: Network = lambda *_: None, scope: str = "") -> Store:
         """The store as one process sees it."""
         records, caches = (MemoryDocuments(self, f"nightly-{kind}", network) for kind in ("records", "cache"))
-        return _Store(
-            "nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, True, self.warnings.append
-        )
+        return _Store("nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, True)
 
 
 class _Store(Store):

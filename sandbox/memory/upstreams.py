@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nightly.config.lock import Lock, LockedSource
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.resolve.upstream import Commit
 from nightly.support.text import fingerprint
 

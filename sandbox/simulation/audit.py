@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from nightly.build.model import BuildOrder
-from nightly.store.record import JobId, Record
-from nightly.store.records import BISECT_SCOPE, digest_note
+from nightly.records import kinds
+from nightly.records.kinds import BISECT_SCOPE
+from nightly.records.record import JobId, Record
 from sandbox.memory.project import MemoryProject
 
 KEEP_LAST = 2
@@ -90,7 +91,7 @@ class Audit:
             self._tagged[JobId(cell, image)][date].append(digest)
 
     def _is_withdrawn(self, digest: str) -> bool:
-        return digest_note("withdrawn", digest) in self._registry.documents["nightly-records"]
+        return kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self._registry.documents["nightly-records"]
 
     def _newest(self, job_id: JobId) -> list[str]:
         """The job's newest published image, if its run reported it and no rollback has taken it back."""

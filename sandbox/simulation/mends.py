@@ -9,7 +9,7 @@ from unittest import mock
 from nightly.night.job import JobRun
 from nightly.night.reuse import Reuse
 from nightly.publish.publisher import Publisher
-from nightly.store.notes import DoomedImage
+from nightly.records.notes import DoomedImage
 
 
 def _changing(owner: type, method: str, change: Callable[[Any, Any], Any]) -> AbstractContextManager[Any]:

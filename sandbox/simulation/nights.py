@@ -13,9 +13,10 @@ from nightly.build.model import BuildOrder
 from nightly.check.model import CheckOrder
 from nightly.config.lock import Lock
 from nightly.plan.model import PlannedCheck
+from nightly.records.record import Record
+from nightly.records.store import Store
 from nightly.recover.rollback import roll_back
-from nightly.store.record import Record, now
-from nightly.store.store import Store
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError, TransientError, UsageError
 from sandbox.memory.project import MemoryProject
 from sandbox.memory.upstreams import commit_id
@@ -103,7 +104,7 @@ class Nights:
 
         def run() -> object:
             store = self._project.registry.store(self._network)
-            store.set_clock(lambda _: None)
+            store.set_clock()
             return action(store)
 
         return self.world.start(process, delay, run)
@@ -153,7 +154,7 @@ class Nights:
 
     def _roll_back(self, store: Store) -> object:
         cells = [cell for cell in _CELLS if self._audit.names_withdrawn(cell)] or [self._dice.choice(_CELLS)]
-        return roll_back(self._project.planner, store, cells, None, lambda _: None)
+        return roll_back(self._project.planner, store, cells, None)
 
     def _run(self, lock: Lock, store: Store, force: bool = False, **choice: Any) -> Record:
         forced = {choice["image"]} if choice.get("image") else {"app", "child"}

@@ -1,7 +1,7 @@
 import subprocess
 import tarfile
 
-from nightly.store.registry import Repository
+from nightly.registry.repository import Repository
 from sandbox.httpd import Answer, serve
 from tests.lab import DOCKERFILE
 

@@ -12,8 +12,8 @@ import pytest
 
 from nightly.plan.model import cell_key
 from nightly.plan.recipe import native_platform
-from nightly.store.documents import RegistryDocuments
-from nightly.store.registry import Repository
+from nightly.records.documents import RegistryDocuments
+from nightly.registry.repository import Repository
 from nightly.support.text import slug
 from sandbox import bases, busybox, registry
 from sandbox.engine import Engine

@@ -1,6 +1,6 @@
 import pytest
 
-from nightly.store.images import RegistryImages
+from nightly.registry.images import RegistryImages
 from sandbox import chaos
 from sandbox.chaos_project import Broken, Project
 from sandbox.faults import FaultyRegistry

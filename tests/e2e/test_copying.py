@@ -7,12 +7,10 @@ import tracemalloc
 import pytest
 
 from nightly.plan.model import BUILD_LABEL
-from nightly.publish.copying import copy_image
-from nightly.publish.mirrors import Mirrors
-from nightly.publish.signatures import signature_digests
-from nightly.publish.signing import Signer
-from nightly.store.registry import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
-from nightly.store.store import Store
+from nightly.publish.mirrors import Mirrors, copy_image
+from nightly.publish.signing import Signer, signature_digests
+from nightly.records.store import Store
+from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
 from nightly.support import retry
 from nightly.support.errors import NightlyError
 from sandbox import programs, registry
@@ -96,7 +94,7 @@ def test_a_mirror_that_was_down_catches_up_on_what_passed(lab, store, far, pause
 
         outage = proxy.fail(".", 503)
         second = push(store, "nightly-key-2", "v-0102", "v")
-        with retry.patience(300):
+        with retry.budget(300):
             Mirrors(addresses, store, warnings.append).follow("app", ["v-0102", "v"])
         assert len(warnings) == 1 and f"the mirror {addresses[0]} is behind" in warnings[0]
         assert len(pauses) == retry.ATTEMPTS - 1

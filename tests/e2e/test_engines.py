@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from nightly.store.registry import Repository
+from nightly.registry.repository import Repository
 from sandbox import Engine, registry
 from tests.cached import add_cache, night_without_the_mount
 from tests.lab import statuses

@@ -7,14 +7,13 @@ import shutil
 
 import pytest
 
+from nightly.registry.repository import Repository
 from nightly.resolve import upstream
 from nightly.resolve.git import Git
-from nightly.store.registry import Repository
 from nightly.support import web
 from nightly.support.errors import NightlyError, TransientError
-from nightly.support.log import LONGEST_LINE, Lines
 from nightly.support.retry import ATTEMPTS
-from nightly.support.secrets import register
+from nightly.support.secrets import LONGEST_LINE, Lines, register
 from sandbox import githttp, httpd
 from tests.lab import places, statuses
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.resolve import upstream
 from nightly.resolve.checkout import check_out
 from nightly.support.errors import NightlyError

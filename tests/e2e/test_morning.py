@@ -7,8 +7,8 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from nightly.cli import app
+from nightly.records.record import Record
 from nightly.report import difference, github
-from nightly.store.record import Record
 from sandbox.httpd import Answer, serve
 from tests.lab import Lab, wait_until
 

@@ -8,7 +8,7 @@ import pytest
 from nightly.config.lock import Hold, Lock
 from nightly.resolve.checkout import Checkouts
 from nightly.resolve.lock import differences_from_configuration, with_commit, with_ref, with_sources
-from nightly.store.record import now
+from nightly.support.clock import now
 from tests.forge import files_in, models, resolved, serve
 
 

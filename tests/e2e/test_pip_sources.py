@@ -13,7 +13,7 @@ import zipfile
 
 import pytest
 
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.resolve.checkout import check_out
 from sandbox import httpd
 from tests.forge import files_in, resolved

@@ -5,9 +5,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from nightly.store.ghcr import Package
-from nightly.store.images import RegistryImages
-from nightly.store.registry import OCI_INDEX, DeletionRefused, Manifest, Repository, placeholder
+from nightly.registry.hosted import Package
+from nightly.registry.images import RegistryImages
+from nightly.registry.repository import OCI_INDEX, DeletionRefused, Manifest, Repository, placeholder
 from sandbox import httpd
 from sandbox.httpd import Answer
 from tests.lab import statuses, wait_until

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from nightly.store import credentials
-from nightly.store.documents import RegistryDocuments
-from nightly.store.registry import OCI_MANIFEST, Manifest, Repository, digest_of
+from nightly.records.documents import RegistryDocuments
+from nightly.registry import session
+from nightly.registry.repository import OCI_MANIFEST, Manifest, Repository, digest_of
 from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.retry import ATTEMPTS
@@ -132,9 +132,9 @@ def test_a_broken_credential_helper_is_named(proxy, configure, helper, monkeypat
     if script:
         helper(script)
     if message == "no answer":
-        monkeypatch.setattr(credentials, "HELPER_TIMEOUT", 0.2)
+        monkeypatch.setattr(session, "HELPER_TIMEOUT", 0.2)
     with pytest.raises(NightlyError, match=message):
-        credentials.find_login(proxy.address)
+        session.find_login(proxy.address)
 
 
 def test_a_refused_login_is_tried_once(proxy, documents, configure, pauses):

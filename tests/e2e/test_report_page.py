@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nightly.records.record import CacheCounts, CheckResult, Culprit, Failure
 from nightly.report.page import render
-from nightly.store.record import CacheCounts, CheckResult, Culprit, Failure
 from tests import records
 from tests.records import CULPRIT, HOLD, benchmark, night, result, span
 

@@ -11,7 +11,7 @@ import pytest
 from nightly.config.lock import Lock
 from nightly.config.model import Source
 from nightly.resolve.lock import with_sources
-from nightly.store.record import now
+from nightly.support.clock import now
 from sandbox import httpd
 
 

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.records.store import Store
+from nightly.support.state import State
 from tests.lab import places, statuses, wait_until
 
 

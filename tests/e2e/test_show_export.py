@@ -1,8 +1,8 @@
 import requests
 
 from nightly.contents.packages import changed_packages, unread_bytes
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.records.store import Store
+from nightly.support.state import State
 from tests.lab import NO_ENGINE
 
 # Each RUN is a layer, so BuildKit writes the whiteouts.

@@ -1,6 +1,6 @@
 """Nights with `sign` and `mirrors`, with the real cosign and a second registry."""
 
-from nightly.store.registry import Repository
+from nightly.registry.repository import Repository
 from sandbox import registry
 from sandbox.cosign import Cosign
 from sandbox.faults import FaultyRegistry

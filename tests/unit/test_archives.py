@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from nightly.build.reproducible import differing_files
-from nightly.check.kernel_store import KernelCache
-from nightly.engine.listing import ccache_counts
-from nightly.store.cache_sync import CacheSync
-from nightly.store.caches import CacheName, Caches, CacheSpec, CacheTag, best_archive
-from nightly.store.documents import FolderDocuments
+from nightly.cache.kernels import KernelCache
+from nightly.cache.mounts import ccache_counts
+from nightly.cache.stored import CacheName, Caches, CacheSpec, CacheTag, best_archive
+from nightly.cache.sync import CacheSync
+from nightly.records.documents import FolderDocuments
 from nightly.support.errors import NightlyError
 from nightly.support.stop import in_parallel
 
@@ -39,8 +39,8 @@ def kernel_cache(folder, max_size=10**6):
     scratch = folder / uuid.uuid4().hex
     scratch.mkdir()
     caches = Caches(FolderDocuments(folder / "store"), "")
-    sync = CacheSync(caches, CacheSpec("kernels", "app", "checks", "cell", 10**12), scratch, scratch, pytest.fail)
-    cache = KernelCache(caches, sync, max_size, scratch, pytest.fail)
+    sync = CacheSync(caches, CacheSpec("kernels", "app", "checks", "cell", 10**12), scratch, scratch)
+    cache = KernelCache(caches, sync, max_size, scratch)
     return cache, cache.current("cell", (), CacheName("old", "key"))
 
 

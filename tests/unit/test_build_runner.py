@@ -7,17 +7,17 @@ import yaml
 
 from nightly.build.model import BuildOrder
 from nightly.build.runner import BuildRunner
+from nightly.cache.mounts import Mount
 from nightly.config.load import load
 from nightly.config.lock import Lock
 from nightly.engine import buildx
-from nightly.engine.mounts import Mount
 from nightly.plan.planner import Planner
-from nightly.plan.snapshots import Snapshots
-from nightly.store.record import now
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.plan.tree import Snapshots
+from nightly.records.store import Store
 from nightly.support import process
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError
+from nightly.support.state import State
 
 BUILDER = buildx.Builder("default", "docker", "v0.13", ("linux/amd64",), exports_cache=True)
 PUSH_FAILS = "#9 exporting to image\n#9 ERROR: failed to push: 503 Service Unavailable\n"
@@ -28,14 +28,16 @@ class OneBuild:
     """Runs one build. `outputs` are those of the tries that fail, and the try after them succeeds."""
 
     def __init__(self, folder, monkeypatch):
-        self.folder, self.outputs, self.commands, self.warnings = folder, [], [], []
+        self.folder, self.outputs, self.commands = folder, [], []
         self.builder, self.pushed = BUILDER, False
         self.store = Store.of_registry("nightly", "registry.invalid/ml")
         monkeypatch.setattr(process, "stream", self._stream)
         monkeypatch.setattr(buildx, "version", lambda: "v0.13")
         monkeypatch.setattr(buildx, "inspect", lambda *_, **__: self.builder)
-        monkeypatch.setattr("nightly.store.registry.Repository.check_push_access", lambda _: None)
-        monkeypatch.setattr("nightly.store.registry.Repository.digest", lambda *_: "sha256:1" if self.pushed else None)
+        monkeypatch.setattr("nightly.registry.repository.Repository.check_push_access", lambda _: None)
+        monkeypatch.setattr(
+            "nightly.registry.repository.Repository.digest", lambda *_: "sha256:1" if self.pushed else None
+        )
 
     def _stream(self, command, sink, *_):
         self.commands.append(command)
@@ -52,7 +54,7 @@ class OneBuild:
         project = load([self.folder / "nightly.yml"])
         (job,) = Planner(project, self.folder / "state").plan(Lock.at(now())).jobs.values()
         (scratch := self.folder / "scratch").mkdir()
-        runner = BuildRunner(project.config, self.store, State(scratch), Snapshots(scratch), None, self.warnings.append)
+        runner = BuildRunner(project.config, self.store, State(scratch), Snapshots(scratch), None)
         runner.prepare([job.build])
         return runner.build(BuildOrder(job.build, {}, "tag", log or self.folder / "log", lambda _: None))
 
@@ -79,9 +81,9 @@ def test_a_network_error_in_a_step_gets_only_the_quick_tries(one, pauses):
     assert (one.build().failure.cause, len(one.commands)) == ("network", 5)
 
 
-def test_a_full_disk_costs_the_log_and_not_the_build(one):
+def test_a_full_disk_costs_the_log_and_not_the_build(one, caplog):
     assert one.build(log=Path("/dev/full")).digest
-    assert "could not write the log of app in default: [Errno 28]" in one.warnings[0]
+    assert "could not write the log of app in default: [Errno 28]" in caplog.messages[0]
 
 
 @pytest.mark.parametrize("settings", [{"provenance": True}, {"sbom": True}, {"compression": "zstd"}])

@@ -6,19 +6,19 @@ from datetime import timedelta
 import pytest
 
 from nightly.publish.promote import promote
+from nightly.records.record import JobId
 from nightly.recover.rollback import roll_back
-from nightly.store.record import JobId
 from nightly.support.errors import TransientError, UsageError
 from tests.nights import interrupted_by, night, public_tags, statuses
 
 
 def rollback(project, cell="v-1", date=None, store=None):
-    return roll_back(project.planner, store or project.registry.store(), [cell], date, project.registry.warnings.append)
+    return roll_back(project.planner, store or project.registry.store(), [cell], date)
 
 
 def promoted(project, date, tag, *cells):
-    store, warn = project.registry.store(), project.registry.warnings.append
-    return promote(project.planner.project, store, date, cells, tag, None, warn)
+    store = project.registry.store()
+    return promote(project.planner.project, store, date, cells, tag, None)
 
 
 def moving(project):
@@ -120,7 +120,7 @@ def test_a_rollback_that_makes_no_sense_changes_nothing(project):
     refused(project, "child in v-1 of night 26010205 has been pruned", rollback)
 
 
-def test_prune_keeps_a_promoted_night_until_its_tag_moves_on(project, monkeypatch):
+def test_prune_keeps_a_promoted_night_until_its_tag_moves_on(project, monkeypatch, caplog):
     monkeypatch.setattr("nightly.upkeep.inventory.PRESUMED_DEAD", timedelta())
     first, _, _ = (night(project, day) for day in (1, 2, 3))
     promoted(project, "26010105", "${{ cell }}-stable")
@@ -134,10 +134,10 @@ def test_prune_keeps_a_promoted_night_until_its_tag_moves_on(project, monkeypatc
     night(project, 4)
     promoted(project, "26010405", "stable", "v-1")
     rollback(project)
-    assert "app:stable still names a withdrawn image" in "".join(project.registry.warnings)
+    assert "app:stable still names a withdrawn image" in "".join(caplog.messages)
 
 
-def test_a_promotion_that_makes_no_sense_changes_nothing(project):
+def test_a_promotion_that_makes_no_sense_changes_nothing(project, caplog):
     project.engine.passes = lambda order, check: order.job.id != ("v-2", "child")
     first = night(project, 1)
     for words, *arguments in [
@@ -150,6 +150,6 @@ def test_a_promotion_that_makes_no_sense_changes_nothing(project):
     ]:
         refused(project, words, promoted, "26010105", *arguments)
     assert len(promoted(project, "26010105", "${{ cell }}-stable")) == 3
-    assert "child in v-2 was rejected" in project.registry.warnings[-1]
+    assert "child in v-2 was rejected" in caplog.messages[-1]
     project.registry.store().images.delete("child", first["v-1/child"].digest)
     refused(project, "has been pruned", promoted, "26010105", "other", "v-1")

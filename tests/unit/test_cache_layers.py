@@ -7,13 +7,13 @@ from datetime import timedelta
 
 import pytest
 
-from nightly.store import cache_sync, ledger
-from nightly.store.cache_sync import CacheSync
-from nightly.store.caches import Caches, CacheSpec, CacheTag
-from nightly.store.documents import FolderDocuments
-from nightly.store.record import now
-from nightly.store.shelves import FolderShelf
-from nightly.support.cachefile import CCACHE_ENTRY, CacheFile
+from nightly.cache import index, sync
+from nightly.cache.blobs import FolderShelf
+from nightly.cache.files import CCACHE_ENTRY, CacheFile
+from nightly.cache.stored import Caches, CacheSpec, CacheTag
+from nightly.cache.sync import CacheSync
+from nightly.records.documents import FolderDocuments
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError
 
 MB = 1 << 20
@@ -27,9 +27,9 @@ class Run:
         self.files, self.traits = {} if files is None else files, traits
         self.scratch = folder / uuid.uuid4().hex
         self.scratch.mkdir()
-        self.caches, self.warnings = Caches(FolderDocuments(folder / "nightly-cache"), scope), []
+        self.caches = Caches(FolderDocuments(folder / "nightly-cache"), scope)
         spec = CacheSpec("objects", "app", "linux/amd64", key, max_size)
-        self.sync = CacheSync(self.caches, spec, self.scratch, self.scratch, self.warnings.append)
+        self.sync = CacheSync(self.caches, spec, self.scratch, self.scratch)
         self.up = self.down = 0
 
     def restore(self):
@@ -95,7 +95,7 @@ def test_over_many_nights_downloads_and_uploads_stay_near_what_is_needed(tmp_pat
         uploaded, new = uploaded + run.up, new + run.misses * MB
     assert uploaded <= 1.2 * new
     assert len(catalogs(tmp_path)) == 1
-    assert len(list((tmp_path / "nightly-cache/blobs").iterdir())) < 4 * ledger.MAX_LAYERS
+    assert len(list((tmp_path / "nightly-cache/blobs").iterdir())) < 4 * index.MAX_LAYERS
 
 
 def test_a_kept_builder_downloads_nothing_and_does_not_upload_again_what_compaction_dropped(tmp_path):
@@ -134,7 +134,7 @@ def test_a_build_that_was_saved_while_it_ran_still_counts_as_a_full_one(tmp_path
 
 def test_the_files_of_a_cell_that_is_no_longer_built_leave_in_the_end(tmp_path, monkeypatch):
     Run(tmp_path).build(range(100), cell="old")
-    monkeypatch.setattr(cache_sync, "now", lambda: now() + timedelta(days=15))
+    monkeypatch.setattr(sync, "now", lambda: now() + timedelta(days=15))
     Run(tmp_path).build(range(100, 200), cell="new")
     assert 100 <= len(stored(tmp_path)) <= 145
 
@@ -145,7 +145,7 @@ def test_machines_that_save_at_once_lose_nothing_and_a_deletion_holds(tmp_path):
     first.compile(["first"], full=False, deletes=["gone"])
     second.compile(["second"], cell="b", full=False)
     plans = first.plan(), second.plan()
-    seen_by_both = first.caches.read(first.sync.name, print)
+    seen_by_both = first.caches.read(first.sync.name)
     for run, plan in zip((first, second), plans, strict=True):
         run.caches.read = lambda *_: seen_by_both
         run.save(plan)
@@ -204,19 +204,19 @@ def test_the_cap_drops_the_least_recently_used_and_a_kept_builder_does_not_bring
 
 
 def test_many_small_saves_are_joined(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_LAYERS", 8)
+    monkeypatch.setattr(index, "MAX_LAYERS", 8)
     run = Run(tmp_path).restore()
     for number in range(20):
         run.compile([number], full=False)
         run.save()
-    assert len(run.caches.read(run.sync.name, print)[0].catalog.layers) <= 10
+    assert len(run.caches.read(run.sync.name)[0].catalog.layers) <= 10
     assert len(stored(tmp_path)) == 20
 
 
-def test_a_catalog_that_cannot_be_read_is_a_warning_and_stays(tmp_path):
+def test_a_catalog_that_cannot_be_read_is_a_warning_and_stays(tmp_path, caplog):
     run = Run(tmp_path).build(["old"])
     newer = tmp_path / "nightly-cache" / f"{CacheTag('', 'catalog', run.sync.name, 'ff').name}.json"
     newer.write_text('{"format": 99}')
     run = Run(tmp_path).build(["old", "new"])
     assert (run.misses, newer.exists()) == (1, True)
-    assert "upgrade nightly" in run.warnings[0]
+    assert "upgrade nightly" in caplog.messages[0]

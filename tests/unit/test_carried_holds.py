@@ -3,7 +3,7 @@
 import pytest
 
 from nightly.config.lock import Hold
-from nightly.night.holds import carried_over
+from nightly.night.locking import carried_over
 from tests.nights import lock
 
 

@@ -8,12 +8,11 @@ from unittest.mock import Mock
 import pytest
 from docker.errors import APIError
 
+from nightly.cache.kernels import KernelCaches
 from nightly.check.command import Commands
-from nightly.check.kernel_caches import KernelCaches
-from nightly.check.platforms import PlatformEngines
-from nightly.check.runner import CheckRunner
+from nightly.check.runner import CheckRunner, PlatformEngines
 from nightly.engine.containers import Container, Containers, Exit
-from nightly.support.failures import CannotRun
+from nightly.support.errors import CannotRun
 from tests.nights import night, statuses
 
 
@@ -38,13 +37,13 @@ def gpus(project):
     """Gives the project the real check runner on that engine, and `app` a GPU check."""
     containers, in_memory = GpuEngine(), project.engine
 
-    def engine(config, store, state, options, snapshots, logs, warn):
-        caches = KernelCaches(config, store, state, snapshots.folder, warn)
+    def engine(config, store, state, options, snapshots, logs):
+        caches = KernelCaches(config, store, state, snapshots.folder)
         commands = Commands(
             config, state, snapshots, caches, lambda endpoint: containers.others.get(endpoint, containers)
         )
         engines = PlatformEngines(commands, config.build.builders, lambda name: [name] * (name in containers.others))
-        return in_memory(config, store)._replace(checks=CheckRunner(store, commands, engines, logs, warn, False))
+        return in_memory(config, store)._replace(checks=CheckRunner(store, commands, engines, logs, False))
 
     project.engine, containers.in_memory, containers.others = engine, in_memory, {}
     del project.config["images"]["child"]

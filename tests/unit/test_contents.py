@@ -19,8 +19,8 @@ import zstandard
 from nightly.contents.export import export
 from nightly.contents.layers import Layer
 from nightly.contents.packages import packages_in
-from nightly.store.state import State
 from nightly.support.errors import NightlyError, UsageError
+from nightly.support.state import State
 
 SITE = "opt/venv/lib/python3.12/site-packages"
 STATUS = """\
@@ -147,8 +147,7 @@ def test_a_damaged_layer_is_an_error_and_is_not_remembered(state):
 @pytest.fixture
 def exported(state, tmp_path):
     def run(path, *layers):
-        run.warnings = []
-        files = export(layers, path, tmp_path / "out", state, run.warnings.append)
+        files = export(layers, path, tmp_path / "out", state)
         found = {file.path: (tmp_path / "out" / file.path).read_text() for file in files}
         assert not list(tmp_path.glob("out/.nightly-*"))
         return found
@@ -182,7 +181,7 @@ def test_export_follows_links_inside_the_image(exported):
         exported("/loop", image)
 
 
-def test_export_never_reaches_outside_its_folder(exported, tmp_path):
+def test_export_never_reaches_outside_its_folder(exported, tmp_path, caplog):
     (mine := tmp_path / "mine").mkdir()
     (mine / "file").write_text("mine")
     links = {"w/abs": Link(mine / "file"), "w/up": Link("../../mine/file"), "w/d": Link(mine), "w/e": Link(mine)}
@@ -191,7 +190,7 @@ def test_export_never_reaches_outside_its_folder(exported, tmp_path):
     (tmp_path / "out/d/file").symlink_to(mine / "file")
     assert exported("/w", layer(links), layer(through))["d/file"] == "theirs"
     assert (mine / "file").read_text() == "mine"
-    assert len(exported.warnings) == 3 and "/w/abs links to" in exported.warnings[0]
+    assert len(caplog.messages) == 3 and "/w/abs links to" in caplog.messages[0]
 
 
 def test_a_refused_export_changes_nothing(exported, tmp_path):
@@ -220,7 +219,7 @@ def test_memory_does_not_grow_with_a_layer(state, tmp_path, media_type):
     big = layer({"w/big": bytes(40 << 20)}, media_type)
     tracemalloc.start()
     listed(state, big)
-    [file] = export([big], "/w", tmp_path / "out", state, print)
+    [file] = export([big], "/w", tmp_path / "out", state)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert file.size == 40 << 20 and peak < 10 << 20

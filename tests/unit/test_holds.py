@@ -7,8 +7,8 @@ import pytest
 from nightly.build.model import BuildOutcome
 from nightly.config.lock import Lock
 from nightly.night.request import LockChoice
+from nightly.records.record import Failure
 from nightly.report.logs import CellLogs
-from nightly.store.record import Failure
 from nightly.support.errors import NightlyError, UsageError
 from sandbox import gitserver
 from sandbox.memory import engine as memory_engine

@@ -1,7 +1,6 @@
 import pytest
 
-from nightly.config.links import commit_url, compare_url
-from nightly.config.lock import LockedSource
+from nightly.config.lock import LockedSource, commit_url, compare_url
 
 OLD, NEW = "a" * 40, "b" * 40
 

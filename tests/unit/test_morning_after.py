@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from nightly.cli import app
 from nightly.config.lock import Hold, Lock
+from nightly.records.record import Culprit, LastGood, Record
+from nightly.records.store import Store
 from nightly.report.notify import notify
-from nightly.store.record import Culprit, LastGood, Record
-from nightly.store.store import Store
 from nightly.support.errors import NightlyError
 from sandbox.httpd import Answer, serve
 from sandbox.memory.registry import ADDRESS
@@ -48,7 +48,7 @@ def tell(project):
 
     def run(record):
         posts.clear()
-        notify(project.planner.project, project.registry.store().records, record, pytest.fail)
+        notify(project.planner.project, project.registry.store().records, record)
         run.chat = posts.get("/chat", {}).get("text")
         return posts.get("/json", {}).get("events", [])
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from nightly.support.errors import NightlyError, TransientError, UsageError
-from nightly.support.once import Memo, Once
+from nightly.support.once import Once
 from tests.nights import night, public_tags, statuses
 
 
@@ -126,5 +126,5 @@ def test_once_shares_an_error_and_a_memo_does_not():
             except TransientError:
                 yield "error"
 
-    assert list(outcomes(Once())) == ["error"] * 3
-    assert list(outcomes(Memo())) == ["error", "value", "value"]
+    assert list(outcomes(Once(keep_errors=True))) == ["error"] * 3
+    assert list(outcomes(Once())) == ["error", "value", "value"]

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from nightly.store.record import JobId, now
+from nightly.records.record import JobId
+from nightly.support.clock import now
 from nightly.support.stop import Interrupted
 from tests.nights import interrupted_by, night, public_tags, statuses
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nightly.store.registry import Repository
+from nightly.registry.repository import Repository
 from nightly.support import retry, stop
 from nightly.support.errors import TransientError
 from sandbox import httpd
@@ -21,7 +21,7 @@ def down_for(seconds, pauses):
 
 
 def test_patience_outlasts_an_outage_and_ends_with_its_block(pauses):
-    with retry.patience(300):
+    with retry.budget(300):
         assert retry.retrying(down_for(280, pauses)) == "done"
     assert max(pauses) <= retry.LONGEST_BACKOFF
     pauses.clear()
@@ -31,7 +31,7 @@ def test_patience_outlasts_an_outage_and_ends_with_its_block(pauses):
 
 
 def test_a_dead_registry_is_waited_for_once(pauses):
-    with retry.patience(300):
+    with retry.budget(300):
         for _ in range(3):
             with pytest.raises(TransientError):
                 retry.retrying(down_for(10**6, pauses))
@@ -40,7 +40,7 @@ def test_a_dead_registry_is_waited_for_once(pauses):
 
 def test_a_signal_ends_all_patience(pauses, monkeypatch):
     monkeypatch.setattr(stop, "_received", [signal.SIGTERM])
-    with retry.patience(300), stop.shielded(), pytest.raises(TransientError):
+    with retry.budget(300), stop.shielded(), pytest.raises(TransientError):
         retry.retrying(down_for(100, pauses))
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from nightly.config.lock import Hold, LockedPatch
-from nightly.config.script import shell_command
+from nightly.config.values import shell_command
 from nightly.plan import recipe
 from nightly.plan.dockerfile import analyse
 from nightly.plan.tree import Tree

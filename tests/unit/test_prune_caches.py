@@ -3,15 +3,16 @@
 import pytest
 import yaml
 
+from nightly.cache.catalog import Catalog, CellUse
+from nightly.cache.prune import stale_caches
+from nightly.cache.stored import Caches, CacheSpec, CacheTag
 from nightly.config.load import load
 from nightly.plan.model import cell_key
-from nightly.store.caches import CacheSpec, CacheTag
-from nightly.store.catalog import Catalog, CellUse
-from nightly.store.record import JobId, now
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.records.record import JobId
+from nightly.records.store import Store
+from nightly.support.clock import now
+from nightly.support.state import State
 from nightly.support.text import slug
-from nightly.upkeep.prune_caches import stale_caches
 
 PLATFORM = "linux/amd64"
 
@@ -43,9 +44,11 @@ def built(store, cell, image="app", key=None, scope="", archives=()):
     """Stores what a build of the cell leaves, and gives the names of its catalog and its layer cache."""
     catalog = CacheTag(scope, "catalog", CacheSpec("ccache", image, PLATFORM, key or cell, 0).name, "1").name
     cells = {cell: CellUse(seen=now())}
-    store.caches.shelf.write(catalog, Catalog(cache_id="ccache", image=image, cells=cells, archives=archives))
+    Caches(store.cache_documents, "").shelf.write(
+        catalog, Catalog(cache_id="ccache", image=image, cells=cells, archives=archives)
+    )
     layers = f"{scope}{'___' if scope else ''}layers-{slug(image, PLATFORM)}.{cell_key(cell)}"
-    store.caches.documents.put(layers, b"{}")
+    store.cache_documents.put(layers, b"{}")
     return {catalog, layers}
 
 
@@ -83,7 +86,7 @@ def test_an_archive_of_format_1_goes_once_it_is_replaced_or_taken_over(store, st
     names = [f"files-{slug('ccache', 'app', PLATFORM)}.{cell_key('v-12')}.{stamp}" for stamp in (9, 10)]
     names += [f"files-{slug('kernels', 'v-12', 'app')}.{key * 16}.{stamp}" for key, stamp in (("b", 1), ("a", 2))]
     for name in names:
-        store.caches.documents.put(name, b"{}")
+        store.cache_documents.put(name, b"{}")
     assert stale([12], ["v-12"]) == {names[0], names[2]}
     built(store, "v-12", archives=[names[1]])
     assert stale([12], ["v-12"]) == set(names[:3])

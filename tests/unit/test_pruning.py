@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
+from nightly.records import kinds
+from nightly.records.record import JobId, Record
 from nightly.report.status import grid
-from nightly.store.record import JobId, Record, now
-from nightly.store.records import job_note
+from nightly.support.clock import now
 from nightly.support.errors import UsageError
 from sandbox.memory.project import MemoryProject
 from tests.nights import lock, night, public_tags, statuses
@@ -49,9 +50,9 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize(
-    "name", ["run-26010305", "lock-26010305", job_note("good", JobId("v-1", "app")), "pr-1___run-"]
+    "name", ["run-26010305", "lock-26010305", kinds.GOOD.name(kinds.job_id(JobId("v-1", "app"))), "pr-1___run-"]
 )
-def test_a_record_that_cannot_be_read_costs_only_itself(project, name, damage):
+def test_a_record_that_cannot_be_read_costs_only_itself(project, name, damage, caplog):
     for day in (1, 2):
         night(project, day)
     third = night(project, 3, version=1)
@@ -61,7 +62,7 @@ def test_a_record_that_cannot_be_read_costs_only_itself(project, name, damage):
 
     assert len(grid(project.registry.store().records, project.planner.project, (), 7, None).rows) == 2
     project.prune(keep_last=1)
-    assert name in documents(project) and any(name in warning for warning in project.registry.warnings)
+    assert name in documents(project) and any(name in warning for warning in caplog.messages)
     assert public_tags(project, "app")["v-1-26010305"] == third["v-1/app"].digest
     assert set(statuses(night(project, 4, version=1)).values()) == {"reused"}
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightly.config.lock import Lock
-from nightly.store.record import Record, cell_status, lane_times, merge
+from nightly.records.record import Record, cell_status, lane_times, merge
 from nightly.support.errors import NightlyError, UsageError
 from tests.records import START, history, lock, night, result, span
 

@@ -5,16 +5,16 @@ from collections import defaultdict
 
 import pytest
 
-from nightly.build import slots
-from nightly.build.slots import UnfinishedBuild, WaitingBuild, share
+from nightly.build import pool
+from nightly.build.pool import UnfinishedBuild, WaitingBuild, share
 from nightly.build.turns import Sharer, Turns
-from nightly.check.lanes import Lanes
+from nightly.check.command import Lanes
 from nightly.night.scheduler import longest_paths
 from nightly.support.stop import in_parallel
 
 
 def assign(waiting, free, limit, turns=None):
-    grants = slots.assign(waiting, free, limit, turns or defaultdict(Turns), free)
+    grants = pool.assign(waiting, free, limit, turns or defaultdict(Turns), free)
     return {build: grant.builder for build, grant in grants.items()}
 
 
@@ -26,7 +26,7 @@ def turns_of(cells, jobs=4, failing=(), alone=False):
     }
     turns, played = {"a": Turns()}, []
     while waiting:
-        grants = slots.assign(list(waiting), {"a": jobs}, jobs, turns, {"a": jobs})
+        grants = pool.assign(list(waiting), {"a": jobs}, jobs, turns, {"a": jobs})
         assert {grant.together for grant in grants.values()} == {len(grants)}
         for build in grants:
             turns["a"].end(build.sharer, compiled=waiting[build] not in failing)

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from nightly.check.outputs import readings
-from nightly.check.statistics import Reading, compare, p_larger
+from nightly.check.benchmark import Reading, compare, p_larger, readings
 from nightly.config.model import Benchmark
 
 DEFAULTS = Benchmark(run="true")

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from nightly.cache.stored import CacheName, Caches
 from nightly.config.load import load
 from nightly.config.lock import Lock
 from nightly.engine.images import EngineImages
 from nightly.plan.model import cell_key
 from nightly.plan.planner import Planner
-from nightly.store.caches import CacheName
-from nightly.store.state import State
-from nightly.store.store import Store
+from nightly.records.store import Store
 from nightly.support.errors import NightlyError
+from nightly.support.state import State
 from nightly.support.text import slug
 
 SAMPLE = Path(__file__).parents[1] / "stored/format-1"
@@ -33,8 +33,10 @@ def test_a_night_of_format_1_is_read_whole_and_would_not_be_built_again(tmp_path
     assert job.build.own_tag({}) == result.own_tag
     assert [store.records.remembered(result.digest, check.definition).name for check in job.checks] == ["runs", "speed"]
 
-    archive = store.caches.archive(CacheName(slug("objects", "app", "linux/amd64"), cell_key("default")))
-    store.caches.download(archive, tmp_path / "cache")
+    archive = Caches(store.cache_documents, "").archive(
+        CacheName(slug("objects", "app", "linux/amd64"), cell_key("default"))
+    )
+    Caches(store.cache_documents, "").download(archive, tmp_path / "cache")
     with tarfile.open(tmp_path / "cache") as files:
         assert (archive.cache.key, files.extractfile("cache/version.txt").read()) == (cell_key("default"), b"1.0\n")
 

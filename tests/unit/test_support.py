@@ -123,7 +123,7 @@ def test_only_transient_faults_are_retried_and_retry_after_is_honoured(monkeypat
 
 
 def test_threads_share_one_piece_of_work():
-    once, calls = Once(), []
+    once, calls = Once(keep_errors=True), []
 
     def work():
         calls.append(threading.get_ident())

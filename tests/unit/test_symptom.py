@@ -2,8 +2,9 @@
 
 import pytest
 
-from nightly.recover.symptom import fault_of_the_code
-from nightly.store.record import CheckResult, Result, Span, now
+from nightly.records.record import CheckResult, Result, Span
+from nightly.recover.history import fault_of_the_code
+from nightly.support.clock import now
 
 RAN = Span(lane="cpu", started=now(), seconds=1)
 

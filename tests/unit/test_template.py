@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightly.config.lock import LockedSource
-from nightly.config.source import Source
+from nightly.config.model import Source
 from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateError, Unresolved
 from tests import records
 

@@ -6,13 +6,11 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
+from nightly.records.record import CheckResult, Failure, JobId
+from nightly.records.records import latest_results
 from nightly.report import charts, github, markdown, progress, terminal
-from nightly.report.difference import difference
-from nightly.report.next_steps import next_steps
-from nightly.report.problems import find_problems
-from nightly.report.sides import Side
-from nightly.store.history import latest_results
-from nightly.store.record import CheckResult, Failure, JobId
+from nightly.report.difference import Side, difference
+from nightly.report.problems import find_problems, next_steps
 from tests import records
 from tests.nights import lock
 from tests.records import CULPRIT, HOLD, night, result

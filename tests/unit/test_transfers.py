@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from nightly.store.registry import Repository, digest_of
+from nightly.registry.repository import Repository, digest_of
 from nightly.support import web
 from nightly.support.errors import NightlyError
 from sandbox import httpd

@@ -1,0 +1,1 @@
+"""Compiler, kernel and layer caches: how they are stored, moved and pruned."""

@@ -1,0 +1,197 @@
+"""Where catalogs and layers are kept: in a registry's repository, or in a folder."""
+
+import contextlib
+import gzip
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from nightly.cache.catalog import Blob, Catalog, Layer
+from nightly.registry.repository import OCI_MANIFEST, Manifest, Repository, digest_of
+from nightly.support.errors import NightlyError, TransientError
+from nightly.support.files import write_atomic
+
+_CONFIG = "application/vnd.oci.image.config.v1+json"
+_TAR = "application/vnd.oci.image.layer.v1.tar"
+_GZIP = f"{_TAR}+gzip"
+_CATALOG = "nightly.catalog"
+
+
+class StoredCatalog(NamedTuple):
+    """A catalog as it was read. The digest tells it from a later one of the same name."""
+
+    name: str
+    digest: str
+    catalog: Catalog
+
+
+class Shelf(Protocol):
+    """A place for catalogs. A layer stays there for as long as a catalog lists it."""
+
+    def read(self, name: str) -> StoredCatalog | None:
+        """Returns the catalog of that name, or None if it is gone."""
+
+    def write(self, name: str, catalog: Catalog) -> None:
+        """Stores a catalog whose layers are stored already."""
+
+    def delete(self, stored: StoredCatalog) -> None:
+        """Removes a catalog, unless another has taken its name."""
+
+    def put(self, file: Path) -> Blob:
+        """Stores a tar file, which is compressed unless its name ends in .tar. The file may be moved."""
+
+    def fetch(self, blob: Blob, path: Path) -> None:
+        """Writes a blob to a file, and checks its digest."""
+
+    def has(self, blob: Blob) -> bool:
+        """Says whether a blob is still there."""
+
+
+def _describe(file: Path) -> Blob:
+    digest, size = digest_of(file), file.stat().st_size
+    if file.suffix == ".tar":
+        return Blob(media_type=_TAR, digest=digest, size=size, diff_id=digest)
+    with gzip.open(file) as unpacked:
+        diff_id = "sha256:" + hashlib.file_digest(unpacked, "sha256").hexdigest()
+    return Blob(media_type=_GZIP, digest=digest, size=size, diff_id=diff_id)
+
+
+def _blobs(catalog: Catalog) -> list[Blob]:
+    return [blob for layer in catalog.layers for blob in (layer.content, layer.index)]
+
+
+class RegistryShelf:
+    """A catalog is an annotation on an ordinary image whose layers are the cache's layers and their indexes."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+
+    def read(self, name: str) -> StoredCatalog | None:
+        """Returns the catalog of that name, or None if it is gone."""
+        digest = self.repository.digest(name)
+        if not (digest and (manifest := self.repository.manifest(digest))):
+            return None
+        text = manifest.fields.get("annotations", {}).get(_CATALOG, "")
+        return StoredCatalog(name, digest, Catalog.parse(text, f"the cache {name}"))
+
+    def write(self, name: str, catalog: Catalog) -> None:
+        """Stores a catalog whose layers are stored already."""
+        annotations = {"nightly.name": name, _CATALOG: catalog.model_dump_json()}
+        self.repository.put_manifest(name, self._image(_blobs(catalog), "unknown/unknown", annotations))
+
+    def delete(self, stored: StoredCatalog) -> None:
+        """Removes a catalog, unless another has taken its name."""
+        self.repository.delete(stored.digest)
+
+    def put(self, file: Path) -> Blob:
+        """Uploads a tar file."""
+        blob = _describe(file)
+        self.repository.put_blob(file, blob.media_type)
+        return blob
+
+    def fetch(self, blob: Blob, path: Path) -> None:
+        """Writes a blob to a file, and checks its digest."""
+        self.repository.download(blob.digest, path)
+
+    def has(self, blob: Blob) -> bool:
+        """Says whether a blob is still there."""
+        return self.repository.has_blob(blob.digest)
+
+    @contextlib.contextmanager
+    def image_of(self, layers: Sequence[Layer], platform: str) -> Iterator[str]:
+        """Yields the reference of an image of just these layers, for a builder to pull."""
+        manifest = self._image([layer.content for layer in layers], platform, {"nightly.restore": uuid.uuid4().hex})
+        self.repository.put_manifest(manifest.digest, manifest)
+        try:
+            yield f"{self.repository.name}@{manifest.digest}"
+        finally:
+            self.discard(manifest.digest)
+
+    def pushed_layers(self, tag: str, ids: Sequence[str]) -> tuple[str, list[Blob]]:
+        """Returns the digest and the layers of the image that a builder has pushed, with a layer for each id."""
+        manifest = self.repository.manifest(tag)
+        config = self.repository.blob(manifest.fields["config"]["digest"]) if manifest else b""
+        if not manifest or not all(name.encode() in config for name in ids):
+            raise TransientError(f"another machine has overwritten {self.repository.name}:{tag}")
+        pairs = zip(manifest.fields["layers"], json.loads(config)["rootfs"]["diff_ids"], strict=True)
+        return manifest.digest, [
+            # The classic image store pushes the same gzip format under Docker's name for it.
+            Blob(
+                media_type=_GZIP if layer["mediaType"].endswith("gzip") else layer["mediaType"],
+                digest=layer["digest"],
+                size=layer["size"],
+                diff_id=diff_id,
+            )
+            for layer, diff_id in pairs
+        ]
+
+    def discard(self, digest: str) -> None:
+        """Deletes a manifest that has served its purpose, where the registry allows that."""
+        with contextlib.suppress(NightlyError):
+            self.repository.delete(digest)
+
+    def _image(self, blobs: Sequence[Blob], platform: str, annotations: dict[str, str]) -> Manifest:
+        config: dict[str, object] = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
+        config["rootfs"] = {"type": "layers", "diff_ids": [blob.diff_id for blob in blobs]}
+        described = self.repository.put_blob(json.dumps(config).encode(), _CONFIG)
+        layers = [{"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size} for blob in blobs]
+        # Some registries refuse an image with no layer.
+        layers = layers or [{**described, "mediaType": _TAR}]
+        return Manifest.of(OCI_MANIFEST, config=described, layers=layers, annotations=annotations)
+
+
+class FolderShelf:
+    """A catalog is the file NAME.json, and the layers are in the folder `blobs` beside it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read(self, name: str) -> StoredCatalog | None:
+        """Returns the catalog of that name, or None if it is gone."""
+        try:
+            text = (self.folder / f"{name}.json").read_bytes()
+        except FileNotFoundError:
+            return None
+        return StoredCatalog(name, digest_of(text), Catalog.parse(text, f"the cache {name}"))
+
+    def write(self, name: str, catalog: Catalog) -> None:
+        """Stores a catalog whose layers are stored already."""
+        write_atomic(self.folder / f"{name}.json", catalog.model_dump_json())
+
+    def delete(self, stored: StoredCatalog) -> None:
+        """Removes a catalog, and those of its layers that no other lists."""
+        (self.folder / f"{stored.name}.json").unlink(missing_ok=True)
+        others = "".join(self._texts())
+        for blob in _blobs(stored.catalog):
+            if blob.digest not in others:
+                self._path(blob).unlink(missing_ok=True)
+
+    def put(self, file: Path) -> Blob:
+        """Moves a tar file into the folder."""
+        blob = _describe(file)
+        self._path(blob).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, self._path(blob))
+        return blob
+
+    def fetch(self, blob: Blob, path: Path) -> None:
+        """Links a blob to the path, and checks its digest."""
+        if not self.has(blob) or digest_of(self._path(blob)) != blob.digest:
+            raise NightlyError(f"{self._path(blob)} is damaged")
+        os.link(self._path(blob), path)
+
+    def has(self, blob: Blob) -> bool:
+        """Says whether a blob is still there."""
+        return self._path(blob).exists()
+
+    def _path(self, blob: Blob) -> Path:
+        return self.folder / "blobs" / blob.digest.removeprefix("sha256:")
+
+    def _texts(self) -> Iterable[str]:
+        for file in self.folder.glob("*.json"):
+            with contextlib.suppress(FileNotFoundError):
+                yield file.read_text(errors="replace")

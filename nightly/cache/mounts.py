@@ -1,0 +1,213 @@
+"""Lists, fills and packs a BuildKit cache mount, by way of tiny builds. Only a RUN step can reach one."""
+
+import json
+import re
+import stat
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightly.cache.files import CCACHE_ENTRY, CacheFile, new_folders
+from nightly.engine import buildx
+from nightly.support import process, stop
+
+# ccache keeps its counters in files named `stats`, one number a line. These are the lines that matter here.
+_MISSES, _HITS, _ZEROED_AT = 5, (9, 23), 32
+
+# The same names as in mount.sh.
+_CCACHE_ENTRY = re.compile(rb"/[0-9a-f]/[0-9a-f]/(.*[0-9a-v]{8}[RMW]|[0-9a-f]{38})$")
+_CCACHE_SCRAP = re.compile(rb"(tmp|lock)(/|$)|[0-9a-f](/|$)")
+
+
+class Listing:
+    """A mount's id, files and ccache counters at one moment."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.mount_id = (folder / "id").read_text().strip()
+        self.clock = int((folder / "clock").read_text())  # the builder's
+        self.counters = (folder / "counters").read_text(errors="replace")
+
+    def files(self) -> Iterator[CacheFile]:
+        """Yields the mount's files, less ccache's counters, locks and temporary files."""
+        checksums = self._checksums()
+        roots = {root.encode() for root in re.findall(r"^(.*?)(?:[0-9a-f]/)+stats:1:", self.counters, re.M)}
+        with (self._folder / "files").open("rb") as lines:
+            for line in lines:
+                mode, size, mtime, inode, links, path = line[:-1].split(b" ", 5)
+                kind = stat.S_IFMT(int(mode, 16))
+                if kind == stat.S_IFREG and _CCACHE_ENTRY.search(path):
+                    checksum = CCACHE_ENTRY
+                elif any(path.startswith(root) and _is_scrap(path[len(root) :], kind) for root in roots):
+                    continue
+                elif kind == stat.S_IFDIR:
+                    size, checksum = b"0", "folder"
+                else:
+                    checksum = f"{checksums[hash(path)]:x}" if hash(path) in checksums else f"time{int(mtime)}"
+                linked = kind == stat.S_IFREG and links != b"1"
+                if path != b".":
+                    yield CacheFile(path[2:], int(size), int(mtime), checksum, hash(inode) if linked else 0)
+
+    def _checksums(self) -> dict[int, int]:
+        """Numbers take a third of the memory that the texts would."""
+        with (self._folder / "checksums").open("rb") as lines:
+            return {hash(line[34:-1]): int(line[:15], 16) for line in lines if not line.startswith(b"\\")}
+
+
+def _is_scrap(path: bytes, kind: int) -> bool:
+    in_ccaches_folders = _CCACHE_SCRAP.match(path)
+    own = kind == stat.S_IFDIR or re.search(rb"^(tmp|lock)/|/stats|\.tmp\b|\.lock$|\.alive$|/CACHEDIR", path)
+    return bool(in_ccaches_folders and own)
+
+
+def ccache_counts(before: str, after: str) -> tuple[int, int] | None:
+    """Returns the hits and misses between two listings' counters, or None if this is not a ccache folder."""
+
+    def parse(dump: str) -> dict[tuple[str, int], int]:
+        return {(file, int(line)): int(count) for file, line, count in re.findall(r"^(.*):(\d+):(\d+)$", dump, re.M)}
+
+    old, new = parse(before), parse(after)
+
+    def growth(*lines: int) -> int:
+        return sum(
+            count - (old.get((file, line), 0) if old.get((file, _ZEROED_AT)) == new.get((file, _ZEROED_AT)) else 0)
+            for (file, line), count in new.items()
+            if line in lines
+        )
+
+    return (max(0, growth(*_HITS)), max(0, growth(_MISSES))) if new else None
+
+
+TIMEOUT = 3600
+# Is in the name of every step and context of these builds, so that what they leave on the builder can be found.
+_MARK = "nightly-cache-transfer"
+_LISTS = f"{_MARK}-lists"
+_OUT = "/nightly-out"
+_SCRIPT = Path(__file__).with_name("mount.sh")
+
+
+def layer_file(layer_id: str) -> str:
+    """Returns the name of the tar file that holds a layer's files."""
+    return f"{_MARK}-{layer_id}.tar"
+
+
+@dataclass(frozen=True)
+class Mount:
+    """One cache mount on one builder."""
+
+    builder: buildx.Builder
+    platform: str
+    namespace: str
+    id: str
+    options: str  # such as `,uid=1000`; BuildKit keeps mounts apart that differ in these
+    tools: str  # a build context with a shell and the usual file tools
+    context: Path  # the real build's, since the kubernetes driver picks a pod by this path
+
+    def list(self, folder: Path) -> Listing:
+        """Lists the mount. Here and below, the folder is scratch space."""
+        return self._listing_after(folder, {"work": self._step(["list"], [])}, {})
+
+    def restore(
+        self, folder: Path, sources: Mapping[str, Sequence[str]], skipped: Mapping[str, Iterable[bytes]]
+    ) -> Listing:
+        """Unpacks layers, and lists the mount.
+
+        `sources` gives build contexts and the ids of the layers in each, and `skipped` each layer's unwanted paths.
+        """
+        contexts = {f"{_MARK}-{number}": source for number, source in enumerate(sources)}
+        # A stage for each source, so that one is unpacked while the next is still being fetched.
+        stages = {
+            f"restore-{name}": self._step(
+                ["restore", f"/{_LISTS}", *(f"/{name}/{layer_file(one)}" for one in sources[source])],
+                [name, _LISTS],
+            )
+            for name, source in contexts.items()
+        }
+        stages["work"] = self._step(["list"], [], after=stages)
+        return self._listing_after(folder, stages, contexts | _write_lists(folder, skipped, b"\0"))
+
+    def restore_archive(self, folder: Path, archive: Path) -> Listing:
+        """Unpacks a gzipped tar file with one top folder, which must be alone in its folder, and lists the mount."""
+        step = self._step(["restore-archive", f"/{_MARK}/{archive.name}"], [_MARK])
+        return self._listing_after(folder, {"work": step}, {_MARK: str(archive.parent)})
+
+    def pack(self, folder: Path, mount_id: str, layers: Mapping[str, Iterable[bytes]], output: str) -> None:
+        """Sends an image to buildx's `output` with a layer for each id, which holds those paths as a tar file."""
+        lists = _write_lists(folder, {one: _with_folders(paths) for one, paths in layers.items()}, b"\n")
+        copies = [f"COPY --link --from=work {_OUT}/{layer_file(one)} /" for one in layers]
+        self._run(folder, {"work": self._step(["pack", mount_id, f"/{_LISTS}"], lists)}, lists, copies, output)
+
+    def _step(self, arguments: Sequence[str], contexts: Iterable[str], after: Iterable[str] = ()) -> str:
+        """Returns a RUN instruction for mount.sh. It sees these contexts, and waits for those stages."""
+        # A new token makes the step run. --no-cache would too, but hands it an empty mount.
+        command = ["/bin/sh", f"/run/secrets/{_MARK}", arguments[0], uuid.uuid4().hex, *arguments[1:]]
+        mounts = [
+            f"--mount=type=cache,id={self.id},target=/nightly-cache{self.options}",
+            f"--mount=type=secret,id={_MARK}",  # the cheapest way to hand a builder a small file
+            *(f"--mount=from={name},target=/{name}" for name in contexts),
+            *(f"--mount=from={name},source={_OUT},target=/{name}" for name in after),
+        ]
+        return f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}"
+
+    def _listing_after(self, folder: Path, stages: Mapping[str, str], contexts: Mapping[str, str]) -> Listing:
+        output = buildx.options(type="local", dest=str(folder / "listing"))
+        self._run(folder, stages, contexts, [f"COPY --from=work {_OUT} /{_MARK}"], output)
+        return Listing(folder / "listing" / _MARK)
+
+    def _run(
+        self, folder: Path, stages: Mapping[str, str], contexts: Mapping[str, str], copies: Sequence[str], output: str
+    ) -> None:
+        # With the group named too, no /etc/passwd is needed.
+        lines = [f"FROM nightly-tools AS {name}\nUSER 0:0\n{step}" for name, step in stages.items()]
+        lines += ["FROM scratch", *copies]
+        (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
+        request = buildx.Request(
+            builder=self.builder,
+            platform=self.platform,
+            context=self.context,
+            dockerfile=folder / "Dockerfile",
+            output=output,
+            timeout=TIMEOUT,
+            contexts={"nightly-tools": self.tools, **contexts},
+            args={"BUILDKIT_CACHE_MOUNT_NS": self.namespace},
+            flags=["--provenance=false", f"--secret={buildx.options(id=_MARK, src=str(_SCRIPT))}"],
+        )
+        buildx.build(request)
+
+
+def remove_leftovers(builder: buildx.Builder, repository: str | None) -> None:
+    """Frees the copies that these builds left on a builder, and the layers pulled from the caches' repository."""
+    ours = _MARK + (f"|pulled from {re.escape(repository)}@" if repository else "")
+
+    def records(kind: str) -> list[str]:
+        command = ["docker", "buildx", "du", f"--builder={builder.name}", "--verbose", f"--filter=type={kind}"]
+        return process.capture(command)[1].split("\n\n")
+
+    ids = [
+        found[1]
+        for some in stop.in_parallel(records, ("regular", "source.local"))
+        for record in some
+        if (found := re.search(r"^ID:\s+(\w+)$", record, re.M))
+        and re.search(rf"^Description:.*({ours})", record, re.M)
+        and not re.search(r"^Type:\s+exec\.cachemount", record, re.M)
+    ]
+    if ids:
+        only_these = f"--filter=id={'|'.join(ids)}"
+        process.capture(["docker", "buildx", "prune", f"--builder={builder.name}", "--force", only_these])
+
+
+def _write_lists(folder: Path, paths: Mapping[str, Iterable[bytes]], end: bytes) -> dict[str, str]:
+    """Writes a list of paths for each layer, and returns the build context that holds them."""
+    (folder / "lists").mkdir()
+    for layer_id, some in paths.items():
+        with (folder / "lists" / layer_file(layer_id)).open("wb") as file:
+            file.writelines(b"./" + path + end for path in some)
+    return {_LISTS: str(folder / "lists")}
+
+
+def _with_folders(paths: Iterable[bytes]) -> Iterable[bytes]:
+    """Adds each path's folders before it, so that they keep their owner and mode."""
+    seen: set[bytes] = set()
+    for path in paths:
+        yield from (*new_folders(path, seen), path)

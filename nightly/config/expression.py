@@ -1,0 +1,359 @@
+"""Parses and evaluates the expressions inside `${{ }}`, by GitHub Actions' rules. Nothing is run as code."""
+
+import functools
+import json
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nightly.config.matrix import find_key
+from nightly.config.yamlfile import Unquoted
+from nightly.support.errors import unknown
+
+MAX_EXPRESSION = 21_000  # as on GitHub
+
+_TEMPLATE = re.compile(r"\$\{\{((?:'[^']*'|[^'])*?)\}\}|\$\{\{.*", re.DOTALL)
+_TOKEN = re.compile(
+    r"""\s*(?:
+        (?P<string>'(?:[^']|'')*')
+      | (?P<number>[-+]?(?:0x[0-9a-fA-F]{1,200}|[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?))(?![\w.])
+      | (?P<word>[^\W\d][\w-]*)
+      | (?P<property>\.[\w-]+)
+      | (?P<sign>&&|\|\||[=!<>]=|[<>!()\[\],])
+    )""",
+    re.VERBOSE,
+)
+# A matrix key may hold signs that an expression may not, as in `matrix.c++`.
+_LONE_MATRIX_NAME = re.compile(r"matrix(?:\.[^.'()\[\]|&!=<>]+)+")
+_PRECEDENCE = (("||",), ("&&",), ("==", "!="), ("<", "<=", ">", ">="))
+_KEYWORDS = {"true": True, "false": False, "null": None}
+_CONDITIONS = ("contains", "startswith", "endswith")
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A string, number, boolean or null, written out."""
+
+    value: str | float | bool | None
+
+
+@dataclass(frozen=True)
+class Name:
+    """A name such as `matrix.cuda`. It is optional where it is tested or has a fallback, as in `matrix.abi || 1`."""
+
+    steps: tuple[str, ...]
+    optional: bool = False
+
+    def __str__(self) -> str:
+        return ".".join(self.steps)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function or operator, and what it is applied to. Indexing is the operator `[]`."""
+
+    function: str
+    arguments: tuple["Expression", ...]
+
+
+@dataclass(frozen=True)
+class Invalid:
+    """A `${{ }}` that cannot be parsed."""
+
+    message: str
+
+
+Expression = Literal | Name | Call
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(text: str) -> tuple[Expression | Invalid, ...]:
+    """Splits a text into its parts, in order. What lies outside `${{ }}` becomes a Literal."""
+    parts: list[Expression | Invalid] = []
+    end = 0
+    for found in _TEMPLATE.finditer(text):
+        parts += [Literal(text[end : found.start()]), _expression(found[1])]
+        end = found.end()
+    return (*parts, Literal(text[end:]))
+
+
+def within(expression: Expression | Invalid) -> Iterator[Expression | Invalid]:
+    """Yields an expression and all those inside it, whether or not they would be evaluated."""
+    waiting = [expression]
+    while waiting:
+        yield (current := waiting.pop())
+        if isinstance(current, Call):
+            waiting += reversed(current.arguments)
+
+
+def _expression(text: str | None) -> Expression | Invalid:
+    if text is None:
+        return Invalid("a ${{ is never closed; add }}, or the closing ' of a string inside it")
+    text = text.strip()
+    if len(text) > MAX_EXPRESSION:
+        return Invalid(f"an expression is longer than the limit of {MAX_EXPRESSION:,} characters")
+    if _LONE_MATRIX_NAME.fullmatch(text):
+        return Name(tuple(text.split(".")))
+    try:
+        return _mark_optional(_Parser(text).whole(), optional=False)
+    except ValueError as error:
+        return Invalid(f"in ${{{{ {text[:80]} }}}}: {error}")
+    except RecursionError:
+        return Invalid(f"the expression that starts with {text[:40]!r} is nested too deeply")
+
+
+def _mark_optional(expression: Expression, optional: bool) -> Expression:
+    if isinstance(expression, Call):
+        tests = expression.function[0] in "|&!=<>" or expression.function.lower() in _CONDITIONS
+        return Call(expression.function, tuple(_mark_optional(a, optional or tests) for a in expression.arguments))
+    return Name(expression.steps, optional) if isinstance(expression, Name) else expression
+
+
+class _Parser:
+    """A recursive descent through one expression."""
+
+    def __init__(self, text: str) -> None:
+        self._rest = text
+
+    def whole(self) -> Expression:
+        expression = self._operators(0)
+        if self._rest:
+            raise self._unexpected("an operator")
+        return expression
+
+    def _take(self, kind: str, *among: str) -> str | None:
+        """Moves past the next token and gives it, if it is of this kind."""
+        token = _TOKEN.match(self._rest)
+        if not token or not token[kind] or (among and token[kind] not in among):
+            return None
+        self._rest = self._rest[token.end() :]
+        return token[kind]
+
+    def _expect(self, sign: str) -> None:
+        if not self._take("sign", sign):
+            raise self._unexpected(f"`{sign}`")
+
+    def _unexpected(self, wanted: str) -> ValueError:
+        rest = self._rest.strip()
+        if not rest:
+            return ValueError(f"expected {wanted} at the end")
+        hint = "; a string takes plain single quotes" if rest[0] in '"\u2018\u2019\u201c' else ""
+        hint = "; there is no arithmetic, and format() joins text" if rest[0] in "+-*/%" else hint
+        return ValueError(f"expected {wanted} at {rest[:20]!r}{hint}")
+
+    def _operators(self, level: int) -> Expression:
+        if level == len(_PRECEDENCE):
+            return Call("!", (self._operators(level),)) if self._take("sign", "!") else self._indexed(self._value())
+        left = self._operators(level + 1)
+        while operator := self._take("sign", *_PRECEDENCE[level]):
+            left = Call(operator, (left, self._operators(level + 1)))
+        return left
+
+    def _value(self) -> Expression:
+        if string := self._take("string"):
+            return Literal(string[1:-1].replace("''", "'"))
+        if number := self._take("number"):
+            return Literal(float.fromhex(number) if "x" in number else float(number))
+        if self._take("sign", "("):
+            inner = self._operators(0)
+            self._expect(")")
+            return inner
+        if not (word := self._take("word")):
+            raise self._unexpected("a name or a value")
+        if not self._take("sign", "("):
+            return Literal(_KEYWORDS[word]) if word in _KEYWORDS else Name((word.lower(),))
+        arguments: list[Expression] = []
+        while not self._take("sign", ")"):
+            if arguments and not self._take("sign", ","):
+                raise self._unexpected("`,` or `)`")
+            arguments.append(self._operators(0))
+        return Call(word, tuple(arguments))
+
+    def _indexed(self, value: Expression) -> Expression:
+        key: Expression
+        while True:
+            if dotted := self._take("property"):
+                key = Literal(dotted[1:])
+            elif self._take("sign", "["):
+                key = self._operators(0)
+                self._expect("]")
+            else:
+                return value
+            if isinstance(value, Name) and isinstance(key, Literal) and isinstance(key.value, str | float):
+                value = Name((*value.steps, key.value if isinstance(key.value, str) else f"{key.value:g}"))
+            else:
+                value = Call("[]", (value, key))
+
+
+MAX_LENGTH = 1 << 16
+TOO_LONG = f"expands past the limit of {MAX_LENGTH:,} characters"
+_DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+Value = Any  # None, a bool, a float, a str, or a list or dict of these
+
+
+def evaluate(expression: Expression, look_up: Callable[[Name], Value]) -> Value:
+    """Gives the expression's value. A ValueError says what is wrong with it."""
+    if isinstance(expression, Literal):
+        return expression.value
+    if isinstance(expression, Name):
+        return look_up(expression)
+    if expression.function in ("&&", "||"):
+        left = evaluate(expression.arguments[0], look_up)
+        is_decided = _truthy(left) == (expression.function == "||")
+        return left if is_decided else evaluate(expression.arguments[1], look_up)
+    values = [evaluate(argument, look_up) for argument in expression.arguments]
+    match expression.function:
+        case "!":
+            return not _truthy(values[0])
+        case "==" | "!=":
+            return _equal(*values) == (expression.function == "==")
+        case "[]":
+            return _item(*values)
+        case sign if sign in _ORDER:
+            return _ORDER[sign](*_comparable(*values))
+    return function_of(expression).apply(*values)
+
+
+def as_text(value: Value) -> str:
+    """Writes a value out. Null is empty text, and a list or mapping is an error."""
+    if isinstance(value, dict | list):
+        raise ValueError("this gives several values; name one of them, or join() them")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value + 0:.15g}"
+    return "" if value is None else "".join(value)
+
+
+def _typed(value: Value) -> Value:
+    """The boolean or number that GitHub would read where a matrix has no quotes; any other value as it is."""
+    if not isinstance(value, Unquoted):
+        return value
+    if value in ("true", "True", "TRUE", "false", "False", "FALSE"):
+        return value[0] in "tT"
+    return number if math.isfinite(number := _number(value)) else value
+
+
+def _number(value: Value) -> float:
+    if not isinstance(value, str):
+        return math.nan if isinstance(value, dict | list) else float(value or 0)
+    text = value.strip() or "0"
+    if re.fullmatch(r"0x[0-9a-fA-F]{1,200}", text):
+        return float.fromhex(text)
+    return float(text) if _DECIMAL.fullmatch(text) else math.nan
+
+
+def _truthy(value: Value) -> bool:
+    return isinstance(value, dict | list) or bool(_typed(value))
+
+
+def _comparable(left: Value, right: Value) -> tuple[Any, Any]:
+    """Two strings compare ignoring case. Any other pair compares as numbers."""
+    left, right = _typed(left), _typed(right)
+    if isinstance(left, str) and isinstance(right, str):
+        return left.upper(), right.upper()
+    return _number(left), _number(right)
+
+
+def _equal(left: Value, right: Value) -> bool:
+    if isinstance(left, dict | list):
+        return left is right
+    if all(isinstance(side, str) and "." in side for side in (left, right)):  # versions, though 3.10 is 3.1 as a number
+        return bool(left.upper() == right.upper())
+    return bool(operator.eq(*_comparable(left, right)))
+
+
+def _item(holder: Value, key: Value) -> Value:
+    if isinstance(holder, list):
+        index = _number(key)
+        return holder[int(index)] if 0 <= index < len(holder) else None
+    if isinstance(holder, dict) and not isinstance(key, dict | list):
+        return holder.get(find_key(holder, as_text(key)))
+    return None
+
+
+def _text_test(test: Callable[[str, str], bool]) -> Callable[[Value, Value], bool]:
+    def apply(text: Value, part: Value) -> bool:
+        are_single = not any(isinstance(side, dict | list) for side in (text, part))
+        return are_single and test(as_text(text).upper(), as_text(part).upper())
+
+    return apply
+
+
+def _contains(holder: Value, item: Value) -> bool:
+    if isinstance(holder, list):
+        return any(_equal(item, entry) for entry in holder)
+    return _text_test(str.__contains__)(holder, item)
+
+
+def _joined(pieces: list[str], separator: str = "") -> str:
+    if sum(map(len, pieces)) + len(separator) * (len(pieces) - 1) > MAX_LENGTH:
+        raise ValueError(TOO_LONG)
+    return separator.join(pieces)
+
+
+def _format(pattern: Value, *values: Value) -> str:
+    text = as_text(pattern)
+
+    def filled(piece: str) -> str:
+        if piece in ("{", "}"):
+            raise ValueError(f"format() cannot read {text[:80]!r}; write {{0}} for a value, and double any other brace")
+        if piece in ("{{", "}}"):
+            return piece[0]
+        if not piece.startswith("{"):
+            return piece
+        if int(piece[1:-1]) >= len(values):
+            raise ValueError(f"format() has no value for {piece} in {text[:80]!r}; the first is {{0}}")
+        return as_text(values[int(piece[1:-1])])
+
+    return _joined([filled(piece) for piece in re.findall(r"\{\{|\}\}|\{[0-9]{1,3}\}|[{}]|[^{}]+", text)])
+
+
+def _replace(text: Value, old: Value, new: Value) -> str:
+    if not as_text(old):
+        raise ValueError("replace() cannot look for empty text")
+    return _joined(as_text(text).split(as_text(old)), as_text(new))
+
+
+def _join(items: Value, separator: Value = ",") -> str:
+    return _joined([as_text(item) for item in (items if isinstance(items, list) else [items])], as_text(separator))
+
+
+def _from_json(text: Value) -> Value:
+    try:
+        return json.loads(as_text(text), parse_int=float)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"fromJSON() cannot read {as_text(text)[:80]!r}: {error.msg}") from None
+
+
+class Function(NamedTuple):
+    """A function of the expression language, and how many values it takes."""
+
+    apply: Callable[..., Value]
+    counts: range
+    usage: str
+
+
+_FUNCTIONS = {
+    "contains": Function(_contains, range(2, 3), "TEXT_OR_LIST, ITEM"),
+    "startsWith": Function(_text_test(str.startswith), range(2, 3), "TEXT, START"),
+    "endsWith": Function(_text_test(str.endswith), range(2, 3), "TEXT, END"),
+    "format": Function(_format, range(1, 256), "PATTERN, VALUE, ..."),
+    "replace": Function(_replace, range(3, 4), "TEXT, OLD, NEW"),
+    "join": Function(_join, range(1, 3), "LIST, SEPARATOR"),
+    "fromJSON": Function(_from_json, range(1, 2), "TEXT"),
+}
+
+
+def function_of(call: Call) -> Function:
+    """Gives the function that a call names. A ValueError says that there is none, or that it takes other values."""
+    if not (name := find_key(_FUNCTIONS, call.function)):
+        raise ValueError(unknown("function", call.function, _FUNCTIONS))
+    if len(call.arguments) not in _FUNCTIONS[name].counts:
+        raise ValueError(f"wrong number of values; write {name}({_FUNCTIONS[name].usage})")
+    return _FUNCTIONS[name]

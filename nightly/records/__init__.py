@@ -1,0 +1,1 @@
+"""Every stored document, with one table of their kinds."""

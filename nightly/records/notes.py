@@ -1,0 +1,136 @@
+"""The small documents that are stored beside the nights' records."""
+
+import textwrap
+from typing import Literal
+
+from pydantic import AwareDatetime, ConfigDict
+
+from nightly.config.lock import Lock, Stored, Versioned
+from nightly.records.record import CheckResult, Culprit, JobId, Record, Result
+
+Verdict = Literal["good", "bad", "skip"]
+_ERROR_WIDTH = 300
+
+
+class Pass(Versioned):
+    """A check's passing verdict for one digest."""
+
+    outcome: CheckResult
+
+
+class CellState(Versioned):
+    """What the webhooks were last told of a cell."""
+
+    failing: bool
+    date: str
+    held: list[str] = []
+    culprits: list[str] = []
+
+
+class Forced(Versioned):
+    """A job's last forced build that passed. Later builds start from its layers, and not from older ones."""
+
+    cache_bust: str
+    date: str
+    digest: str
+    written: AwareDatetime
+
+
+class Withdrawal(Versioned):
+    """Says that `nightly rollback` took a digest back."""
+
+    written: AwareDatetime
+
+
+class NightBundle(Versioned):
+    """A copy of a finished night's lock and runs, which saves a request for each run."""
+
+    lock: Lock
+    runs: dict[str, Record]
+
+
+class DoomedImage(Stored):
+    """An image that a prune is about to delete or untag."""
+
+    model_config = ConfigDict(frozen=True)
+
+    image: str
+    digest: str
+    keys: frozenset[str] = frozenset()
+    own_tags: tuple[str, ...] = ()
+
+    def is_used_by(self, result: Result) -> bool:
+        """Whether the result names this image, may yet come to, or is built on it."""
+        if result.inputs.needs.get(self.image) in self.keys:
+            return True
+        return result.image == self.image and (result.digest == self.digest or result.key in self.keys)
+
+
+class PruneNotice(Versioned):
+    """What a prune is about to delete, with all that it takes to undo that for a run that it did not know of."""
+
+    known_runs: set[str]
+    images: list[DoomedImage]
+    backups: dict[str, list[str]]  # by reference; an index's children come first
+
+
+class Symptom(Stored):
+    """One way in which an image fails: its build, or one of its checks or benchmarks."""
+
+    job_id: JobId
+    check: str | None = None  # None for a failed build
+    is_benchmark: bool = False
+    status: str = "failed"
+    platform: str | None = None  # of the check, if the image has several
+    step: str = ""  # where the build failed
+    error: str = ""  # its words differ from commit to commit, so they do not tell failures apart
+    seen: str = ""  # when; verdicts are kept for this failure, and are not trusted for a later one
+
+    def __str__(self) -> str:
+        if self.check:
+            kind, where = "benchmark" if self.is_benchmark else "check", f" on {self.platform}" if self.platform else ""
+            return f"{kind} {self.check} of {self.job_id.image} {self.status}{where}"
+        return f"the build of {self.job_id.image} failed" + (f" at [{self.step}]" if self.step else "")
+
+    @property
+    def with_error(self) -> str:
+        """The symptom and its error in one line, which is a hold's reason."""
+        return f"{self}: {textwrap.shorten(self.error, _ERROR_WIDTH)}" if self.error else str(self)
+
+    def outcome(self, result: Result) -> CheckResult | None:
+        """The result's verdict for the check in question, on the platform in question if it has that."""
+        named = [one for one in (result.benchmarks if self.is_benchmark else result.checks) if one.name == self.check]
+        return min(named, key=lambda one: (one.platform != self.platform, one.status != self.status), default=None)
+
+    def is_absent_from(self, result: Result) -> bool:
+        """Whether the result passed and does not show this failure."""
+        outcome = self.outcome(result)
+        return result.good and (not outcome or outcome.status != self.status)
+
+
+class Case(Versioned):
+    """The two ends of a bisection, which stay as they are from night to night, and in the end its finding."""
+
+    night: str  # each night that uses a case stores it anew, so that prune can drop it with the nights
+    symptom: Symptom
+    good: Lock
+    good_result: Result
+    good_was_built: bool = False  # in the night of the failure, which clears what the build downloads
+    bad: Lock
+    bad_digest: str | None = None
+    taken_by: str | None = None  # the cell whose run bisects in that night
+    culprit: Culprit | None = None
+    first_bad: dict[str, str] = {}  # the commit of each source
+    last_good: dict[str, str] = {}
+
+
+class Trial(Versioned):
+    """What came of building and checking one image. A bisection stores a `verdict`, and a search for holds `passed`."""
+
+    verdict: Verdict = "skip"
+    step: str = ""
+    reference: str | None = None
+    digest: str | None = None
+    witnessed: bool = False  # it was built for this verdict, and not taken from an earlier night
+    passed: bool = False
+    symptom: Symptom | None = None

@@ -1,0 +1,286 @@
+"""What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Literal, NamedTuple, Self
+
+from pydantic import AwareDatetime, Field
+
+from nightly.config.lock import Hold, Lock, LockedSource, Stored, Versioned
+from nightly.support.clock import TOLERANCE, now
+from nightly.support.errors import Cause
+
+Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled", "build", "reuse"]
+CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled", "unchecked"]
+LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
+REPRODUCIBLE = "reproducible"  # the name of the check that --check-reproducible adds
+PRESUMED_DEAD = timedelta(days=2)  # a run that has written nothing for this long was killed
+
+
+class JobId(NamedTuple):
+    """Names a job: one image in one cell."""
+
+    cell: str
+    image: str
+
+
+class Failure(Stored):
+    """Why an image did not build."""
+
+    cause: Cause
+    step: str = ""
+    excerpt: str = ""
+
+
+class Span(Stored):
+    """A stretch of time on a builder or in a lane."""
+
+    lane: str
+    started: AwareDatetime
+    seconds: float
+
+
+class Metric(Stored):
+    """One number that a benchmark measures, beside its baseline's."""
+
+    name: str
+    unit: str
+    value: float  # the median of the rounds
+    higher_is_better: bool = False
+    baseline: float | None = None
+    slowdown: float | None = None  # 0.2 is 20% worse; negative is better
+    p_value: float | None = None
+    regressed: bool = False
+
+
+class TestCounts(Stored):
+    """What a check's JUnit files add up to."""
+
+    tests: int = 0
+    failures: int = 0
+    errors: int = 0
+    skipped: int = 0
+
+
+class CheckResult(Stored):
+    """The verdict of one check or benchmark."""
+
+    name: str
+    status: CheckStatus
+    required: bool = True
+    rejects: bool = False
+    remembered: bool = False
+    platform: str | None = None  # for an image of several
+    flaky: bool = False  # it passed, but not on the first try
+    reason: str = ""
+    excerpt: str = ""
+    exit_code: int | None = None
+    span: Span | None = None
+    log: str | None = None
+    stored_log: str | None = None
+    out: str | None = None
+    junit: TestCounts | None = None
+    baseline: str | None = None
+    rounds: int = 0
+    metrics: list[Metric] = []
+
+
+class CacheCounts(Stored):
+    """The compiler cache's hits and misses in one build."""
+
+    hits: int
+    misses: int
+
+
+class Inputs(Stored):
+    """A key taken apart, so that two builds can be told apart in words."""
+
+    sources: dict[str, LockedSource] = {}
+    bases: dict[str, str] = {}  # context name to digest
+    needs: dict[str, str] = {}  # image to key
+    recipe: dict[str, str] = {}  # "Dockerfile", "arg X" and so on, to a hash
+
+
+class Culprit(Stored):
+    """What a night's own bisection found to have broken an image."""
+
+    kind: str
+    message: str
+    source: str | None = None
+    commit: str | None = None
+    subject: str | None = None
+    link: str | None = None
+    revert: str | None = None  # the line for the source's `patches`
+    candidates: list[str] = []
+    packages: list[str] = []
+
+
+class Result(Stored):
+    """What became of one image in one cell."""
+
+    cell: str
+    image: str
+    key: str | None = None
+    status: Status = "cancelled"
+    reason: str = ""
+    digest: str | None = None
+    tags: list[str] = []
+    seconds: float = 0
+    log: str | None = None
+    checks: list[CheckResult] = []
+    benchmarks: list[CheckResult] = []
+    variant: str = ""
+    reference: str | None = None  # by digest
+    moving_tags: list[str] = []  # those among `tags` that move
+    own_tag: str | None = None
+    size: int | None = None
+    pull: int | None = None  # the bytes that a machine with the last good image must fetch
+    failure: Failure | None = None
+    held: dict[str, Hold] = {}  # by source or base
+    culprit: Culprit | None = None
+    cache: CacheCounts | None = None
+    spans: list[Span] = []
+    stored_log: str | None = None
+    inputs: Inputs = Field(default_factory=lambda: Inputs())
+    finished: AwareDatetime | None = None
+
+    def updated(self, **fields: object) -> Self:
+        """A copy with these fields changed."""
+        return self.model_copy(update=fields)
+
+    @property
+    def job_id(self) -> JobId:
+        """The job that this is the result of."""
+        return JobId(self.cell, self.image)
+
+    @property
+    def good(self) -> bool:
+        """Whether the image passed and was published."""
+        return self.status in ("built", "reused")
+
+    @property
+    def outcomes(self) -> list[CheckResult]:
+        """The verdicts of the checks and the benchmarks."""
+        return [*self.checks, *self.benchmarks]
+
+
+class Record(Versioned):
+    """One run, or all the runs of a night merged."""
+
+    lock: Lock
+    images: list[Result] = []
+    lanes: dict[str, float] = {}  # wall time in seconds
+    warnings: list[str] = []
+    running: bool = False
+    amends: bool = False  # its lock replaces the night's for this run's cells only
+    updated: AwareDatetime = Field(default_factory=now)
+
+    def is_alive(self, at: datetime) -> bool:
+        """Whether the run has neither ended nor been silent for too long."""
+        return self.running and at - self.updated < PRESUMED_DEAD
+
+    def by_cell(self) -> dict[str, list[Result]]:
+        """The results, grouped by cell."""
+        cells: dict[str, list[Result]] = {}
+        for result in self.images:
+            cells.setdefault(result.cell, []).append(result)
+        return cells
+
+    def find(self, job_id: JobId) -> Result | None:
+        """The result of one job, if the record has it."""
+        return next((result for result in self.images if result.job_id == job_id), None)
+
+
+class LastGood(Versioned):
+    """A job's newest result that passed, and where and how long its last real build ran."""
+
+    date: str
+    time: AwareDatetime
+    result: Result
+    spans: list[Span] = []
+    written: AwareDatetime | None = None
+
+    @property
+    def since(self) -> datetime:
+        """The night's time, or the time of writing if --date lay in the future."""
+        return min(self.time, self.written or self.time)
+
+    def is_newer_than(self, time: datetime) -> bool:
+        """Whether this night outranks one of that time. A mistyped year does not outrank the real nights."""
+        return (self.time if time > now() else self.since) > time and not self.has_wrong_clock
+
+    def outranks(self, other: "LastGood") -> bool:
+        """Whether this is of a newer night than the other, or of the same night and published later."""
+        if self.time == other.time:
+            return (self.written or self.time) > (other.written or other.time)
+        return self.is_newer_than(other.time)
+
+    @property
+    def has_wrong_clock(self) -> bool:
+        """Whether it claims to have been written in the future, so that its age is unknown."""
+        return bool(self.written and self.written > now() + 10 * TOLERANCE)
+
+
+def cell_status(results: Iterable[Result]) -> Status:
+    """The worst status among a cell's images."""
+    order: list[Status] = ["failed", "rejected", "blocked", "cancelled", "build", "built", "reuse", "reused"]
+    return min((result.status for result in results), key=order.index)
+
+
+def lane_times(results: Iterable[Result]) -> dict[str, float]:
+    """For each lane and builder, how long at least one thing ran in it."""
+    spans = [span for result in results for span in (*result.spans, *(c.span for c in result.outcomes)) if span]
+    times: dict[str, float] = {}
+    busy_until: dict[str, float] = {}
+    for span in sorted(spans, key=lambda span: span.started):
+        start = max(span.started.timestamp(), busy_until.get(span.lane, 0))
+        busy_until[span.lane] = max(start, span.started.timestamp() + span.seconds)
+        times[span.lane] = times.get(span.lane, 0) + busy_until[span.lane] - start
+    return {lane: round(seconds, 2) for lane, seconds in times.items()}
+
+
+def merge(lock: Lock, runs: Iterable[Record]) -> Record:
+    """Joins a night's runs. Each job's latest result wins, but an interrupted or repeated run erases nothing."""
+    ordered = sorted(runs, key=lambda run: run.updated)
+    results: dict[JobId, Result] = {result.job_id: result for run in ordered for result in run.images}
+    ended = [r for run in ordered for r in run.images if r.finished and r.key == results[r.job_id].key]
+    latest: dict[JobId, Result] = {}
+    for result in sorted(ended, key=lambda result: result.finished or lock.time):
+        earlier = latest.get(result.job_id)
+        if earlier and (earlier.status, result.status) == ("failed", "blocked"):
+            continue  # the failure says more
+        if earlier and earlier.digest == result.digest and earlier.spans and not result.spans:
+            result = _with_build_of(earlier, result)
+        latest[result.job_id] = result
+    images = list((results | latest).values())
+    return Record(
+        lock=_amended(lock, ordered),
+        images=images,
+        lanes=lane_times(images),
+        warnings=list(dict.fromkeys(warning for run in ordered for warning in run.warnings)),
+        # A killed run never says that it has ended; it has once others have finished its work.
+        running=any(run.running and not _overtaken(run, latest) for run in ordered),
+        updated=ordered[-1].updated if ordered else lock.time,
+    )
+
+
+def _amended(lock: Lock, runs: Iterable[Record]) -> Lock:
+    """The night's lock with the holds and repairs of its runs, which come oldest first."""
+    newest = {result.cell: run for run in runs if run.lock.time == lock.time for result in run.images}
+    for cell, run in newest.items():
+        if run.amends:
+            lock = lock.with_cell(cell, run.lock)
+    return lock
+
+
+def _overtaken(run: Record, latest: Mapping[JobId, Result]) -> bool:
+    unfinished = [result.job_id for result in run.images if not result.finished]
+    ends = [latest[job_id].finished if job_id in latest else None for job_id in unfinished]
+    return bool(ends) and all(end and end > run.updated for end in ends)
+
+
+def _with_build_of(earlier: Result, later: Result) -> Result:
+    update = {name: getattr(earlier, name) for name in ("seconds", "log", "stored_log", "cache", "spans")}
+    if later.good:
+        update |= {"status": "built", "reason": earlier.reason if earlier.good else later.reason}
+    return later.model_copy(update=update)

@@ -1,0 +1,271 @@
+"""Nights, last good results, remembered passes and logs, as documents.
+
+A registry has no locks, so every run writes a document of its own, and a reader merges them.
+"""
+
+import gzip
+import re
+import tempfile
+import uuid
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from nightly.config.lock import Lock, Versioned
+from nightly.records import kinds
+from nightly.records.documents import Documents
+from nightly.records.kinds import Kind, in_scope, split_scope
+from nightly.records.notes import Forced, NightBundle, Pass, Withdrawal
+from nightly.records.record import CheckResult, JobId, LastGood, Record, Result, merge
+from nightly.support import stop
+from nightly.support.clock import now
+from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError
+from nightly.support.log import logger
+from nightly.support.once import Once
+from nightly.support.text import fingerprint
+
+V = TypeVar("V", bound=Versioned)
+
+LOG_ENDS = 4 << 20  # a stored log keeps this much of its start, and of its end
+_WORTH_BUNDLING = 3  # runs in a night
+
+
+class Records:
+    """A scope's records. It also reads the passes and last good results of the real nights.
+
+    A document that is damaged, or of a newer format, counts as absent. It is warned of and noted in `unreadable`.
+    """
+
+    def __init__(self, documents: Documents, scope: str) -> None:
+        self.documents, self.scope = documents, scope
+        self.unreadable: dict[str, bytes] = {}
+        self._listing: Once[set[str]] = Once()
+
+    def scoped(self, scope: str) -> "Records":
+        """The records of another scope, from the same listing."""
+        other = Records(self.documents, scope)
+        other._listing, other.unreadable = self._listing, self.unreadable
+        return other
+
+    @property
+    def names(self) -> set[str]:
+        """The documents of all scopes, as they were first listed, with those written here since."""
+        return self._listing((), lambda: set(self.documents.names()))
+
+    def refresh(self) -> None:
+        """Lists the documents again, to see what other machines have done."""
+        self._listing = Once()
+
+    def read(self, kind: Kind[V], document_id: str) -> V | None:
+        """The scope's document, if there is one. It is asked for afresh."""
+        return self._read(kind, in_scope(self.scope, kind.name(document_id)))
+
+    def _read(self, kind: Kind[V], name: str) -> V | None:
+        data = None
+        try:
+            data = self.documents.get(name)
+            return None if data is None else kind.model.parse(data, f"the record {name}")
+        except (TransientError, LoginRefused):
+            raise
+        except NightlyError as error:
+            if name not in self.unreadable:
+                self.unreadable[name] = data or b""
+                logger.warning(f"{error}; going on without {name}")
+            return None
+
+    def _read_listed(self, kind: Kind[V], document_id: str, scope: str) -> V | None:
+        """Spends no request on a document that the listing lacks."""
+        name = in_scope(scope, kind.name(document_id))
+        return self._read(kind, name) if name in self.names else None
+
+    def read_all(self, kind: Kind[V], names: Iterable[str] | None = None) -> dict[str, V]:
+        """The scope's documents of a kind, by name: all of them, or those of these names that exist."""
+        wanted = list(self.named(kind) if names is None else names)
+        found = stop.in_parallel(lambda name: self._read(kind, in_scope(self.scope, name)), wanted)
+        return {name: document for name, document in zip(wanted, found, strict=True) if document}
+
+    def write(self, kind: Kind[V], document_id: str, document: V, attachment: Path | None = None) -> str:
+        """Stores a document in the scope, with one attached file at most, and returns its stored name."""
+        name = in_scope(self.scope, kind.name(document_id))
+        self.documents.put(name, document.model_dump_json().encode(), attachment)
+        self.names.add(name)
+        return name
+
+    def named(self, kind: Kind[V], id_start: str = "") -> list[str]:
+        """The names, less the scope, of the scope's documents of a kind whose ids start so."""
+        start = in_scope(self.scope, kind.name(id_start))
+        candidates = [split_scope(name) for name in list(self.names) if name.startswith(start)]
+        return sorted(name for scope, name in candidates if scope == self.scope)
+
+    def scopes(self) -> set[str]:
+        """Every scope that has a document, and the real nights' empty one."""
+        return {"", *(split_scope(name)[0] for name in list(self.names))}
+
+    def dates(self) -> list[str]:
+        """The recorded nights, oldest first."""
+        names = [*self.named(kinds.LOCK), *self.named(kinds.RUN)]
+        return sorted(set(filter(None, map(kinds.night_of, names))))
+
+    def save_lock(self, lock: Lock) -> None:
+        """Makes this the lock of its night."""
+        if self._stored_lock(lock.date) != lock:
+            self.write(kinds.LOCK, lock.date, lock)
+
+    def _stored_lock(self, date: str) -> Lock | None:
+        return self._read_listed(kinds.LOCK, date, self.scope)
+
+    def lock(self, date: str) -> Lock:
+        """The lock that a night began with. An unknown night is an error."""
+        return self._stored_lock(date) or self.night(date).lock
+
+    def add_run(self, record: Record) -> None:
+        """Stores a run that has ended, under a new name."""
+        self.write(kinds.RUN, f"{record.lock.date}-{uuid.uuid4().hex[:8]}-0", record)
+
+    def _run_names(self, date: str) -> list[str]:
+        return self.named(kinds.RUN, f"{date}-")
+
+    def _bundle_id(self, date: str) -> str:
+        """It changes with the night's runs, so a bundle that lacks one is never read."""
+        return f"{date}-{fingerprint(self._run_names(date), 16)}"
+
+    def _bundle(self, date: str) -> NightBundle | None:
+        return self._read_listed(kinds.NIGHT, self._bundle_id(date), self.scope)
+
+    def named_runs(self, date: str) -> dict[str, Record]:
+        """The records of a night's runs, by their documents' names."""
+        bundle = self._bundle(date)
+        return bundle.runs if bundle else self.read_all(kinds.RUN, self._run_names(date))
+
+    def runs(self, date: str) -> list[Record]:
+        """The records of a night's runs."""
+        return list(self.named_runs(date).values())
+
+    def bundle(self, date: str) -> None:
+        """Stores a night of many runs as one document, once they have all ended."""
+        names, bundle_id = self._run_names(date), self._bundle_id(date)
+        if len(names) >= _WORTH_BUNDLING and not self.named(kinds.NIGHT, bundle_id):
+            runs = self.read_all(kinds.RUN, names)
+            if len(runs) == len(names) and not any(run.is_alive(now()) for run in runs.values()):
+                self.write(kinds.NIGHT, bundle_id, NightBundle(lock=self.lock(date), runs=runs))
+
+    def find_night(self, date: str) -> Record | None:
+        """A night with all its runs merged, or None if nothing of it can be read."""
+        if bundle := self._bundle(date):
+            return merge(bundle.lock, bundle.runs.values())
+        runs = self.runs(date)
+        lock = self._stored_lock(date) or (max(runs, key=lambda run: run.updated).lock if runs else None)
+        return merge(lock, runs) if lock else None
+
+    def night(self, date: str) -> Record:
+        """A night with all its runs merged. An unknown night is an error."""
+        if night := self.find_night(date):
+            return night
+        if date in self.dates():
+            raise NightlyError(f"no record of night {date} can be read")
+        day = re.sub(r"^20(?=\d\d-)|-", "", date)[:6]
+        same_day, newest = [known for known in self.dates() if known.startswith(day)], self.dates()[-7:]
+        advice = f"that day has {', '.join(same_day)}" if same_day else f"the newest are {', '.join(newest) or 'none'}"
+        raise UsageError(f"unknown night {date!r}: it never ran or was pruned; {advice} (names are YYMMDDHH, in UTC)")
+
+    def nights(self, count: int | None = None) -> list[Record]:
+        """The newest nights, oldest first."""
+        return [night for night in stop.in_parallel(self.find_night, self.dates()[-(count or 0) :]) if night]
+
+    def last_good(self, job_id: JobId) -> LastGood | None:
+        """A job's last good result in the real nights, which is also what a pull request is compared with."""
+        return self._read_listed(kinds.GOOD, kinds.job_id(job_id), "")
+
+    def last_good_now(self, job_id: JobId) -> LastGood | None:
+        """A job's last good result in this scope, read afresh, since another machine may have written it."""
+        return self.read(kinds.GOOD, kinds.job_id(job_id))
+
+    def all_last_good(self) -> list[LastGood]:
+        """The scope's last good result of each job."""
+        return list(self.read_all(kinds.GOOD).values())
+
+    def save_last_good(self, good: LastGood) -> None:
+        """Replaces a job's last good result."""
+        self.write(kinds.GOOD, kinds.job_id(good.result.job_id), good)
+
+    def forced(self, job_id: JobId) -> Forced | None:
+        """A job's last forced build that passed, in this scope or in the real nights."""
+        notes = [self._read_listed(kinds.FORCED, kinds.job_id(job_id), scope) for scope in {self.scope, ""}]
+        return max(filter(None, notes), key=lambda note: note.written, default=None)
+
+    def is_withdrawn(self, digest: str | None) -> bool:
+        """Whether a rollback had taken this digest back when the documents were listed."""
+        return bool(digest and kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self.names)
+
+    def is_withdrawn_now(self, digest: str) -> bool:
+        """Whether a rollback has taken this digest back, asked afresh."""
+        return self.documents.get(kinds.WITHDRAWN.name(kinds.digest_id(digest))) is not None
+
+    def withdraw(self, digest: str) -> None:
+        """Takes a digest back, for every cell and scope."""
+        self.scoped("").write(kinds.WITHDRAWN, kinds.digest_id(digest), Withdrawal(written=now()))
+
+    def remembered(self, digest: str, definition: str) -> CheckResult | None:
+        """The verdict of a check that this digest has passed before."""
+        pass_id = f"{kinds.digest_id(digest)}-{definition}"
+        found = self._read_listed(kinds.PASS, pass_id, self.scope) or self._read_listed(kinds.PASS, pass_id, "")
+        return found.outcome if found else None
+
+    def remember(self, digest: str, definition: str, outcome: CheckResult) -> None:
+        """Notes that a digest has passed a check."""
+        self.write(kinds.PASS, f"{kinds.digest_id(digest)}-{definition}", Pass(outcome=outcome))
+
+    def save_log(self, log_id: str, log: Path) -> str:
+        """Stores a log, or of a long one its start and its end, and returns its stored name."""
+        with tempfile.NamedTemporaryFile() as packed, log.open("rb") as text:
+            with gzip.open(packed.name, "wb", compresslevel=3) as written:
+                written.write(text.read(LOG_ENDS))
+                if (skipped := log.stat().st_size - 2 * LOG_ENDS) > 0:
+                    written.write(f"\n[{skipped:,} bytes are only in the log on the machine that built]\n".encode())
+                    text.seek(-LOG_ENDS, 2)
+                written.write(text.read(LOG_ENDS))
+            return self.write(kinds.LOG, log_id, Versioned(), Path(packed.name))
+
+    def log(self, name: str) -> bytes:
+        """A stored log."""
+        with tempfile.NamedTemporaryFile() as packed:
+            self.documents.download(name, Path(packed.name))
+            return gzip.decompress(Path(packed.name).read_bytes())
+
+
+_LOOK_BACK = 30  # nights
+
+
+class Latest(NamedTuple):
+    """A job's newest result, and the night that it belongs to."""
+
+    night: Record
+    result: Result
+
+
+def latest_results(nights: Iterable[Record]) -> dict[JobId, Latest]:
+    """Each job's newest result. A night with one cell rebuilt by hand hides nothing of the others."""
+    # A night that is dated in the future counts from when it ran.
+    ordered = sorted(nights, key=lambda night: (min(night.lock.time, night.updated), night.lock.time))
+    return {result.job_id: Latest(night, result) for night in ordered for result in night.images}
+
+
+def read_latest_results(records: Records, job_ids: Collection[JobId]) -> dict[JobId, Latest]:
+    """The newest results of these jobs, reading back only as far as it takes."""
+    nights: list[Record] = []
+    unseen = set(job_ids)
+    for date in reversed(records.dates()[-_LOOK_BACK:]):
+        if unseen and (night := records.find_night(date)):
+            nights.append(night)
+            unseen -= {result.job_id for result in night.images if night.lock.time <= now()}
+    return {job_id: latest for job_id, latest in latest_results(nights).items() if job_id in job_ids}
+
+
+def passes(runs: Iterable[Record]) -> list[LastGood]:
+    """Every result of these runs that passed, each as it would be noted as the last good one."""
+    return [
+        LastGood(date=run.lock.date, time=run.lock.time, result=result, spans=result.spans, written=result.finished)
+        for run in runs
+        for result in run.images
+        if result.good and result.digest
+    ]

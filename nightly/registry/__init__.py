@@ -1,0 +1,1 @@
+"""The OCI client, credentials, and the hosted registries' own APIs."""

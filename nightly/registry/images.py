@@ -1,0 +1,145 @@
+"""Where images are published: a registry, or the local engine."""
+
+import json
+from collections.abc import Mapping
+from typing import Protocol
+
+from nightly.registry.repository import DOCKER_LIST, DOCKER_MANIFEST, OCI_INDEX, Descriptor, Manifest, Repository
+from nightly.support.errors import NightlyError
+
+
+class Images(Protocol):
+    """A place that keeps a project's images, each under its name in the configuration."""
+
+    def name(self, image: str) -> str:
+        """The image's repository."""
+
+    def digest(self, image: str, tag: str) -> str | None:
+        """What a tag names now. Given a digest for a tag, says whether it still exists."""
+
+    def reference(self, image: str, digest: str) -> str:
+        """What `docker run` takes for exactly this image."""
+
+    def tag(self, image: str, digest: str, tag: str) -> None:
+        """Points a tag at a digest."""
+
+    def tags(self, image: str) -> list[str]:
+        """All tags of the image's repository."""
+
+    def labels(self, image: str, digest: str) -> dict[str, str]:
+        """The image's labels."""
+
+    def size(self, image: str, digest: str) -> int:
+        """The bytes of the image's layers."""
+
+    def layers(self, image: str, digest: str) -> dict[str, int]:
+        """The bytes to pull for each of the image's layers, by the layer's digest. The engine has none to pull."""
+
+    def backup(self, image: str, digest: str) -> str:
+        """A text from which `restore` can bring back an image that has just been deleted. Empty if none can."""
+
+    def restore(self, image: str, backup: str) -> None:
+        """Brings a deleted image back under its digest. The children of an index must be there already."""
+
+    def children(self, image: str, digest: str) -> list[str]:
+        """The digests that an index names, or none for a plain image."""
+
+    def check_push_access(self, image: str) -> None:
+        """Raises if the repository would refuse a push."""
+
+    def untag(self, image: str, tag: str) -> None:
+        """Drops one tag, and keeps the image under its others."""
+
+    def delete(self, image: str, digest: str) -> None:
+        """Deletes an image, and with it every tag that names it."""
+
+
+class RegistryImages:
+    """The images under one namespace of a registry."""
+
+    def __init__(self, registry: str) -> None:
+        self.registry = registry
+        self._repositories: dict[str, Repository] = {}
+
+    def repository(self, image: str) -> Repository:
+        """The client of one repository in the namespace."""
+        return self._repositories.get(image) or self._repositories.setdefault(image, Repository(self.name(image)))
+
+    def name(self, image: str) -> str:
+        return f"{self.registry}/{image}"
+
+    def digest(self, image: str, tag: str) -> str | None:
+        return self.repository(image).digest(tag)
+
+    def reference(self, image: str, digest: str) -> str:
+        return f"{self.name(image)}@{digest}"
+
+    def tag(self, image: str, digest: str, tag: str) -> None:
+        self.repository(image).put_manifest(tag, self.repository(image).existing(digest))
+
+    def tags(self, image: str) -> list[str]:
+        return self.repository(image).tags()
+
+    def _first_platform(self, image: str, digest: str) -> Manifest:
+        manifest = self.repository(image).existing(digest)
+        runnable = [child for child in manifest.children if child.get("platform", {}).get("os") != "unknown"]
+        return self._first_platform(image, runnable[0]["digest"]) if runnable else manifest
+
+    def labels(self, image: str, digest: str) -> dict[str, str]:
+        config = self._first_platform(image, digest).fields.get("config")
+        try:
+            return dict(json.loads(self.repository(image).blob(config["digest"]))["config"]["Labels"]) if config else {}
+        except (ValueError, KeyError, TypeError):
+            return {}
+
+    def size(self, image: str, digest: str) -> int:
+        return sum(layer["size"] for layer in self._first_platform(image, digest).fields.get("layers", []))
+
+    def layers(self, image: str, digest: str) -> dict[str, int]:
+        return {
+            layer["digest"]: layer["size"] for layer in self._first_platform(image, digest).fields.get("layers", [])
+        }
+
+    def backup(self, image: str, digest: str) -> str:
+        # The manifest is enough: a registry keeps the layers until its next garbage collection.
+        manifest = self.repository(image).manifest(digest)
+        return f"{manifest.media_type}\n{manifest.body.decode()}" if manifest else ""
+
+    def restore(self, image: str, backup: str) -> None:
+        media_type, _, body = backup.partition("\n")
+        manifest = Manifest(media_type, body.encode())
+        self.repository(image).put_manifest(manifest.digest, manifest)
+
+    def children(self, image: str, digest: str) -> list[str]:
+        manifest = self.repository(image).manifest(digest)
+        return [child["digest"] for child in manifest.children] if manifest else []
+
+    def platform_digest(self, image: str, digest: str, platform: str) -> str:
+        """The digest of the image that an index lists for a platform such as linux/arm/v7."""
+        wanted = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
+        for child in self.repository(image).existing(digest).children:
+            if wanted.items() <= child.get("platform", {}).items():
+                return str(child["digest"])
+        raise NightlyError(f"{self.reference(image, digest)} has no image for {platform}")
+
+    def merge(self, image: str, digests: Mapping[str, str], tag: str) -> str:
+        """Joins one image for each platform, with its attestations, into an index."""
+        children: list[Descriptor] = []
+        for platform, digest in digests.items():
+            part = self.repository(image).existing(digest)
+            described = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
+            alone = {"mediaType": part.media_type, "digest": digest, "size": len(part.body), "platform": described}
+            children += part.children or [alone]
+        all_docker = all(child["mediaType"] == DOCKER_MANIFEST for child in children)
+        index = Manifest.of(DOCKER_LIST if all_docker else OCI_INDEX, manifests=children)
+        self.repository(image).put_manifest(tag, index)
+        return index.digest
+
+    def check_push_access(self, image: str) -> None:
+        self.repository(image).check_push_access()
+
+    def untag(self, image: str, tag: str) -> None:
+        self.repository(image).untag(tag)
+
+    def delete(self, image: str, digest: str) -> None:
+        self.repository(image).delete(digest)

@@ -1,0 +1,169 @@
+"""Requests to one registry, with its login, its tokens and retries."""
+
+import base64
+import contextlib
+import email.utils
+import json
+import os
+import re
+import threading
+import time
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+from urllib.parse import urljoin, urlsplit
+
+from nightly.support import secrets, stop, web
+from nightly.support.errors import LoginRefused, NightlyError, TransientError
+from nightly.support.reference import HUB, is_loopback
+from nightly.support.retry import retrying
+
+HELPER_TIMEOUT = 60
+
+
+class Login(NamedTuple):
+    """A user name and password, or an identity token, for one registry."""
+
+    username: str
+    password: str
+    identity_token: str
+
+
+def find_login(host: str) -> Login | None:
+    """Returns the login that Docker would use for this registry right now, or None if it has none."""
+    from docker import auth, errors
+    from docker.utils.config import load_general_config
+
+    def look_in(settings: dict[str, Any]) -> Any:
+        # The SDK drops an entry with a plain username and password, which Docker accepts.
+        written = settings.get("auths") or {}
+        auths = {name: parsed or written[name] for name, parsed in auth.parse_auth(written).items()}
+        return auth.AuthConfig(settings | {"auths": auths}).resolve_authconfig(host)
+
+    def ask() -> dict[str, str]:
+        entry = look_in(json.loads(os.environ.get("DOCKER_AUTH_CONFIG") or "{}")) or look_in(load_general_config())
+        return {key.lower(): value for key, value in (entry or {}).items()}
+
+    try:
+        entry = stop.result(stop.spawn(ask), HELPER_TIMEOUT)
+    except TimeoutError:
+        raise NightlyError(f"Docker's credential helper for {host} gave no answer in {HELPER_TIMEOUT} s") from None
+    except (errors.DockerException, ValueError, KeyError, AttributeError, TypeError) as error:
+        raise NightlyError(
+            f"cannot read Docker's credentials for {host}: {error}. A credential helper must be on PATH, under cron too"
+        ) from None
+    login = Login(entry.get("username") or "", entry.get("password") or "", entry.get("identitytoken") or "")
+    secrets.register(login.password)
+    secrets.register(login.identity_token)
+    return login if any(login) else None
+
+
+class Session:
+    """The connection to one registry host, which logs in when the registry asks for it."""
+
+    def __init__(self, host: str) -> None:
+        self.host = host
+        scheme = "http" if is_loopback(host) else "https"
+        self.root = f"{scheme}://{'registry-1.docker.io' if host == HUB else host}"
+        self._authorization: dict[tuple[str, ...], str] = {}  # by scopes
+        self._challenges: dict[tuple[str, ...], str] = {}
+        self._renewing = threading.Lock()
+        self._width = threading.Semaphore(10)
+        self._clock: tuple[datetime, float] | None = None  # the last Date header, and time.monotonic() then
+
+    def request(
+        self,
+        method: str,
+        repository: str,
+        path: str,
+        body: bytes | web.Upload | None = None,
+        headers: dict[str, str] | None = None,
+        stream: bool = False,
+        also_reads: str = "",
+    ) -> web.Reply:
+        """Sends a request once, logging in if need be. `path` is below the repository, or is a whole URL.
+
+        `also_reads` names a second repository that the request needs, as a mount does.
+        """
+        url = urljoin(f"{self.root}/v2/{repository}/", path)
+        deletes = method == "DELETE" and path.startswith("manifests/")
+        actions = "pull" if method in ("GET", "HEAD") else "pull,push,delete" if deletes else "pull,push"
+        scopes = (f"repository:{repository}:{actions}", *([f"repository:{also_reads}:pull"] if also_reads else []))
+        ours = url.startswith(self.root + "/")
+
+        def send(authorization: str | None) -> web.Reply:
+            sent = (headers or {}) | ({"Authorization": authorization} if authorization and ours else {})
+            # An upload can take hours, and must not keep a tag or a record waiting.
+            with contextlib.nullcontext() if isinstance(body, web.Upload) else self._width:
+                return web.send(method, url, stream=stream, headers=sent, data=body)
+
+        used = self._authorization.get(scopes)
+        reply = send(used)
+        # A 401 is the first challenge or an expired token, and ECR answers an expired login with 403.
+        # Only what is said to a brand-new login is a refusal.
+        fresh = False
+        while (reply.status == 401 or (reply.status == 403 and used)) and ours and not fresh:
+            with self._renewing:
+                if reply.status == 401:
+                    self._challenges[scopes] = reply.headers.get("WWW-Authenticate", "")
+                if fresh := self._authorization.get(scopes) == used:
+                    self._authorization[scopes] = self._authorize(self._challenges[scopes], scopes)
+                if used == self._authorization[scopes]:
+                    break
+                used = self._authorization[scopes]
+            reply = send(used)
+        self._note_time(reply)
+        if reply.status == 401 and "invalid_token" in reply.headers.get("WWW-Authenticate", ""):
+            raise TransientError(f"{self.host} keeps rejecting its own tokens: {reply}")
+        return reply
+
+    def call(self, method: str, repository: str, path: str, headers: dict[str, str] | None = None) -> web.Reply:
+        """Sends a request that has no body, and repeats it after transient faults."""
+        return retrying(lambda: self.request(method, repository, path, headers=headers))
+
+    def now(self) -> datetime | None:
+        """Returns the time on the registry's clock, to about a second, or None if no answer has told it yet."""
+        if not self._clock:
+            return None
+        told, when = self._clock
+        return told + timedelta(seconds=time.monotonic() - when)
+
+    def _note_time(self, reply: web.Reply) -> None:
+        # An answer from a cache or from the blob storage tells another time than the registry's.
+        if reply.url.startswith(self.root + "/") and "Age" not in reply.headers:
+            with contextlib.suppress(ValueError):
+                told = email.utils.parsedate_to_datetime(reply.headers.get("Date", ""))
+                self._clock = told.replace(tzinfo=told.tzinfo or UTC), time.monotonic()
+
+    def _authorize(self, challenge: str, scopes: tuple[str, ...]) -> str:
+        login = find_login(self.host)
+        if not challenge.lower().startswith("bearer"):
+            if not login:
+                raise self._refused()
+            return _basic(login)
+        fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
+        realm = fields.get("realm", "")
+        if not (realm.startswith("https://") or (is_loopback(self.host) and is_loopback(urlsplit(realm).netloc))):
+            raise NightlyError(f"{self.host} wants the login sent to {realm!r}, which is not HTTPS")
+        wanted = [fields.get("scope", scopes[0]), *scopes[1:]]
+        query = {"service": fields.get("service", ""), "scope": wanted}
+        if login and login.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": login.identity_token, "client_id": "nightly"}
+            reply = web.send("POST", realm, data=query | grant | {"scope": " ".join(wanted)})
+        else:
+            reply = web.send("GET", realm, params=query, headers={"Authorization": _basic(login)} if login else {})
+        if reply.status in (403, 404):  # said of a repository that does not exist yet, too
+            return ""
+        if not reply.ok:
+            raise self._refused()
+        try:
+            answer = json.loads(reply.body)
+            return f"Bearer {answer.get('token') or answer['access_token']}"
+        except (ValueError, KeyError, AttributeError):
+            raise TransientError(f"{self.host}'s token service gave no token") from None
+
+    def _refused(self) -> NightlyError:
+        return LoginRefused(f"{self.host} refused the login; run `docker login {self.host}`")
+
+
+def _basic(login: Login) -> str:
+    return "Basic " + base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
