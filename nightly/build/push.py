@@ -23,12 +23,6 @@ class BuilderDied(Exception):
     """The builder of that name stopped answering in the middle of a build."""
 
 
-def with_cache_bust(request: buildx.Request, word: str) -> buildx.Request:
-    """Returns a request that reuses only layers which were built with the same word, if there is one."""
-    # A host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
-    return replace(request, flags=[*request.flags, f"--add-host=nightly-{word}.invalid:127.0.0.1"]) if word else request
-
-
 @dataclass
 class Push:
     """One platform of an image on its way to a tag."""
@@ -47,8 +41,10 @@ class Push:
     def publishing(self, request: buildx.Request) -> buildx.Request:
         """Returns the request with its output and attestations."""
         settings, name = self.settings, f"{self.store.images.name(self.order.build.name)}:{self.tag}"
-        request = with_cache_bust(request, self.order.cache_bust)
         flags = [*request.flags, f"--provenance={settings.provenance}".lower(), f"--sbom={settings.sbom}".lower()]
+        if self.order.cache_bust:
+            # A host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
+            flags.append(f"--add-host=nightly-{self.order.cache_bust}.invalid:127.0.0.1")
         if not self.store.in_registry:
             return replace(request, flags=flags, output=f"type=image,name={name}")
         # Layers that exist already, such as the base's, stay as they are: clusters have pulled those before.
@@ -75,7 +71,8 @@ class Push:
                 raise BuilderDied(request.builder.name)
             pushing = self.store.in_registry and found.step.startswith(PUSHING)
             if pushing and not self._built:
-                self._built, patience.seconds = True, self._worth_waiting()
+                self._built = True
+                budget.seconds = self._worth_waiting()
             # A push's answer can get lost. BuildKit also fails a finished build, at no step, if it is slow to file it
             # in its history. Either way the image is there, and an immutable tag would refuse another push.
             may_be_done = self.store.in_registry and (pushing or not found.step)
@@ -86,13 +83,13 @@ class Push:
             without_cache = [flag for flag in request.flags if not flag.startswith("--cache-from")]
             if found.cause == "other" and "sha256:" in found.summary and without_cache != request.flags:
                 request = replace(request, flags=without_cache)  # the layer cache may be damaged
-            elif refusals >= retry.ATTEMPTS or not self._may_pass(found, pushing):
+            elif refusals >= retry.ATTEMPTS or not self._may_pass(found, pushing=pushing):
                 raise failures[-1]
             self.log(f"nightly: transient failure: {found.summary}\n")
             raise TransientError(found.summary)
 
         try:
-            with retry.budget(0) as patience:
+            with retry.budget(0) as budget:
                 return retry.retrying(attempt)
         except TransientError:
             raise failures[-1] from None
@@ -115,7 +112,7 @@ class Push:
         if error:
             logger.warning(f"could not export the layer cache of {self.order.build.name}: {error}")
 
-    def _may_pass(self, found: Diagnosis, pushing: bool) -> bool:
+    def _may_pass(self, found: Diagnosis, *, pushing: bool) -> bool:
         if not (pushing and self.store.registry and found.cause in ("login", "network")):
             return found.cause == "network"
         repository = self.store.registry.repository(self.order.build.name)

@@ -6,16 +6,15 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from nightly.build import head_start, pool, reproducible
-from nightly.build.caches import BuildCaches
+from nightly.build import pool, reproducible
 from nightly.build.inputs import BuildInputs, load_secrets
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
 from nightly.build.pool import NoBuilder, Pool, Slot
-from nightly.build.push import PUSHING, BuilderDied, Push, with_cache_bust
+from nightly.build.push import PUSHING, BuilderDied, Push
+from nightly.cache.builds import BuildCaches
 from nightly.cache.layers import LayerCaches
 from nightly.config.model import Config
 from nightly.engine import buildx
@@ -33,7 +32,6 @@ from nightly.support.secrets import redact
 from nightly.support.state import State
 
 _CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
-_HEAD_START_AFTER = 15  # seconds; a shorter wait is not worth another call of buildx
 
 
 class BuildRunner:
@@ -42,7 +40,7 @@ class BuildRunner:
     def __init__(self, config: Config, store: Store, state: State, snapshots: Snapshots, jobs: int | None) -> None:
         self._config, self._store, self._state = config, store, state
         self._inputs = BuildInputs(config, store, state, snapshots)
-        self._new_pool = functools.partial(Pool, config.build, jobs, store.in_registry)
+        self._new_pool = functools.partial(Pool, config.build, jobs, pushes=store.in_registry)
         self._pools: Once[Pool] = Once(keep_errors=True)  # builders that do not answer are asked only once
         self._caches = BuildCaches(config, store, state, snapshots.folder)
         self._layer_caches = LayerCaches(store, config.build.compression)
@@ -100,45 +98,24 @@ class BuildRunner:
         parts = {platform: stop.spawn(functools.partial(part, platform)) for platform in build.platforms}
         for future in parts.values():
             future.exception()  # let every platform end before one's failure is raised
-        with _patience_for(outcome):
+        with _retry_budget_for(outcome):
             return registry.merge(build.name, {platform: part.result() for platform, part in parts.items()}, order.tag)
 
     def _one_platform(self, order: BuildOrder, outcome: BuildOutcome, platform: str, tag: str) -> str:
-        sharer = self._caches.sharer(order.build, platform)
-        started: Future[None] = Future()
-
-        def waiting() -> None:
-            order.on_step(
-                "waiting for a builder and its turn with the cache" if sharer.caches else "waiting for a builder"
-            )
-            if sharer.caches and len(self._pool.able(platform)) == 1:
-                stop.spawn(lambda: self._head_start(order, platform, started))
-
+        caches = self._caches.of(order.build, platform)
+        step = "waiting for a builder and its turn with the cache" if caches else "waiting for a builder"
+        waiting = functools.partial(order.on_step, step)
         while True:
             try:
-                with self._pool.slot(platform, order.priority, order.last_builders, sharer, waiting) as slot:
-                    if not started.done():
-                        started.set_result(None)
+                with self._pool.slot(platform, order.priority, order.last_builders, caches, waiting) as slot:
                     self._on_builder(order, outcome, slot, platform, tag)
                 break
             except BuilderDied as death:
                 logger.warning(f"the builder {death} died; its builds go to another, if there is one")
-        with _patience_for(outcome):
+        with _retry_budget_for(outcome):
             if digest := self._store.images.digest(order.build.name, tag):
                 return digest
         raise NightlyError(f"{self._store.images.name(order.build.name)}:{tag} was built, but cannot be found")
-
-    def _head_start(self, order: BuildOrder, platform: str, started: Future[None]) -> None:
-        """Runs a waiting build's early steps in a slot that nobody else wants. If they fail, the build will say so."""
-        if stop.first_done([started], _HEAD_START_AFTER):
-            return
-        with self._pool.slot(platform, float("-inf"), ()) as slot, self._state.scratch() as folder:
-            if not started.done():
-                request = self._inputs.with_sources(self._request(order, slot, platform), order.build)
-                request = self._with_caches(with_cache_bust(request, order.cache_bust), order.build)
-                if early := head_start.early_steps(request, order.build.mounts[platform], folder):
-                    with contextlib.suppress(buildx.BuildFailed):
-                        buildx.build(early, self._log_writer(order, "while waiting: "))
 
     def _on_builder(self, order: BuildOrder, outcome: BuildOutcome, slot: Slot, platform: str, tag: str) -> None:
         """Restores the caches, then builds and pushes. What is left to upload goes on in the background."""
@@ -148,7 +125,7 @@ class BuildRunner:
         order.on_step(f"building on {builder.name}")
         with self._lock:
             if build.key in self._unfinished:
-                self._unfinished[build.key] = self._unfinished[build.key]._replace(queued=False)
+                self._unfinished[build.key].queued = False
         push = Push(self._config.build, self._store, self._pool, order, tag, log)
         request = self._with_caches(push.publishing(self._request(order, slot, platform)), build)
         caches = self._caches.use(build, request, log, slot.release_caches)
@@ -171,8 +148,9 @@ class BuildRunner:
             if error := push.run(request, Watcher(on_step, caches.step_ended)):
                 outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
         finally:
-            caches.end()
-            outcome.cache_saves += [caches.saved] if caches.saved else []
+            caches.close()
+            if caches.saved:
+                outcome.cache_saves.append(caches.saved)
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
 
@@ -184,7 +162,7 @@ class BuildRunner:
     def _request(self, order: BuildOrder, slot: Slot, platform: str) -> buildx.Request:
         contexts = self._inputs.contexts(order.build, order.parents)
         with self._lock:
-            share = pool.share(order.build.key, self._unfinished, self._pool.slots[slot.builder.name], slot.together)
+            share = pool.share(order.build.key, self._unfinished, self._pool.slots[slot.builder.name])
         return self._inputs.request(order.build, slot.builder, platform, contexts, order.own_tag, share)
 
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
@@ -217,5 +195,5 @@ class BuildRunner:
         return write
 
 
-def _patience_for(outcome: BuildOutcome) -> AbstractContextManager[object]:
+def _retry_budget_for(outcome: BuildOutcome) -> AbstractContextManager[object]:
     return retry.budget(retry.worth_waiting(sum(span.seconds for span in outcome.spans)))

@@ -13,7 +13,8 @@ from typing import NamedTuple, Protocol
 
 from nightly.cache.catalog import Blob, Catalog, Layer
 from nightly.registry.repository import OCI_MANIFEST, Manifest, Repository, digest_of
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support import stop
+from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.files import write_atomic
 
 _CONFIG = "application/vnd.oci.image.config.v1+json"
@@ -30,7 +31,7 @@ class StoredCatalog(NamedTuple):
     catalog: Catalog
 
 
-class Shelf(Protocol):
+class BlobStore(Protocol):
     """A place for catalogs. A layer stays there for as long as a catalog lists it."""
 
     def read(self, name: str) -> StoredCatalog | None:
@@ -51,6 +52,9 @@ class Shelf(Protocol):
     def has(self, blob: Blob) -> bool:
         """Says whether a blob is still there."""
 
+    def is_whole(self, blob: Blob) -> bool:
+        """Reads a blob, and says whether it has its digest. A store that does not answer is an error."""
+
 
 def _describe(file: Path) -> Blob:
     digest, size = digest_of(file), file.stat().st_size
@@ -65,42 +69,47 @@ def _blobs(catalog: Catalog) -> list[Blob]:
     return [blob for layer in catalog.layers for blob in (layer.content, layer.index)]
 
 
-class RegistryShelf:
+class RegistryBlobs:
     """A catalog is an annotation on an ordinary image whose layers are the cache's layers and their indexes."""
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
 
     def read(self, name: str) -> StoredCatalog | None:
-        """Returns the catalog of that name, or None if it is gone."""
         digest = self.repository.digest(name)
-        if not (digest and (manifest := self.repository.manifest(digest))):
+        manifest = self.repository.manifest(digest) if digest else None
+        if not (digest and manifest):
             return None
         text = manifest.fields.get("annotations", {}).get(_CATALOG, "")
         return StoredCatalog(name, digest, Catalog.parse(text, f"the cache {name}"))
 
     def write(self, name: str, catalog: Catalog) -> None:
-        """Stores a catalog whose layers are stored already."""
         annotations = {"nightly.name": name, _CATALOG: catalog.model_dump_json()}
         self.repository.put_manifest(name, self._image(_blobs(catalog), "unknown/unknown", annotations))
 
     def delete(self, stored: StoredCatalog) -> None:
-        """Removes a catalog, unless another has taken its name."""
         self.repository.delete(stored.digest)
 
     def put(self, file: Path) -> Blob:
-        """Uploads a tar file."""
         blob = _describe(file)
         self.repository.put_blob(file, blob.media_type)
         return blob
 
     def fetch(self, blob: Blob, path: Path) -> None:
-        """Writes a blob to a file, and checks its digest."""
         self.repository.download(blob.digest, path)
 
     def has(self, blob: Blob) -> bool:
-        """Says whether a blob is still there."""
         return self.repository.has_blob(blob.digest)
+
+    def is_whole(self, blob: Blob) -> bool:
+        try:
+            for _ in self.repository.stream(blob.digest):
+                stop.check()
+        except (TransientError, LoginRefused):
+            raise
+        except NightlyError:
+            return False
+        return True
 
     @contextlib.contextmanager
     def image_of(self, layers: Sequence[Layer], platform: str) -> Iterator[str]:
@@ -118,17 +127,12 @@ class RegistryShelf:
         config = self.repository.blob(manifest.fields["config"]["digest"]) if manifest else b""
         if not manifest or not all(name.encode() in config for name in ids):
             raise TransientError(f"another machine has overwritten {self.repository.name}:{tag}")
-        pairs = zip(manifest.fields["layers"], json.loads(config)["rootfs"]["diff_ids"], strict=True)
-        return manifest.digest, [
+        blobs = []
+        for layer, diff_id in zip(manifest.fields["layers"], json.loads(config)["rootfs"]["diff_ids"], strict=True):
             # The classic image store pushes the same gzip format under Docker's name for it.
-            Blob(
-                media_type=_GZIP if layer["mediaType"].endswith("gzip") else layer["mediaType"],
-                digest=layer["digest"],
-                size=layer["size"],
-                diff_id=diff_id,
-            )
-            for layer, diff_id in pairs
-        ]
+            media_type = _GZIP if layer["mediaType"].endswith("gzip") else layer["mediaType"]
+            blobs.append(Blob(media_type=media_type, digest=layer["digest"], size=layer["size"], diff_id=diff_id))
+        return manifest.digest, blobs
 
     def discard(self, digest: str) -> None:
         """Deletes a manifest that has served its purpose, where the registry allows that."""
@@ -145,14 +149,13 @@ class RegistryShelf:
         return Manifest.of(OCI_MANIFEST, config=described, layers=layers, annotations=annotations)
 
 
-class FolderShelf:
+class FolderBlobs:
     """A catalog is the file NAME.json, and the layers are in the folder `blobs` beside it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def read(self, name: str) -> StoredCatalog | None:
-        """Returns the catalog of that name, or None if it is gone."""
         try:
             text = (self.folder / f"{name}.json").read_bytes()
         except FileNotFoundError:
@@ -160,7 +163,6 @@ class FolderShelf:
         return StoredCatalog(name, digest_of(text), Catalog.parse(text, f"the cache {name}"))
 
     def write(self, name: str, catalog: Catalog) -> None:
-        """Stores a catalog whose layers are stored already."""
         write_atomic(self.folder / f"{name}.json", catalog.model_dump_json())
 
     def delete(self, stored: StoredCatalog) -> None:
@@ -172,21 +174,21 @@ class FolderShelf:
                 self._path(blob).unlink(missing_ok=True)
 
     def put(self, file: Path) -> Blob:
-        """Moves a tar file into the folder."""
         blob = _describe(file)
         self._path(blob).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(file, self._path(blob))
         return blob
 
     def fetch(self, blob: Blob, path: Path) -> None:
-        """Links a blob to the path, and checks its digest."""
-        if not self.has(blob) or digest_of(self._path(blob)) != blob.digest:
+        if not self.is_whole(blob):
             raise NightlyError(f"{self._path(blob)} is damaged")
         os.link(self._path(blob), path)
 
     def has(self, blob: Blob) -> bool:
-        """Says whether a blob is still there."""
         return self._path(blob).exists()
+
+    def is_whole(self, blob: Blob) -> bool:
+        return self.has(blob) and digest_of(self._path(blob)) == blob.digest
 
     def _path(self, blob: Blob) -> Path:
         return self.folder / "blobs" / blob.digest.removeprefix("sha256:")

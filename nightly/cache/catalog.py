@@ -11,18 +11,32 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from nightly.cache.files import CacheFile
 from nightly.config.lock import Versioned
 
-DELETED = -1
+CCACHE_ENTRY = ""
+DELETED = UNCHANGED = -1
 # A cell that has not been built for this long no longer keeps its files alive.
 _CELL_EXPIRES = timedelta(days=14)
 _SIZES_KEPT = 7
 _USUAL_SHARE = 0.7
+
+
+class CacheFile(NamedTuple):
+    """A file, a symbolic link or an empty folder. Two with the same path, size and checksum count as equal.
+
+    ccache names an entry after its content and touches it on every hit. Its entries therefore need no checksum and
+    have CCACHE_ENTRY for one, and they are the only files whose time shows that a build used them.
+    """
+
+    path: bytes
+    size: int
+    mtime: int
+    checksum: str
+    inode: int = 0  # only of a file that has hard links
 
 
 class Blob(BaseModel):
@@ -35,14 +49,31 @@ class Blob(BaseModel):
 
 
 class Layer(BaseModel):
-    """A tar file of some of a cache's files, and the index that lists them. Only `last_used` ever changes."""
+    """A tar file of some of a cache's files, and the index that lists them. Only the last two fields ever change."""
 
     id: str = Field(pattern="^[0-9a-f]{16}$")
     build: int  # of two layers with the same path, the later one counts
     file_bytes: int
     content: Blob
     index: Blob
-    last_used: str  # for each line of the index, the number of a build or DELETED; see `pack_numbers`
+    packed_from: str = ""  # the id of the mount
+    # These have a number for each line of the index.
+    last_used: str  # of a build, or DELETED
+    mtimes: str = ""  # a time that the file was given later, which spares uploading it again, or UNCHANGED
+
+    def lines(self) -> list[tuple[int, int]]:
+        """Returns the last use and the later time of each file."""
+        last_used = _unpack_numbers(self.last_used)
+        mtimes = _unpack_numbers(self.mtimes) if self.mtimes else [UNCHANGED] * len(last_used)
+        return list(zip(last_used, mtimes, strict=True))
+
+    def with_lines(self, lines: Sequence[tuple[int, int]]) -> "Layer":
+        """Returns a copy that has these `lines`."""
+        layer = self.model_copy()
+        layer.last_used = pack_numbers(used for used, _ in lines)
+        mtimes = [mtime for _, mtime in lines]
+        layer.mtimes = "" if set(mtimes) == {UNCHANGED} else pack_numbers(mtimes)
+        return layer
 
 
 class CellUse(BaseModel):
@@ -52,11 +83,11 @@ class CellUse(BaseModel):
     full_build: int = 0
     used_bytes: list[int] = []  # in each of its last builds
 
-    def after_build(self, number: int, used_bytes: int) -> Self:
+    def note_build(self, number: int, used_bytes: int) -> None:
         """Takes a build for a full one unless it used far less than usual, as when upstream skips most targets."""
-        sizes = [*self.used_bytes, used_bytes][-_SIZES_KEPT:]
-        full = used_bytes >= _USUAL_SHARE * max(sizes)
-        return self.model_copy(update={"full_build": number if full else self.full_build, "used_bytes": sizes})
+        self.used_bytes = [*self.used_bytes, used_bytes][-_SIZES_KEPT:]
+        if used_bytes >= _USUAL_SHARE * max(self.used_bytes):
+            self.full_build = number
 
 
 class Catalog(Versioned):
@@ -68,8 +99,7 @@ class Catalog(Versioned):
     layers: list[Layer] = []
     dropped: list[str] = []  # ids of layers that another catalog may still list
     cells: dict[str, CellUse] = {}
-    archives: list[str] = []  # those of format 1 whose files it has taken over
-    traits: list[str] = []  # of the builds that fill it, by which a new cache finds the most similar one
+    archives: list[str] = []  # whose files it has taken over; see archives.py
 
     def needed_since(self) -> int:
         """Returns the number of the oldest build whose files some cell still needs."""
@@ -78,30 +108,39 @@ class Catalog(Versioned):
 
 def merge(catalogs: Sequence[Catalog]) -> Catalog:
     """Joins catalogs of one cache. The order does not matter."""
-    dropped = {name for catalog in catalogs for name in catalog.dropped}
     layers: dict[str, Layer] = {}
-    for layer in (layer for catalog in catalogs for layer in catalog.layers):
-        if (other := layers.get(layer.id)) and other.last_used != layer.last_used:
-            pairs = zip(unpack_numbers(other.last_used), unpack_numbers(layer.last_used), strict=True)
-            last_used = pack_numbers(DELETED if DELETED in pair else max(pair) for pair in pairs)
-            layer = layer.model_copy(update={"last_used": last_used})
-        layers[layer.id] = layer
-    uses = sorted((use for catalog in catalogs for use in catalog.cells.items()), key=_age)
+    dropped: set[str] = set()
+    archives: set[str] = set()
+    uses: list[tuple[str, CellUse]] = []
+    for catalog in catalogs:
+        dropped.update(catalog.dropped)
+        archives.update(catalog.archives)
+        uses += catalog.cells.items()
+        for layer in catalog.layers:
+            layers[layer.id] = _merge_layer(layer, layers.get(layer.id, layer))
+    kept = [layer for layer in layers.values() if layer.id not in dropped]
+    uses.sort(key=lambda pair: (pair[1].seen, pair[1].full_build))  # of each cell's, the last one counts
     newest = max(catalogs, key=lambda catalog: catalog.builds, default=Catalog())
     return Catalog(
         cache_id=newest.cache_id,
         image=newest.image,
         builds=newest.builds,
-        layers=sorted((layer for layer in layers.values() if layer.id not in dropped), key=lambda x: (x.build, x.id)),
+        layers=sorted(kept, key=lambda layer: (layer.build, layer.id)),
         dropped=sorted(dropped & layers.keys()),
         cells={cell: use for cell, use in uses if uses[-1][1].seen - use.seen < _CELL_EXPIRES},
-        archives=sorted({name for catalog in catalogs for name in catalog.archives}),
-        traits=newest.traits,
+        archives=sorted(archives),
     )
 
 
-def _age(use: tuple[str, CellUse]) -> tuple[datetime, int]:
-    return use[1].seen, use[1].full_build
+def _merge_layer(layer: Layer, other: Layer) -> Layer:
+    """A deletion holds. Otherwise the build that used a file last decides."""
+    if layer == other:
+        return layer
+    lines = []
+    for pair in zip(layer.lines(), other.lines(), strict=True):
+        is_deleted = min(pair)[0] == DELETED
+        lines.append(min(pair) if is_deleted else max(pair))
+    return layer.with_lines(lines)
 
 
 def pack_numbers(numbers: Iterable[int]) -> str:
@@ -109,8 +148,7 @@ def pack_numbers(numbers: Iterable[int]) -> str:
     return base64.b64encode(zlib.compress(" ".join(map(str, numbers)).encode(), 9)).decode()
 
 
-def unpack_numbers(text: str) -> list[int]:
-    """Undoes `pack_numbers`."""
+def _unpack_numbers(text: str) -> list[int]:
     return list(map(int, zlib.decompress(base64.b64decode(text)).split()))
 
 
@@ -131,3 +169,12 @@ def read_index(path: Path) -> Iterator[CacheFile]:
             for line in archive.extractfile(member) or ():
                 size, mtime, checksum, name = line[:-1].split(b" ", 3)
                 yield CacheFile(name, int(size), int(mtime), checksum.decode())
+
+
+def new_folders(path: bytes, seen: set[bytes]) -> list[bytes]:
+    """Returns the folders on the way to a path that are not in `seen`, outermost first, and adds them to it."""
+    parent = path.rpartition(b"/")[0]
+    if not parent or parent in seen:
+        return []
+    seen.add(parent)
+    return [*new_folders(parent, seen), parent]

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nightly.cache.catalog import DELETED, Layer, pack_numbers, unpack_numbers, write_index
-from nightly.cache.files import CacheFile, new_folders
+from nightly.cache.catalog import DELETED, UNCHANGED, CacheFile, Layer, new_folders, pack_numbers, write_index
 
 # Compaction keeps the layers' bytes within this multiple of the bytes that are still needed.
 MAX_BLOAT = 1.45
@@ -22,16 +21,20 @@ _LAYERS_PER_CACHE, _MIN_LAYER, _MAX_LAYER = 24, 4 << 20, 512 << 20
 _MAX_PATH_BYTES, _BYTES_PER_ARGUMENT = 1 << 20, 12
 _FEW_FILES = 2000
 
+# `used` is the number of a build. `listing` is that of the last listing which had the file, and `changed` that of the
+# last in which a build had changed it. `ours` is set if the stored version was packed from this very folder.
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
-CREATE TABLE local (path PRIMARY KEY, size, mtime, checksum, inode, used, changed, look) WITHOUT ROWID;
-CREATE TABLE stored (path PRIMARY KEY, size, mtime, checksum, used, layer, line) WITHOUT ROWID;
+CREATE TABLE local (path PRIMARY KEY, size, mtime, checksum, inode, used, changed, listing) WITHOUT ROWID;
+CREATE TABLE stored (path PRIMARY KEY, size, mtime, checksum, used, layer, line, ours, later_mtime) WITHOUT ROWID;
 """
 _EQUAL = "(local.size = stored.size AND local.checksum = stored.checksum)"
-# Of two versions of a file that nobody has just changed, the newer counts. ccache's files only grow.
-_LOCAL_IS_NEWER = "(local.changed OR iif(local.checksum = '', local.size > stored.size, local.mtime >= stored.mtime))"
-_MISSING = f"""(local.path IS NULL OR local.look = :look AND NOT {_EQUAL} AND NOT {_LOCAL_IS_NEWER})"""
+_UNSAVED = "(local.changed > :saved)"
+# A file's time cannot tell which version is newer, since a build may set any. ccache's files only grow.
+_LOCAL_IS_NEWER = f"({_UNSAVED} OR iif(local.checksum = '', local.size > stored.size, stored.ours))"
+_MISSING = f"(local.path IS NULL OR local.listing = :listing AND NOT {_EQUAL} AND NOT {_LOCAL_IS_NEWER})"
+_OTHER_TIME = f"({_EQUAL} AND local.mtime != stored.mtime AND local.checksum NOT IN ('', 'folder'))"
 _NEEDED = "(stored.checksum != '' OR stored.used >= :since)"
 
 
@@ -45,38 +48,37 @@ class NewLayer:
     last_used: str
 
 
-@dataclass(frozen=True)
-class Changes:
-    """What a save makes of a cache's layers. One that is not kept is dropped."""
-
-    kept: list[Layer]
-    new: list[NewLayer]
-
-
-class Ledger:
-    """The folder's side is called local. A file that was there and is gone keeps its row, with an older `look`."""
+class CacheIndex:
+    """The folder's side is called local. A file that was there and is gone keeps its row, with an older listing."""
 
     def __init__(self, file: Path) -> None:
+        self.listing = 0  # the number of the last one
+        self.saved_listing = 0  # of the last one that has been stored
         self._db = sqlite3.connect(file, check_same_thread=False)
         self._db.executescript(_SCHEMA)
         self._layers: list[Layer] = []
-        self._look = 0
 
     def _sql(self, statement: str, **values: object) -> sqlite3.Cursor:
-        return self._db.execute(statement, {"look": self._look, **values})
+        return self._db.execute(statement, {"listing": self.listing, "saved": self.saved_listing, **values})
 
     def close(self) -> None:
         """Lets go of the scratch file."""
         self._db.close()
 
-    def load(self, layers: Sequence[Layer], index: Callable[[Layer], Iterable[CacheFile]]) -> None:
+    def load(self, layers: Sequence[Layer], files_of: Callable[[Layer], Iterable[CacheFile]], folder_id: str) -> None:
         """Takes these layers, oldest first, for the stored cache."""
+
+        def rows() -> Iterator[tuple[object, ...]]:
+            for number, layer in enumerate(layers):
+                ours = bool(folder_id) and layer.packed_from == folder_id
+                for line, (file, (used, later)) in enumerate(zip(files_of(layer), layer.lines(), strict=True)):
+                    if used != DELETED:
+                        mtime = file.mtime if later == UNCHANGED else later
+                        yield file.path, file.size, mtime, file.checksum, used, number, line, ours, later
+
         self._layers = list(layers)
         self._sql("DELETE FROM stored")
-        for number, layer in enumerate(layers):
-            lines = enumerate(zip(index(layer), unpack_numbers(layer.last_used), strict=True))
-            rows = ((*file[:4], used, number, line) for line, (file, used) in lines if used != DELETED)
-            self._db.executemany("REPLACE INTO stored VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        self._db.executemany("REPLACE INTO stored VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows())
 
     def forget_folder(self) -> None:
         """Starts over with another folder, whose lack of a file does not mean that it was deleted."""
@@ -87,16 +89,18 @@ class Ledger:
 
         During a build, give its number and its start on the folder's clock: what is new or touched was used by it.
         """
-        self._look += 1
+        self.listing += 1
+        changed = self.listing if build else 0
         differs = "size != excluded.size OR checksum != excluded.checksum"
+        touched = "mtime != excluded.mtime"
         try:
             self._db.executemany(
-                f"""INSERT INTO local VALUES (?, ?, ?, ?, ?, {build}, {build}, {self._look})
+                f"""INSERT INTO local VALUES (?, ?, ?, ?, ?, {build}, {changed}, {self.listing})
                 ON CONFLICT (path) DO UPDATE SET
-                    used = max(used, iif({differs} OR mtime != excluded.mtime OR mtime >= ?, {build}, 0)),
-                    changed = max(changed, iif({differs}, {build}, 0)),
+                    used = max(used, iif({differs} OR {touched} OR mtime >= ?, {build}, 0)),
+                    changed = max(changed, iif({differs} OR {touched} AND checksum != '', {changed}, 0)),
                     (size, mtime, checksum) = (excluded.size, excluded.mtime, excluded.checksum),
-                    (inode, look) = (excluded.inode, excluded.look)""",
+                    (inode, listing) = (excluded.inode, excluded.listing)""",
                 ((*file, started) for file in files),
             )
         except BaseException:
@@ -105,7 +109,7 @@ class Ledger:
 
     def used_bytes(self, build: int) -> int:
         """Returns the size of the ccache entries that a build used."""
-        query = "SELECT total(size) FROM local WHERE checksum = '' AND used = :build AND look = :look"
+        query = "SELECT total(size) FROM local WHERE checksum = '' AND used = :build AND listing = :listing"
         return int(self._sql(query, build=build).fetchone()[0])
 
     def layers_to_restore(self) -> list[Layer]:
@@ -119,6 +123,11 @@ class Ledger:
         wanted = {line for (line,) in self._sql(query, layer=self._layers.index(layer))}
         return (file.path for line, file in enumerate(index) if line not in wanted)
 
+    def times_to_restore(self) -> dict[bytes, int]:
+        """Returns the right time of each file that the folder has with the right content but with another time."""
+        query = f"SELECT path, stored.mtime FROM stored JOIN local USING (path) WHERE {_OTHER_TIME} AND NOT {_UNSAVED}"
+        return dict(self._sql(query))
+
     def note_restored(self, layer: Layer) -> None:
         """Counts as deleted what a restored layer did not bring: it vanished while the layer was packed."""
         self._sql(
@@ -126,15 +135,21 @@ class Ledger:
             layer=self._layers.index(layer),
         )
 
-    def changes(self, max_size: int, needed_since: int, also_unused: bool, folder: Path) -> Changes:
-        """Works out the next state of the stored cache, and writes the new layers' indexes into the folder.
+    def changes(
+        self, max_size: int, needed_since: int, folder: Path, *, also_unused: bool
+    ) -> tuple[list[Layer], list[NewLayer]]:
+        """Returns the layers that a save keeps and those that it adds, whose indexes it writes into the folder.
 
         A ccache entry that no build has used is saved only with `also_unused`: compaction may have just dropped it.
         Call `load` before the next comparison.
         """
-        self._sql("DELETE FROM stored WHERE path IN (SELECT path FROM local WHERE look != :look)")
+        self._sql("DELETE FROM stored WHERE path IN (SELECT path FROM local WHERE listing != :listing)")
         self._sql(
             "UPDATE stored SET used = local.used FROM local WHERE local.path = stored.path AND local.used > stored.used"
+        )
+        self._sql(
+            f"""UPDATE stored SET (mtime, later_mtime) = (local.mtime, local.mtime) FROM local
+            WHERE local.path = stored.path AND {_OTHER_TIME} AND {_UNSAVED}"""
         )
         is_new = f"(stored.path IS NULL OR NOT {_EQUAL} AND {_LOCAL_IS_NEWER})"
         self._take(f"{is_new} AND (local.checksum != '' OR local.used OR :all)", all=also_unused)
@@ -144,14 +159,14 @@ class Ledger:
             self._sql("DELETE FROM stored WHERE layer = :layer", layer=number)
         # tar keeps hard links only among the files of one archive.
         self._take("inode AND inode IN (SELECT inode FROM local JOIN stored USING (path) WHERE layer IS NULL)")
-        return Changes(self._kept_layers(), list(self._new_layers(folder)))
+        return self._kept_layers(), list(self._new_layers(folder))
 
     def _take(self, condition: str, **values: object) -> None:
         """Marks local files for a new layer. `line` tells those that only move from those that are new."""
         self._sql(
             f"""REPLACE INTO stored SELECT path, local.size, local.mtime, local.checksum,
-                max(local.used, ifnull(stored.used, 0)), NULL, ifnull({_EQUAL} AND (layer NOTNULL OR line), 0)
-            FROM local LEFT JOIN stored USING (path) WHERE look = :look AND {condition}""",
+                max(local.used, ifnull(stored.used, 0)), NULL, ifnull({_EQUAL} AND (layer NOTNULL OR line), 0), 1, NULL
+            FROM local LEFT JOIN stored USING (path) WHERE listing = :listing AND {condition}""",
             **values,
         )
 
@@ -171,7 +186,7 @@ class Ledger:
         """Chooses the emptiest layers while there is too much bloat, and the smallest while there are too many."""
         rows = self._sql(
             f"""SELECT layer, total(iif({_NEEDED}, stored.size, 0)), count(*),
-                total({_NEEDED} AND NOT ifnull(look = :look AND {_EQUAL}, 0))
+                total({_NEEDED} AND NOT ifnull(listing = :listing AND {_EQUAL}, 0))
             FROM stored LEFT JOIN local USING (path) GROUP BY layer""",
             since=since,
         ).fetchall()
@@ -192,15 +207,13 @@ class Ledger:
         return chosen
 
     def _kept_layers(self) -> list[Layer]:
-        last_used: dict[int, list[int]] = {}
-        for number, line, used in self._sql("SELECT layer, line, used FROM stored WHERE layer NOTNULL"):
-            if number not in last_used:
-                last_used[number] = [DELETED] * len(unpack_numbers(self._layers[number].last_used))
-            last_used[number][line] = used
-        return [
-            self._layers[number].model_copy(update={"last_used": pack_numbers(last_used[number])})
-            for number in sorted(last_used)
-        ]
+        lines: dict[int, list[tuple[int, int]]] = {}
+        rows = self._sql("SELECT layer, line, used, later_mtime FROM stored WHERE layer NOTNULL")
+        for number, line, used, later_mtime in rows:
+            if number not in lines:
+                lines[number] = [(DELETED, UNCHANGED)] * len(self._layers[number].lines())
+            lines[number][line] = used, later_mtime
+        return [self._layers[number].with_lines(lines[number]) for number in sorted(lines)]
 
     def _new_layers(self, folder: Path) -> Iterator[NewLayer]:
         limit = min(max(self._stored_bytes() / _LAYERS_PER_CACHE, _MIN_LAYER), _MAX_LAYER)
@@ -215,11 +228,13 @@ class Ledger:
             nonlocal row
             total = inode = path_bytes = 0
             folders: set[bytes] = set()
-            while row and path_bytes < _MAX_PATH_BYTES and (total < limit or (inode and row[4] == inode)):
+            while row and path_bytes < _MAX_PATH_BYTES:
                 file = CacheFile(*row[:5])
-                path_bytes += sum(
-                    len(path) + _BYTES_PER_ARGUMENT for path in (*new_folders(file.path, folders), file.path)
-                )
+                is_hard_link_to_last = inode and file.inode == inode
+                if total >= limit and not is_hard_link_to_last:
+                    return
+                for path in (*new_folders(file.path, folders), file.path):
+                    path_bytes += len(path) + _BYTES_PER_ARGUMENT
                 total, inode = total + file.size, file.inode
                 sizes.append(file.size)
                 last_used.append(row[5])

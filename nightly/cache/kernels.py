@@ -11,21 +11,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from nightly.cache.catalog import read_index
-from nightly.cache.files import CacheFile
-from nightly.cache.stored import CACHE_ERRORS, CacheName, Caches, CacheSpec
+from nightly.cache import archives
+from nightly.cache.catalog import Blob, CacheFile, Layer, read_index
+from nightly.cache.index import NewLayer
+from nightly.cache.stored import CACHE_ERRORS, CacheName, CacheSpec, StoredCaches
 from nightly.cache.sync import CacheSync, require_room
 from nightly.config.model import Config
 from nightly.plan.model import Job, PlannedCheck
-from nightly.plan.traits import traits
 from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.errors import LoginRefused, NightlyError, TransientError
-from nightly.support.files import below_top
+from nightly.support.errors import NightlyError
+from nightly.support.files import below_top, replacing
 from nightly.support.log import logger
 from nightly.support.once import Once
 from nightly.support.state import State
-from nightly.support.text import slug
 
 Member = tuple[tarfile.TarFile, tarfile.TarInfo]
 
@@ -33,85 +32,90 @@ Member = tuple[tarfile.TarFile, tarfile.TarInfo]
 class KernelCache:
     """Every check works on a copy of the tar file, and the copies are merged in one at a time."""
 
-    def __init__(self, caches: Caches, sync: CacheSync, max_size: int, folder: Path) -> None:
-        self._caches, self._sync, self._max_size, self._folder = caches, sync, max_size, folder
+    def __init__(self, sync: CacheSync, max_size: int, folder: Path) -> None:
+        self._sync, self._max_size, self._folder = sync, max_size, folder
         self._file = folder / "cache.tar"
         self._writer = threading.Lock()
         self._fetched_for: set[str] = set()
+        self._build = 0
         self._changed = False
 
-    def current(self, cell: str, traits: Sequence[str], archive_name: CacheName) -> Path | None:
+    def current(self, cell: str, archive_name: CacheName) -> Path | None:
         """Returns the tar file, with one top folder. For each cell it first takes in what is new in the store."""
         with self._writer:
             if cell not in self._fetched_for:
                 self._fetched_for.add(cell)
                 try:
-                    self._fetch(traits, archive_name)
+                    self._fetch(archive_name)
                 finally:
-                    self._sync.begin_build(cell)
+                    self._build = self._sync.begin_build(cell)
             return self._file if self._file.exists() else None
 
     def merge(self, copy: Path) -> None:
         """Takes in a tar file of what a check left."""
         with self._writer:
-            self._add({copy: ()})
+            self._add({copy: ()}, build=self._build)
             self._changed = True
 
     def save(self) -> None:
         """Stores the files that are new or have changed."""
         with self._writer:
-            if self._changed and (save := self._sync.plan_save(self._folder)):
-                contents = []
+            save = self._sync.plan_save(self._folder) if self._changed else None
+            if save:
                 with tarfile.open(self._file) as whole:
-                    members = {_path_of(member): member for member in whole}
-                    for new in save.new_layers:
-                        with tarfile.open(packed := self._folder / "layer.tar.gz", "w:gz", compresslevel=3) as layer:
-                            for file in read_index(new.index):
-                                _copy((whole, members[file.path]), members[file.path].name, layer)
-                        contents.append(self._caches.shelf.put(packed))
+                    members = {_path_of(member): (whole, member) for member in whole}
+                    contents = [self._store_layer(new, members) for new in save.new_layers]
                 self._sync.commit(save, contents)
             self._changed = False
 
-    def _fetch(self, traits: Sequence[str], archive_name: CacheName) -> None:
-        ledger = self._sync.ledger
-        if archive := self._sync.start(traits, archive_name):
-            self._caches.download(archive, self._folder / "archive")
-            self._add({self._folder / "archive": ()})
-            self._sync.note_archive(archive)
-        layers = ledger.layers_to_restore()
-        require_room(self._folder, sum(layer.content.size for layer in layers))
-        parts, damaged = {}, []
+    def _store_layer(self, new: NewLayer, members: Mapping[bytes, Member]) -> Blob:
+        # gzip notes this name, so the blob never has the digest of a damaged one that the registry still holds.
+        packed = self._folder / f"{new.id}.tar.gz"
         try:
-            for layer in layers:
-                parts[self._folder / layer.id] = set(ledger.not_to_restore(layer, self._sync.index(layer)))
-                try:
-                    self._caches.shelf.fetch(layer.content, self._folder / layer.id)
-                except (TransientError, LoginRefused):
+            with tarfile.open(packed, "w:gz", compresslevel=3) as layer:
+                for file in read_index(new.index):
+                    _copy(members[file.path], layer)
+            return self._sync.caches.blobs.put(packed)
+        finally:
+            packed.unlink(missing_ok=True)
+
+    def _fetch(self, archive_name: CacheName) -> None:
+        sync = self._sync
+        sync.start()
+        archives.take_over(sync, archive_name, self._folder, lambda archive: self._add({archive: ()}))
+        while layers := sync.index.layers_to_restore():
+            require_room(self._folder, sum(layer.content.size for layer in layers))
+            try:
+                self._restore_layers(layers)
+                break
+            except NightlyError as error:
+                if not sync.drop_layers_unless(sync.caches.blobs.is_whole, layers):
                     raise
-                except NightlyError as error:
-                    logger.warning(f"could not restore a layer of the cache {self._sync.name.prefix}: {error}")
-                    del parts[self._folder / layer.id]
-                    damaged.append(layer)
-            if parts:
-                self._add(parts)
-        finally:
+                logger.warning(f"could not restore a layer of the cache {sync.spec.name.prefix}: {error}")
+        if times := sync.index.times_to_restore():
+            self._add({}, times=times)
+
+    def _restore_layers(self, layers: Sequence[Layer]) -> None:
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            parts = {}
             for layer in layers:
-                (self._folder / layer.id).unlink(missing_ok=True)
+                self._sync.caches.blobs.fetch(layer.content, Path(scratch, layer.id))
+                parts[Path(scratch, layer.id)] = set(self._sync.not_to_restore(layer))
+            self._add(parts)
         for layer in layers:
-            ledger.note_restored(layer)
-        self._sync.note_damaged(damaged)
+            self._sync.index.note_restored(layer)
 
-    def _add(self, parts: Mapping[Path, Collection[bytes]]) -> None:
-        joined = self._file.with_suffix(".new")
-        try:
-            join({**({self._file: ()} if self._file.exists() else {}), **parts}, joined, self._max_size)
-            joined.replace(self._file)
-        finally:
-            joined.unlink(missing_ok=True)
-        self._sync.ledger.observe(_files(self._file))
+    def _add(
+        self, parts: Mapping[Path, Collection[bytes]], *, build: int = 0, times: Mapping[bytes, int] | None = None
+    ) -> None:
+        if self._file.exists():
+            parts = {self._file: (), **parts}
+        with replacing(self._file) as joined:
+            _join(parts, joined, self._max_size, times or {})
+        self._sync.index.observe(_files(self._file), build)
 
 
-def join(parts: Mapping[Path, Collection[bytes]], joined: Path, max_size: int) -> None:
+def _join(parts: Mapping[Path, Collection[bytes]], joined: Path, max_size: int, times: Mapping[bytes, int]) -> None:
     """Joins tar files, each less its top folder and the given paths, below the top folder `cache`.
 
     Of two equal paths the newer stays. Past the cap the oldest folders go, whole: half a kernel is worse than none.
@@ -137,7 +141,10 @@ def join(parts: Mapping[Path, Collection[bytes]], joined: Path, max_size: int) -
         for path, (archive, member) in members.items():
             stop.check()
             if member.isdir() or member.issym() or (member.isfile() and _kernel_of(path) in kept):
-                _copy((archive, member), f"cache/{path}", written)
+                renamed = copy.copy(member)
+                renamed.name = f"cache/{path}"
+                renamed.mtime = times.get(_path_of(renamed), member.mtime)
+                _copy((archive, renamed), written)
 
 
 def _resolved(archive: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -145,11 +152,9 @@ def _resolved(archive: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarI
     return archive.getmember(member.linkname) if member.islnk() else member
 
 
-def _copy(source: Member, name: str, into: tarfile.TarFile) -> None:
+def _copy(source: Member, into: tarfile.TarFile) -> None:
     archive, member = source
-    renamed = copy.copy(member)
-    renamed.name = name
-    into.addfile(renamed, archive.extractfile(member) if member.isfile() else None)
+    into.addfile(member, archive.extractfile(member) if member.isfile() else None)
 
 
 def _kernel_of(path: PurePosixPath) -> PurePosixPath:
@@ -160,10 +165,12 @@ def _newest_that_fit(kernels: Mapping[PurePosixPath, tuple[float, int]], room: i
     """Takes times and sizes. A kernel that could never fit is passed over."""
     kept, cap = set(), room
     for path, (_, size) in sorted(kernels.items(), key=lambda kernel: kernel[1][0], reverse=True):
-        if size <= cap:
-            if (room := room - size) < 0:
-                break
-            kept.add(path)
+        if size > cap:
+            continue
+        if size > room:
+            break
+        room -= size
+        kept.add(path)
     return kept
 
 
@@ -185,10 +192,11 @@ class KernelCaches:
     """The caches that one run's checks use. A failure here only costs time, so it is a warning."""
 
     def __init__(self, config: Config, store: Store, state: State, folder: Path) -> None:
-        self._config, self._store, self._state, self._folder = config, store, state, folder
+        self._config, self._state, self._folder = config, state, folder
+        self._stored = StoredCaches(store.cache_documents, store.scope)
         self._open: Once[KernelCache] = Once()
 
-    def paths(self, job: Job, check: PlannedCheck) -> list[str]:
+    def paths(self, check: PlannedCheck) -> list[str]:
         """The folders in the container where the check finds its caches."""
         return list(self._ids(check))
 
@@ -196,14 +204,12 @@ class KernelCaches:
         """Adds the caches' files to the archive that the container starts with."""
         for path, name in self._ids(check).items():
             with self._only_costs_time(f"restore the cache at {path}"):
-                archive = CacheName(slug(name, *job.id), job.build.key[:16] if job.build else "")
-                if packed := self._cache(job, name).current(
-                    job.cell.name, traits(job.build) if job.build else (), archive
-                ):
+                packed = self._cache(job, name).current(job.cell.name, archives.name_for_check(name, job))
+                if packed:
                     with tarfile.open(packed) as stored:
                         for member in stored:
                             member.name = f"{path.strip('/')}/{below_top(member.name)}"
-                            upload.addfile(member, stored.extractfile(member) if member.isfile() else None)
+                            _copy((stored, member), upload)
 
     def keep(self, job: Job, check: PlannedCheck, downloads: Mapping[str, Path]) -> None:
         """Takes in what a container left in the caches, given a tar file for each path."""
@@ -223,12 +229,10 @@ class KernelCaches:
     def _cache(self, job: Job, name: str) -> KernelCache:
         def opened() -> KernelCache:
             folder = Path(tempfile.mkdtemp(dir=self._folder))
-            # The cap is applied here, to whole kernels, and not by the store, to files.
-            sync = CacheSync(Caches(self._store.cache_documents, self._store.scope), spec, self._state.folder, folder)
-            return KernelCache(
-                Caches(self._store.cache_documents, self._store.scope), sync, self._config.cache(name).max_size, folder
-            )
+            sync = CacheSync(self._stored, spec, self._state, folder)
+            return KernelCache(sync, self._config.cache(name).max_size, folder)
 
+        # The cap is applied here, to whole kernels, and not by the store, to files.
         spec = CacheSpec(name, job.name, "checks", job.cache_keys[name], sys.maxsize)
         return self._open(spec, opened)
 

@@ -1,15 +1,15 @@
 #!/bin/sh
 # Runs inside a builder, with GNU's tools or BusyBox's, on the cache mount at /nightly-cache. mounts.py calls it.
-#   list TOKEN                   lists the mount into /nightly-out; listing.py reads that
+#   list TOKEN                   lists the mount into /nightly-out
 #   restore TOKEN LISTS TAR...   unpacks layers, less the paths in LISTS/NAME-OF-TAR; several may run at once
-#   restore-archive TOKEN FILE   unpacks a gzipped tar file with one top folder, and lists the mount
+#   set-times TOKEN LISTS        gives the paths in each file of LISTS the time that is its name, and lists the mount
 #   pack TOKEN MOUNT-ID LISTS    packs the paths in each file of LISTS into a tar file of that name in /nightly-out
 set -eu
 export LC_ALL=C TAR_OPTIONS=--no-unquote PATH="/usr/bin:/bin:$PATH"
 action=$1 token=$2 out=/nightly-out newline='
 '
 shift 2
-for tool in cat cp date find grep md5sum mkdir rm stat tar xargs; do
+for tool in cat cp date find grep md5sum mkdir rm rmdir stat tar touch xargs; do
     command -v $tool >/dev/null || { echo "there is no $tool"; exit 127; }
 done
 mkdir $out
@@ -38,10 +38,15 @@ list() {
 
 # Files are unpacked beside the others and then linked into place, so that a kill leaves no half file.
 new=.nightly-new-$token
+# shellcheck disable=SC2016  # the inner shells expand these
 place() {
+    # What was a file may be a folder now, and the other way round.
+    (cd "$new" && find . -type d -print0) |
+        xargs -0 sh -c 'for path; do if [ -L "$path" ] || [ -f "$path" ]; then rm -f "$path"; fi; done' sh
+    (cd "$new" && find . ! -type d -print0) |
+        xargs -0 sh -c 'for path; do if [ -d "$path" ]; then rm -rf "$path"; fi; done' sh
     # cp fails if another restore makes a folder at the same moment, and mkdir does not.
     (cd "$new" && find . -type d -print0) | xargs -0 mkdir -p
-    # shellcheck disable=SC2016  # the inner shell expands it
     find "$new" -mindepth 1 -maxdepth 1 ! -name '.nightly-*' -exec sh -c 'cp -alf "$@" .' sh {} +
     rm -rf "$new"
 }
@@ -53,7 +58,11 @@ restore() {
     for layer; do
         mkdir "$new"
         tar -xf "$layer" --numeric-owner -C "$new"
-        (cd "$new" && xargs -0 rm -f <"$lists/${layer##*/}") 2>/dev/null || : # folders stay
+        # Each tool fails on what is for the other, and rmdir on a folder that still holds a wanted file.
+        for remove in "rm -f" rmdir; do
+            # shellcheck disable=SC2086  # two words
+            (cd "$new" && xargs -0 $remove <"$lists/${layer##*/}") 2>/dev/null || :
+        done
         place
     done
 }
@@ -78,10 +87,10 @@ restore)
     restore "$@"
     exit
     ;;
-restore-archive)
-    mkdir "$new"
-    tar -xzf "$1" --strip-components=1 -C "$new"
-    place
+set-times)
+    for paths in "$1"/*; do
+        xargs -0 touch -c -d "@${paths##*/}" <"$paths"
+    done
     ;;
 pack)
     pack "$@"

@@ -1,16 +1,27 @@
 """Lists, fills and packs a BuildKit cache mount, by way of tiny builds. Only a RUN step can reach one."""
 
+import itertools
 import json
 import re
 import stat
 import uuid
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nightly.cache.files import CCACHE_ENTRY, CacheFile, new_folders
+from nightly.cache.catalog import CCACHE_ENTRY, CacheFile, new_folders
 from nightly.engine import buildx
+from nightly.plan.dockerfile import CacheMount
+from nightly.records.record import CacheCounts
 from nightly.support import process, stop
+
+_TIMEOUT = 3600
+# Is in the name of every step and context of these builds, so that what they leave on the builder can be found.
+_MARK = "nightly-cache-transfer"
+_LISTS = f"{_MARK}-lists"
+_OUT = "/nightly-out"
+_SCRIPT = Path(__file__).with_name("mount.sh")
 
 # ccache keeps its counters in files named `stats`, one number a line. These are the lines that matter here.
 _MISSES, _HITS, _ZEROED_AT = 5, (9, 23), 32
@@ -61,30 +72,19 @@ def _is_scrap(path: bytes, kind: int) -> bool:
     return bool(in_ccaches_folders and own)
 
 
-def ccache_counts(before: str, after: str) -> tuple[int, int] | None:
+def ccache_counts(before: str, after: str) -> CacheCounts | None:
     """Returns the hits and misses between two listings' counters, or None if this is not a ccache folder."""
 
     def parse(dump: str) -> dict[tuple[str, int], int]:
         return {(file, int(line)): int(count) for file, line, count in re.findall(r"^(.*):(\d+):(\d+)$", dump, re.M)}
 
     old, new = parse(before), parse(after)
-
-    def growth(*lines: int) -> int:
-        return sum(
-            count - (old.get((file, line), 0) if old.get((file, _ZEROED_AT)) == new.get((file, _ZEROED_AT)) else 0)
-            for (file, line), count in new.items()
-            if line in lines
-        )
-
-    return (max(0, growth(*_HITS)), max(0, growth(_MISSES))) if new else None
-
-
-TIMEOUT = 3600
-# Is in the name of every step and context of these builds, so that what they leave on the builder can be found.
-_MARK = "nightly-cache-transfer"
-_LISTS = f"{_MARK}-lists"
-_OUT = "/nightly-out"
-_SCRIPT = Path(__file__).with_name("mount.sh")
+    growth: Counter[int] = Counter()
+    for (file, line), count in new.items():
+        was_zeroed = old.get((file, _ZEROED_AT)) != new.get((file, _ZEROED_AT))
+        growth[line] += count if was_zeroed else count - old.get((file, line), 0)
+    hits = sum(growth[line] for line in _HITS)
+    return CacheCounts(hits=max(0, hits), misses=max(0, growth[_MISSES])) if new else None
 
 
 def layer_file(layer_id: str) -> str:
@@ -96,13 +96,15 @@ def layer_file(layer_id: str) -> str:
 class Mount:
     """One cache mount on one builder."""
 
-    builder: buildx.Builder
-    platform: str
+    request: buildx.Request  # of the build that uses it
     namespace: str
     id: str
-    options: str  # such as `,uid=1000`; BuildKit keeps mounts apart that differ in these
-    tools: str  # a build context with a shell and the usual file tools
-    context: Path  # the real build's, since the kubernetes driver picks a pod by this path
+    written: CacheMount  # as the Dockerfile has it
+
+    @property
+    def tools(self) -> str:
+        """The build context in which the copying runs. The builder needs it for the build in any case."""
+        return self.request.contexts.get(self.written.base, "")
 
     def list(self, folder: Path) -> Listing:
         """Lists the mount. Here and below, the folder is scratch space."""
@@ -116,25 +118,27 @@ class Mount:
         `sources` gives build contexts and the ids of the layers in each, and `skipped` each layer's unwanted paths.
         """
         contexts = {f"{_MARK}-{number}": source for number, source in enumerate(sources)}
+        stages = {}
         # A stage for each source, so that one is unpacked while the next is still being fetched.
-        stages = {
-            f"restore-{name}": self._step(
-                ["restore", f"/{_LISTS}", *(f"/{name}/{layer_file(one)}" for one in sources[source])],
-                [name, _LISTS],
-            )
-            for name, source in contexts.items()
-        }
+        for name, source in contexts.items():
+            layers = [f"/{name}/{layer_file(layer_id)}" for layer_id in sources[source]]
+            stages[f"restore-{name}"] = self._step(["restore", f"/{_LISTS}", *layers], [name, _LISTS])
         stages["work"] = self._step(["list"], [], after=stages)
-        return self._listing_after(folder, stages, contexts | _write_lists(folder, skipped, b"\0"))
+        # With its folders after it, so that one which only held unwanted files goes too.
+        lists = {layer_file(one): _with_folders(paths)[::-1] for one, paths in skipped.items()}
+        return self._listing_after(folder, stages, contexts | _write_lists(folder, lists, b"\0"))
 
-    def restore_archive(self, folder: Path, archive: Path) -> Listing:
-        """Unpacks a gzipped tar file with one top folder, which must be alone in its folder, and lists the mount."""
-        step = self._step(["restore-archive", f"/{_MARK}/{archive.name}"], [_MARK])
-        return self._listing_after(folder, {"work": step}, {_MARK: str(archive.parent)})
+    def set_times(self, folder: Path, times: Mapping[bytes, int]) -> Listing:
+        """Gives files these times of modification, and lists the mount."""
+        by_time = defaultdict(list)
+        for path, mtime in times.items():
+            by_time[str(mtime)].append(path)
+        lists = _write_lists(folder, by_time, b"\0")
+        return self._listing_after(folder, {"work": self._step(["set-times", f"/{_LISTS}"], lists)}, lists)
 
     def pack(self, folder: Path, mount_id: str, layers: Mapping[str, Iterable[bytes]], output: str) -> None:
         """Sends an image to buildx's `output` with a layer for each id, which holds those paths as a tar file."""
-        lists = _write_lists(folder, {one: _with_folders(paths) for one, paths in layers.items()}, b"\n")
+        lists = _write_lists(folder, {layer_file(one): _with_folders(paths) for one, paths in layers.items()}, b"\n")
         copies = [f"COPY --link --from=work {_OUT}/{layer_file(one)} /" for one in layers]
         self._run(folder, {"work": self._step(["pack", mount_id, f"/{_LISTS}"], lists)}, lists, copies, output)
 
@@ -142,8 +146,9 @@ class Mount:
         """Returns a RUN instruction for mount.sh. It sees these contexts, and waits for those stages."""
         # A new token makes the step run. --no-cache would too, but hands it an empty mount.
         command = ["/bin/sh", f"/run/secrets/{_MARK}", arguments[0], uuid.uuid4().hex, *arguments[1:]]
+        sharing = ",sharing=locked" if self.written.exclusive else ""
         mounts = [
-            f"--mount=type=cache,id={self.id},target=/nightly-cache{self.options}",
+            f"--mount=type=cache,id={self.id},target=/nightly-cache{self.written.ownership}{sharing}",
             f"--mount=type=secret,id={_MARK}",  # the cheapest way to hand a builder a small file
             *(f"--mount=from={name},target=/{name}" for name in contexts),
             *(f"--mount=from={name},source={_OUT},target=/{name}" for name in after),
@@ -163,12 +168,12 @@ class Mount:
         lines += ["FROM scratch", *copies]
         (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
         request = buildx.Request(
-            builder=self.builder,
-            platform=self.platform,
-            context=self.context,
+            builder=self.request.builder,
+            platform=self.request.platform,
+            context=self.request.context,  # the kubernetes driver picks a pod by this path
             dockerfile=folder / "Dockerfile",
             output=output,
-            timeout=TIMEOUT,
+            timeout=_TIMEOUT,
             contexts={"nightly-tools": self.tools, **contexts},
             args={"BUILDKIT_CACHE_MOUNT_NS": self.namespace},
             flags=["--provenance=false", f"--secret={buildx.options(id=_MARK, src=str(_SCRIPT))}"],
@@ -184,30 +189,29 @@ def remove_leftovers(builder: buildx.Builder, repository: str | None) -> None:
         command = ["docker", "buildx", "du", f"--builder={builder.name}", "--verbose", f"--filter=type={kind}"]
         return process.capture(command)[1].split("\n\n")
 
-    ids = [
-        found[1]
-        for some in stop.in_parallel(records, ("regular", "source.local"))
-        for record in some
-        if (found := re.search(r"^ID:\s+(\w+)$", record, re.M))
-        and re.search(rf"^Description:.*({ours})", record, re.M)
-        and not re.search(r"^Type:\s+exec\.cachemount", record, re.M)
-    ]
+    ids = []
+    for record in itertools.chain(*stop.in_parallel(records, ("regular", "source.local"))):
+        fields = dict(re.findall(r"^(\w+):\s+(.*)$", record, re.M))
+        if re.search(ours, fields.get("Description", "")) and fields.get("Type") != "exec.cachemount":
+            ids.append(fields["ID"])
     if ids:
         only_these = f"--filter=id={'|'.join(ids)}"
         process.capture(["docker", "buildx", "prune", f"--builder={builder.name}", "--force", only_these])
 
 
 def _write_lists(folder: Path, paths: Mapping[str, Iterable[bytes]], end: bytes) -> dict[str, str]:
-    """Writes a list of paths for each layer, and returns the build context that holds them."""
+    """Writes each list of paths to a file of that name, and returns the build context that holds them."""
     (folder / "lists").mkdir()
-    for layer_id, some in paths.items():
-        with (folder / "lists" / layer_file(layer_id)).open("wb") as file:
+    for name, some in paths.items():
+        with (folder / "lists" / name).open("wb") as file:
             file.writelines(b"./" + path + end for path in some)
     return {_LISTS: str(folder / "lists")}
 
 
-def _with_folders(paths: Iterable[bytes]) -> Iterable[bytes]:
+def _with_folders(paths: Iterable[bytes]) -> list[bytes]:
     """Adds each path's folders before it, so that they keep their owner and mode."""
     seen: set[bytes] = set()
+    found = []
     for path in paths:
-        yield from (*new_folders(path, seen), path)
+        found += [*new_folders(path, seen), path]
+    return found

@@ -1,7 +1,6 @@
 """A project's stored caches, for compilers and for kernels alike: their names, and reading and writing catalogs.
 
 Each save writes a catalog under a new name, `catalog-PREFIX.KEY.RANDOM`, and deletes those that it has merged.
-Format 1 stored a cache as one archive, `files-PREFIX.KEY.STAMP`. Those are still read.
 """
 
 import contextlib
@@ -12,12 +11,11 @@ import sqlite3
 import tarfile
 import uuid
 import zlib
-from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-from nightly.cache.blobs import FolderShelf, RegistryShelf, Shelf, StoredCatalog
+from nightly.cache.blobs import BlobStore, FolderBlobs, RegistryBlobs, StoredCatalog
 from nightly.cache.catalog import Catalog, merge
+from nightly.records import kinds
 from nightly.records.documents import Documents, FolderDocuments, RegistryDocuments
 from nightly.records.kinds import in_scope, split_scope
 from nightly.support import stop
@@ -55,7 +53,7 @@ class CacheSpec(NamedTuple):
 
 
 class CacheTag(NamedTuple):
-    """The parts of a stored name. The kind is `catalog`, `upload` or, in format 1, `files`."""
+    """The parts of a stored name, `KIND-PREFIX.KEY.SUFFIX`."""
 
     scope: str
     kind: str
@@ -65,9 +63,11 @@ class CacheTag(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> "CacheTag | None":
         """Returns None for a name that is not a cache's."""
-        scope, rest = split_scope(name)
-        found = re.fullmatch(r"(catalog|upload|files)-([^.]+)\.([^.]*)\.([0-9a-f]+)", rest)
-        return cls(scope, found[1], CacheName(found[2], found[3]), found[4]) if found else None
+        scope, kind, document_id = kinds.parse(name)
+        found = re.fullmatch(r"([^.]+)\.([^.]*)\.([0-9a-f]+)", document_id)
+        if not (found and kind and kind.pruned is kinds.Pruned.AS_CACHE):
+            return None
+        return cls(scope, kind.prefix, CacheName(found[1], found[2]), found[3])
 
     @property
     def name(self) -> str:
@@ -75,13 +75,7 @@ class CacheTag(NamedTuple):
         return in_scope(self.scope, f"{self.kind}-{self.cache.prefix}.{self.cache.key}.{self.suffix}")
 
 
-def best_archive(tags: Iterable[CacheTag], name: CacheName) -> CacheTag | None:
-    """Returns the newest archive of format 1 with this name, or else with its prefix."""
-    archives = (tag for tag in tags if tag.kind == "files" and tag.cache.prefix == name.prefix)
-    return max(archives, key=lambda tag: (tag.cache == name, tag.suffix.zfill(20)), default=None)
-
-
-class Caches:
+class StoredCaches:
     """The stored caches as one scope sees them. It reads the real nights' caches too, and writes only its own."""
 
     def __init__(self, documents: Documents, scope: str) -> None:
@@ -89,12 +83,12 @@ class Caches:
         self._written: dict[CacheName, CacheTag] = {}  # a registry's list of tags may lag behind
 
     @functools.cached_property
-    def shelf(self) -> Shelf:
+    def blobs(self) -> BlobStore:
         """Where the catalogs and layers are."""
         if isinstance(self.documents, RegistryDocuments):
-            return RegistryShelf(self.documents.repository)
+            return RegistryBlobs(self.documents.repository)
         if isinstance(self.documents, FolderDocuments):
-            return FolderShelf(self.documents.folder)
+            return FolderBlobs(self.documents.folder)
         raise NightlyError("this store keeps no caches")
 
     @property
@@ -103,75 +97,74 @@ class Caches:
         return self.documents.repository.name if isinstance(self.documents, RegistryDocuments) else None
 
     @functools.cached_property
-    def _at_start(self) -> list[CacheTag]:
+    def tags_at_start(self) -> list[CacheTag]:
+        """The tags as they were when this was first asked."""
         return self._tags()
 
     def _tags(self) -> list[CacheTag]:
         tags = filter(None, map(CacheTag.parse, self.documents.names()))
         return [tag for tag in tags if tag.scope in ("", self.scope)]
 
-    def archive(self, name: CacheName) -> CacheTag | None:
-        """Returns the newest archive of format 1 with this name, or else with its prefix."""
-        return best_archive(self._at_start, name)
-
-    def download(self, archive: CacheTag, path: Path) -> None:
-        """Writes an archive of format 1, a gzipped tar file with one top folder, to the path."""
-        self.documents.download(archive.name, path)
-
     def read(self, name: CacheName) -> list[StoredCatalog]:
         """Returns the catalogs that a cache has right now. One that is damaged or too new is left out."""
+        gone: set[CacheTag] = set()
 
-        def read_one(tag: CacheTag) -> StoredCatalog | bool:
+        def read_one(tag: CacheTag) -> StoredCatalog | None:
             try:
-                return self.shelf.read(tag.name) or False
+                stored = self.blobs.read(tag.name)
             except (TransientError, LoginRefused):
                 raise
             except NightlyError as error:
                 logger.warning(f"a part of a cache is not used: {error}")
-                return True
+                return None
+            if not stored:
+                gone.add(tag)
+            return stored
 
         def listed() -> set[CacheTag]:
-            return {tag for tag in self._tags() if tag.kind == "catalog" and tag.cache == name}
+            return {tag for tag in self._tags() if tag.kind == kinds.CATALOG.prefix and tag.cache == name}
 
         def attempt() -> list[StoredCatalog]:
             tags = listed()
             while True:
-                own = {self._written[name]} - tags if name in self._written else set()
-                found = stop.in_parallel(read_one, [*sorted(tags), *own])
+                own = {self._written[name]} if name in self._written else set()
+                found = stop.in_parallel(read_one, sorted(tags | own))
                 # One that is gone was merged into a newer one a moment ago.
-                if all(found[: len(tags)]) or tags == (tags := listed()):
-                    return [stored for stored in found if isinstance(stored, StoredCatalog)]
+                newer_tags = listed() if gone & tags else tags
+                if newer_tags == tags:
+                    return [stored for stored in found if stored]
+                tags = newer_tags
 
         return retrying(attempt)
 
-    def most_similar(self, name: CacheName, traits: Collection[str]) -> Catalog | None:
-        """Returns the image's other cache that a new one should start from: that of the most similar builds."""
-        others = {tag.cache for tag in self._at_start if tag.kind == "catalog" and tag.cache.prefix == name.prefix}
-        found = stop.in_parallel(lambda other: self.read(other), sorted(others - {name}))
-        catalogs = [merge([stored.catalog for stored in some]) for some in found if some]
-
-        def rank(catalog: Catalog) -> tuple[int, float]:
-            newest = max((use.seen.timestamp() for use in catalog.cells.values()), default=0)
-            return len(set(traits) & set(catalog.traits)), newest
-
-        return max(catalogs, key=rank, default=None)
+    def newest_sibling(self, name: CacheName) -> Catalog | None:
+        """Returns the cache that was used last, of those that differ from this one only in their key."""
+        catalog_names = {tag.cache for tag in self.tags_at_start if tag.kind == kinds.CATALOG.prefix}
+        siblings = sorted(other for other in catalog_names if other.prefix == name.prefix and other != name)
+        catalogs = []
+        for found in stop.in_parallel(self.read, siblings):
+            catalog = merge([stored.catalog for stored in found])
+            if catalog.cells:
+                catalogs.append(catalog)
+        return max(catalogs, key=lambda catalog: max(use.seen for use in catalog.cells.values()), default=None)
 
     def write(self, name: CacheName, catalog: Catalog) -> None:
         """Stores a catalog, merged with whatever other machines have stored meanwhile."""
         current = self.read(name)
         own = [stored for stored in current if split_scope(stored.name)[0] == self.scope]
-        tag = self._next_tag("catalog", name, [stored.name for stored in own])
-        self.shelf.write(tag.name, merge([catalog, *(stored.catalog for stored in current)]))
+        tag = self._next_tag(kinds.CATALOG.prefix, name, [stored.name for stored in own])
+        self.blobs.write(tag.name, merge([catalog, *(stored.catalog for stored in current)]))
         self._written[name] = tag
         with contextlib.suppress(NightlyError):  # a registry may refuse, and then the names are used again
             for stored in own:
                 if stored.name != tag.name:
-                    self.shelf.delete(stored)
+                    self.blobs.delete(stored)
 
     def upload_tag(self, name: CacheName) -> str:
         """Returns a tag under which a builder may push new layers, until a catalog lists them."""
-        taken = [tag.name for tag in self._tags() if tag[:3] == (self.scope, "upload", name)]
-        return self._next_tag("upload", name, taken).name
+        kind = kinds.UPLOAD.prefix
+        taken = [tag.name for tag in self._tags() if (tag.scope, tag.kind, tag.cache) == (self.scope, kind, name)]
+        return self._next_tag(kind, name, taken).name
 
     def _next_tag(self, kind: str, name: CacheName, taken: list[str]) -> CacheTag:
         suffix = random.choice(taken).rpartition(".")[2] if len(taken) >= _MAX_NAMES else uuid.uuid4().hex[:8]

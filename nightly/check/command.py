@@ -117,8 +117,8 @@ class Commands:
         self._fetched(reference, lambda: self.engine().fetch(reference, login))
 
     @contextlib.contextmanager
-    def turn(self, check: PlannedCheck, reference: str) -> Iterator[str | None]:
-        """Waits for the check's turn in its lane, and yields its GPU."""
+    def slot(self, check: PlannedCheck, reference: str) -> Iterator[str | None]:
+        """Waits for a slot in the check's lane, and yields its GPU."""
         lane = self._lane(check)
         self.fetch(reference)
         gpus = self._gpus((), lambda: self.engine().gpus(reference)) if "all" in lane.gpus else lane.gpus
@@ -134,7 +134,7 @@ class Commands:
         """Runs the command, and gives its exit code if that is a pass. $NIGHTLY_OUT lands in `out` either way."""
         from nightly.engine.containers import Container
 
-        spec, lane, folders = check.spec, self._lane(check), [OUT, *self.kernel_caches.paths(job, check)]
+        spec, lane, folders = check.spec, self._lane(check), [OUT, *self.kernel_caches.paths(check)]
         with self.state.scratch() as scratch:
             downloads = {folder: scratch / f"{index}.tar" for index, folder in enumerate(folders)}
             container = Container(

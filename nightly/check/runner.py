@@ -178,7 +178,7 @@ class CheckRunner:
         log, out = (self._logs.path(job.id, re.sub("[ /]", "-", title) + ending) for ending in (".log", ""))
         outcome = CheckResult(name=check.name, status="passed")
         try:
-            with target.commands.turn(check, target.reference) as gpu:
+            with target.commands.slot(check, target.reference) as gpu:
                 order.on_step(title)
                 started, clock = now(), time.monotonic()
                 try:

@@ -116,7 +116,7 @@ def _read_flags(stage: Stage, instruction: Instruction, start: int) -> None:
         if not instruction.words[word].startswith("--"):
             return
         flag, _, value = expand(instruction.words[word], stage.values).partition("=")
-        options = {key.lower(): text for key, _, text in (option.partition("=") for option in value.split(","))}
+        options = instructions.options(value)
         if name := value if flag == "--from" else options.get("from") if flag == "--mount" else None:
             stage.uses.append(Use(name, instruction, word))
         if flag == "--mount" and options.get("type", "").lower() == "cache":

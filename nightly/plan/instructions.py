@@ -93,6 +93,15 @@ def edited(dockerfile: str, edits: Iterable[Edit]) -> str:
     return "\n".join(lines)
 
 
+def options(value: str) -> dict[str, str]:
+    """Reads a flag's value such as `type=cache,id=ccache`."""
+    found = {}
+    for option in value.split(","):
+        key, _, text = option.partition("=")
+        found[key.lower()] = text
+    return found
+
+
 def expand(word: str, values: Mapping[str, str]) -> str:
     """Fills in a word's variables and takes away its quotes."""
 

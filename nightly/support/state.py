@@ -38,6 +38,11 @@ class State:
         return self.folder / "sources"
 
     @property
+    def cache_indexes(self) -> Path:
+        """The folder of this machine's copies of the caches' indexes."""
+        return self.folder / "cache-indexes"
+
+    @property
     def work(self) -> Path:
         """The folder of scratch space."""
         return self.folder / "work"

@@ -152,7 +152,7 @@ def _of_builders(space: Workspace) -> Iterator[Examination]:
     pools: Once[Pool] = Once(keep_errors=True)
 
     def pool() -> Pool:
-        return pools((), lambda: Pool(settings, None, pushes))
+        return pools((), lambda: Pool(settings, None, pushes=pushes))
 
     def builder(name: str | None) -> str:
         # The pool leaves out a member that does not answer. Asking it again gives the reason.

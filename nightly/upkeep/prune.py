@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from nightly.cache.prune import stale_caches
+from nightly.cache.prune import CachePruner
 from nightly.config.model import Retention
 from nightly.config.project import Project
 from nightly.publish.rescue import NOTICE_LIFE, rescue_all
@@ -40,7 +40,7 @@ def prune(
     pruners = [ImagePruner(inventory, name, exact=yes) for name in sorted(names)]
     deletions = [deletion for pruner in pruners for deletion in pruner.deletions()]
     gone = {digest for pruner in pruners for digest in pruner.gone_digests}
-    deletions += [*_of_caches(inventory), *_of_records(inventory, gone), *_of_logs(inventory, state)]
+    deletions += [*_of_caches(inventory, state), *_of_records(inventory, gone), *_of_logs(inventory, state)]
     if not yes:
         return Pruned(deletions, set())
     notice = PruneNotice(
@@ -55,11 +55,12 @@ def prune(
     return Pruned([deletion for deletion in deletions if deletion not in deleter.called_off], deleter.done)
 
 
-def _of_caches(inventory: Inventory) -> Iterator[Deletion]:
+def _of_caches(inventory: Inventory, state: State) -> Iterator[Deletion]:
     own = [result for some in inventory.scopes.values() for result in (*some.kept, *(old for old, _ in some.dropped))]
     recorded = {result.job_id for result in own} | set(inventory.retired)
     built = {result.job_id for result in own if result.digest or result.spans}
-    for cache in stale_caches(inventory.project, inventory.store, recorded, built, inventory.scope_is_over):
+    pruner = CachePruner(inventory.project, inventory.store, recorded, built, inventory.scope_is_over)
+    for cache in pruner.stale(state):
         yield Deletion("cache", cache.name, cache.why, cache.delete)
 
 

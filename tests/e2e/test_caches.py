@@ -1,6 +1,7 @@
 """Cache mounts travel between builders."""
 
 import io
+import random
 import re
 import signal
 import tarfile
@@ -60,11 +61,15 @@ def drop_mounts(engine):
     engine.docker("buildx", "prune", "--force", "--filter=type=exec.cachemount")
 
 
-def stored_bytes(lab):
-    """The size of every blob that was ever uploaded to the lab's cache repository."""
+def cache_blobs(lab):
+    """The file of every blob that was ever uploaded to the lab's cache repository."""
     links = lab.box.folder.glob(f"registry/**/repositories/{lab.name}/nightly-cache/_layers/sha256/*")
     blobs = next(lab.box.folder.glob("registry/**/blobs/sha256"))
-    return sum((blobs / link.name[:2] / link.name / "data").stat().st_size for link in links)
+    return [blobs / link.name[:2] / link.name / "data" for link in links]
+
+
+def stored_bytes(lab):
+    return sum(blob.stat().st_size for blob in cache_blobs(lab))
 
 
 def test_ccache_hits_on_a_wiped_builder_and_after_a_failure(lab, engine):
@@ -107,9 +112,7 @@ def test_cells_keep_apart_the_cap_drops_the_oldest_and_damage_only_costs_time(la
     assert len([tag for tag in lab.tags("nightly-cache") if tag.startswith("catalog-")]) == 2
 
     engine.wipe()
-    links = lab.box.folder.glob(f"registry/**/repositories/{lab.name}/nightly-cache/_layers/sha256/*")
-    for digest in (link.name for link in links):
-        (blob,) = lab.box.folder.glob(f"registry/**/blobs/sha256/{digest[:2]}/{digest}/data")
+    for blob in cache_blobs(lab):
         if 15_000 < blob.stat().st_size < 30_000:
             blob.write_bytes(bytes(blob.stat().st_size))
     lab.up.commit({"next": "night"})
@@ -130,8 +133,8 @@ def test_cells_with_one_key_compile_a_common_file_once_and_a_killed_compile_goes
     sources = {f"{name}.cpp": f"int {name}() {{ return 1; }}" for name in "abcd"}
     lab.up.commit({"build.sh": script, "own.cc": "int own() { return N; }", **sources})
     first = lab.night("--jobs", 3)
-    assert (0, 5) in counts(first) and list(map(sum, zip(*counts(first), strict=True))) == [8, 7]
-    assert sorted(re.search(r"\d share=(.)", log(image))[1] for image in first["images"]) == ["1", "2", "2"]
+    assert sorted(counts(first)) == [(0, 5), (4, 1), (4, 1)]
+    assert [re.search(r"\d share=(.)", log(image))[1] for image in first["images"]] == ["1"] * 3
     assert len([tag for tag in lab.tags("nightly-cache") if not tag.startswith("layers-")]) == 1
 
     lab.up.commit({"slow": "", "e.cpp": "int e();", "f.cpp": "int f();"})
@@ -146,43 +149,70 @@ def test_cells_with_one_key_compile_a_common_file_once_and_a_killed_compile_goes
     assert counts(lab.night("--cell", "v-3", "--state", "elsewhere")) == [(7, 1)]
 
 
-def test_during_a_long_step_the_cache_is_saved_and_the_next_cell_runs_its_early_steps(lab, engine, steps):
+def test_during_a_long_step_the_cache_is_saved_and_the_next_cell_waits(lab, engine, steps):
     lab.cells(1, 2)
     lab.config["caches"] = {"objects": {"key": "all"}}
-    lab.write("app/Dockerfile", CACHED.replace("RUN", f"RUN {steps.call('early-$N')}\nRUN"))
     lab.up.commit({"build.sh": f"echo so-far > object; {steps.call('compile')}; sleep 600"})
     running = lab.start("build", "--date", lab.next_date())
-    wait_until(lambda: len(steps.ran) == 3 and any(tag.startswith("catalog-") for tag in lab.tags("nightly-cache")))
-    assert sorted(steps.ran) == ["compile", "early-1", "early-2"]
+    wait_until(lambda: any(tag.startswith("catalog-") for tag in lab.tags("nightly-cache")))
+    assert steps.ran == ["compile"]
     running.kill()
     engine.wipe()
     lab.up.commit({"build.sh": "echo found: $(cat object)"})
     assert found(lab.night("--cell", "v-1")) == "so-far"
 
 
-def test_cells_whose_common_files_are_compiled_run_together_and_all_they_add_is_saved(lab, engine, steps):
-    lab.cells(1, 2, 3)
-    lab.config["caches"] = {"objects": {"key": "all"}}
-    script = f"if [ -e common ]; then {steps.call('follows')}; fi; touch common own-$N"
-    lab.up.commit({"build.sh": script})
-    gate = steps.held["follows"] = threading.Event()
-    running = lab.start("build", "--date", lab.next_date())
-    wait_until(lambda: steps.ran == ["follows"] * 2)
-    gate.set()
-    assert "warning" not in running.communicate()[1]
+def test_a_secret_with_the_caches_id_does_not_end_the_use_of_the_cache(lab, engine):
+    secret = "RUN --mount=type=secret,id=objects echo --mount=type=cache,id=objects, \nRUN sleep 3\nRUN"
+    lab.write("app/Dockerfile", CACHED.replace("RUN", secret))
+    lab.up.commit({"build.sh": "touch late"})
+    lab.night()
     drop_mounts(engine)
     lab.up.commit({"build.sh": "echo found: *"})
-    assert found(lab.night("--cell", "v-1")) == "common own-1 own-2 own-3"
+    assert found(lab.night()) == "late"
 
 
-def test_a_failure_is_told_while_the_other_cell_of_its_turn_goes_on(lab):
-    lab.cells(1, 2, 3)
+def test_a_wiped_builder_finds_folders_that_became_files_and_times_that_changed(lab, engine):
+    lab.up.commit({"build.sh": "mkdir -p x/deep; touch x/deep/y z; echo same > 'a stamp'; touch -d @1000 'a stamp'"})
+    lab.night()
+    lab.up.commit({"build.sh": "rm -r x z; echo file > x; mkdir z; echo inner > z/y; touch -d @500 'a stamp'"})
+    lab.night()
+    drop_mounts(engine)
+    lab.up.commit({"build.sh": "echo found: $(cat x z/y) $(stat -c %Y 'a stamp')"})
+    record = lab.night()
+    assert (found(record), record["warnings"]) == ("file inner 500", [])
+
+
+def test_a_kept_builder_takes_what_another_has_changed_since(lab, engine):
+    # With a second cache that they do not share, the cells have mounts of their own, as on two builders.
+    lab.cells(1, 2)
+    lab.app["caches"] = ["objects", "other"]
     lab.config["caches"] = {"objects": {"key": "all"}}
-    lab.up.commit({"build.sh": "mkdir first || { mkdir second && sleep 600; exit 7; }"})
-    running = lab.start("build", "--date", lab.next_date())
-    assert any("app: failed" in line for line in running.stderr)
-    running.send_signal(signal.SIGTERM)
-    assert "warning" not in running.communicate()[1]
+    lab.write("app/Dockerfile", CACHED.replace("RUN", "RUN --mount=type=cache,id=other,target=/other"))
+    lab.up.commit({"build.sh": "mkdir x; touch x/y z; echo old > note; touch -d @1000 note"})
+    lab.night("--cell", "v-1")
+    lab.up.commit(
+        {"build.sh": "rm -r x z; echo file > x; mkdir z; echo inner > z/y; echo new > note; touch -d @9 note"}
+    )
+    lab.night("--cell", "v-2")
+    lab.up.commit({"build.sh": "echo found: $(cat x z/y note)"})
+    record = lab.night("--cell", "v-1")
+    assert (found(record), record["warnings"]) == ("file inner new", [])
+
+
+def test_a_layer_that_the_registry_has_cut_short_heals_in_one_night(lab, engine):
+    script = "echo found: *; [ -e object ] || { cp /src/random object; touch -d @1000 object; }"
+    lab.up.commit({"build.sh": script, "random": random.randbytes(50_000).hex()})
+    lab.night()
+    for blob in cache_blobs(lab):
+        if 40_000 < blob.stat().st_size < 110_000:
+            blob.write_bytes(blob.read_bytes()[:20_000])
+    for expected in ("*", "object"):
+        engine.wipe()
+        lab.up.commit({"night": expected})
+        record = lab.night()
+        assert found(record) == expected
+    assert record["warnings"] == []
 
 
 def test_the_next_cell_does_not_wait_for_a_slow_save(lab, proxy, steps):
@@ -286,14 +316,29 @@ def test_a_manifest_that_is_refused_for_a_moment_is_pushed_again(lab, proxy, ste
     assert (statuses(record), record["warnings"], steps.ran) == ({"v-1/app": "built"}, [], ["compiled"])
 
 
-@pytest.mark.parametrize("lacks", ["etc/passwd", "bin/sh"])
-def test_links_owners_and_odd_names_travel_whatever_the_base_lacks(lab, engine, lacks):
+def base_without(lab, lacks):
     rootfs = io.BytesIO()
     with tarfile.open(fileobj=io.BytesIO(busybox.rootfs())) as whole, tarfile.open(fileobj=rootfs, mode="w") as base:
         for member in whole:
             if member.name != lacks:
                 base.addfile(member, whole.extractfile(member) if member.isfile() else None)
-    lab.app["bases"]["base"] = registry.push(lab.box.registry, f"{lab.name}/bare:1", rootfs.getvalue())
+    return registry.push(lab.box.registry, f"{lab.name}/bare:1", rootfs.getvalue())
+
+
+def test_a_base_that_cannot_copy_the_cache_is_refused_before_compiling(lab):
+    lab.app["bases"]["base"] = base_without(lab, "bin/sh")
+    lab.write(
+        "app/Dockerfile", 'FROM base\nRUN --mount=type=cache,id=objects,target=/cache ["ash", "-c", "echo compiling"]\n'
+    )
+    (image,) = lab.night(code=1)["images"]
+    assert re.search(
+        "cannot copy the cache objects .* starts from base, .* take objects out of `caches`", image["error"]
+    )
+    assert "compiling" not in log(image)
+
+
+def test_links_owners_and_odd_names_travel_with_no_user_database(lab, engine):
+    lab.app["bases"]["base"] = base_without(lab, "etc/passwd")
     mounts = "--mount=from=up,target=/src --mount=type=cache,id=objects,target=/cache,uid=7,sharing=locked"
     lab.write("app/Dockerfile", f'FROM base\nUSER 7:7\nWORKDIR /cache\nRUN {mounts} ["ash", "/src/build.sh"]\n')
     fill = r"mkdir -p d/empty; echo x > d/a; ln d/a b; ln -s d/a c; touch ./-T 'two  words' 'back\n' '*' .hidden"

@@ -11,12 +11,14 @@ from types import SimpleNamespace
 import pytest
 
 from nightly.build.reproducible import differing_files
+from nightly.cache.archives import best_archive
 from nightly.cache.kernels import KernelCache
 from nightly.cache.mounts import ccache_counts
-from nightly.cache.stored import CacheName, Caches, CacheSpec, CacheTag, best_archive
+from nightly.cache.stored import CacheName, CacheSpec, CacheTag, StoredCaches
 from nightly.cache.sync import CacheSync
 from nightly.records.documents import FolderDocuments
 from nightly.support.errors import NightlyError
+from nightly.support.state import State
 from nightly.support.stop import in_parallel
 
 
@@ -38,10 +40,10 @@ def kernel_cache(folder, max_size=10**6):
     """As a new run on a new machine opens it."""
     scratch = folder / uuid.uuid4().hex
     scratch.mkdir()
-    caches = Caches(FolderDocuments(folder / "store"), "")
-    sync = CacheSync(caches, CacheSpec("kernels", "app", "checks", "cell", 10**12), scratch, scratch)
-    cache = KernelCache(caches, sync, max_size, scratch)
-    return cache, cache.current("cell", (), CacheName("old", "key"))
+    caches = StoredCaches(FolderDocuments(folder / "store"), "")
+    sync = CacheSync(caches, CacheSpec("kernels", "app", "checks", "cell", 10**12), State(scratch), scratch)
+    cache = KernelCache(sync, max_size, scratch)
+    return cache, cache.current("cell", CacheName("old", "key"))
 
 
 def test_of_format_1_the_exact_key_comes_first_then_the_newest_of_the_prefix():
@@ -62,7 +64,7 @@ def test_the_cap_takes_whole_kernels_and_no_path_leads_outside(tmp_path):
 
 def test_a_kernel_cache_loses_nobodys_entries_and_stores_each_once(tmp_path):
     kernels = {f"top/{number}/kernel": random.randbytes(50_000) for number in range(8)}
-    Caches(FolderDocuments(tmp_path / "store"), "").documents.put(
+    StoredCaches(FolderDocuments(tmp_path / "store"), "").documents.put(
         "files-old.key.1", b"{}", tar(tmp_path / "archive", {"cache/archived": b"x"})
     )
     cache, _ = kernel_cache(tmp_path)
@@ -77,6 +79,15 @@ def test_a_kernel_cache_loses_nobodys_entries_and_stores_each_once(tmp_path):
     assert sum(blob.stat().st_size for blob in (tmp_path / "store/blobs").iterdir()) < 1.1 * 8 * 50_000
 
 
+def test_a_kernels_new_time_travels(tmp_path):
+    for files in ({"top/a": b"a"}, {"top/b": b"b", "top/a": b"a"}):  # `tar` gives each its place for a time
+        cache, _ = kernel_cache(tmp_path)
+        cache.merge(tar(tmp_path / "part", files))
+        cache.save()
+    with tarfile.open(kernel_cache(tmp_path)[1]) as restored:
+        assert restored.getmember("cache/a").mtime == 1
+
+
 def test_a_cache_does_not_take_the_last_of_the_disk(tmp_path, monkeypatch):
     cache, _ = kernel_cache(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1500))
@@ -86,8 +97,9 @@ def test_a_cache_does_not_take_the_last_of_the_disk(tmp_path, monkeypatch):
 
 def test_ccaches_counters_survive_being_zeroed():
     before = "a/stats:5:10\na/stats:23:7\na/stats:32:0\n"
-    assert ccache_counts(before, "a/stats:5:11\na/stats:23:9\na/stats:32:0\nb/stats:9:1\n") == (3, 1)
-    assert ccache_counts(before, "a/stats:5:1\na/stats:23:9\na/stats:32:99\n") == (9, 1)
+    counted_on = ccache_counts(before, "a/stats:5:11\na/stats:23:9\na/stats:32:0\nb/stats:9:1\n")
+    zeroed = ccache_counts(before, "a/stats:5:1\na/stats:23:9\na/stats:32:99\n")
+    assert [(counts.hits, counts.misses) for counts in (counted_on, zeroed)] == [(3, 1), (9, 1)]
     assert ccache_counts("", "") is None
 
 

@@ -7,7 +7,6 @@ import yaml
 
 from nightly.build.model import BuildOrder
 from nightly.build.runner import BuildRunner
-from nightly.cache.mounts import Mount
 from nightly.config.load import load
 from nightly.config.lock import Lock
 from nightly.engine import buildx
@@ -92,10 +91,3 @@ def test_what_the_classic_image_store_cannot_make_is_refused_before_building(one
     with pytest.raises(NightlyError, match=f"build.{next(iter(settings))}.* classic image store"):
         one.build(**settings)
     assert one.commands == []
-
-
-def test_transfers_name_the_builds_own_context_by_which_kubernetes_picks_the_pod(one, tmp_path):
-    Mount(BUILDER, "linux/amd64", "ns", "ccache", "", "tools", Path("/the/context")).pack(
-        tmp_path, "id", {}, "type=tar"
-    )
-    assert one.commands[0][-1] == "/the/context"

@@ -8,13 +8,14 @@ from datetime import timedelta
 import pytest
 
 from nightly.cache import index, sync
-from nightly.cache.blobs import FolderShelf
-from nightly.cache.files import CCACHE_ENTRY, CacheFile
-from nightly.cache.stored import Caches, CacheSpec, CacheTag
+from nightly.cache.blobs import FolderBlobs
+from nightly.cache.catalog import CCACHE_ENTRY, CacheFile
+from nightly.cache.stored import CacheSpec, CacheTag, StoredCaches
 from nightly.cache.sync import CacheSync
 from nightly.records.documents import FolderDocuments
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError
+from nightly.support.state import State
 
 MB = 1 << 20
 clock = itertools.count(1)
@@ -23,34 +24,38 @@ clock = itertools.count(1)
 class Run:
     """One run on one builder. It counts the bytes that would travel."""
 
-    def __init__(self, folder, files=None, key="all", scope="", max_size=10**12, traits=()):
-        self.files, self.traits = {} if files is None else files, traits
+    def __init__(self, folder, files=None, key="all", scope="", max_size=10**12):
+        self.files = {} if files is None else files
         self.scratch = folder / uuid.uuid4().hex
         self.scratch.mkdir()
-        self.caches = Caches(FolderDocuments(folder / "nightly-cache"), scope)
+        self.caches = StoredCaches(FolderDocuments(folder / "nightly-cache"), scope)
         spec = CacheSpec("objects", "app", "linux/amd64", key, max_size)
-        self.sync = CacheSync(self.caches, spec, self.scratch, self.scratch)
+        self.sync = CacheSync(self.caches, spec, State(self.scratch), self.scratch)
+        self.sync.note_new_folder(self.scratch.name if files is None else f"kept-{id(files)}")
         self.up = self.down = 0
 
     def restore(self):
-        self.sync.ledger.observe(self.files.values())
-        self.sync.start(self.traits, self.sync.name)
-        for layer in self.sync.ledger.layers_to_restore():
+        self.sync.index.observe(self.files.values())
+        self.sync.start()
+        for layer in self.sync.index.layers_to_restore():
             self.down += layer.file_bytes
-            skipped = set(self.sync.ledger.not_to_restore(layer, self.sync.index(layer)))
-            self.files.update({file.path: file for file in self.sync.index(layer) if file.path not in skipped})
-        self.sync.ledger.observe(self.files.values())
+            skipped = set(self.sync.not_to_restore(layer))
+            self.files.update({file.path: file for file in self.sync.files_of(layer) if file.path not in skipped})
+        self.sync.index.observe(self.files.values())
+        for path, mtime in self.sync.index.times_to_restore().items():
+            self.files[path] = self.files[path]._replace(mtime=mtime)
+        self.sync.index.observe(self.files.values())
         return self
 
-    def compile(self, names, cell="a", full=True, checksum=CCACHE_ENTRY, deletes=()):
+    def compile(self, names, cell="a", full=True, checksum=CCACHE_ENTRY, deletes=(), mtime=None):
         """Touches or makes a file for each name, and gives the number of misses."""
         number, misses = self.sync.begin_build(cell), 0
         for name in map(str.encode, map(str, names)):
             misses += name not in self.files
-            self.files[name] = CacheFile(name, MB, next(clock), checksum)
+            self.files[name] = CacheFile(name, MB, mtime or next(clock), checksum)
         for name in deletes:
             del self.files[name.encode()]
-        self.sync.ledger.observe(self.files.values(), number)
+        self.sync.index.observe(self.files.values(), number)
         if full:
             self.sync.note_full_build(cell)
         return misses
@@ -63,7 +68,7 @@ class Run:
         for new in plan.new_layers:
             self.up += new.file_bytes
             (self.scratch / "layer.tar").write_text(new.id)
-            contents.append(self.caches.shelf.put(self.scratch / "layer.tar"))
+            contents.append(self.caches.blobs.put(self.scratch / "layer.tar"))
         self.sync.commit(plan, contents)
         return self
 
@@ -145,7 +150,7 @@ def test_machines_that_save_at_once_lose_nothing_and_a_deletion_holds(tmp_path):
     first.compile(["first"], full=False, deletes=["gone"])
     second.compile(["second"], cell="b", full=False)
     plans = first.plan(), second.plan()
-    seen_by_both = first.caches.read(first.sync.name)
+    seen_by_both = first.caches.read(first.sync.spec.name)
     for run, plan in zip((first, second), plans, strict=True):
         run.caches.read = lambda *_: seen_by_both
         run.save(plan)
@@ -157,37 +162,66 @@ def test_machines_that_save_at_once_lose_nothing_and_a_deletion_holds(tmp_path):
 
 def test_a_cell_that_starts_while_a_sibling_saves_finds_the_newer_catalog(tmp_path, monkeypatch):
     Run(tmp_path).build(["old"])
-    sibling, read = Run(tmp_path).restore(), FolderShelf.read
+    sibling, read = Run(tmp_path).restore(), FolderBlobs.read
 
     def saved_meanwhile(shelf, name):
-        monkeypatch.setattr(FolderShelf, "read", read)
+        monkeypatch.setattr(FolderBlobs, "read", read)
         sibling.compile(["new"], full=False)
         sibling.save()
         return read(shelf, name)
 
-    monkeypatch.setattr(FolderShelf, "read", saved_meanwhile)
+    monkeypatch.setattr(FolderBlobs, "read", saved_meanwhile)
     assert stored(tmp_path) == ["new", "old"]
 
 
-def test_after_a_cuda_bump_a_cell_starts_from_the_cache_of_its_own_os_without_uploading_it(tmp_path):
-    systems = ("jammy", "noble", "rocky")
-    runs = {
-        system: Run(tmp_path, key=f"12-{system}", traits=["12", system, f"base-{system}"]).restore()
-        for system in systems
-    }
-    for system, run in runs.items():
-        run.compile([system], cell=system)
-        run.save()
-    for system in systems:
-        run = Run(tmp_path, key=f"13-{system}", traits=["13", system, f"base-{system}"]).build([system], cell=system)
-        assert (list(run.files), run.misses, run.up) == ([system.encode()], 0, 0)
+def test_after_a_cuda_bump_a_cell_starts_from_the_newest_cache_without_uploading_it(tmp_path, monkeypatch):
+    older, newer = Run(tmp_path, key="11").restore(), Run(tmp_path, key="12").restore()
+    older.compile(["older"])
+    monkeypatch.setattr(sync, "now", lambda: now() + timedelta(days=1))
+    newer.compile(["newer"])
+    newer.save()
+    older.save()
+    run = Run(tmp_path, key="13").build(["newer"])
+    assert (list(run.files), run.misses, run.up) == ([b"newer"], 0, 0)
+
+
+@pytest.mark.parametrize("mtime", [50, 100, 200])
+def test_a_kept_builders_older_version_gives_way_whatever_its_time(tmp_path, mtime):
+    kept = {}
+    Run(tmp_path, kept).build(["file"], checksum="older", mtime=100)
+    Run(tmp_path).build(["file"], checksum="newer", mtime=mtime)
+    assert Run(tmp_path, kept).build([]).up == 0
+    assert [files[b"file"].checksum for files in (kept, Run(tmp_path).restore().files)] == ["newer", "newer"]
+
+
+def test_a_version_that_was_saved_earlier_in_the_run_gives_way_too(tmp_path):
+    long_run = Run(tmp_path).build(["file"], checksum="older")
+    Run(tmp_path).build(["file"], checksum="newer")
+    assert long_run.build([]).files[b"file"].checksum == "newer"
+
+
+def test_a_version_that_a_kept_builder_could_not_save_is_saved_the_next_night(tmp_path):
+    kept = {}
+    Run(tmp_path, kept).build(["file"], checksum="older")
+    Run(tmp_path, kept).restore().compile(["file"], checksum="newer")
+    Run(tmp_path, kept).build([])
+    assert Run(tmp_path).restore().files[b"file"].checksum == "newer"
+
+
+@pytest.mark.parametrize("mtime", [50, 200])
+def test_a_new_time_reaches_wiped_and_kept_builders_without_an_upload(tmp_path, mtime):
+    kept = {}
+    Run(tmp_path, kept).build(["file"], checksum="same", mtime=100)
+    assert Run(tmp_path).build(["file"], checksum="same", mtime=mtime).up == 0
+    assert Run(tmp_path, kept).build([]).down == 0
+    assert [files[b"file"].mtime for files in (kept, Run(tmp_path).restore().files)] == [mtime, mtime]
 
 
 def test_where_deletion_is_refused_the_names_run_out_but_nothing_is_lost(tmp_path, monkeypatch):
     def refuse(*_):
         raise NightlyError("refused")
 
-    monkeypatch.setattr(FolderShelf, "delete", refuse)
+    monkeypatch.setattr(FolderBlobs, "delete", refuse)
     for night in range(15):
         run = Run(tmp_path).build(range(night * 20, night * 20 + 50))
         assert run.misses == (20 if night else 50)
@@ -209,13 +243,13 @@ def test_many_small_saves_are_joined(tmp_path, monkeypatch):
     for number in range(20):
         run.compile([number], full=False)
         run.save()
-    assert len(run.caches.read(run.sync.name)[0].catalog.layers) <= 10
+    assert len(run.caches.read(run.sync.spec.name)[0].catalog.layers) <= 10
     assert len(stored(tmp_path)) == 20
 
 
 def test_a_catalog_that_cannot_be_read_is_a_warning_and_stays(tmp_path, caplog):
     run = Run(tmp_path).build(["old"])
-    newer = tmp_path / "nightly-cache" / f"{CacheTag('', 'catalog', run.sync.name, 'ff').name}.json"
+    newer = tmp_path / "nightly-cache" / f"{CacheTag('', 'catalog', run.sync.spec.name, 'ff').name}.json"
     newer.write_text('{"format": 99}')
     run = Run(tmp_path).build(["old", "new"])
     assert (run.misses, newer.exists()) == (1, True)

@@ -4,8 +4,9 @@ import pytest
 import yaml
 
 from nightly.cache.catalog import Catalog, CellUse
-from nightly.cache.prune import stale_caches
-from nightly.cache.stored import Caches, CacheSpec, CacheTag
+from nightly.cache.prune import CachePruner
+from nightly.cache.stored import CacheSpec, CacheTag, StoredCaches
+from nightly.cache.sync import index_folder
 from nightly.config.load import load
 from nightly.plan.model import cell_key
 from nightly.records.record import JobId
@@ -33,9 +34,8 @@ def stale(tmp_path, store):
         }
         (tmp_path / "nightly.yml").write_text(yaml.safe_dump(config))
         jobs = {JobId(cell, "app") for cell in recorded}
-        return {
-            cache.name for cache in stale_caches(load([tmp_path / "nightly.yml"]), store, jobs, jobs, over.__contains__)
-        }
+        pruner = CachePruner(load([tmp_path / "nightly.yml"]), store, jobs, jobs, over.__contains__)
+        return {cache.name for cache in pruner.stale(State(tmp_path / "state"))}
 
     return listed
 
@@ -44,7 +44,7 @@ def built(store, cell, image="app", key=None, scope="", archives=()):
     """Stores what a build of the cell leaves, and gives the names of its catalog and its layer cache."""
     catalog = CacheTag(scope, "catalog", CacheSpec("ccache", image, PLATFORM, key or cell, 0).name, "1").name
     cells = {cell: CellUse(seen=now())}
-    Caches(store.cache_documents, "").shelf.write(
+    StoredCaches(store.cache_documents, "").blobs.write(
         catalog, Catalog(cache_id="ccache", image=image, cells=cells, archives=archives)
     )
     layers = f"{scope}{'___' if scope else ''}layers-{slug(image, PLATFORM)}.{cell_key(cell)}"
@@ -65,6 +65,16 @@ def test_a_cells_own_cache_stays_until_the_shared_one_exists(store, stale):
     assert stale([12], ["v-12"], key="all") == set()
     built(store, "v-12", key="all")
     assert stale([12], ["v-12"], key="all") == {name for name in own if name.startswith("catalog-")}
+
+
+def test_this_machines_copies_of_indexes_go_with_their_cache(store, stale, tmp_path):
+    folders = {}
+    for cell in ("v-11", "v-12", "v-13"):
+        folders[cell] = index_folder(State(tmp_path / "state"), "", CacheSpec("ccache", "app", PLATFORM, cell, 0).name)
+        folders[cell].mkdir(parents=True)
+    old = built(store, "v-12")
+    built(store, "v-13")
+    assert stale([13], ["v-12", "v-13"]) == {*old, str(folders["v-11"]), str(folders["v-12"])}
 
 
 def test_of_keys_that_depend_on_the_night_the_last_stays(store, stale):

@@ -1,37 +1,15 @@
-import itertools
 import threading
 import time
-from collections import defaultdict
-
-import pytest
 
 from nightly.build import pool
 from nightly.build.pool import UnfinishedBuild, WaitingBuild, share
-from nightly.build.turns import Sharer, Turns
 from nightly.check.command import Lanes
 from nightly.night.scheduler import longest_paths
 from nightly.support.stop import in_parallel
 
 
-def assign(waiting, free, limit, turns=None):
-    grants = pool.assign(waiting, free, limit, turns or defaultdict(Turns), free)
-    return {build: grant.builder for build, grant in grants.items()}
-
-
-def turns_of(cells, jobs=4, failing=(), alone=False):
-    """Plays cells that share a cache on one builder, and returns the turns. Each letter of a cell is a setting."""
-    waiting = {
-        WaitingBuild(0, ["a"], [], Sharer(("ccache",), frozenset(zip("xyz", cell, strict=False)), alone)): cell
-        for cell in cells
-    }
-    turns, played = {"a": Turns()}, []
-    while waiting:
-        grants = pool.assign(list(waiting), {"a": jobs}, jobs, turns, {"a": jobs})
-        assert {grant.together for grant in grants.values()} == {len(grants)}
-        for build in grants:
-            turns["a"].end(build.sharer, compiled=waiting[build] not in failing)
-        played.append(" ".join(waiting.pop(build) for build in grants))
-    return played
+def assign(waiting, free, limit, holders=None):
+    return pool.assign(waiting, free, limit, holders or {})
 
 
 def test_a_short_build_with_a_long_chain_behind_it_goes_first():
@@ -55,40 +33,14 @@ def test_a_build_shares_only_with_those_that_can_run_beside_it():
 
 
 def test_builds_that_share_a_cache_take_turns_on_a_builder_and_have_its_cores_to_themselves():
-    first, second, third = (WaitingBuild(priority, ["a", "b"], ["a"], Sharer(("ccache",))) for priority in (9, 8, 7))
-    other, turns = WaitingBuild(1, ["a"], [], Sharer(("pip",))), {"a": Turns(), "b": Turns()}
-    assert assign([first, second, third, other], {"a": 4, "b": 4}, 9, turns) == {first: "a", second: "b", other: "a"}
-    turns["b"].end(second.sharer, compiled=True)
-    assert assign([third], {"a": 3, "b": 3}, 9, turns) == {third: "b"}
+    first, second, third = (WaitingBuild(priority, ["a", "b"], ["a"], frozenset(["ccache"])) for priority in (9, 8, 7))
+    other = WaitingBuild(1, ["a"], [], frozenset(["pip"]))
+    assert assign([first, second, third, other], {"a": 4, "b": 4}, 9) == {first: "a", second: "b", other: "a"}
+    assert assign([third], {"a": 3, "b": 3}, 9, {first: "a", second: "b"}) == {}
+    assert assign([third], {"a": 3, "b": 3}, 9, {first: "a"}) == {third: "b"}
     unfinished = dict.fromkeys("abc", UnfinishedBuild(1, [], ["ccache"]))
     assert share("b", unfinished, 4) == 1
     assert share("b", unfinished | dict.fromkeys("xy", UnfinishedBuild(1, [], ["other"])), 4) == 2
-
-
-@pytest.mark.parametrize(
-    ("cells", "options", "expected"),
-    [
-        ("1 2 3 4", {}, ["1", "2 3 4"]),
-        ("1 2 3 4", {"jobs": 2}, ["1", "2 3", "4"]),
-        ("1 2 3 4", {"failing": ["1"]}, ["1", "2", "3 4"]),
-        ("1 2 3", {"alone": True}, ["1", "2", "3"]),
-        ("a1 a2 b1 b2", {}, ["a1", "b2", "a2 b1"]),
-        ("a1 a2 b1", {}, ["a1", "a2", "b1"]),  # a new `a` may mean hours, and a new `1` minutes
-    ],
-)
-def test_cells_run_together_once_all_that_they_have_in_common_is_compiled(cells, options, expected):
-    assert turns_of(cells.split(), **options) == expected
-
-
-def test_no_object_is_compiled_twice_whichever_settings_it_depends_on():
-    turns = [turn.split() for turn in turns_of(map("".join, itertools.product("abc", "12", "pq")))]
-    assert len(turns) <= 7
-    for axes in (some for count in range(4) for some in itertools.combinations(range(3), count)):
-        cache = set()
-        for turn in turns:
-            misses = [name for cell in turn if (name := tuple(cell[axis] for axis in axes)) not in cache]
-            assert len(misses) == len(set(misses))
-            cache.update(misses)
 
 
 def test_what_waits_for_a_later_turn_takes_no_share_of_the_builder():
@@ -100,7 +52,6 @@ def test_what_waits_for_a_later_turn_takes_no_share_of_the_builder():
     }
     assert share("torch-1", unfinished, 4) == 1
     assert share("torch-2", unfinished, 4) == 2
-    assert [share("torch-2", unfinished, slots, together=2) for slots in (2, 4)] == [2, 4]
 
 
 def occupy(requests):

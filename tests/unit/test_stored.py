@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nightly.cache.stored import CacheName, Caches
+from nightly.cache.archives import best_archive
+from nightly.cache.stored import CacheName, StoredCaches
 from nightly.config.load import load
 from nightly.config.lock import Lock
 from nightly.engine.images import EngineImages
@@ -33,10 +34,9 @@ def test_a_night_of_format_1_is_read_whole_and_would_not_be_built_again(tmp_path
     assert job.build.own_tag({}) == result.own_tag
     assert [store.records.remembered(result.digest, check.definition).name for check in job.checks] == ["runs", "speed"]
 
-    archive = Caches(store.cache_documents, "").archive(
-        CacheName(slug("objects", "app", "linux/amd64"), cell_key("default"))
-    )
-    Caches(store.cache_documents, "").download(archive, tmp_path / "cache")
+    name = CacheName(slug("objects", "app", "linux/amd64"), cell_key("default"))
+    archive = best_archive(StoredCaches(store.cache_documents, "").tags_at_start, name)
+    store.cache_documents.download(archive.name, tmp_path / "cache")
     with tarfile.open(tmp_path / "cache") as files:
         assert (archive.cache.key, files.extractfile("cache/version.txt").read()) == (cell_key("default"), b"1.0\n")
 

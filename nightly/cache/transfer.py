@@ -1,0 +1,266 @@
+"""Moves one stored cache into and out of its mount on one builder."""
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from nightly.cache import archives, mounts
+from nightly.cache.blobs import RegistryBlobs
+from nightly.cache.catalog import Blob, Layer, read_index
+from nightly.cache.mounts import Listing, Mount, ccache_counts
+from nightly.cache.stored import CACHE_ERRORS
+from nightly.cache.sync import CacheSync, Save, require_room
+from nightly.engine import buildx
+from nightly.engine.progress import is_refusal
+from nightly.records.record import CacheCounts
+from nightly.support import retry, stop
+from nightly.support.errors import NightlyError, TransientError
+from nightly.support.log import logger
+from nightly.support.text import counted, size
+
+R = TypeVar("R")
+
+TRANSFER_ERRORS = (*CACHE_ERRORS, buildx.BuildFailed)
+# BuildKit unpacks an image's layers one by one, and takes about 120 at most. So a large restore pulls several images.
+_BYTES_PER_IMAGE, _MOST_IMAGES, _LAYERS_PER_IMAGE = 128 << 20, 8, 50
+# What a larger transfer leaves on the builder is freed at once, and the rest when the run ends.
+_LARGE = 300 << 20
+
+
+class LacksTools(NightlyError):
+    """The image in which a mount would be copied has no shell, or lacks a common tool."""
+
+
+class Transfer:
+    """One cache on one builder. Builds use it one after another, and one's save may run on beside the next."""
+
+    def __init__(self, sync: CacheSync, folder: Path) -> None:
+        self._sync, self._blobs, self._folder = sync, sync.caches.blobs, folder
+        self._mount: Mount  # of the last build that began
+        self._cell = ""
+        self._build = 0  # the number of the running build, if there is one
+        self._start: Listing | None = None  # the mount as the running build found it
+        self._last: Listing | None = None
+        self._saves_asked = 0
+        self._sync_lock = threading.RLock()  # the sync takes one thread at a time, and listings in their order
+        self._save_lock = threading.Lock()
+
+    def restore(self, mount: Mount, cell: str) -> str:
+        """Starts a build: brings the mount up to what is stored, and says what that took."""
+        if self._last and self._mount.namespace != mount.namespace:
+            self.save()  # the files reach this build's mount by way of the store
+        with self._sync_lock:
+            self._mount, self._cell = mount, cell
+            try:
+                self._list_with_tools_check()
+                return _retrying(self._try_restore)
+            finally:
+                self._start = self._last
+                self._build = self._sync.begin_build(cell)
+
+    def list_mount(self) -> None:
+        """Lists the mount. A save stores what is new in the last listing."""
+
+        def attempt() -> None:
+            with self._scratch() as folder:
+                self._take(self._mount.list(folder))
+
+        with self._sync_lock, retry.budget(0):
+            _retrying(attempt)
+
+    def end_build(self, *, full: bool) -> CacheCounts | None:
+        """Ends a build, which is `full` if it ran all its steps on the whole cache. Returns ccache's counts."""
+        with self._sync_lock:
+            start = self._start
+            try:
+                self.list_mount()
+            finally:
+                self._start, self._build = None, 0
+            if not (self._last and start):
+                return None
+            if start.mount_id != self._last.mount_id:
+                raise NightlyError(
+                    "BuildKit has dropped the mount, so only what was saved before is kept; "
+                    "give the builder more room (see `gc` in its configuration)"
+                )
+            if full:
+                self._sync.note_full_build(self._cell)
+            return ccache_counts(start.counters, self._last.counters)
+
+    def save(self) -> str:
+        """Stores what was new in the last listing, and says what that took."""
+        self._saves_asked += 1
+        mine = self._saves_asked
+
+        def attempt() -> str:
+            with self._save_lock, retry.budget(0):  # the long waits are outside, where they hold no lock
+                if mine != self._saves_asked:
+                    return "will be saved with the next build's files"
+                return self._try_save()
+
+        return _retrying(attempt)
+
+    def close(self) -> None:
+        """Lets go of the scratch files."""
+        self._sync.close()
+
+    def _list_with_tools_check(self) -> None:
+        try:
+            if self._mount.tools:
+                return self.list_mount()
+            problem = "it has no files"
+        except buildx.BuildFailed as error:
+            if error.diagnosis.cause != "step":
+                raise
+            problem = str(error)
+        raise LacksTools(
+            f"its stage starts from {self._mount.written.base}, which needs sh, find, xargs, grep, tar and coreutils, "
+            f"or BusyBox ({problem}); use a base that has them, or take {self._mount.id} out of `caches`"
+        )
+
+    def _take(self, listing: Listing) -> None:
+        if not self._last or self._last.mount_id != listing.mount_id:
+            self._sync.note_new_folder(listing.mount_id)
+        self._sync.index.observe(listing.files(), self._build, self._start.clock if self._start else float("inf"))
+        self._last = listing
+
+    def _try_restore(self) -> str:
+        self._sync.start()
+        archive_name = archives.name_for_build(self._sync.spec, self._cell)
+        archive = archives.take_over(self._sync, archive_name, self._folder, self._unpack_archive)
+        layers = self._restore_undamaged_layers()
+        if times := self._sync.index.times_to_restore():
+            with self._scratch() as folder:
+                self._take(self._mount.set_times(folder, times))
+        if layers:
+            total = sum(layer.content.size for layer in layers)
+            self._tidy_after(total)
+            return f"restored {size(total)} in {counted(len(layers), 'layer')}"
+        if archive:
+            return f"restored from {archive}"
+        return "the builder is warm" if self._sync.layers() else "none is stored yet"
+
+    def _unpack_archive(self, archive: Path) -> None:
+        with self._scratch() as folder:
+            (folder / "layers").mkdir()
+            archives.write_as_layer(archive, folder / "layers" / mounts.layer_file("archive"))
+            self._take(self._mount.restore(folder, {str(folder / "layers"): ["archive"]}, {"archive": ()}))
+
+    def _restore_undamaged_layers(self) -> list[Layer]:
+        while layers := self._sync.index.layers_to_restore():
+            try:
+                self._restore_layers(layers)
+                break
+            except (buildx.BuildFailed, NightlyError) as error:
+                # BuildKit's message does not tell a damaged blob from a bad connection, but reading the blobs does.
+                if not self._sync.drop_layers_unless(self._blobs.is_whole, layers):
+                    raise
+                logger.warning(f"could not restore the cache {self._mount.id} in full, as a layer is damaged: {error}")
+        return layers
+
+    def _restore_layers(self, layers: Sequence[Layer]) -> None:
+        index, before = self._sync.index, self._last
+        with self._scratch() as folder, contextlib.ExitStack() as images:
+            sources = {}
+            if isinstance(self._blobs, RegistryBlobs):
+                groups = _groups(layers)
+                uploads = [self._blobs.image_of(group, self._mount.request.platform) for group in groups]
+                for name, group in zip(stop.in_parallel(images.enter_context, uploads), groups, strict=True):
+                    sources[f"docker-image://{name}"] = [layer.id for layer in group]
+            else:
+                (folder / "layers").mkdir()
+                for layer in layers:
+                    self._blobs.fetch(layer.content, folder / "layers" / mounts.layer_file(layer.id))
+                sources[str(folder / "layers")] = [layer.id for layer in layers]
+            skipped = {layer.id: self._sync.not_to_restore(layer) for layer in layers}
+            after = self._mount.restore(folder, sources, skipped)
+            self._take(after)
+        if not before or before.mount_id != after.mount_id:
+            raise TransientError("BuildKit dropped the mount while it was being restored")
+        for layer in layers:
+            index.note_restored(layer)
+
+    def _try_save(self) -> str:
+        with self._scratch() as folder:
+            with self._sync_lock:
+                save = self._sync.plan_save(folder) if self._last else None
+                mount = self._mount
+            if not save:
+                return "nothing to save"
+            with self._uploaded(mount, save, folder) as contents:
+                try:
+                    self._sync.commit(save, contents)
+                except TransientError as error:
+                    if "BLOB_UNKNOWN" in str(error):  # the registry's code for a manifest that names a lost blob
+                        with self._sync_lock:
+                            self._sync.drop_layers_unless(self._blobs.has, self._sync.layers())
+                    raise
+        total = sum(blob.size for blob in contents)
+        self._tidy_after(total)
+        return f"saved {size(total)} in {counted(len(contents), 'layer')}" if contents else "nothing new to save"
+
+    @contextlib.contextmanager
+    def _uploaded(self, mount: Mount, save: Save, folder: Path) -> Iterator[list[Blob]]:
+        """Packs and stores the new layers. In a registry, a tag holds on to them until the block ends."""
+        paths = {new.id: (file.path for file in read_index(new.index)) for new in save.new_layers}
+        builder = mount.request.builder
+        if not paths:
+            yield []
+        elif isinstance(self._blobs, RegistryBlobs):
+            tag = self._sync.caches.upload_tag(self._sync.spec.name)
+            name = f"{self._blobs.repository.name}:{tag}"
+            # ccache has compressed its files already, and zstd passes over such bytes fastest.
+            form = "store=false,oci-mediatypes=true,compression=zstd,compression-level=1"
+            try:
+                mount.pack(folder, save.folder_id, paths, f"{buildx.push_output(builder, name)},{form}")
+            finally:
+                buildx.forget_pushed(builder, name)
+            digest, blobs = self._blobs.pushed_layers(tag, list(paths))
+            try:
+                yield blobs
+            finally:
+                self._blobs.discard(digest)
+        else:
+            require_room(folder, sum(new.file_bytes for new in save.new_layers))
+            mount.pack(folder, save.folder_id, paths, buildx.options(type="local", dest=str(folder / "layers")))
+            yield [self._blobs.put(folder / "layers" / mounts.layer_file(layer_id)) for layer_id in paths]
+
+    def _tidy_after(self, moved_bytes: int) -> None:
+        if moved_bytes > _LARGE:
+            stop.spawn(lambda: mounts.remove_leftovers(self._mount.request.builder, self._sync.caches.repository))
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as name:
+            yield Path(name)
+
+
+def _retrying(transfer: Callable[[], R]) -> R:
+    """Repeats a transfer while it fails for a reason that may pass, in nightly's own requests or the builder's."""
+    refusals = 0
+
+    def attempt() -> R:
+        nonlocal refusals
+        try:
+            return transfer()
+        except buildx.BuildFailed as error:
+            # With no step to name, it is the builder that does not answer, and nobody waits long for that.
+            if is_refusal(str(error)) or not error.diagnosis.step:
+                refusals += 1
+            if error.diagnosis.cause in ("network", "login") and refusals < retry.ATTEMPTS:
+                raise TransientError(str(error)) from None
+            raise
+
+    return retry.retrying(attempt)
+
+
+def _groups(layers: Sequence[Layer]) -> list[Sequence[Layer]]:
+    """Deals the layers out to as many images as are worth pulling side by side."""
+    total = sum(layer.content.size for layer in layers)
+    by_size = min(_MOST_IMAGES, 1 + total // _BYTES_PER_IMAGE)
+    by_count = 1 + len(layers) // _LAYERS_PER_IMAGE
+    count = min(len(layers), max(by_size, by_count))
+    return [layers[start::count] for start in range(count)]
