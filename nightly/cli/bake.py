@@ -3,11 +3,10 @@ from nightly.report import console
 from nightly.support.errors import NightlyError
 
 
+@o.command(example="> docker-bake.json", without=["scope"])
 def bake(
-    config: o.Configs = None,
-    state: o.StateFolder = o.DEFAULT_STATE,
-    registry: o.Registry = None,
-    no_push: o.NoPush = False,
+    space: o.Space,
+    *,
     cell: o.Cells = None,
     where: o.Where = None,
     image: o.ImageNames = None,
@@ -15,16 +14,16 @@ def bake(
     night: o.Night = None,
     ref: o.Refs = None,
     date: o.Date = None,
-    as_json: o.Json = True,
+    as_json: o.Json = True,  # a script may give it to every command
 ) -> None:
-    """Prints the plan as a bake file."""
+    """Print the plan as a `docker buildx bake` file."""
     from nightly.night.request import LockChoice, Options, Request, Selection
     from nightly.night.stages import choose_cells, lock_and_plan
     from nightly.report.bake import bake_file
 
-    space = o.workspace(config, state, registry, no_push)
     request = Request(Selection(cell, where, images=image), LockChoice(lock_file, night, ref, date), Options())
     [work] = lock_and_plan(space, request, choose_cells(space, request))
-    if errors := dict.fromkeys(job.error for job in work.jobs if job.error):
+    errors = dict.fromkeys(job.error for job in work.jobs if job.error)
+    if errors:
         raise NightlyError("\n".join(errors))
     console.out_json(bake_file(work.plan, work.jobs, space.store))

@@ -1,12 +1,10 @@
 """`nightly build`, and `nightly plan`, which takes the same options and stops short."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
-import typer
-from typer import Option
+from typer import Exit, Option
 
 from nightly.cli import options as o
 from nightly.report import console
@@ -16,29 +14,19 @@ if TYPE_CHECKING:
     from nightly.night.request import Request
     from nightly.support.state import WhenHeld
 
-
-class Shared(StrEnum):
-    """The values of --shared."""
-
-    only = "only"
-    never = "never"
+Shared = Annotated[Literal["only", "never"] | None, Option(help="Build only, or never, the images that cells share.")]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NightOptions:
-    """The options of `build` and `plan`."""
+    """The options of `build` and `plan`. Both take all, so that any call of `build` can be tried with `plan`."""
 
-    config: o.Configs = None
-    state: o.StateFolder = o.DEFAULT_STATE
-    registry: o.Registry = None
-    no_push: o.NoPush = False
-    scope: o.Scope = None
     cell: o.Cells = None
     where: o.Where = None
     image: o.ImageNames = None
     failed: Annotated[bool, Option("--failed", help="Only what did not pass in the newest night, or --night.")] = False
     changed_since: o.ChangedSince = None
-    shared: Annotated[Shared | None, Option(help="Build only, or never, the images that cells share.")] = None
+    shared: Shared = None
     lock_file: o.LockFile = None
     night: o.Night = None
     ref: o.Refs = None
@@ -61,39 +49,44 @@ class NightOptions:
         if self.wait and self.supersede:
             raise UsageError("give either --wait or --supersede")
         return Request(
-            Selection(self.cell, self.where, self.changed_since, self.image, self.failed, self.shared),
-            LockChoice(self.lock_file, self.night, self.ref, self.date, self.output, not self.no_bases),
-            Options(self.force, self.jobs, self.against, self.check_reproducible),
+            Selection(self.cell, self.where, self.changed_since, self.image, failed=self.failed, shared=self.shared),
+            LockChoice(self.lock_file, self.night, self.ref, self.date, self.output, output_bases=not self.no_bases),
+            Options(force=self.force, jobs=self.jobs, against=self.against, check_reproducible=self.check_reproducible),
         )
 
 
-@o.taking(NightOptions)
-def build(given: NightOptions) -> None:
-    """Runs the night and its recovery, tells the webhooks, and prints the record."""
+@o.command(example="--changed-since origin/main")
+@o.taking("given", NightOptions)
+def plan(space: o.Space, given: NightOptions) -> None:
+    """Say what `build` would do and why, and change nothing."""
+    from nightly.night.stages import plan_night
+    from nightly.report import github, progress, terminal
+
+    record = plan_night(space, given.request(), progress.PlainView())
+    if given.summary:
+        github.write_comment(given.summary, github.plan_markdown(record))
+    if given.as_json:
+        console.out_json(record.model_dump(mode="json"))
+    else:
+        terminal.print_plan(record)
+    if any(result.status == "failed" for result in record.images):
+        raise Exit(1)
+
+
+@o.command(example="--night 26122505 --cell 'base-*'")
+@o.taking("given", NightOptions)
+def build(space: o.Space, given: NightOptions) -> None:
+    """Run the night: resolve, build, check and tag."""
     from nightly.cli.outcome import conclude
     from nightly.night.stages import run_night
     from nightly.recover.after_night import after_night
     from nightly.report import notify, progress
 
-    space = o.workspace(given.config, given.state, given.registry, given.no_push, given.scope)
+    request = given.request()
+    when_held: WhenHeld = "wait" if given.wait else "fail"
+    if given.supersede:
+        when_held = "supersede"
     with progress.watching() as observer:
-        request = given.request()
-        when_held: WhenHeld = "wait" if given.wait else "supersede" if given.supersede else "fail"
         record = run_night(space, request, observer, when_held, partial(after_night, space, request, observer))
         notify.notify(space.project, space.store.records, record)
-    conclude(space, record, given.as_json, given.summary)
-
-
-@o.taking(NightOptions)
-def plan(given: NightOptions) -> None:
-    """Prints what `build` would do."""
-    from nightly.night.stages import plan_night
-    from nightly.report import progress, terminal
-
-    space = o.workspace(given.config, given.state, given.registry, given.no_push, given.scope)
-    record = plan_night(space, given.request(), progress.PlainView())
-    if given.as_json:
-        console.out_json(record.model_dump(mode="json"))
-    else:
-        terminal.print_plan(record)
-    raise typer.Exit(int(any(result.status == "failed" for result in record.images)))
+    conclude(space, record, given.summary, as_json=given.as_json)

@@ -4,23 +4,19 @@ from nightly.cli import options as o
 from nightly.report import console
 
 
-def doctor(
-    config: o.Configs = None,
-    state: o.StateFolder = o.DEFAULT_STATE,
-    registry: o.Registry = None,
-    no_push: o.NoPush = False,
-    as_json: o.Json = False,
-) -> None:
+@o.command(example="--registry ghcr.io/acme/ml", without=["scope"])
+def doctor(space: o.Space, *, as_json: o.Json = False) -> None:
+    """Try all that a night needs from this machine."""
     from nightly.upkeep.doctor import examine
 
-    found = examine(o.workspace(config, state, registry, no_push))
-    findings = [
-        {"check": one.name, "status": "failed" if one.exit_code else "ok", "detail": console.safe(one.detail)}
-        for one in found
-    ]
+    findings = examine(space)
+    checks, rows = [], []
+    for finding in findings:
+        status, detail = "failed" if finding.exit_code else "ok", console.safe(finding.detail)
+        checks.append({"check": finding.name, "status": status, "detail": detail})
+        rows += [(finding.name, status, line) for line in detail.split("\n")]
     if as_json:
-        console.out_json({"format": 1, "checks": findings})
+        console.out_json({"format": 1, "checks": checks})
     else:
-        rows = ((f["check"], f["status"], line) for f in findings for line in f["detail"].split("\n"))
         console.table(("CHECK", "STATUS", "DETAIL"), rows)
-    raise typer.Exit(max(one.exit_code for one in found))
+    raise typer.Exit(max(finding.exit_code for finding in findings))

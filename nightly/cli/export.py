@@ -1,36 +1,30 @@
-"""`nightly export`."""
-
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from nightly.cli import options as o
-from nightly.cli.show import Cell, Night, Platform
 from nightly.report import console
+from nightly.support.text import counted, size
 
 
+@o.command(example="base-cuda13.2.1-ubuntu24.04 --path /wheels -o dist")
 def export(
-    cell: Cell,
+    space: o.Space,
+    *,
+    cell: o.Cell,
     path: Annotated[str, Option("--path", metavar="PATH", help="A folder or file in the image, such as /wheels.")],
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to copy into.")],
-    config: o.Configs = None,
-    state: o.StateFolder = o.DEFAULT_STATE,
-    registry: o.Registry = None,
-    no_push: o.NoPush = False,
-    scope: o.Scope = None,
-    night: Night = None,
+    night: o.GoodNight = None,
     image: Annotated[str | None, Option(metavar="NAME", help="Default: the one that no other is built on.")] = None,
-    platform: Platform = None,
+    platform: o.Platform = None,
     as_json: o.Json = False,
 ) -> None:
-    """Copies a folder out of one of a cell's images."""
+    """Copy a folder out of an image."""
     from nightly.contents.choose import image_to_export, recorded_images
     from nightly.contents.export import export as copy_out
     from nightly.contents.layers import layers_of
-    from nightly.support.text import counted, size
 
-    space = o.workspace(config, state, registry, no_push, scope)
     records = space.store.records
     images = recorded_images(records, space.dates(), cell, night, image)
     date, result, digest = image_to_export(images, records, night)

@@ -1,5 +1,3 @@
-"""`nightly init`."""
-
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -14,31 +12,34 @@ _PACKAGE = Path(__file__).parent.parent
 _WORKFLOW = Path(".github/workflows/nightly.yml")
 
 
+@o.command(example="--github")
 def init(
+    *,
     folder: Annotated[Path, Argument(metavar="FOLDER", help="Default: here.")] = Path(),
     github: Annotated[bool, Option("--github", help="Also write a GitHub Actions workflow.")] = False,
     force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Copies the shipped configuration, Dockerfiles and workflow into a folder."""
+    """Write a configuration and Dockerfiles to start from."""
     # A wheel has them inside the package, a checkout beside it.
     shipped = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
-    files = {
-        folder / path.relative_to(shipped): path
-        for top in ("configurations", "dockerfiles")
-        for path in sorted((shipped / top).rglob("*"))
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    workflow = {folder / _WORKFLOW: shipped / "workflows/nightly.yml"} if github else {}
-    if workflow and not force and (folder / "nightly.yml").exists() | (folder / "configurations/nightly.yml").exists():
-        files = {}  # the project is set up, and only lacks its workflow
-    files |= workflow
-    new = {to: origin for to, origin in files.items() if not (to.is_file() and to.read_bytes() == origin.read_bytes())}
-    if not force and (edited := [str(path) for path in new if path.exists()]):
+    is_set_up = (folder / "nightly.yml").exists() or (folder / "configurations/nightly.yml").exists()
+    only_lacks_workflow = github and is_set_up and not force
+    files: dict[Path, Path] = {}  # from where each one comes
+    if not only_lacks_workflow:
+        for path in sorted([*shipped.glob("configurations/**/*"), *shipped.glob("dockerfiles/**/*")]):
+            if path.is_file() and "__pycache__" not in path.parts:
+                files[folder / path.relative_to(shipped)] = path
+    if github:
+        files[folder / _WORKFLOW] = shipped / "workflows/nightly.yml"
+
+    new = [path for path in files if not path.is_file() or path.read_bytes() != files[path].read_bytes()]
+    edited = [str(path) for path in new if path.exists()]
+    if edited and not force:
         raise UsageError(f"nothing written, since these exist and differ: {', '.join(edited)}. --force replaces them")
-    for target, origin in new.items():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(origin, target)
+    for path in new:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(files[path], path)
     if as_json:
         console.out_json({"format": 1, "written": list(map(str, new))})
     else:

@@ -1,8 +1,5 @@
-"""`nightly matrix`."""
-
 import json
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -11,49 +8,41 @@ from nightly.report import console
 from nightly.support.errors import UsageError
 
 GITHUB_JOBS = 256
+Format = Annotated[
+    Literal["table", "json", "github"],
+    Option("--format", help="`github` is a job matrix, with outputs `matrix` and `any`."),
+]
 
 
-class Format(StrEnum):
-    """The values of --format."""
-
-    table = "table"
-    json = "json"
-    github = "github"
-
-
+@o.command(example="--where os=ubuntu24.04", without=["registry", "no_push", "scope"])
 def matrix(
-    config: o.Configs = None,
-    state: o.StateFolder = o.DEFAULT_STATE,
-    registry: o.Registry = None,
+    space: o.Space,
+    *,
     cell: o.Cells = None,
     where: o.Where = None,
     changed_since: o.ChangedSince = None,
-    form: Annotated[
-        Format, Option("--format", help="`github` is a job matrix, with outputs `matrix` and `any`.")
-    ] = Format.table,
+    form: Format = "table",
     as_json: o.Json = False,
 ) -> None:
-    """Prints the chosen cells."""
+    """List the cells. Needs no network and no engine."""
     from nightly.night.choosing import cell_names
     from nightly.night.request import Selection
     from nightly.report import github
 
-    space = o.workspace(config, state, registry)
     names = cell_names(space, Selection(cell, where, changed_since))
     cells = [cell for cell in space.project.cells if cell.name in names]
-    if form is Format.github:
+    if form == "github":
         if len(names) > GITHUB_JOBS:
             raise UsageError(f"{len(names)} cells, and GitHub runs at most {GITHUB_JOBS} jobs; split them with --where")
         # Names only: GitHub drops an output that holds any secret's text, such as a registry's user name.
         jobs = {"include": [{"cell": name} for name in dict.fromkeys(cell.name for cell in cells)]}
         github.write_outputs({"matrix": json.dumps(jobs), "any": json.dumps(bool(cells))})
         console.out(json.dumps(jobs))
-    elif as_json or form is Format.json:
+    elif as_json or form == "json":
         console.out_json([{"cell": cell.name, "variant": cell.variant, "matrix": cell.matrix} for cell in cells])
     else:
-        console.table(
-            ("CELL", "VARIANT", "MATRIX"), ((cell.name, cell.variant, _values(cell.matrix)) for cell in cells)
-        )
+        rows = [(cell.name, cell.variant, _values(cell.matrix)) for cell in cells]
+        console.table(("CELL", "VARIANT", "MATRIX"), rows)
 
 
 def _values(values: dict[str, object]) -> str:

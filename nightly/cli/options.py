@@ -1,16 +1,17 @@
-"""Options that several commands take."""
+"""How a function becomes a command, and the options that several commands take."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
-from typer import Option
+from typer import Argument, Option, Typer
 
 if TYPE_CHECKING:
     from nightly.night.workspace import Workspace
 
-T = TypeVar("T")
+Space: TypeAlias = "Workspace"  # which is too slow to import for `--help`
+Command = Callable[..., None]
 
 DEFAULT_STATE = Path(".nightly")
 
@@ -27,12 +28,17 @@ Scope = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
+Cell = Annotated[str, Argument(metavar="CELL")]
 Cells = Annotated[list[str] | None, Option("--cell", metavar="GLOB", help="Only these cells.")]
 Where = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only cells with this matrix value or variant.")]
+Image = Annotated[str | None, Option(metavar="NAME", help="Only this image.")]
 ImageNames = Annotated[list[str] | None, Option("--image", metavar="NAME", help="Only this image and its needs.")]
 ChangedSince = Annotated[
     str | None, Option(metavar="REF", help="Only cells whose builds or checks differ from that revision's.")
 ]
+Platform = Annotated[str | None, Option(metavar="OS/ARCH", help="Of an image with several. Default: the first.")]
+GoodNight = Annotated[str | None, Option(metavar="DATE", help="Default: the last good one.")]
+NightCount = Annotated[int, Option(min=1, metavar="N", help="How many nights to show.")]
 
 LockFile = Annotated[Path | None, Option("--lock", metavar="FILE", help="Use this lock.")]
 Night = Annotated[str | None, Option(metavar="DATE", help="Use that night's lock; DATE is YYMMDDHH.")]
@@ -42,24 +48,75 @@ LockOutput = Annotated[Path | None, Option("-o", "--output", metavar="FILE", hel
 NoBases = Annotated[bool, Option("--no-bases", help="Leave base digests out of the lock; a build looks them up.")]
 Summary = Annotated[Path | None, Option(metavar="FILE", help="Write the result as Markdown, sized for a comment.")]
 
+app = Typer(
+    name="nightly",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
-def taking(options: type[T]) -> Callable[[Callable[[T], None]], Callable[..., None]]:
-    """Lets several commands share a dataclass of options: its fields become theirs, and they get it filled in."""
 
-    def decorate(command: Callable[[T], None]) -> Callable[..., None]:
+def command(*, example: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Makes a function a command, whose help is its docstring.
+
+    A parameter `space` stands for the options of `_workspace`, less those that are named in `without`.
+    """
+
+    def register(function: Command) -> Command:
+        name, text = function.__name__, function.__doc__
+        if "space" in inspect.signature(function).parameters:
+            function = taking("space", _workspace, without)(function)
+        return app.command(name, help=text, short_help=text, epilog=f"\b\nExample:\n  nightly {name} {example}")(
+            function
+        )
+
+    return register
+
+
+def taking(name: str, group: Callable[..., object], without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Gives a command the parameters of `group` as options. It gets what `group` makes of them, as `name`."""
+    shared = [option for option in inspect.signature(group).parameters.values() if option.name not in without]
+
+    def decorate(function: Command) -> Command:
         def parsed(**values: Any) -> None:
-            command(options(**values))
+            values[name] = group(**{option.name: values.pop(option.name) for option in shared})
+            function(**values)
 
-        parsed.__signature__ = inspect.signature(options)  # type: ignore[attr-defined]
+        # Typer finds a command's options in its signature.
+        own = [option for option in inspect.signature(function).parameters.values() if option.name != name]
+        options = [option.replace(kind=option.KEYWORD_ONLY) for option in (*shared, *own)]
+        parsed.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+        parsed.__name__, parsed.__doc__ = function.__name__, function.__doc__
         return parsed
 
     return decorate
 
 
-def workspace(
-    config: list[Path] | None, state: Path, registry: str | None, no_push: bool = False, scope: str | None = None
-) -> "Workspace":
-    """The workspace that the common options name."""
+def _workspace(
+    *,
+    config: Configs = None,
+    state: StateFolder = DEFAULT_STATE,
+    registry: Registry = None,
+    no_push: NoPush = False,
+    scope: Scope = None,
+) -> Space:
     from nightly.night.workspace import Workspace
 
-    return Workspace(config, state, registry, no_push, scope)
+    return Workspace(config, state, registry, no_push=no_push, scope=scope)
+
+
+def same_workspace(space: Space, scope: str) -> list[str]:
+    """The options that lead another command to this configuration and these records."""
+    words = []
+    for path in space.configs or ():
+        words += ["-c", str(path)]
+    if space.state_folder != DEFAULT_STATE:
+        words += ["--state", str(space.state_folder)]
+    if space.registry:
+        words += ["--registry", space.registry]
+    if space.no_push:
+        words += ["--no-push"]
+    if scope:
+        words += ["--scope", scope]
+    return words

@@ -1,5 +1,3 @@
-"""`nightly report`."""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -10,23 +8,20 @@ from nightly.report import console
 from nightly.support.log import collecting_warnings
 
 
+@o.command(example="-o site/index.html")
 def report(
-    config: o.Configs = None,
-    state: o.StateFolder = o.DEFAULT_STATE,
-    registry: o.Registry = None,
-    no_push: o.NoPush = False,
-    scope: o.Scope = None,
-    nights: Annotated[int, Option(min=1, metavar="N", help="How many nights to show.")] = 90,
+    space: o.Space,
+    *,
+    nights: o.NightCount = 90,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The page.")] = Path("report.html"),
     as_json: o.Json = False,
 ) -> None:
-    """Writes the recent nights as one HTML page."""
+    """Write recent nights as one HTML page."""
     from nightly.report import recent
     from nightly.report.page import render
     from nightly.support.files import write_atomic
 
-    space = o.workspace(config, state, registry, no_push, scope)
-    space.dates()
+    space.dates()  # which fails if no night is recorded
     records = space.store.records
     with collecting_warnings() as warnings:
         shown = records.nights(nights)

@@ -1,5 +1,3 @@
-"""`nightly verdict`."""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -8,19 +6,18 @@ from typer import Option
 from nightly.cli import options as o
 
 
+@o.command(example="--lock lock.json", without=["no_push"])
 def verdict(
+    space: o.Space,
+    *,
     lock_file: Annotated[Path, Option("--lock", metavar="FILE", help="The lock that the jobs built from.")],
-    config: o.Configs = None,
-    state: o.StateFolder = o.DEFAULT_STATE,
-    registry: o.Registry = None,
-    scope: o.Scope = None,
     cell: o.Cells = None,
     where: o.Where = None,
     changed_since: o.ChangedSince = None,
     summary: o.Summary = None,
     as_json: o.Json = False,
 ) -> None:
-    """Joins what the jobs of a workflow reported, tells the webhooks, and prints the record."""
+    """Judge a night that several jobs built."""
     from nightly.cli.outcome import conclude
     from nightly.config.lock import Lock
     from nightly.night.choosing import cell_names, jobs_of
@@ -28,10 +25,9 @@ def verdict(
     from nightly.night.stages import judge
     from nightly.report import notify
 
-    space = o.workspace(config, state, registry, scope=scope)
     plan = space.planner.plan(Lock.read(lock_file))
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
     space.store.set_clock()
     record = judge(plan, jobs, space.store.records)
     notify.notify(space.project, space.store.records, record)
-    conclude(space, record, as_json, summary)
+    conclude(space, record, summary, as_json=as_json)

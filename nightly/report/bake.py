@@ -15,10 +15,11 @@ from nightly.support.errors import UsageError
 def bake_file(plan: Plan, jobs: Sequence[Job], store: Store) -> dict[str, Any]:
     """The jobs as the JSON that `docker buildx bake` reads."""
     targets: dict[str, dict[str, Any]] = {}
-    helpers: dict[str, dict[str, Any]] = {}
+    helpers: dict[str, dict[str, Any]] = {}  # targets that only unpack an sdist
     for job in jobs:
-        if build := job.build:
-            target = targets.setdefault(_name(build.name, build.key), _target(plan, build, store, helpers))
+        if job.build:
+            # Cells that share a build share a target, which gets the tags of all.
+            target = targets.setdefault(_name(job.build.name, job.build.key), _target(plan, job.build, store, helpers))
             tags = (f"{store.images.name(job.name)}:{store.public_tag(tag)}" for tag in job.tags + job.moving_tags)
             target["tags"] = list(dict.fromkeys([*target.get("tags", []), *tags]))
     # --push fails on a target that has no tag. Such a one is still built for those that need it.
@@ -37,6 +38,7 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
     contexts |= {name: _source(name, locked, helpers) for name, locked in build.sources.items()}
     contexts |= image.contexts
     layers = [reference for platform in build.platforms for reference in store.layer_caches(build.cache_name(platform))]
+    attestations = {"provenance": settings.provenance, "sbom": settings.sbom}
     target = {
         "context": image.context,
         "dockerfile": None if build.dockerfile_is_edited else image.dockerfile or "Dockerfile",
@@ -50,9 +52,7 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
         "ssh": list(settings.ssh),
         "network": settings.network if settings.network != "default" else None,
         "cache-from": [f"type=registry,ref={reference}" for reference in layers],
-        "attest": [
-            f"type={kind},disabled={str(not getattr(settings, kind)).lower()}" for kind in ("provenance", "sbom")
-        ],
+        "attest": [f"type={kind},disabled={'false' if wanted else 'true'}" for kind, wanted in attestations.items()],
     }
     return {key: value for key, value in target.items() if value}
 

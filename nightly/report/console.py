@@ -6,20 +6,24 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import TextIO
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, TextIO
+
+import typer
 
 from nightly.support.secrets import redact
 from nightly.support.text import printable
 
-COLOURS = {
+Row = Sequence[str]
+
+_COLOURS = {
     **dict.fromkeys(("built", "reused", "reuse", "passed", "ok"), "green"),
     **dict.fromkeys(("failed", "rejected", "regressed", "stale", "withdrawn"), "red"),
     **dict.fromkeys(("blocked", "cancelled", "skipped", "build", "held", "built, held", "reused, held"), "yellow"),
 }
 
 
-def on_github() -> bool:
+def _on_github() -> bool:
     """Whether this is a job of GitHub Actions."""
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
@@ -32,7 +36,7 @@ def is_terminal(stream: TextIO) -> bool:
 def safe(text: str) -> str:
     """The text without secrets, control characters, or anything that GitHub's runner would take for a command."""
     text = printable(redact(text))
-    if on_github():
+    if _on_github():
         text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", text.replace("##[", "## ["))
     return text
 
@@ -46,6 +50,13 @@ def err(text: str) -> None:
     """Prints a line on standard error."""
     with contextlib.suppress(OSError):  # a night outlives the terminal that started it
         sys.stderr.write(safe(text) + "\n")
+
+
+def annotate(level: Literal["error", "warning"], message: str) -> None:
+    """Under GitHub Actions, shows a message at the top of the workflow's run."""
+    if _on_github():
+        escaped = safe(message)[:4000].replace("%", "%25").replace("\n", "%0A")
+        sys.stderr.write(f"::{level} title=nightly::{escaped}\n")
 
 
 class _WarningPrinter(logging.Handler):
@@ -71,25 +82,29 @@ def out_json(document: object) -> None:
     print(json.dumps(document, indent=2).replace("##[", "#\\u0023["), flush=True)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def table(header: Row, rows: Iterable[Row], *, skip_empty_columns: bool = False) -> None:
     """Prints a table. It never cuts or wraps a value, so that the value can be copied."""
-    lines = [[safe(" ".join(value.split("\n"))) for value in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = [
-        [value.ljust(width) for value, width in zip(line[:-1], widths, strict=False)] + line[-1:] for line in lines
-    ]
-    if not is_terminal(sys.stdout) or os.environ.get("NO_COLOR"):
-        print("\n".join("  ".join(line).rstrip() for line in padded), flush=True)
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    console = Console(soft_wrap=True)
-    for number, line in enumerate(padded):
-        console.print(Text("  ").join(Text(v, COLOURS.get(v.strip(), "") if number else "bold") for v in line))
+    styled = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+    columns = []
+    for title, *given in zip(header, *rows, strict=True):
+        if skip_empty_columns and not any(given):
+            continue
+        values = [safe(value.replace("\n", " ")) for value in (title, *given)]
+        width = max(map(len, values))
+        columns.append([(_styled(value, title) if styled else value) + " " * (width - len(value)) for value in values])
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip(), flush=True)
 
 
-def table_of_filled_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Prints a table without the columns that are empty in every row."""
-    filled = [column for column in range(len(header)) if any(row[column] for row in rows)]
-    table([header[column] for column in filled], ([row[column] for column in filled] for row in rows))
+def _styled(value: str, title: str) -> str:
+    if value == title:
+        return typer.style(value, bold=True)
+    return typer.style(value, fg=_COLOURS[value]) if value in _COLOURS else value
+
+
+def tables(rows_by_header: Mapping[Row, Sequence[Row]], *, skip_empty_columns: bool = False) -> None:
+    """Prints the tables that have rows, each after an empty line."""
+    for header, rows in rows_by_header.items():
+        if rows:
+            out()
+            table(header, rows, skip_empty_columns=skip_empty_columns)

@@ -1,30 +1,33 @@
 """What `show` says of an image, as JSON and as text."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from nightly.config.lock import LockedSource
 from nightly.contents.choose import Recorded
-from nightly.contents.packages import Package
+from nightly.contents.layers import layers_of
+from nightly.contents.packages import Scanner, packages_in
+from nightly.night.workspace import Workspace
 from nightly.report import console
-from nightly.support import text
+from nightly.support.text import size
 
 _FROM_THE_RESULT = {"image", "status", "digest", "reference", "tags", "size", "pull", "held", "checks", "benchmarks"}
+_LARGE_DOWNLOAD = 100 * 10**6
 
 
-def describe(image: Recorded, platform: str | None, packages: Sequence[Package], withdrawn: bool) -> dict[str, Any]:
-    """One entry of `images` in the JSON of `show`."""
+def describe(space: Workspace, image: Recorded, platform: str | None) -> dict[str, Any]:
+    """Reads an image's packages, and gives its entry of `images` in the JSON of `show`."""
+    layers, platform = layers_of(space.store, image.result.image, image.digest, platform)
+    unread = Scanner(space.state).unread_bytes(layers)
+    if unread > _LARGE_DOWNLOAD:
+        console.err(f"reading {size(unread)} of {image.result.image}; each layer is read only once")
+    packages: dict[str, list[dict[str, str]]] = {"python": [], "debian": []}
+    for package in packages_in(layers, space.state):
+        place = "architecture" if package.kind == "debian" else "location"
+        packages[package.kind].append({"name": package.name, "version": package.version, place: package.location})
     facts = image.result.model_dump(mode="json", include=_FROM_THE_RESULT)
     inputs = image.result.inputs.model_dump(mode="json", include={"sources", "bases"})
-    listed = {
-        kind: [
-            {"name": package.name, "version": package.version, place: package.location}
-            for package in packages
-            if package.kind == kind
-        ]
-        for kind, place in (("python", "location"), ("debian", "architecture"))
-    }
-    return {"night": image.night, **facts, "withdrawn": withdrawn, "platform": platform, **inputs, "packages": listed}
+    withdrawn = space.store.records.is_withdrawn(image.digest)
+    return {"night": image.night, **facts, "withdrawn": withdrawn, "platform": platform, **inputs, "packages": packages}
 
 
 def print_image(image: dict[str, Any]) -> None:
@@ -35,30 +38,27 @@ def print_image(image: dict[str, Any]) -> None:
         "image": image["reference"],
         "platform": image["platform"] and f"{image['platform']} (--platform chooses another)",
         "tags": ", ".join(image["tags"]),
-        "size": image["size"] and text.size(image["size"]),
-        "pull": image["pull"] is not None and f"{text.size(image['pull'])} for a machine with the good image before",
+        "size": image["size"] and size(image["size"]),
+        "pull": image["pull"] is not None and f"{size(image['pull'])} for a machine with the good image before",
     }
     for name, value in facts.items():
         if value:
             console.out(f"  {name:<8}  {value}")
-    sources = {name: LockedSource.model_validate(source) for name, source in image["sources"].items()}
-    tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {
-        ("SOURCE", "COMMIT", "VERSION", "PATCHES"): [
-            (name, source.commit, source.version or "", source.patch_label) for name, source in sources.items()
-        ],
-        ("BASE", "DIGEST"): list(image["bases"].items()),
-        ("HELD", "SINCE", "IN PLACE OF"): [
-            (name, hold["since"], hold["head"]) for name, hold in image.get("held", {}).items()
-        ],
-        ("CHECK", "STATUS", "REASON"): [
-            (check["name"], check["status"], check["reason"]) for check in (*image["checks"], *image["benchmarks"])
-        ],
-        ("PYTHON PACKAGE", "VERSION", "LOCATION"): [tuple(row.values()) for row in image["packages"]["python"]],
-        ("DEBIAN PACKAGE", "VERSION", "ARCHITECTURE"): [tuple(row.values()) for row in image["packages"]["debian"]],
-    }
-    for header, rows in tables.items():
-        if rows:
-            console.out()
-            console.table(header, rows)
+    sources = []
+    for name, fields in image["sources"].items():
+        source = LockedSource.model_validate(fields)
+        sources.append((name, source.commit, source.version or "", source.patch_label))
+    holds = [(name, hold["since"], hold["head"]) for name, hold in image.get("held", {}).items()]
+    checks = [(check["name"], check["status"], check["reason"]) for check in image["checks"] + image["benchmarks"]]
+    console.tables(
+        {
+            ("SOURCE", "COMMIT", "VERSION", "PATCHES"): sources,
+            ("BASE", "DIGEST"): list(image["bases"].items()),
+            ("HELD", "SINCE", "IN PLACE OF"): holds,
+            ("CHECK", "STATUS", "REASON"): checks,
+            ("PYTHON PACKAGE", "VERSION", "LOCATION"): [tuple(row.values()) for row in image["packages"]["python"]],
+            ("DEBIAN PACKAGE", "VERSION", "ARCHITECTURE"): [tuple(row.values()) for row in image["packages"]["debian"]],
+        }
+    )
     if not any(image["packages"].values()):
         console.out("\nno Python or Debian package is installed")

@@ -1,7 +1,6 @@
 """What differs between two nights, as JSON and as tables."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,20 +8,22 @@ from nightly.config.lock import Lock, LockedSource, compare_url
 from nightly.config.template import Cell
 from nightly.contents.layers import ImageGone
 from nightly.contents.packages import PackageChange, changed_packages, unread_bytes
+from nightly.night.workspace import Workspace
 from nightly.plan.select import choose_cells
 from nightly.records.record import JobId, Record, Result
 from nightly.records.records import Latest, Records, latest_results, read_latest_results
-from nightly.records.store import Store
 from nightly.report import console, recent
-from nightly.report.problems import cell_list, short_id
+from nightly.report.problems import IsWithdrawn, cell_list, short_id
 from nightly.support import text
 from nightly.support.errors import UsageError
 from nightly.support.log import logger, only_warning
-from nightly.support.state import State
+
+Pair = dict[str, Any]  # {"old": ..., "new": ...}
+
+_UNASKED_DOWNLOAD = 500 * 10**6
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(NamedTuple):
     """One side of a comparison: a night's lock, and the results that stood once that night had run."""
 
     lock: Lock
@@ -33,18 +34,16 @@ class Side:
         return Side(self.lock, {job: found for job, found in self.results.items() if not cells or job.cell in cells})
 
 
-def choose_sides(
-    records: Records, jobs: Collection[JobId] | None, old: str | None, new: str | None, globs: Sequence[str]
-) -> tuple[Side, Side]:
-    """The named nights. The default for `new` is each job's newest result, and for `old` the last all-good night.
-
-    `jobs` are the configuration's, if there is one, and `globs` choose among the cells.
-    """
-    after = _named(records, new) if new else _newest(records, jobs)
-    cells = {cell.name for cell in choose_cells([Cell(job.cell, "", {}) for job in after.results], globs, ())}
-    chosen = cells if globs else None
-    after = after.of_cells(chosen)
-    return _named(records, old).of_cells(chosen) if old else _last_good(records, after, chosen), after
+def choose_sides(space: Workspace, old: str | None, new: str | None, globs: Sequence[str]) -> tuple[Side, Side]:
+    """The named nights. The default for `new` is each job's newest result, and for `old` the last all-good night."""
+    records = space.store.records
+    space.dates()  # which fails if no night is recorded
+    after = _named(records, new) if new else _newest(records, recent.configured_jobs(space))
+    chosen = choose_cells([Cell(job.cell, "", {}) for job in after.results], globs, ())
+    cells = {cell.name for cell in chosen} if globs else None
+    after = after.of_cells(cells)
+    before = _named(records, old).of_cells(cells) if old else _last_good(records, after, cells)
+    return before, after
 
 
 def _named(records: Records, date: str) -> Side:
@@ -72,14 +71,15 @@ def _last_good(records: Records, after: Side, cells: Collection[str] | None) -> 
             break
     if not nights:
         raise UsageError(f"no night before {after.lock.date} has a record to read, so there is nothing to compare")
-    sides = [
-        Side(night.lock, recent.newest_results(nights[:count], after.results.keys())).of_cells(cells)
-        for count, night in enumerate(nights, start=1)
-    ]
-    good = [side for side in sides if side.results and not _failing(side, records)]
-    if not good:
-        logger.warning(f"no recent night passed in every cell; comparing with night {sides[-1].lock.date}")
-    return (good or sides)[-1]
+    sides = []  # newest first, each with what the nights before it add
+    for count in range(len(nights), 0, -1):
+        results = recent.newest_results(nights[:count], after.results.keys())
+        sides.append(Side(nights[count - 1].lock, results).of_cells(cells))
+    for side in sides:
+        if side.results and not _failing(side, records):
+            return side
+    logger.warning(f"no recent night passed in every cell; comparing with night {sides[0].lock.date}")
+    return sides[0]
 
 
 def _failing(side: Side, records: Records) -> list[JobId]:
@@ -95,128 +95,91 @@ def _nights_back(records: Records, dates: list[str]) -> Iterator[Record]:
     return (night for night in map(records.find_night, reversed(dates)) if night and night.images)
 
 
-Pair = dict[str, Any]  # {"old": ..., "new": ...}
-
-_UNASKED_DOWNLOAD = 500 * 10**6
-
-
-class MetricId(NamedTuple):
-    """Names one number that a benchmark measures."""
-
-    benchmark: str
-    platform: str | None
-    name: str
-    unit: str
-
-
-class _ImagePair(NamedTuple):
-    """An image's name, and its digests on the two sides."""
-
-    image: str
-    old: str
-    new: str
-
-
-def package_changes(
-    old: Side, new: Side, store: Store, state: State, at_any_size: bool
-) -> dict[JobId, list[PackageChange]]:
+def package_changes(old: Side, new: Side, space: Workspace, *, at_any_size: bool) -> dict[JobId, list[PackageChange]]:
     """The changed packages of each job that has an image on both sides, if its layers are worth reading."""
-    jobs: dict[_ImagePair, list[JobId]] = {}
+    jobs: dict[tuple[str, str, str], list[JobId]] = {}  # by image and digests, which cells can share
     for job_id, after in new.results.items():
-        if (before := old.results.get(job_id)) and before.result.digest and after.result.digest:
-            jobs.setdefault(_ImagePair(job_id.image, before.result.digest, after.result.digest), []).append(job_id)
+        before = old.results.get(job_id)
+        if before and before.result.digest and after.result.digest:
+            jobs.setdefault((job_id.image, before.result.digest, after.result.digest), []).append(job_id)
+    to_read = [(image, digest) for image, was, now in jobs if was != now for digest in (was, now)]
     found: dict[JobId, list[PackageChange]] = {}
     with only_warning("compare the packages"):
-        images = [(pair.image, digest) for pair in jobs if pair.old != pair.new for digest in (pair.old, pair.new)]
-        if not at_any_size and (unread := unread_bytes(store, images, state)) > _UNASKED_DOWNLOAD:
-            logger.warning(
-                f"packages are left out, since {text.size(unread)} must be read; add --packages, and perhaps --cell"
-            )
+        unread = 0 if at_any_size else unread_bytes(space.store, to_read, space.state)
+        if unread > _UNASKED_DOWNLOAD:
+            advice = "add --packages, and perhaps --cell"
+            logger.warning(f"packages are left out, since {text.size(unread)} must be read; {advice}")
             return {}
-        for pair, job_ids in jobs.items():
+        for (image, was, now), job_ids in jobs.items():
             try:
-                found |= dict.fromkeys(job_ids, changed_packages(store, pair.image, pair.old, pair.new, state))
+                found |= dict.fromkeys(job_ids, changed_packages(space.store, image, was, now, space.state))
             except ImageGone:
-                logger.warning(
-                    f"the packages of {pair.image} in {job_ids[0].cell} are left out, since one of its images is gone"
-                )
+                cell = job_ids[0].cell
+                logger.warning(f"the packages of {image} in {cell} are left out, since one of its images is gone")
     return found
 
 
 def difference(
-    old: Side, new: Side, packages: Mapping[JobId, list[PackageChange]], is_withdrawn: Callable[[str | None], bool]
+    old: Side, new: Side, packages: Mapping[JobId, list[PackageChange]], is_withdrawn: IsWithdrawn
 ) -> dict[str, Any]:
     """The comparison as `diff --json` prints it."""
     images, benchmarks = [], []
     for job_id in {**new.results, **old.results}:
-        ends = old.results.get(job_id), new.results.get(job_id)
-        before, after = (end.result if end else None for end in ends)
-        fields = {field: _pair(before, after, field) for field in ("status", "size", "seconds", "pull")}
-        fields["night"] = _old_and_new(end.night.lock.date if end else None for end in ends)
-        fields["withdrawn"] = _old_and_new(bool(end and is_withdrawn(end.result.digest)) for end in ends)
-        fields["held"] = _old_and_new(list(end.result.held) if end else [] for end in ends)
+        before, after = old.results.get(job_id), new.results.get(job_id)
+        fields = _pairs(_image_facts(before, is_withdrawn), _image_facts(after, is_withdrawn))
         changes = [change._asdict() for change in packages[job_id]] if job_id in packages else None
         images.append({**job_id._asdict(), **fields, "packages": changes})
-        then = _medians(before)
-        benchmarks += [
-            {**job_id._asdict(), **metric._asdict(), "value": _old_and_new([then.get(metric), value])}
-            for metric, value in _medians(after).items()
-        ]
-    return {
-        "format": 1,
-        "old": old.lock.date,
-        "new": new.lock.date,
-        "sources": _moved_sources(old.lock, new.lock),
-        "bases": _moved_bases(old.lock, new.lock),
-        "images": images,
-        "benchmarks": benchmarks,
-    }
+        old_medians = _medians(before)
+        for metric, value in _medians(after).items():
+            names = dict(zip(("benchmark", "platform", "name", "unit"), metric, strict=True))
+            benchmarks.append({**job_id._asdict(), **names, "value": {"old": old_medians.get(metric), "new": value}})
+    bases = []
+    for base, digests in _pairs(old.lock.bases, new.lock.bases).items():
+        if digests["old"] != digests["new"]:
+            bases.append({"base": base, "digest": digests})
+    nights = {"old": old.lock.date, "new": new.lock.date}
+    sources = _moved_sources(old.lock, new.lock)
+    return {"format": 1, **nights, "sources": sources, "bases": bases, "images": images, "benchmarks": benchmarks}
+
+
+def _pairs(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, Pair]:
+    return {key: {"old": old.get(key), "new": new.get(key)} for key in {**old, **new}}
+
+
+def _image_facts(latest: Latest | None, is_withdrawn: IsWithdrawn) -> dict[str, object]:
+    if not latest:
+        return {"withdrawn": False, "held": []}
+    night, result = latest
+    facts = result.model_dump(include={"status", "size", "seconds", "pull"})
+    return facts | {"night": night.lock.date, "withdrawn": is_withdrawn(result.digest), "held": list(result.held)}
+
+
+def _medians(latest: Latest | None) -> dict[tuple[str, str | None, str, str], float]:
+    runs = latest.result.benchmarks if latest else ()
+    return {(run.name, run.platform, metric.name, metric.unit): metric.value for run in runs for metric in run.metrics}
 
 
 def _moved_sources(old: Lock, new: Lock) -> list[dict[str, Any]]:
+    def facts(source: LockedSource | None) -> dict[str, object]:
+        return {"commit": source.commit, "version": source.version, "patches": source.patch_label} if source else {}
+
     moved = []
-    earlier, later = _without_holds(old), _without_holds(new)
-    for name in earlier | later:
-        before, after = earlier.get(name), later.get(name)
-        fields = {field: _pair(before, after, field) for field in ("commit", "version")}
-        fields["patches"] = _pair(before, after, "patch_label")
-        if any(fields[field]["old"] != fields[field]["new"] for field in ("commit", "patches")):
-            moved.append(
-                {"source": name, **fields, "compare": compare_url(before, after) if before and after else None}
-            )
+    for name, sources in _pairs(_without_holds(old), _without_holds(new)).items():
+        before, after = sources.values()
+        if not (before and after) or (before.commit, before.patch_label) != (after.commit, after.patch_label):
+            link = compare_url(before, after) if before and after else None
+            moved.append({"source": name, **_pairs(facts(before), facts(after)), "compare": link})
     return moved
 
 
 def _without_holds(lock: Lock) -> dict[str, LockedSource]:
     """The lock's sources, less the entries that only held cells take. A hold shows with its images."""
-    taken = [(key, name in own.held) for own in lock.cells.values() for name, key in own.sources.items()]
-    only_held = {key for key, is_held in taken if is_held} - {key for key, is_held in taken if not is_held}
-    return {key: source for key, source in lock.sources.items() if key not in only_held}
-
-
-def _moved_bases(old: Lock, new: Lock) -> list[dict[str, Any]]:
-    return [
-        {"base": base, "digest": _old_and_new([old.bases.get(base), new.bases.get(base)])}
-        for base in {**old.bases, **new.bases}
-        if old.bases.get(base) != new.bases.get(base)
-    ]
-
-
-def _old_and_new(values: Iterable[object]) -> Pair:
-    return dict(zip(("old", "new"), values, strict=True))
-
-
-def _pair(old: object, new: object, field: str) -> Pair:
-    return _old_and_new(getattr(side, field, None) for side in (old, new))
-
-
-def _medians(result: Result | None) -> dict[MetricId, float]:
-    benchmarks = result.benchmarks if result else ()
-    return {
-        MetricId(run.name, run.platform, metric.name, metric.unit): metric.value
-        for run in benchmarks
-        for metric in run.metrics
-    }
+    held: set[str] = set()
+    free: set[str] = set()
+    for cell in lock.cells.values():
+        for name, key in cell.sources.items():
+            (held if name in cell.held else free).add(key)
+    return {key: source for key, source in lock.sources.items() if key in free or key not in held}
 
 
 def print_difference(found: dict[str, Any]) -> None:
@@ -224,61 +187,53 @@ def print_difference(found: dict[str, Any]) -> None:
     console.out(f"night {found['old']} → {found['new']}")
     if not found["sources"] and not found["bases"]:
         console.out("no source or base moved")
-    tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {
-        ("SOURCE", "COMMIT", "VERSION", "PATCHES", "COMPARE"): [
-            (s["source"], _arrow(s["commit"], short_id), _arrow(s["version"]), _arrow(s["patches"]), s["compare"] or "")
-            for s in found["sources"]
-        ],
+    images = [_image_row(image, found) for image in found["images"]]
+    tables: dict[console.Row, Sequence[console.Row]] = {
+        ("SOURCE", "COMMIT", "VERSION", "PATCHES", "COMPARE"): [_source_row(source) for source in found["sources"]],
         ("BASE", "DIGEST"): [(base["base"], _arrow(base["digest"], short_id)) for base in found["bases"]],
-        ("CELL", "IMAGE", "STATUS", "NIGHT", "HELD", "SIZE", "TO PULL", "BUILD TIME"): [
-            (
-                image["cell"],
-                image["image"],
-                _arrow({side: "withdrawn" if image["withdrawn"][side] else s for side, s in image["status"].items()}),
-                _other_nights(image["night"], found),
-                _arrow(image["held"], ", ".join),
-                _arrow(image["size"], text.size, relative=True),
-                text.size(image["pull"]["new"]) if image["pull"]["new"] is not None else "",
-                _arrow(image["seconds"], text.duration),
-            )
-            for image in found["images"]
-        ],
+        ("CELL", "IMAGE", "STATUS", "NIGHT", "HELD", "SIZE", "TO PULL", "BUILD TIME"): images,
         ("IMAGE", "PACKAGE", "KIND", "VERSION", "CELLS"): _package_rows(found["images"]),
-        ("CELL", "BENCHMARK", "PLATFORM", "MEDIAN", "UNIT"): [
-            (
-                m["cell"],
-                f"{m['benchmark']}/{m['name']}",
-                m["platform"] or "",
-                _arrow(m["value"], "{:.4g}".format, relative=True),
-                m["unit"],
-            )
-            for m in found["benchmarks"]
-        ],
+        ("CELL", "BENCHMARK", "PLATFORM", "MEDIAN", "UNIT"): [_metric_row(metric) for metric in found["benchmarks"]],
     }
-    for header, rows in tables.items():
-        if rows:
-            console.out()
-            console.table_of_filled_columns(header, rows)
+    console.tables(tables, skip_empty_columns=True)
 
 
-def _package_rows(images: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+def _source_row(source: dict[str, Any]) -> console.Row:
+    commit = _arrow(source["commit"], short_id)
+    return source["source"], commit, _arrow(source["version"]), _arrow(source["patches"]), source["compare"] or ""
+
+
+def _image_row(image: dict[str, Any], compared: Pair) -> console.Row:
+    status = {side: "withdrawn" if image["withdrawn"][side] else image["status"][side] for side in ("old", "new")}
+    # The nights are news only if the results are not from the two that are compared.
+    is_from_others = any(date not in (None, compared[side]) for side, date in image["night"].items())
+    nights = _arrow(image["night"]) if is_from_others else ""
+    held = _arrow(image["held"], ", ".join)
+    size = _arrow(image["size"], text.size, relative=True)
+    time = _arrow(image["seconds"], text.duration)
+    pull = "" if image["pull"]["new"] is None else text.size(image["pull"]["new"])
+    return image["cell"], image["image"], _arrow(status), nights, held, size, pull, time
+
+
+def _metric_row(metric: dict[str, Any]) -> console.Row:
+    median = _arrow(metric["value"], "{:.4g}".format, relative=True)
+    return metric["cell"], f"{metric['benchmark']}/{metric['name']}", metric["platform"] or "", median, metric["unit"]
+
+
+def _package_rows(images: list[dict[str, Any]]) -> list[console.Row]:
     """A row for each change, however many cells have it."""
     cells: dict[tuple[str, ...], list[str]] = {}
     for image in images:
         for change in image["packages"] or ():
-            versions = _arrow(_old_and_new([change["old"], change["new"]]))
-            cells.setdefault((image["image"], change["name"], change["kind"], versions), []).append(image["cell"])
+            cells.setdefault((image["image"], change["name"], change["kind"], _arrow(change)), []).append(image["cell"])
     return [(*change, cell_list(list(dict.fromkeys(names)))) for change, names in cells.items()]
 
 
-def _other_nights(nights: Pair, compared: Pair) -> str:
-    """The nights that an image's results are from, if those are not the two that are compared."""
-    return _arrow(nights) if any(date not in (None, compared[side]) for side, date in nights.items()) else ""
-
-
-def _arrow(pair: Pair, show: Callable[[Any], str] = str, relative: bool = False) -> str:
-    if not any(pair.values()):
+def _arrow(pair: Pair, show: Callable[[Any], str] = str, *, relative: bool = False) -> str:
+    old, new = pair["old"], pair["new"]
+    if not old and not new:
         return ""
-    old, new = (show(value) if value else "-" for value in pair.values())
-    change = f" ({pair['new'] / pair['old'] - 1:+.1%})" if relative and all(pair.values()) else ""
-    return old if pair["old"] == pair["new"] else f"{old} → {new}{change}"
+    if old == new:
+        return show(old)
+    change = f" ({new / old - 1:+.1%})" if relative and old and new else ""
+    return f"{show(old) if old else '-'} → {show(new) if new else '-'}{change}"

@@ -1,7 +1,7 @@
 """Reads logs back, from this machine or from the registry."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -40,59 +40,62 @@ class CellLogs:
         """Looks in the night of that date, or else in the newest that has the cell and the image."""
         cells: set[str] = set()
         images: set[str] = set()
-        for night in [records.night(date)] if date else filter(None, map(records.find_night, records.dates()[::-1])):
-            if (logs := cls(records, night, cell, image)).results(night):
+        nights = [records.night(date)] if date else map(records.find_night, reversed(records.dates()))
+        for night in filter(None, nights):
+            logs = cls(records, night, cell, image)
+            if logs.results(night):
                 return logs
             cells |= night.by_cell().keys()
             images |= {result.image for result in night.by_cell().get(cell, ())}
+        if images:
+            raise UsageError("--image: " + unknown("image", image or "", images))
         if not cells and records.unreadable:
             raise recent.none_readable(records)
-        raise UsageError(
-            "--image: " + unknown("image", image or "", images) if images else unknown("cell", cell, cells)
-        )
+        raise UsageError(unknown("cell", cell, cells))
 
     def results(self, night: Record) -> list[Result]:
         """The results whose logs these are, as that record has them."""
         return [result for result in night.by_cell().get(self.cell, ()) if self.image in (None, result.image)]
 
-    def read(self, failed_only: bool) -> list[Log]:
+    def read(self, *, failed_only: bool) -> list[Log]:
         """Every log, or only the failed steps and checks. A held image's come after the failure that it is held for."""
         results = self.results(self.night)
         held = {result.job_id for result in results if result.good and result.held}
-        runs = self.records.runs(self.night.lock.date) if held else []
-        at_the_head = {r.job_id: r for run in runs for r in run.images if r.job_id in held and not (r.good or r.held)}
-        return [
-            *(
-                Log(f"before the hold, {log.title}", log.lines)
-                for result in at_the_head.values()
-                for log in _logs_of(result, self.records, failed_only)
-            ),
-            *(log for result in results for log in _logs_of(result, self.records, failed_only)),
-        ]
+        at_the_head: dict[JobId, Result] = {}  # the merged night has only the results that replaced these
+        for run in self.records.runs(self.night.lock.date) if held else ():
+            at_the_head |= {r.job_id: r for r in run.images if r.job_id in held and not (r.good or r.held)}
+        logs = []
+        for result in at_the_head.values():
+            for title, lines in _logs_of(result, self.records, failed_only=failed_only):
+                logs.append(Log(f"before the hold, {title}", lines))
+        for result in results:
+            logs += _logs_of(result, self.records, failed_only=failed_only)
+        return logs
 
     def follow(self, state: State) -> None:
         """Prints the logs of a night that is running, until it ends."""
         if state.is_held():
-            self._follow_files(state.logs / in_scope(self.records.scope, self.night.lock.date), state.is_held)
+            self._follow_files(state)
         else:
             console.err("the night runs on another machine; its logs come as each image ends")
             self._follow_records()
 
-    def _follow_files(self, folder: Path, running: Callable[[], bool]) -> None:
+    def _follow_files(self, state: State) -> None:
         """Prints what a cell's logs gain, until the run ends. A shared build logs under whichever cell came first."""
+        folder = state.logs / in_scope(self.records.scope, self.night.lock.date)
         keys = {result.key for result in self.results(self.night)}
         patterns = [f"{r.cell}/{r.image.replace('/', '_')}.*.log" for r in self.night.images if r.key in keys]
         offsets: dict[Path, int] = {}
         current = None
         last_look = False
         while not last_look:
-            last_look = not running()
+            last_look = not state.is_held()  # asked before reading, so that no last line is lost
             paths = {path for pattern in patterns for path in folder.glob(pattern)}
             for path in sorted(paths, key=lambda path: path.stat().st_mtime):
                 with path.open("rb") as file:
                     file.seek(offsets.get(path, 0))
                     for line in file:
-                        if not line.endswith(b"\n"):
+                        if not line.endswith(b"\n"):  # it is still being written
                             break
                         if path != current:
                             current = path
@@ -134,10 +137,11 @@ def _only_step(lines: Iterable[str], step: str) -> Iterator[str]:
     tries: list[list[str]] = []
     current: dict[tuple[str, str], list[str]] = {}
     for line in lines:
-        if not (found := re.match(r"((?:\S+/\S+ )?)#(\d+) (.*)", line)):
+        found = re.match(r"((?:\S+/\S+ )?)#(\d+) (.*)", line)
+        if not found:
             continue
         platform, number, text = found.groups()
-        if text.startswith("building with "):
+        if text.startswith("building with "):  # BuildKit begins a try with these words
             current = {mark: kept for mark, kept in current.items() if mark[0] != platform}
         elif text.startswith(step) and (platform, number) not in current:
             tries.append(current.setdefault((platform, number), []))
@@ -147,7 +151,7 @@ def _only_step(lines: Iterable[str], step: str) -> Iterator[str]:
         yield from kept
 
 
-def _logs_of(result: Result, records: Records, failed_only: bool) -> Iterator[Log]:
+def _logs_of(result: Result, records: Records, *, failed_only: bool) -> Iterator[Log]:
     failure = result.failure
     if failure or (result.log and not failed_only):
         lines = _lines(result.log, result.stored_log, records, (failure.excerpt or result.reason) if failure else "")

@@ -2,7 +2,7 @@
 
 import html
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -51,71 +51,55 @@ def notify(project: Project, records: Records, record: Record) -> None:
         events: list[Event] = []
         states: dict[str, CellState] = {}
         for cell in cells:
-            name = slug(cell)
-            told = records.read(kinds.CELL, name) or CellState(failing=False, date="")
-            standing = _Standing(cell, [newest.get(job_id) for job_id in jobs if job_id.cell == cell], told)
-            if news := standing.news():
+            told = records.read(kinds.CELL, slug(cell)) or CellState(failing=False, date="")
+            news, state = _news(cell, [newest.get(job_id) for job_id in jobs if job_id.cell == cell], told)
+            if news and state.date >= told.date:  # an older night's news is out of date
                 events += news
-                states[name] = standing.state()
-        if events and any([_post(hook, record.lock.date, events) for hook in project.config.notify]):  # noqa: C419
-            for name, state in states.items():
-                records.write(kinds.CELL, name, state)
+                states[cell] = state
+        taken = [_post(hook, record.lock.date, events) for hook in project.config.notify if events]
+        if any(taken):
+            for cell, state in states.items():
+                records.write(kinds.CELL, slug(cell), state)
 
 
-class _Standing:
-    """How one cell stands, by the newest result of each of its images, beside what the webhooks were last told."""
+def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[list[Event], CellState]:
+    """What the webhooks have yet to hear, by the newest result of each image, and what they then know."""
+    known = list(filter(None, newest))
+    results = [latest.result for latest in known]
+    all_good = len(known) == len(newest) and all(result.good for result in results)
+    broken = [result for result in results if result.status in ("failed", "rejected", "blocked")]
+    on_holds = [result for result in results if result.good and result.held]
+    held = {name: hold for result in on_holds for name, hold in result.held.items()}
+    culprits = {found.commit or found.message: found for found in filter(None, (r.culprit for r in results))}
 
-    def __init__(self, cell: str, newest: Sequence[Latest | None], told: CellState) -> None:
-        self._cell, self._told = cell, told
-        self._date = max((latest.night.lock.date for latest in newest if latest), default="")
-        self._results = [latest.result for latest in newest if latest]
-        self._broken = [result for result in self._results if result.status in ("failed", "rejected", "blocked")]
-        self._all_good = all(latest and latest.result.good for latest in newest)
-        self._held = {name: hold for result in self._results if result.good for name, hold in result.held.items()}
-        self._culprits = {c.commit or c.message: c for result in self._results if (c := result.culprit)}
+    events = []
+    if broken and not told.failing:
+        text = f"is failing: {broken[0].image} {broken[0].status}, {broken[0].reason[:_REASON_WIDTH]}"
+        events.append(Event(cell, "failing", text, broken))
+    elif all_good and told.failing:
+        flaky = [f"{check_name(check)} of {r.image}" for r in results for check in r.outcomes if check.flaky]
+        text = "has recovered" + (f", but only on a later try of {', '.join(flaky)}" if flaky else "")
+        events.append(Event(cell, "recovered", text, details={"flaky": flaky} if flaky else {}))
+    if held.keys() - told.held:
+        holds = [f"{name} {hold_event(hold)}: {hold.reason[:_REASON_WIDTH]}" for name, hold in held.items()]
+        details = {"held": {name: hold.model_dump(mode="json") for name, hold in held.items()}}
+        events.append(Event(cell, "held", f"has passed, but {'; '.join(holds)}", on_holds, details))
+    released = [name for name in told.held if name not in held]
+    if all_good and released:
+        events.append(Event(cell, "released", f"no longer holds {', '.join(released)}", details={"released": released}))
+    for identity, culprit in culprits.items():
+        if identity not in told.culprits:
+            text = "has a " + "\n  ".join(culprit_lines(culprit))
+            blamed = [result for result in results if result.culprit == culprit]
+            events.append(Event(cell, "culprit", text, blamed, {"culprit": culprit.model_dump(mode="json")}))
 
-    def news(self) -> list[Event]:
-        """The events that the webhooks have yet to hear."""
-        if self._told.date > self._date:
-            return []
-        return [*self._of_failing(), *self._of_holds(), *self._of_culprits()]
-
-    def state(self) -> CellState:
-        """What the webhooks know once they have heard the news."""
-        told, settled = self._told, self._all_good and not self._held
-        return CellState(
-            failing=bool(self._broken) or (told.failing and not self._all_good),
-            date=self._date,
-            held=sorted({*self._held, *(() if self._all_good else told.held)}),
-            culprits=sorted({*self._culprits, *(() if settled else told.culprits)}),
-        )
-
-    def _of_failing(self) -> Iterator[Event]:
-        if self._broken and not self._told.failing:
-            first = self._broken[0]
-            text = f"is failing: {first.image} {first.status}, {first.reason[:_REASON_WIDTH]}"
-            yield Event(self._cell, "failing", text, self._broken)
-        elif self._all_good and self._told.failing:
-            flaky = [f"{check_name(c)} of {r.image}" for r in self._results for c in r.outcomes if c.flaky]
-            text = "has recovered" + (f", but only on a later try of {', '.join(flaky)}" if flaky else "")
-            yield Event(self._cell, "recovered", text, details={"flaky": flaky} if flaky else {})
-
-    def _of_holds(self) -> Iterator[Event]:
-        if self._held.keys() - self._told.held:
-            holds = (f"{name} {hold_event(hold)}: {hold.reason[:_REASON_WIDTH]}" for name, hold in self._held.items())
-            details = {"held": {name: hold.model_dump(mode="json") for name, hold in self._held.items()}}
-            results = [result for result in self._results if result.good and result.held]
-            yield Event(self._cell, "held", f"has passed, but {'; '.join(holds)}", results, details)
-        if self._all_good and (released := [name for name in self._told.held if name not in self._held]):
-            text = f"no longer holds {', '.join(released)}"
-            yield Event(self._cell, "released", text, details={"released": released})
-
-    def _of_culprits(self) -> Iterator[Event]:
-        for identity, culprit in self._culprits.items():
-            if identity not in self._told.culprits:
-                text = "has a " + "\n  ".join(culprit_lines(culprit))
-                results = [result for result in self._results if result.culprit == culprit]
-                yield Event(self._cell, "culprit", text, results, {"culprit": culprit.model_dump(mode="json")})
+    # What was told is forgotten only once all images pass, and a culprit only once they pass on the heads.
+    return events, CellState(
+        failing=bool(broken) or (told.failing and not all_good),
+        date=max((latest.night.lock.date for latest in known), default=""),
+        held=sorted(held if all_good else {*held, *told.held}),
+        culprits=sorted(culprits if all_good and not held else {*culprits, *told.culprits}),
+    )
 
 
 def _slack(date: str, events: Sequence[Event]) -> dict[str, Any]:
@@ -134,7 +118,8 @@ def _post(hook: Webhook, date: str, events: Sequence[Event]) -> bool:
     with only_warning("notify"):
         if not url.startswith(("http://", "https://")):
             raise NightlyError(f"{hook.url_env or 'url'} holds no HTTP URL")
-        if not (reply := retrying(lambda: web.send("POST", url, json=body))).ok:
+        reply = retrying(lambda: web.send("POST", url, json=body))
+        if not reply.ok:
             raise NightlyError(f"the webhook answered {reply}")
         return True
     return False

@@ -5,15 +5,16 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from nightly.config.lock import Hold
-from nightly.records.record import CheckResult, Culprit, Failure, Result
+from nightly.records.record import CheckResult, Culprit, Record, Result
 from nightly.records.records import Records
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 
 Severity = Literal["failed", "rejected", "withdrawn", "blocked", "held", "warned"]  # the worst first
+IsWithdrawn = Callable[[str | None], bool]  # takes a digest
 
 _FAULTS = {
     "network": "network fault",
@@ -36,8 +37,8 @@ class Problem:
     subject: str  # such as `torch`, or `imports of torch`
     event: str  # what became of the subject, such as `failed`
     reason: str
-    step: str = ""
     excerpt: str = ""
+    step: str = ""
     fault: str = ""  # of a machine or a service, such as `out of memory`; empty if the code is to blame
     check: CheckResult | None = None
     culprit: Culprit | None = None
@@ -75,9 +76,7 @@ class Problem:
         return self.results[0].log if self.severity == "failed" else None
 
 
-def find_problems(
-    results: Iterable[Result], is_withdrawn: Callable[[str | None], bool] = lambda digest: False
-) -> list[Problem]:
+def find_problems(results: Iterable[Result], is_withdrawn: IsWithdrawn = lambda digest: False) -> list[Problem]:
     """Lists each problem once, however many cells share it, and the worst first."""
     found: dict[tuple[str, ...], Problem] = {}
     for result in results:
@@ -88,10 +87,16 @@ def find_problems(
     return sorted(found.values(), key=lambda problem: problem.rank)
 
 
+def failures_and_holds(record: Record) -> list[Problem]:
+    """The problems that deserve a paragraph of their own. A table of the results says enough of the others."""
+    return [problem for problem in find_problems(record.images) if problem.is_failure or problem.severity == "held"]
+
+
 def cell_list(cells: list[str]) -> str:
     """Names the cells, or of many the first few."""
-    more = f" and {len(cells) - _NAMED_CELLS + 1} more cells" if len(cells) > _NAMED_CELLS else ""
-    return ", ".join(cells[: _NAMED_CELLS - 1] if more else cells) + more
+    if len(cells) <= _NAMED_CELLS:
+        return ", ".join(cells)
+    return f"{', '.join(cells[: _NAMED_CELLS - 1])} and {len(cells) - _NAMED_CELLS + 1} more cells"
 
 
 def check_name(check: CheckResult) -> str:
@@ -104,8 +109,10 @@ def hold_event(hold: Hold) -> str:
     return f"is held at {short_id(hold.commit)} since night {hold.since} (the head is {short_id(hold.head)})"
 
 
-def culprit_lines(culprit: Culprit) -> list[str]:
+def culprit_lines(culprit: Culprit | None) -> list[str]:
     """Says what broke an image, where to read about it, and how to build on without it."""
+    if not culprit:
+        return []
     lines = [f"culprit: {culprit.message}", culprit.subject and f"subject: {culprit.subject}", culprit.link]
     lines += [f"changed package: {change}" for change in culprit.packages]
     if culprit.revert:
@@ -123,20 +130,13 @@ def short_id(commit_or_digest: str) -> str:
     return commit_or_digest[: 19 if ":" in commit_or_digest else 7]
 
 
-def _of_image(result: Result, is_withdrawn: Callable[[str | None], bool]) -> Iterator[Problem]:
+def _of_image(result: Result, is_withdrawn: IsWithdrawn) -> Iterator[Problem]:
     if result.status == "failed":
-        failure = result.failure or Failure(cause="other")
-        fault = _FAULTS.get(failure.cause, "")
-        yield Problem(
-            "failed",
-            result.image,
-            "failed",
-            result.reason,
-            failure.step,
-            failure.excerpt,
-            fault,
-            culprit=result.culprit,
-        )
+        problem = Problem("failed", result.image, "failed", result.reason, culprit=result.culprit)
+        if result.failure:
+            problem.step, problem.excerpt = result.failure.step, result.failure.excerpt
+            problem.fault = _FAULTS.get(result.failure.cause, "")
+        yield problem
     elif result.status == "blocked":
         yield Problem("blocked", result.image, "is blocked", result.reason)
     elif result.status == "rejected" and not any(check.rejects for check in result.outcomes):
@@ -150,18 +150,15 @@ def _of_checks(result: Result) -> Iterator[Problem]:
     has_failed = any(check.rejects and check.status in ("failed", "regressed") for check in result.outcomes)
     for check in result.outcomes:
         if check.flaky or check.status in ("failed", "regressed") or (check.rejects and not has_failed):
-            yield Problem(
-                "rejected" if check.rejects else "warned",
-                f"{check_name(check)} of {result.image}",
-                check.status,
-                check.reason,
-                excerpt=check.excerpt,
-                check=check,
-                culprit=result.culprit if check.rejects or not result.held else None,
-            )
+            severity: Severity = "rejected" if check.rejects else "warned"
+            subject = f"{check_name(check)} of {result.image}"
+            # A held image's culprit is that of its hold, and has nothing to do with a warning.
+            culprit = result.culprit if check.rejects or not result.held else None
+            yield Problem(severity, subject, check.status, check.reason, check.excerpt, check=check, culprit=culprit)
 
 
 def _of_holds(result: Result) -> Iterator[Problem]:
+    # A result has one culprit, which goes with the hold of its source, or else with the newest hold.
     source = result.culprit.source if result.culprit else None
     blamed = max(result.held, key=lambda name: (name == source, result.held[name].since), default=None)
     for name, hold in result.held.items():
@@ -181,59 +178,39 @@ def _signature(problem: Problem, cell: str) -> tuple[str, ...]:
     return problem.severity, problem.subject, problem.event, problem.fault, text
 
 
-class NextStep(NamedTuple):
-    """A command line, and what it is for."""
-
-    purpose: str
-    command: str
-
-
-def next_steps(results: Sequence[Result], date: str | None, records: Records, options: Sequence[str]) -> list[NextStep]:
+def next_steps(results: Sequence[Result], date: str | None, records: Records, options: Sequence[str]) -> str:
     """Says what to run about these results of one night, or, without a date, about each job's newest.
 
     `options` are the words that lead another command to the same project and records.
     """
+    failures = [problem for problem in find_problems(results) if problem.severity in ("failed", "rejected")]
+    night = ["--night", date] if date else []
+    to_bisect = None
+    with contextlib.suppress(NightlyError, stop.Interrupted):  # advice is no reason for a command to fail
+        if records.dates()[-1:] == [date]:
+            night = []
+        to_bisect = _worth_bisecting(failures, records)
 
-    def step(purpose: str, *words: str) -> NextStep:
-        return NextStep(purpose, shlex.join(["nightly", *words, *night, *options]))
-
-    def steps() -> Iterator[NextStep]:
-        failures = [problem for problem in find_problems(results) if problem.severity in ("failed", "rejected")]
-        if logged := next((problem for problem in failures if problem.log), None):
-            yield step("to read the failure in full", "logs", logged.cells[0], "--failed-step")
-        if regression := next((problem for problem in failures if _is_worth_bisecting(problem, records)), None):
-            first = regression.results[0]
-            yield step("to find the commit that broke it", "bisect", "--cell", first.cell, "--image", first.image)
-        elif any(result.status == "cancelled" for result in results):
-            yield step("to finish the night", "build", "--failed")
-        elif not all(result.good for result in results):
-            yield step("to try again, once the cause is mended", "build", "--failed")
-
-    night = ["--night", date] if date and not _is_newest(date, records) else []
-    return list(steps())
-
-
-def steps_text(steps: Sequence[NextStep]) -> str:
-    """The steps as a paragraph, with each command on a line of its own."""
-    return "\n".join(f"{step.purpose}:\n  {step.command}" for step in steps)
+    steps = {}
+    logged = [problem.cells[0] for problem in failures if problem.log]
+    if logged:
+        steps["to read the failure in full"] = ["logs", logged[0], "--failed-step"]
+    if to_bisect:
+        steps["to find the commit that broke it"] = ["bisect", "--cell", to_bisect.cell, "--image", to_bisect.image]
+    elif any(result.status == "cancelled" for result in results):
+        steps["to finish the night"] = ["build", "--failed"]
+    elif not all(result.good for result in results):
+        steps["to try again, once the cause is mended"] = ["build", "--failed"]
+    return "\n".join(f"{why}:\n  nightly {shlex.join([*words, *night, *options])}" for why, words in steps.items())
 
 
-def _is_newest(date: str, records: Records) -> bool:
-    with _if_readable():
-        return records.dates()[-1:] == [date]
-    return False
-
-
-def _is_worth_bisecting(problem: Problem, records: Records) -> bool:
-    first = problem.results[0]
-    lies_with_code = problem.check or (first.failure and first.failure.cause == "step")
-    if lies_with_code and not problem.culprit and not records.scope:
-        with _if_readable():
+def _worth_bisecting(failures: Sequence[Problem], records: Records) -> Result | None:
+    """The first failure that lies with the code, has no culprit yet, and passed with other inputs in a real night."""
+    for problem in failures:
+        first = problem.results[0]
+        lies_with_code = problem.check or (first.failure and first.failure.cause == "step")
+        if lies_with_code and not problem.culprit and not records.scope:
             good = records.last_good(first.job_id)
-            return bool(good and good.result.key != first.key)
-    return False
-
-
-def _if_readable() -> contextlib.suppress:
-    """Advice is no reason for a command to fail."""
-    return contextlib.suppress(NightlyError, stop.Interrupted)
+            if good and good.result.key != first.key:
+                return first
+    return None

@@ -55,7 +55,8 @@ class PlainView:
         job = self._jobs.setdefault(job_id, _Activity())
         if text == job.step:
             return
-        job.step, line = text, f"{job_id.cell} {job_id.image}: {text[:_STEP_WIDTH]}"
+        job.step = text
+        line = f"{job_id.cell} {job_id.image}: {text[:_STEP_WIDTH]}"
         if job.started is None and not job.is_waiting:
             job.started = time.monotonic()
             line += f" (took {duration(job.last_seconds)} last time)" if job.last_seconds else ""
@@ -90,7 +91,7 @@ class LiveView(PlainView):
         from rich.table import Table
         from rich.text import Text
 
-        jobs = dict(self._jobs)
+        jobs = dict(self._jobs)  # other threads change it meanwhile
         table = Table.grid(padding=(0, 2), expand=True)
         for style in ("bold", "", "cyan", "dim"):
             table.add_column(style=style, no_wrap=True)
@@ -110,8 +111,8 @@ def _waiting(jobs: dict[JobId, _Activity]) -> Iterator[str]:
     for job_id, job in jobs.items():
         if job.is_waiting:
             needs = ", ".join(need.image for need in job.needs if need in jobs)
-            what = job.step or (f"waiting for {needs}" if needs else "waiting")
-            cells.setdefault(f"{what}: {job_id.image}", []).append(job_id.cell)
+            what = f"waiting for {needs}" if needs else "waiting"
+            cells.setdefault(f"{job.step or what}: {job_id.image}", []).append(job_id.cell)
     for what, names in cells.items():
         yield f"{what} in {names[0] if len(names) == 1 else counted(len(names), 'cell')}"
 

@@ -1,22 +1,20 @@
 """What `nightly status` shows: each cell's recent nights, its last good images, and what is wrong with it now."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from nightly.config.project import Project
 from nightly.config.template import Cell
 from nightly.plan.select import choose_cells, project_jobs
-from nightly.records.record import JobId, LastGood, Result, cell_status
+from nightly.records.record import LastGood, Result, cell_status
 from nightly.records.records import Latest, Records, latest_results, read_latest_results
-from nightly.report import console, recent, terminal
-from nightly.report.problems import Problem, check_name, find_problems
+from nightly.report import console, recent
+from nightly.report.problems import check_name, culprit_lines, find_problems, next_steps
 from nightly.support.clock import now
 from nightly.support.text import duration
 
 
-@dataclass(frozen=True)
-class ImageRow:
+class ImageRow(NamedTuple):
     """One image of a cell: its newest result and its last good one."""
 
     image: str
@@ -25,26 +23,23 @@ class ImageRow:
     last_good: LastGood | None
 
 
-@dataclass(frozen=True)
-class CellRow:
+class CellRow(NamedTuple):
     """One cell's part of the grid."""
 
     cell: str
     nights: dict[str, str]  # each night's status
-    remarks: dict[str, str]  # by night, `held` or `withdrawn`, which the table shows in place of a good status
+    shown: dict[str, str]  # the same for the table, with `held` or `withdrawn` in place of a good status
     images: list[ImageRow]
     age: float | None  # of the stalest image, in seconds; None if one has never passed
     stale: bool
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """The cells by the recent nights."""
 
     dates: list[str]
     rows: list[CellRow]
     ended: list[Result]  # the newest result of each image, unless a run is still at work on it
-    problems: list[Problem]
 
 
 def grid(records: Records, project: Project | None, globs: Sequence[str], count: int, max_age: float | None) -> Grid:
@@ -57,36 +52,33 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
     cells = project.cells if project else [Cell(job_id.cell, "", {}) for job_id in jobs]
     chosen = {cell.name for cell in choose_cells(cells, globs, ())}
     jobs = [job_id for job_id in jobs if job_id.cell in chosen]
-    if len(records.dates()) > count:
+    if len(records.dates()) > count:  # a job's newest result may lie behind the nights that are shown
         newest |= read_latest_results(records, set(jobs) - newest.keys())
-    last_good = {good.result.job_id: good for good in records.all_last_good()}
 
+    standing = [good for good in records.all_last_good() if not records.is_withdrawn(good.result.digest)]
+    last_good = {good.result.job_id: good for good in standing}
     images: dict[str, list[ImageRow]] = {}
+    ended = []
     for job_id in jobs:
-        images.setdefault(job_id.cell, []).append(_image_row(job_id, newest.get(job_id), last_good, records))
-    by_date = {night.lock.date: night.by_cell() for night in nights}
-    running = {night.lock.date for night in nights if night.is_alive(now())}
-    rows = []
+        latest = newest.get(job_id)
+        withdrawn = bool(latest and records.is_withdrawn(latest.result.digest))
+        images.setdefault(job_id.cell, []).append(ImageRow(job_id.image, latest, withdrawn, last_good.get(job_id)))
+        if latest and (latest.result.status != "cancelled" or not latest.night.is_alive(now())):
+            ended.append(latest.result)
+
+    rows = {}
     for cell, own in images.items():
-        results = {date: night[cell] for date, night in by_date.items() if cell in night}
-        statuses: dict[str, str] = {date: cell_status(found) for date, found in results.items()}
-        statuses |= {date: "running" for date in running if statuses.get(date) == "cancelled"}
-        remarks = {date: remark for date, found in results.items() if (remark := _remark(found, records))}
         age = _age(own)
-        rows.append(CellRow(cell, statuses, remarks, own, age, max_age is not None and (age is None or age > max_age)))
-    known = [newest[job_id] for job_id in jobs if job_id in newest]
-    ended = [result for night, result in known if result.status != "cancelled" or not night.is_alive(now())]
-    return Grid(list(by_date), rows, ended, find_problems(ended, records.is_withdrawn))
-
-
-def _image_row(job_id: JobId, newest: Latest | None, last_good: dict[JobId, LastGood], records: Records) -> ImageRow:
-    good = last_good.get(job_id)
-    return ImageRow(
-        job_id.image,
-        newest,
-        withdrawn=bool(newest and records.is_withdrawn(newest.result.digest)),
-        last_good=good if good and not records.is_withdrawn(good.result.digest) else None,
-    )
+        rows[cell] = CellRow(cell, {}, {}, own, age, stale=max_age is not None and (age is None or age > max_age))
+    for night in nights:
+        for cell, results in night.by_cell().items():
+            if cell in rows:
+                status: str = cell_status(results)
+                if status == "cancelled" and night.is_alive(now()):
+                    status = "running"
+                rows[cell].nights[night.lock.date] = status
+                rows[cell].shown[night.lock.date] = _remark(results, records) or status
+    return Grid([night.lock.date for night in nights], list(rows.values()), ended)
 
 
 def _remark(results: list[Result], records: Records) -> str:
@@ -104,21 +96,17 @@ def _age(images: list[ImageRow]) -> float | None:
 
 def as_json(found: Grid, warnings: list[str]) -> dict[str, Any]:
     """The grid as `status --json` prints it."""
-    cells = [
-        {
-            "cell": row.cell,
-            "nights": row.nights,
-            "last_good": [
-                {"date": good.date, **good.result.model_dump(include={"image", "reference", "tags", "pull", "held"})}
-                for image in row.images
-                if (good := image.last_good)
-            ],
-            "age_seconds": row.age,
-            "stale": row.stale,
-            "images": [_image_json(image, image.newest) for image in row.images if image.newest],
-        }
-        for row in found.rows
-    ]
+    cells = []
+    for row in found.rows:
+        last_good, images = [], []
+        for image in row.images:
+            if image.last_good:
+                facts = image.last_good.result.model_dump(include={"image", "reference", "tags", "pull", "held"})
+                last_good.append({"date": image.last_good.date, **facts})
+            if image.newest:
+                images.append(_image_json(image, image.newest))
+        age = {"age_seconds": row.age, "stale": row.stale}
+        cells.append({"cell": row.cell, "nights": row.nights, "last_good": last_good, **age, "images": images})
     return {"format": 1, "nights": found.dates, "cells": cells, "warnings": warnings}
 
 
@@ -134,25 +122,23 @@ def _image_json(image: ImageRow, newest: Latest) -> dict[str, Any]:
     }
 
 
-def print_grid(found: Grid) -> None:
-    """Prints the grid as a table, and under it what is wrong with the newest results."""
-    header = ("CELL", *found.dates, "AGE", "IMAGE", "LAST GOOD", "TAG")
-    console.table(header, (line for row in found.rows for line in _lines(row, found.dates)))
-    if found.problems:
-        console.out("\n" + "\n".join(terminal.problem_text(problem, in_full=False) for problem in found.problems))
-
-
-def _lines(row: CellRow, dates: list[str]) -> Iterator[list[str]]:
-    """A line for each image. The first also has what belongs to the whole cell."""
-    statuses = [row.remarks.get(date) or row.nights.get(date, "-") for date in dates]
-    if row.age is not None:
-        age = duration(max(0, row.age))
-    else:
-        age = "unknown" if all(image.last_good for image in row.images) else "never"
-    start = [row.cell, *statuses, age]
-    for image in row.images:
-        if good := image.last_good:
-            yield [*start, image.image, good.date, (*good.result.tags, good.result.reference or "")[0]]
+def print_grid(found: Grid, records: Records, options: Sequence[str]) -> None:
+    """Prints the grid, what is wrong with the newest results, and what to run next with these options."""
+    lines = []
+    for row in found.rows:
+        if row.age is not None:
+            age = duration(max(0, row.age))
         else:
-            yield [*start, image.image, "never", ""]
-        start = [""] * len(start)
+            age = "unknown" if all(image.last_good for image in row.images) else "never"
+        start = [row.cell, *(row.shown.get(date, "-") for date in found.dates), age]
+        for image in row.images:
+            good = image.last_good
+            names = [*good.result.tags, good.result.reference or ""] if good else [""]
+            lines.append([*start, image.image, good.date if good else "never", names[0]])
+            start = [""] * len(start)  # only a cell's first line has what belongs to the whole cell
+    console.table(("CELL", *found.dates, "AGE", "IMAGE", "LAST GOOD", "TAG"), lines)
+
+    problems = find_problems(found.ended, records.is_withdrawn)
+    titles = ["\n  ".join([problem.title, *culprit_lines(problem.culprit)]) for problem in problems]
+    for paragraph in filter(None, ["\n".join(titles), next_steps(found.ended, None, records, options)]):
+        console.out(f"\n{paragraph}")

@@ -8,8 +8,9 @@ from rich.console import Console
 
 from nightly.records.record import CheckResult, Failure, JobId
 from nightly.records.records import latest_results
-from nightly.report import charts, github, markdown, progress, terminal
+from nightly.report import github, progress, terminal
 from nightly.report.difference import Side, difference
+from nightly.report.page import benchmark_plots
 from nightly.report.problems import find_problems, next_steps
 from tests import records
 from tests.nights import lock
@@ -49,7 +50,7 @@ def test_a_shared_failure_is_printed_as_often_for_forty_cells_as_for_one(capsys)
         for ended in record.images:
             view.finished(ended)
         terminal.print_record(record)
-        return "".join([*capsys.readouterr(), markdown.of_record(record, 60_000)]).count(ERROR)
+        return "".join([*capsys.readouterr(), *github.record_markdown(record)]).count(ERROR)
 
     assert times_printed(40) == times_printed(1) > 0
 
@@ -62,7 +63,7 @@ def test_the_summary_shows_holds_patches_flaky_checks_and_what_to_pull(capsys):
     held = result(held={"up": HOLD}, culprit=CULPRIT, checks=checks, size=4_200_000_000, pull=310_000_000)
     record = night(0, held, sources={"up": records.patched_source()})
     terminal.print_record(record)
-    page = MarkdownIt().enable("table").render(markdown.of_record(record, 60_000))
+    page = MarkdownIt().enable("table").render("".join(github.record_markdown(record)))
     for text in (capsys.readouterr().out, page.replace("&quot;", '"')):
         for expected in (
             "built, held",
@@ -82,7 +83,7 @@ def test_each_platform_of_a_benchmark_is_a_series_of_its_own():
     side = Side(record.lock, latest_results([record]))
     found = difference(side, side, {}, lambda _: False)["benchmarks"]
     assert {one["platform"]: one["value"]["old"] for one in found} == {"linux/amd64": 1, "linux/arm64": 2}
-    assert len(charts.benchmarks([record])) == 2
+    assert len(benchmark_plots([record])) == 2
 
 
 def test_a_held_commit_is_not_a_source_that_moved():
@@ -102,9 +103,10 @@ def test_a_ref_in_a_sources_key_makes_no_other_github_output(tmp_path, monkeypat
 
 def test_the_next_command_fits_the_failure(project):
     def commands(record):
-        steps = next_steps(record.images, record.lock.date, project.registry.store().records, ["-c", "my file.yml"])
-        assert all(step.command.endswith(" -c 'my file.yml'") for step in steps)
-        return [step.command.partition(" -c ")[0] for step in steps]
+        text = next_steps(record.images, record.lock.date, project.registry.store().records, ["-c", "my file.yml"])
+        steps = [line.strip() for line in text.splitlines()[1::2]]
+        assert all(step.endswith(" -c 'my file.yml'") for step in steps)
+        return [step.partition(" -c ")[0] for step in steps]
 
     project.engine.compiles = lambda order: order.build.first_cell == "v-1"
     assert commands(project.run(lock(project, 1))) == ["nightly logs v-2 --failed-step", "nightly build --failed"]
