@@ -1,10 +1,11 @@
-"""`status`, `diff`, `logs`, `report` and the webhooks, on nights that really ran on an engine in memory."""
+"""`plan`, `status`, `diff`, `logs`, `report` and the webhooks, on nights that really ran on an engine in memory."""
 
 import json
 import re
 from datetime import timedelta
 
 import pytest
+from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from nightly.cli import app
@@ -214,6 +215,17 @@ def test_a_withdrawn_image_is_not_offered(project, nightly, tmp_path):
     assert "built → withdrawn" in nightly("diff")
     project.run(lock(project, 3))
     assert nightly("diff", "--json")["old"] == "26010105"
+
+
+def test_plan_writes_its_summary(project, nightly, tmp_path):
+    project.run(lock(project, 1), cell="v-1")
+    (tmp_path / "lock.json").write_text(lock(project, 1).model_dump_json())
+    nightly("plan", "--lock", str(tmp_path / "lock.json"), "--summary", str(tmp_path / "plan.md"))
+    page = MarkdownIt().enable("table").render((tmp_path / "plan.md").read_text())
+    text = " ".join(re.sub("<.*?>", " ", page).split())
+    assert text.startswith("Plan for night 26010105: 2 reuse, 2 build ")
+    assert "v-1 app reuse already built" in text and "v-2 app build no earlier good image" in text
+    assert lock(project, 1).sources["up"].short in text
 
 
 def damage(project, pattern):
