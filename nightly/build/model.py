@@ -26,6 +26,7 @@ class BuildOrder:
     tag: str  # to push it under
     log: Path
     on_step: Callable[[str], None]
+    on_wait: Callable[[str], None]
     priority: float = 0
     last_builders: Collection[str] = ()
     cache_bust: str = ""  # only layers that were built with the same value are reused

@@ -104,7 +104,7 @@ class BuildRunner:
     def _one_platform(self, order: BuildOrder, outcome: BuildOutcome, platform: str, tag: str) -> str:
         caches = self._caches.of(order.build, platform)
         step = "waiting for a builder and its turn with the cache" if caches else "waiting for a builder"
-        waiting = functools.partial(order.on_step, step)
+        waiting = functools.partial(order.on_wait, step)
         while True:
             try:
                 with self._pool.slot(platform, order.priority, order.last_builders, caches, waiting) as slot:

@@ -138,6 +138,7 @@ class JobRun:
             tag=f"{tag}_forced-{tools.logs.run_id}" if forced else tag,  # the good build keeps its key for now
             log=tools.logs.path(self._job.id, "log"),
             on_step=functools.partial(tools.observer.step, self._job.id),
+            on_wait=functools.partial(tools.observer.step, self._job.id, waiting=True),
             priority=self._turn.priority,
             last_builders={span.lane.removeprefix(LANE_PREFIX) for span in (good.spans if good else ())},
             cache_bust=tools.logs.run_id if forced else forced_before.cache_bust if forced_before else "",

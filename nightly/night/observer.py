@@ -15,8 +15,8 @@ class Observer(Protocol):
     def planned(self, job_id: JobId, needs: Sequence[JobId], last_seconds: float | None) -> None:
         """This image is part of the run. `last_seconds` is how long its last build took, if it is to be built."""
 
-    def step(self, job_id: JobId, text: str) -> None:
-        """Work on this image has reached a new step."""
+    def step(self, job_id: JobId, text: str, *, waiting: bool = False) -> None:
+        """Work on this image has reached a new step, which may be to wait, as for a builder."""
 
     def finished(self, result: Result) -> None:
         """Work on this image has ended."""

@@ -28,11 +28,7 @@ class _Activity:
     last_seconds: float | None = None
     started: float | None = None  # by the monotonic clock; waiting for a builder does not count
     step: str = ""
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether the job has yet to start, or says that it waits, as for a builder."""
-        return not self.step or self.step.startswith("waiting")
+    is_waiting: bool = True
 
 
 class PlainView:
@@ -50,16 +46,17 @@ class PlainView:
         """Takes note of a job that is yet to start, and of how long its last build took."""
         self._jobs[job_id] = _Activity(needs, last_seconds)
 
-    def step(self, job_id: JobId, text: str) -> None:
-        """Shows that a job has reached a new step, or has counted further in one."""
+    def step(self, job_id: JobId, text: str, *, waiting: bool = False) -> None:
+        """Shows that a job has reached a new step, has counted further in one, or waits."""
         job = self._jobs.setdefault(job_id, _Activity())
         if text == job.step:
             return
-        job.step = text
+        job.step, job.is_waiting = text, waiting
         line = f"{job_id.cell} {job_id.image}: {text[:_STEP_WIDTH]}"
-        if job.started is None and not job.is_waiting:
+        if job.started is None and not waiting:
             job.started = time.monotonic()
-            line += f" (took {duration(job.last_seconds)} last time)" if job.last_seconds else ""
+            if job.last_seconds:
+                line += f" (took {duration(job.last_seconds)} last time)"
         self._show_step(line)
 
     def _show_step(self, line: str) -> None:
@@ -120,16 +117,14 @@ def _waiting(jobs: dict[JobId, _Activity]) -> Iterator[str]:
 @contextlib.contextmanager
 def watching() -> Iterator[PlainView]:
     """Gives the view that suits standard error, and keeps a live one on the screen until the block ends."""
-    if not console.is_terminal(sys.stderr):
-        view = PlainView()
-        console.warnings.show = view.say
+    view = LiveView() if console.is_terminal(sys.stderr) else PlainView()
+    console.warnings.show = view.say
+    if not isinstance(view, LiveView):
         yield view
         return
     from rich.console import Console
     from rich.live import Live
 
-    view = LiveView()
-    console.warnings.show = view.say
     terminal = Console(stderr=True, color_system=None if os.environ.get("NO_COLOR") else "auto", soft_wrap=True)
     with Live(view, console=terminal, transient=True, redirect_stdout=False):
         yield view

@@ -55,7 +55,9 @@ class OneBuild:
         (scratch := self.folder / "scratch").mkdir()
         runner = BuildRunner(project.config, self.store, State(scratch), Snapshots(scratch), None)
         runner.prepare([job.build])
-        return runner.build(BuildOrder(job.build, {}, "tag", log or self.folder / "log", lambda _: None))
+        return runner.build(
+            BuildOrder(job.build, {}, "tag", log or self.folder / "log", lambda _: None, lambda _: None)
+        )
 
 
 @pytest.fixture

@@ -123,7 +123,7 @@ def test_the_live_view_shows_progress_the_last_time_and_what_waits():
     for cell in "abc":
         view.planned(JobId(cell, "torch"), [], 4320)
         view.planned(JobId(cell, "extras"), [JobId(cell, "torch")], None)
-        view.step(JobId(cell, "torch"), "waiting for a builder")
+        view.step(JobId(cell, "torch"), "waiting for a builder", waiting=True)
     view.step(JobId("a", "torch"), "[4127/7310] [builder 5/6] RUN make [red]")
     with screen.capture() as shown:
         screen.print(view)
@@ -137,7 +137,8 @@ def test_the_live_view_shows_progress_the_last_time_and_what_waits():
 def test_plain_lines_tell_the_last_time_when_a_build_starts(capsys):
     view, job_id = progress.PlainView(), JobId("a", "torch")
     view.planned(job_id, [], 4320)
-    for step in ("waiting for a builder", "building on one", "[1/2] FROM base", "[1/2] FROM base"):
+    view.step(job_id, "waiting for a builder", waiting=True)
+    for step in ("building on one", "[1/2] FROM base", "[1/2] FROM base"):
         view.step(job_id, step)
     said = [line.partition("torch: ")[2] for line in capsys.readouterr().err.splitlines()]
     assert said == ["waiting for a builder", "building on one (took 1h12m last time)", "[1/2] FROM base"]
