@@ -1,12 +1,13 @@
 #!/bin/sh
 # Runs inside a builder, with GNU's tools or BusyBox's, on the cache mount at /nightly-cache. mounts.py calls it.
-#   list TOKEN                   lists the mount into /nightly-out
-#   restore TOKEN LISTS TAR...   unpacks layers, less the paths in LISTS/NAME-OF-TAR; several may run at once
-#   set-times TOKEN LISTS        gives the paths in each file of LISTS the time that is its name, and lists the mount
-#   pack TOKEN MOUNT-ID LISTS    packs the paths in each file of LISTS into a tar file of that name in /nightly-out
+# The first argument is a new token, and the others are one of these. All but `pack` end with a listing.
+#   list                  lists the mount into /nightly-out
+#   restore LISTS TARS    for each file in LISTS, unpacks the tar file of that name in TARS, less the listed paths
+#   set-times LISTS       for each file in LISTS, gives the listed paths the time that is its name
+#   pack MOUNT-ID LISTS   for each file in LISTS, packs the listed paths into a tar file of that name in /nightly-out
 set -eu
 export LC_ALL=C TAR_OPTIONS=--no-unquote PATH="/usr/bin:/bin:$PATH"
-action=$1 token=$2 out=/nightly-out newline='
+token=$1 action=$2 out=/nightly-out newline='
 '
 shift 2
 for tool in cat cp date find grep md5sum mkdir rm rmdir stat tar touch xargs; do
@@ -45,23 +46,19 @@ place() {
         xargs -0 sh -c 'for path; do if [ -L "$path" ] || [ -f "$path" ]; then rm -f "$path"; fi; done' sh
     (cd "$new" && find . ! -type d -print0) |
         xargs -0 sh -c 'for path; do if [ -d "$path" ]; then rm -rf "$path"; fi; done' sh
-    # cp fails if another restore makes a folder at the same moment, and mkdir does not.
-    (cd "$new" && find . -type d -print0) | xargs -0 mkdir -p
     find "$new" -mindepth 1 -maxdepth 1 ! -name '.nightly-*' -exec sh -c 'cp -alf "$@" .' sh {} +
     rm -rf "$new"
 }
 
 restore() {
-    lists=$1
-    shift
     find . -maxdepth 1 -name '.nightly-new-*' -mmin +120 -exec rm -rf {} +
-    for layer; do
+    for unwanted in "$1"/*; do
         mkdir "$new"
-        tar -xf "$layer" --numeric-owner -C "$new"
+        tar -xf "$2/${unwanted##*/}" --numeric-owner -C "$new"
         # Each tool fails on what is for the other, and rmdir on a folder that still holds a wanted file.
         for remove in "rm -f" rmdir; do
             # shellcheck disable=SC2086  # two words
-            (cd "$new" && xargs -0 $remove <"$lists/${layer##*/}") 2>/dev/null || :
+            (cd "$new" && xargs -0 $remove <"$unwanted") 2>/dev/null || :
         done
         place
     done
@@ -85,7 +82,6 @@ trap 'rm -rf "$new"' EXIT
 case $action in
 restore)
     restore "$@"
-    exit
     ;;
 set-times)
     for paths in "$1"/*; do

@@ -108,64 +108,54 @@ class Mount:
 
     def list(self, folder: Path) -> Listing:
         """Lists the mount. Here and below, the folder is scratch space."""
-        return self._listing_after(folder, {"work": self._step(["list"], [])}, {})
+        return self._listing_after(folder, ["list"], {})
 
-    def restore(
-        self, folder: Path, sources: Mapping[str, Sequence[str]], skipped: Mapping[str, Iterable[bytes]]
-    ) -> Listing:
-        """Unpacks layers, and lists the mount.
-
-        `sources` gives build contexts and the ids of the layers in each, and `skipped` each layer's unwanted paths.
-        """
-        contexts = {f"{_MARK}-{number}": source for number, source in enumerate(sources)}
-        stages = {}
-        # A stage for each source, so that one is unpacked while the next is still being fetched.
-        for name, source in contexts.items():
-            layers = [f"/{name}/{layer_file(layer_id)}" for layer_id in sources[source]]
-            stages[f"restore-{name}"] = self._step(["restore", f"/{_LISTS}", *layers], [name, _LISTS])
-        stages["work"] = self._step(["list"], [], after=stages)
+    def restore(self, folder: Path, source: str, skipped: Mapping[str, Iterable[bytes]]) -> Listing:
+        """Unpacks layers from a build context, given each one's id and unwanted paths, and lists the mount."""
         # With its folders after it, so that one which only held unwanted files goes too.
-        lists = {layer_file(one): _with_folders(paths)[::-1] for one, paths in skipped.items()}
-        return self._listing_after(folder, stages, contexts | _write_lists(folder, lists, b"\0"))
+        lists = {layer_file(layer_id): _with_folders(paths)[::-1] for layer_id, paths in skipped.items()}
+        contexts = {_MARK: source, _LISTS: _write_lists(folder, lists, b"\0")}
+        return self._listing_after(folder, ["restore", f"/{_LISTS}", f"/{_MARK}"], contexts)
 
     def set_times(self, folder: Path, times: Mapping[bytes, int]) -> Listing:
         """Gives files these times of modification, and lists the mount."""
         by_time = defaultdict(list)
         for path, mtime in times.items():
             by_time[str(mtime)].append(path)
-        lists = _write_lists(folder, by_time, b"\0")
-        return self._listing_after(folder, {"work": self._step(["set-times", f"/{_LISTS}"], lists)}, lists)
+        return self._listing_after(folder, ["set-times", f"/{_LISTS}"], {_LISTS: _write_lists(folder, by_time, b"\0")})
 
     def pack(self, folder: Path, mount_id: str, layers: Mapping[str, Iterable[bytes]], output: str) -> None:
         """Sends an image to buildx's `output` with a layer for each id, which holds those paths as a tar file."""
-        lists = _write_lists(folder, {layer_file(one): _with_folders(paths) for one, paths in layers.items()}, b"\n")
-        copies = [f"COPY --link --from=work {_OUT}/{layer_file(one)} /" for one in layers]
-        self._run(folder, {"work": self._step(["pack", mount_id, f"/{_LISTS}"], lists)}, lists, copies, output)
+        lists = {layer_file(layer_id): _with_folders(paths) for layer_id, paths in layers.items()}
+        copies = [f"COPY --link --from=work {_OUT}/{name} /" for name in lists]
+        self._run(
+            folder, ["pack", mount_id, f"/{_LISTS}"], {_LISTS: _write_lists(folder, lists, b"\n")}, copies, output
+        )
 
-    def _step(self, arguments: Sequence[str], contexts: Iterable[str], after: Iterable[str] = ()) -> str:
-        """Returns a RUN instruction for mount.sh. It sees these contexts, and waits for those stages."""
+    def _listing_after(self, folder: Path, arguments: Sequence[str], contexts: Mapping[str, str]) -> Listing:
+        output = buildx.options(type="local", dest=str(folder / "listing"))
+        self._run(folder, arguments, contexts, [f"COPY --from=work {_OUT} /{_MARK}"], output)
+        return Listing(folder / "listing" / _MARK)
+
+    def _run(
+        self, folder: Path, arguments: Sequence[str], contexts: Mapping[str, str], copies: Sequence[str], output: str
+    ) -> None:
+        """Runs mount.sh, which sees each context as a top folder, and sends what is copied from it to `output`."""
         # A new token makes the step run. --no-cache would too, but hands it an empty mount.
-        command = ["/bin/sh", f"/run/secrets/{_MARK}", arguments[0], uuid.uuid4().hex, *arguments[1:]]
+        command = ["/bin/sh", f"/run/secrets/{_MARK}", uuid.uuid4().hex, *arguments]
         sharing = ",sharing=locked" if self.written.exclusive else ""
         mounts = [
             f"--mount=type=cache,id={self.id},target=/nightly-cache{self.written.ownership}{sharing}",
             f"--mount=type=secret,id={_MARK}",  # the cheapest way to hand a builder a small file
             *(f"--mount=from={name},target=/{name}" for name in contexts),
-            *(f"--mount=from={name},source={_OUT},target=/{name}" for name in after),
         ]
-        return f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}"
-
-    def _listing_after(self, folder: Path, stages: Mapping[str, str], contexts: Mapping[str, str]) -> Listing:
-        output = buildx.options(type="local", dest=str(folder / "listing"))
-        self._run(folder, stages, contexts, [f"COPY --from=work {_OUT} /{_MARK}"], output)
-        return Listing(folder / "listing" / _MARK)
-
-    def _run(
-        self, folder: Path, stages: Mapping[str, str], contexts: Mapping[str, str], copies: Sequence[str], output: str
-    ) -> None:
-        # With the group named too, no /etc/passwd is needed.
-        lines = [f"FROM nightly-tools AS {name}\nUSER 0:0\n{step}" for name, step in stages.items()]
-        lines += ["FROM scratch", *copies]
+        lines = [
+            "FROM nightly-tools AS work",
+            "USER 0:0",  # with the group named too, no /etc/passwd is needed
+            f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}",
+            "FROM scratch",
+            *copies,
+        ]
         (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
         request = buildx.Request(
             builder=self.request.builder,
@@ -199,13 +189,13 @@ def remove_leftovers(builder: buildx.Builder, repository: str | None) -> None:
         process.capture(["docker", "buildx", "prune", f"--builder={builder.name}", "--force", only_these])
 
 
-def _write_lists(folder: Path, paths: Mapping[str, Iterable[bytes]], end: bytes) -> dict[str, str]:
+def _write_lists(folder: Path, paths: Mapping[str, Iterable[bytes]], end: bytes) -> str:
     """Writes each list of paths to a file of that name, and returns the build context that holds them."""
     (folder / "lists").mkdir()
     for name, some in paths.items():
         with (folder / "lists" / name).open("wb") as file:
             file.writelines(b"./" + path + end for path in some)
-    return {_LISTS: str(folder / "lists")}
+    return str(folder / "lists")
 
 
 def _with_folders(paths: Iterable[bytes]) -> list[bytes]:

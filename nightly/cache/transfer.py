@@ -24,8 +24,8 @@ from nightly.support.text import counted, size
 R = TypeVar("R")
 
 TRANSFER_ERRORS = (*CACHE_ERRORS, buildx.BuildFailed)
-# BuildKit unpacks an image's layers one by one, and takes about 120 at most. So a large restore pulls several images.
-_BYTES_PER_IMAGE, _MOST_IMAGES, _LAYERS_PER_IMAGE = 128 << 20, 8, 50
+# BuildKit takes an image of about 120 layers at most.
+_LAYERS_PER_IMAGE = 100
 # What a larger transfer leaves on the builder is freed at once, and the rest when the run ends.
 _LARGE = 300 << 20
 
@@ -145,14 +145,15 @@ class Transfer:
 
     def _unpack_archive(self, archive: Path) -> None:
         with self._scratch() as folder:
-            (folder / "layers").mkdir()
-            archives.write_as_layer(archive, folder / "layers" / mounts.layer_file("archive"))
-            self._take(self._mount.restore(folder, {str(folder / "layers"): ["archive"]}, {"archive": ()}))
+            source = tempfile.mkdtemp(dir=folder)
+            archives.write_as_layer(archive, Path(source, mounts.layer_file("archive")))
+            self._take(self._mount.restore(folder, source, {"archive": ()}))
 
     def _restore_undamaged_layers(self) -> list[Layer]:
         while layers := self._sync.index.layers_to_restore():
             try:
-                self._restore_layers(layers)
+                for start in range(0, len(layers), _LAYERS_PER_IMAGE):
+                    self._restore_layers(layers[start : start + _LAYERS_PER_IMAGE])
                 break
             except (buildx.BuildFailed, NightlyError) as error:
                 # BuildKit's message does not tell a damaged blob from a bad connection, but reading the blobs does.
@@ -164,19 +165,14 @@ class Transfer:
     def _restore_layers(self, layers: Sequence[Layer]) -> None:
         index, before = self._sync.index, self._last
         with self._scratch() as folder, contextlib.ExitStack() as images:
-            sources = {}
             if isinstance(self._blobs, RegistryBlobs):
-                groups = _groups(layers)
-                uploads = [self._blobs.image_of(group, self._mount.request.platform) for group in groups]
-                for name, group in zip(stop.in_parallel(images.enter_context, uploads), groups, strict=True):
-                    sources[f"docker-image://{name}"] = [layer.id for layer in group]
+                image = images.enter_context(self._blobs.image_of(layers, self._mount.request.platform))
+                source = f"docker-image://{image}"
             else:
-                (folder / "layers").mkdir()
+                source = tempfile.mkdtemp(dir=folder)
                 for layer in layers:
-                    self._blobs.fetch(layer.content, folder / "layers" / mounts.layer_file(layer.id))
-                sources[str(folder / "layers")] = [layer.id for layer in layers]
-            skipped = {layer.id: self._sync.not_to_restore(layer) for layer in layers}
-            after = self._mount.restore(folder, sources, skipped)
+                    self._blobs.fetch(layer.content, Path(source, mounts.layer_file(layer.id)))
+            after = self._mount.restore(folder, source, {one.id: self._sync.not_to_restore(one) for one in layers})
             self._take(after)
         if not before or before.mount_id != after.mount_id:
             raise TransientError("BuildKit dropped the mount while it was being restored")
@@ -255,12 +251,3 @@ def _retrying(transfer: Callable[[], R]) -> R:
             raise
 
     return retry.retrying(attempt)
-
-
-def _groups(layers: Sequence[Layer]) -> list[Sequence[Layer]]:
-    """Deals the layers out to as many images as are worth pulling side by side."""
-    total = sum(layer.content.size for layer in layers)
-    by_size = min(_MOST_IMAGES, 1 + total // _BYTES_PER_IMAGE)
-    by_count = 1 + len(layers) // _LAYERS_PER_IMAGE
-    count = min(len(layers), max(by_size, by_count))
-    return [layers[start::count] for start in range(count)]

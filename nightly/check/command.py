@@ -34,7 +34,7 @@ class Lanes:
         self._busy_gpus: set[str | None] = set()
 
     @contextlib.contextmanager
-    def hold(self, lane: str, slots: int | None, gpus: Sequence[str], alone: bool) -> Iterator[str | None]:
+    def hold(self, lane: str, slots: int | None, gpus: Sequence[str], *, alone: bool) -> Iterator[str | None]:
         """Waits for a slot, or for all of the lane's if `alone`, and yields the GPU to use."""
         slots = slots or len(gpus) or DEFAULT_SLOTS
         taken = slots if alone else 1

@@ -93,7 +93,7 @@ class CheckRunner:
     """Runs each check at most once for each image, and not at all where the store remembers a pass."""
 
     def __init__(
-        self, store: Store, commands: Commands, engines: PlatformEngines, logs: Logs, chosen_baseline: bool
+        self, store: Store, commands: Commands, engines: PlatformEngines, logs: Logs, *, chosen_baseline: bool
     ) -> None:
         """With `chosen_baseline`, benchmarks are compared with an image that the user named, so none is remembered."""
         self._store, self._commands, self._logs = store, commands, logs
@@ -123,8 +123,7 @@ class CheckRunner:
         def verdict(check: PlannedCheck, platform: str | None) -> CheckResult:
             def decide() -> CheckResult:
                 earlier = [verdict(by_name[name], platform) for name in check.spec.after if name in by_name]
-                outcome = self._outcome(order, check, platform, earlier)
-                return _judged(check, outcome.model_copy(update={"platform": platform}))
+                return _judged(check, platform, self._outcome(order, check, platform, earlier))
 
             return verdicts((check.is_benchmark, check.name, platform), decide)
 
@@ -141,14 +140,14 @@ class CheckRunner:
         self, order: CheckOrder, check: PlannedCheck, platform: str | None, earlier: list[CheckResult]
     ) -> CheckResult:
         if known := self._remembered(check, order.digest, platform):
-            return _as_remembered(known)
+            return known
         try:
             target = self._target(order, platform)
         except CannotRun as error:
             return CheckResult(name=check.name, status="unchecked", reason=str(error))
         # A pass that names no platform was on the default engine.
         if target.commands is self._commands and (known := self._remembered(check, order.digest, None)):
-            return _as_remembered(known)
+            return known
         if broken := [other.name for other in earlier if other.status not in _HARMLESS]:
             return CheckResult(name=check.name, status="blocked", reason=f"{broken[0]} did not pass")
         if not_run := [other for other in earlier if other.status != "passed"]:
@@ -170,7 +169,10 @@ class CheckRunner:
         if check.is_benchmark and self._chosen_baseline:
             return None
         key = digest, _definition(check, platform)
-        return self._passes(key, lambda: self._store.records.remembered(*key))
+        known = self._passes(key, lambda: self._store.records.remembered(*key))
+        if known:
+            known.remembered, known.span = True, None
+        return known
 
     def _perform(self, order: CheckOrder, check: PlannedCheck, target: _Target) -> CheckResult:
         job, kind = order.job, "benchmark" if check.is_benchmark else "check"
@@ -246,13 +248,10 @@ def _definition(check: PlannedCheck, platform: str | None) -> str:
     return fingerprint([check.definition, platform], len(check.definition)) if platform else check.definition
 
 
-def _as_remembered(known: CheckResult) -> CheckResult:
-    return known.model_copy(update={"remembered": True, "span": None})
-
-
-def _judged(check: PlannedCheck, outcome: CheckResult) -> CheckResult:
+def _judged(check: PlannedCheck, platform: str | None, outcome: CheckResult) -> CheckResult:
     """Applies `required` and `allow-skip`, in which cells that share an outcome may differ."""
-    outcome = outcome.model_copy(update={"name": check.name, "required": check.spec.required})
+    outcome = outcome.model_copy()
+    outcome.name, outcome.platform, outcome.required = check.name, platform, check.spec.required
     if outcome.status == "skipped" and check.spec.required and not check.spec.allow_skip:
         outcome.status = "failed"
         outcome.reason = f"cannot run: {outcome.reason}; `allow-skip: true` lets it be skipped"

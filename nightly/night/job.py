@@ -1,7 +1,6 @@
 """One job, which is one image of one cell, from start to end: build, check, publish, clean up."""
 
 import contextlib
-import functools
 import traceback
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ from nightly.night.journal import Journal
 from nightly.night.observer import Observer
 from nightly.night.request import Options
 from nightly.night.reuse import Decision, Reuse
-from nightly.night.scheduler import Turn
+from nightly.night.scheduler import ReadyJob
 from nightly.plan.model import Build, Job
 from nightly.publish.publisher import WITHDRAWN, Publisher
 from nightly.records.logs import Logs
@@ -44,7 +43,7 @@ class SharedBuild:
 
 
 @dataclass(frozen=True)
-class Tools:
+class Run:
     """What the jobs of one run work with."""
 
     work: Work
@@ -63,9 +62,9 @@ class Tools:
 class JobRun:
     """One job under way. Its result changes here and nowhere else."""
 
-    def __init__(self, tools: Tools, turn: Turn) -> None:
-        self._tools, self._turn, self._job = tools, turn, turn.job
-        self._result = turn.job.blank_result()
+    def __init__(self, run: Run, ready: ReadyJob) -> None:
+        self._run, self._ready, self._job = run, ready, ready.job
+        self._result = ready.job.blank_result()
         self._order: BuildOrder | None = None
         self._built: SharedBuild | None = None
         self._retry_budget = retry.RetryBudget(0)
@@ -73,161 +72,168 @@ class JobRun:
 
     def run(self) -> None:
         """Does the job. Those that need its image start before the cleaning up."""
+        result = self._result
         with retry.budget(0) as self._retry_budget:
             try:
                 stop.check()
-                if build := self._ready_build():
-                    decision = self._reuse_or_build(build)
-                    if digest := self._result.digest:
-                        self._check(digest)
-                        self._publish(build, digest, decision)
+                self._build_check_and_publish()
             except stop.Interrupted:
-                self._set(status="cancelled", reason="the run was interrupted")
+                result.end("cancelled", "the run was interrupted")
             except Exception as error:  # even a bug must cost only this image
-                self._set(status="failed", reason=self._explain(error), failure=Failure(cause="other"))
-            self._set(
-                reason=redact(self._result.reason), finished=None if self._result.status == "cancelled" else now()
-            )
-            self._tools.journal.update(self._result)
-            self._turn.verdict.set_result(self._result)
+                result.end("failed", self._explain(error), Failure(cause="other"))
+            result.reason = redact(result.reason)
+            result.finished = None if result.status == "cancelled" else now()
+            # Other threads get copies, since the cleaning up goes on changing the result.
+            self._run.journal.update(result.model_copy())
+            self._ready.verdict.set_result(result.model_copy())
             self._clean_up()
-        self._tools.journal.update(self._result)
-        self._tools.observer.finished(self._result)
+        self._run.journal.update(result)
+        self._run.observer.finished(result)
 
-    def _ready_build(self) -> Build | None:
-        job, turn = self._job, self._turn
-        if turn.failed_variants:
-            self._set(status="blocked", reason=f"comes after the variant {turn.failed_variants[0]}, which did not pass")
-        elif not job.error and (lacking := [need.image for need in turn.needs if not need.good]):
-            self._set(status="blocked", reason=f"needs {', '.join(lacking)}, which did not pass")
+    def _build_check_and_publish(self) -> None:
+        job, ready, result = self._job, self._ready, self._result
+        lacking = [need.image for need in ready.needs if not need.good]
+        if ready.failed_variants:
+            result.end("blocked", f"comes after the variant {ready.failed_variants[0]}, which did not pass")
+        elif lacking and not job.error:
+            result.end("blocked", f"needs {', '.join(lacking)}, which did not pass")
         elif not job.build:
-            self._set(status="failed", reason=job.error, failure=Failure(cause="input"))
+            result.end("failed", job.error, Failure(cause="input"))
         else:
-            return job.build
-        return None
+            self._order = order = self._build_order(job.build)
+            decision = self._reuse_or_build(job.build, order)
+            if result.digest:
+                self._describe_image(result.digest)
+                self._check(result.digest)
+                self._publish(order, result.digest, decision)
 
-    def _reuse_or_build(self, build: Build) -> Decision:
-        tools = self._tools
-        self._order = order = self._build_order(build)
-        self._set(own_tag=order.own_tag)
-        decision = tools.reuse.decide(self._job, build, {name: image.digest for name, image in order.parents.items()})
+    def _reuse_or_build(self, build: Build, order: BuildOrder) -> Decision:
+        self._result.own_tag = order.own_tag
+        parents = {name: image.digest for name, image in order.parents.items()}
+        decision = self._run.reuse.decide(self._job, build, parents)
         if decision.refused:
             raise NightlyError(decision.reason)
         if decision.digest:
-            self._set(status="reused", reason=decision.reason, digest=decision.digest)
-        elif build.key in tools.work.left_to_others:
-            self._set(status="blocked", reason="several cells share this image, and `--shared only` has not built it")
+            self._result.digest = decision.digest
+            self._result.end("reused", decision.reason)
+        elif build.key in self._run.work.left_to_others:
+            self._result.end("blocked", "several cells share this image, and `--shared only` has not built it")
         else:
             self._build(order, decision.reason)
-        if digest := self._result.digest:
-            images = tools.store.images
-            self._set(reference=images.reference(build.name, digest), size=images.size(build.name, digest))
-            self._set(pull=self._bytes_to_pull(digest))
         return decision
 
     def _build_order(self, build: Build) -> BuildOrder:
-        tools, forced = self._tools, build.key in self._tools.work.forced
-        parents = {need.image: BuiltImage(need.digest or "", need.own_tag or "") for need in self._turn.needs}
-        tag = tools.store.own_tags(build.own_tag({name: image.digest for name, image in parents.items()}))[0]
-        good, forced_before = tools.reuse.last_good(self._job.id), tools.reuse.last_forced(build)
-        if forced:  # or equal files would give the digest of before, which a rollback may have withdrawn
-            build = replace(build, labels={**build.labels, "nightly.forced": tools.logs.run_id})
+        run, forced = self._run, build.key in self._run.work.forced
+        parents = {need.image: BuiltImage(need.digest or "", need.own_tag or "") for need in self._ready.needs}
+        tag = run.store.own_tags(build.own_tag({name: image.digest for name, image in parents.items()}))[0]
+        good, forced_before = run.reuse.last_good(self._job.id), run.reuse.last_forced(build)
+        cache_bust = forced_before.cache_bust if forced_before else ""
+        if forced:
+            cache_bust = run.logs.run_id
+            tag += f"_forced-{run.logs.run_id}"  # the good build keeps its key until this one has passed
+            # Without a label, equal files would give the digest of before, which a rollback may have withdrawn.
+            build = replace(build, labels={**build.labels, "nightly.forced": run.logs.run_id})
         return BuildOrder(
             build=build,
             parents=parents,
-            tag=f"{tag}_forced-{tools.logs.run_id}" if forced else tag,  # the good build keeps its key for now
-            log=tools.logs.path(self._job.id, "log"),
-            on_step=functools.partial(tools.observer.step, self._job.id),
-            on_wait=functools.partial(tools.observer.step, self._job.id, waiting=True),
-            priority=self._turn.priority,
+            tag=tag,
+            log=run.logs.path(self._job.id, "log"),
+            on_step=functools.partial(run.observer.step, self._job.id),
+            on_wait=functools.partial(run.observer.step, self._job.id, waiting=True),
+            priority=self._ready.priority,
             last_builders={span.lane.removeprefix(LANE_PREFIX) for span in (good.spans if good else ())},
-            cache_bust=tools.logs.run_id if forced else forced_before.cache_bust if forced_before else "",
+            cache_bust=cache_bust,
         )
 
     def _build(self, order: BuildOrder, reason: str) -> None:
-        tools = self._tools
+        run = self._run
 
         def build_first() -> SharedBuild:
-            outcome = tools.engine.builds.build(order)
-            return SharedBuild(self._job, order.log, outcome, stop.spawn(lambda: tools.logs.upload(order.log)))
+            outcome = run.engine.builds.build(order)
+            return SharedBuild(self._job, order.log, outcome, stop.spawn(lambda: run.logs.upload(order.log)))
 
-        self._set(log=str(order.log))
-        self._built = built = tools.builds(order.own_tag, build_first)
-        outcome = built.outcome
-        self._set(digest=outcome.digest, failure=outcome.failure, log=str(built.log))
+        result = self._result
+        result.log = str(order.log)  # an interrupt may end the wait below
+        self._built = built = run.builds(order.own_tag, build_first)
+        result.digest = built.outcome.digest
+        result.log = str(built.log)
+        seconds = sum(span.seconds for span in built.outcome.spans)
         if built.first is self._job:
-            seconds = round(sum(span.seconds for span in outcome.spans), 2)
-            self._set(status="built", reason=reason, spans=outcome.spans, seconds=seconds)
+            result.spans = built.outcome.spans
+            result.seconds = round(seconds, 2)
+            result.end("built", reason)
         else:
-            self._set(status="reused", reason=f"shares the build of {built.first.cell.name}")
-        if outcome.failure:
-            self._set(status="failed", reason=outcome.error)
+            result.end("reused", f"shares the build of {built.first.cell.name}")
+        if built.outcome.failure:
+            result.end("failed", built.outcome.error, built.outcome.failure)
         else:
-            self._retry_budget.seconds = retry.worth_waiting(sum(span.seconds for span in outcome.spans))
+            self._retry_budget.seconds = retry.worth_waiting(seconds)
 
-    def _bytes_to_pull(self, digest: str) -> int | None:
-        images, name, good = self._tools.store.images, self._job.name, self._tools.reuse.last_good(self._job.id)
+    def _describe_image(self, digest: str) -> None:
+        images, name = self._run.store.images, self._job.name
+        self._result.reference = images.reference(name, digest)
+        self._result.size = images.size(name, digest)
+        good = self._run.reuse.last_good(self._job.id)
         had: Collection[str] = ()
         if good and good.result.digest:
             with contextlib.suppress(NightlyError):  # it may be gone
                 had = images.layers(name, good.result.digest)
-        layers = images.layers(name, digest)
-        return sum(size for layer, size in layers.items() if layer not in had) if layers else None
+        if layers := images.layers(name, digest):
+            self._result.pull = sum(size for layer, size in layers.items() if layer not in had)
 
     def _check(self, digest: str) -> None:
-        tools, job = self._tools, self._job
-        good = tools.reuse.last_good(job.id)
-        baseline = tools.work.plan.baseline(tools.options.against, job.cell) or (good and good.result.reference) or None
-        on_step = functools.partial(tools.observer.step, job.id)
-        self._verdicts = tools.engine.checks.start(CheckOrder(job, digest, baseline, on_step))
+        run, job = self._run, self._job
+        good = run.reuse.last_good(job.id)
+        baseline = run.work.plan.baseline(run.options.against, job.cell) or (good and good.result.reference) or None
+        on_step = functools.partial(run.observer.step, job.id)
+        self._verdicts = run.engine.checks.start(CheckOrder(job, digest, baseline, on_step))
         self._await_verdicts(optional_too=False)
-        if rejecting := [outcome for outcome in self._result.outcomes if outcome.rejects]:
-            reason = "; ".join(
-                f"{one.name} {one.status}{f' on {one.platform}' if one.platform else ''}: {one.reason}"
-                for one in rejecting
-            )
-            self._set(status="rejected", reason=reason)
+        reasons = []
+        for outcome in self._result.outcomes:
+            if outcome.rejects:
+                where = f" on {outcome.platform}" if outcome.platform else ""
+                reasons.append(f"{outcome.name} {outcome.status}{where}: {outcome.reason}")
+        if reasons:
+            self._result.end("rejected", "; ".join(reasons))
 
-    def _await_verdicts(self, optional_too: bool) -> None:
+    def _await_verdicts(self, *, optional_too: bool) -> None:
         checks: list[CheckResult] = []
         benchmarks: list[CheckResult] = []
         for check, verdict in zip(self._job.checks, self._verdicts, strict=True):
             if check.spec.required or optional_too:
                 (benchmarks if check.is_benchmark else checks).extend(stop.result(verdict))
-        self._set(checks=checks, benchmarks=benchmarks)
+        self._result.checks, self._result.benchmarks = checks, benchmarks
 
-    def _publish(self, build: Build, digest: str, decision: Decision) -> None:
-        tools = self._tools
-        built_from = [digest, *(need.digest or "" for need in self._turn.needs)]
-        if self._result.good and any(map(tools.store.records.is_withdrawn_now, built_from)):
-            self._set(status="rejected", reason=WITHDRAWN)
-        if not self._result.good:
+    def _publish(self, order: BuildOrder, digest: str, decision: Decision) -> None:
+        run, result = self._run, self._result
+        built_from = [digest, *(parent.digest for parent in order.parents.values())]
+        if result.good and any(map(run.store.records.is_withdrawn_now, built_from)):
+            result.end("rejected", WITHDRAWN)
+        if not result.good:
             return
-        if build.key in tools.work.forced and self._order:
-            date, cache_bust = tools.work.plan.lock.date, self._order.cache_bust
-            forced = Forced(cache_bust=cache_bust, date=date, digest=digest, written=now())
-            tools.publisher.adopt_forced(self._job, self._order.own_tag, forced)
-        if self._job.id in tools.work.supporting:
+        if result.key in run.work.forced:
+            forced = Forced(cache_bust=order.cache_bust, date=run.work.plan.lock.date, digest=digest, written=now())
+            run.publisher.adopt_forced(self._job, order.own_tag, forced)
+        if self._job.id in run.work.supporting:
             return
-        for tag in tools.publisher.publish(self._job, self._result, digest, decision.replaces_tags):
-            self._set(tags=[*self._result.tags, tag.reference])
+        for tag in run.publisher.publish(self._job, result.model_copy(), digest, decision.replaces_tags):
+            result.tags = [*result.tags, tag.reference]
             if tag.moves:
-                self._set(moving_tags=[*self._result.moving_tags, tag.reference])
+                result.moving_tags = [*result.moving_tags, tag.reference]
 
     def _clean_up(self) -> None:
         """Waits for what no tag depends on: mirrors, optional checks, the log, the caches, and a second build."""
         try:
             if self._result.good and self._result.tags:
-                self._tools.publisher.mirror(self._job)
+                self._run.publisher.mirror(self._job)
             if self._verdicts and self._result.status != "cancelled":
                 self._await_verdicts(optional_too=True)
-            if built := self._built:
-                self._set(stored_log=stop.result(built.stored_log))
-                saves = built.outcome.cache_saves if built.first is self._job else []
-                if counts := [count for save in saves for count in stop.result(save)]:
-                    self._set(cache=CacheCounts(hits=sum(c.hits for c in counts), misses=sum(c.misses for c in counts)))
-            if self._tools.options.check_reproducible and self._order and (digest := self._result.digest):
-                self._compare_with_rebuild(self._order, digest)
+            if self._built:
+                self._result.stored_log = stop.result(self._built.stored_log)
+            if self._built and self._built.first is self._job:
+                self._await_caches(self._built.outcome)
+            if self._run.options.check_reproducible and self._order and self._result.digest:
+                self._compare_with_rebuild(self._order, self._result.digest)
         except Exception as error:
             where = f"{self._job.name} in {self._job.cell.name}"
             logger.warning(f"{where} lacks its optional checks or caches: {self._explain(error)}")
@@ -237,20 +243,22 @@ class JobRun:
         with stop.shielded():
             stop.all_done(self._verdicts, _CONTAINERS_END)
 
+    def _await_caches(self, outcome: BuildOutcome) -> None:
+        counts = [count for save in outcome.cache_saves for count in stop.result(save)]
+        if counts:
+            self._result.cache = CacheCounts(hits=sum(c.hits for c in counts), misses=sum(c.misses for c in counts))
+
     def _compare_with_rebuild(self, order: BuildOrder, digest: str) -> None:
         def compare() -> CheckResult:
             order.on_step("building a second time")
-            log = self._tools.logs.path(self._job.id, f"{REPRODUCIBLE}.log")
-            return self._tools.engine.builds.compare_with_rebuild(replace(order, log=log), digest)
+            log = self._run.logs.path(self._job.id, f"{REPRODUCIBLE}.log")
+            return self._run.engine.builds.compare_with_rebuild(replace(order, log=log), digest)
 
-        self._set(checks=[*self._result.checks, self._tools.rebuilds(digest, compare)])
-
-    def _set(self, **fields: object) -> None:
-        self._result = self._result.updated(**fields)
+        self._result.checks = [*self._result.checks, self._run.rebuilds(digest, compare)]
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, NightlyError | OSError | stop.Interrupted):
             return str(error) or "interrupted"
-        log = self._tools.logs.path(self._job.id, "bug.log")
-        self._tools.logs.append(log, redact("".join(traceback.format_exception(error))))
+        log = self._run.logs.path(self._job.id, "bug.log")
+        self._run.logs.append(log, redact("".join(traceback.format_exception(error))))
         return f"a bug in nightly ({type(error).__name__}: {error}); please report it with {log}"

@@ -1,6 +1,5 @@
 """Decides for each job whether its image exists already or has to be built, and why. It changes nothing."""
 
-import functools
 import graphlib
 from collections import defaultdict
 from collections.abc import Mapping
@@ -48,15 +47,17 @@ class Reuse:
 
     def decide(self, job: Job, build: Build, parents: Mapping[str, str] | None) -> Decision:
         """Decides for one job, given the digests of the images that it needs, or None if one is yet to be built."""
-        store = self._store
         if build.key in self._work.forced:
             return Decision("forced", replaces_tags=True)
-        guarded = job.tags if store.guards_dated_tags and job.id not in self._work.supporting else ()
-        dated = {tag: found for tag in guarded if (found := self._digest(job.name, tag))}
+        dated = {}  # what the job's dated tags name already
+        if self._store.guards_dated_tags and job.id not in self._work.supporting:
+            for tag in job.tags:
+                if found := self._digest(job.name, tag):
+                    dated[tag] = found
         digest = None if parents is None else self._existing(job, build, build.own_tag(parents), set(dated.values()))
         taken = {tag: other for tag, other in dated.items() if other != digest}
         if taken and not self._follows_forced_parent(job, build, parents, set(taken.values())):
-            return Decision(tag_is_taken(store.public_reference(job.name, min(taken))), refused=True)
+            return Decision(tag_is_taken(self._store.public_reference(job.name, min(taken))), refused=True)
         reason = "already built" if digest else self._reason_to_build(job, build)
         return Decision(reason, digest, replaces_tags=bool(taken))
 
@@ -64,23 +65,31 @@ class Reuse:
         """The image to reuse. The key may have been built again, and then what this night published comes first."""
         digest = next(filter(None, (self._digest(job.name, tag) for tag in self._store.own_tags(own_tag))), None)
         published = dated - {digest}
-        if not job.tags and (forced := self.last_forced(build)) and forced.date > self._work.plan.lock.date:
-            night = self._store.records.find_night(self._work.plan.lock.date)
-            if (then := night and night.find(job.id)) and then.good and then.digest:
-                published = set(filter(None, [self._digest(job.name, then.digest)]))
-        return next((other for other in sorted(published) if self._own_tag_of(job, other) == own_tag), digest)
+        date = self._work.plan.lock.date
+        forced = None if job.tags else self.last_forced(build)
+        if forced and forced.date > date:  # with no dated tag, only the record tells what the night had
+            night = self._store.records.find_night(date)
+            then = night.find(job.id) if night else None
+            if then and then.good and then.digest and self._digest(job.name, then.digest):
+                published = {then.digest}
+        for other in sorted(published):
+            if self._own_tag_of(job, other) == own_tag:
+                return other
+        return digest
 
     def _follows_forced_parent(self, job: Job, build: Build, parents: Mapping[str, str] | None, old: set[str]) -> bool:
         """Whether the old images stand on a parent that --force has replaced in this night."""
-        plan = self._work.plan
-        ancestors = [other.build for other in plan.with_needs(set(job.needs)) if other.build]
-        if not any(
-            other.key in self._work.forced or ((forced := self.last_forced(other)) and forced.date == plan.lock.date)
-            for other in ancestors
-        ):
+        ancestors = self._work.plan.with_needs(set(job.needs))
+        if not any(self._is_forced_tonight(other.build) for other in ancestors if other.build):
             return False
         on_parents = parents and build.own_tag(parents).rpartition("-")[2]
         return all(self._own_tag_of(job, digest).rpartition("-")[2] != on_parents for digest in old)
+
+    def _is_forced_tonight(self, build: Build) -> bool:
+        if build.key in self._work.forced:
+            return True
+        forced = self.last_forced(build)
+        return forced is not None and forced.date == self._work.plan.lock.date
 
     def last_forced(self, build: Build) -> Forced | None:
         """The newest forced build that passed in any cell that has this build."""
@@ -91,7 +100,7 @@ class Reuse:
 
         return self._forced_before(build.key, read)
 
-    def look_again(self) -> None:
+    def forget_images(self) -> None:
         """Forgets which images exist. Only what is seen after the run's record is stored is safe from a prune."""
         self._digests = Once()
 
@@ -120,32 +129,30 @@ class Reuse:
         order = graphlib.TopologicalSorter({job.id: job.needs for job in jobs})
         order.prepare()
         while ready := order.get_ready():
-            results = stop.in_parallel(functools.partial(self._preview, preview), map(by_id.__getitem__, ready))
-            preview.results.update(zip(ready, results, strict=True))
+            stop.in_parallel(lambda job_id: self._fill_in(preview, by_id[job_id]), ready)
             order.done(*ready)
-        first: dict[str | None, Result] = {}
-        for job_id, result in preview.results.items():
-            if result.status == "build" and first.setdefault(result.key, result) is not result:
-                reason = f"shares the build of {first[result.key].cell}"
-                preview.results[job_id] = result.updated(status="reuse", reason=reason)
+        builders: dict[str | None, str] = {}  # the first cell that builds each key
+        for result in preview.results.values():
+            if result.status == "build" and builders.setdefault(result.key, result.cell) != result.cell:
+                result.end("reuse", f"shares the build of {builders[result.key]}")
         return preview
 
-    def _preview(self, preview: Preview, job: Job) -> Result:
+    def _fill_in(self, preview: Preview, job: Job) -> None:
         result = preview.results[job.id]
-        self.last_good(job.id)
+        self.last_good(job.id)  # is read now, before this run can replace it
         needs = [preview.results[need] for need in job.needs]
         failed = [need.image for need in needs if need.status == "failed"]
         if failed or not job.build:
-            return result.updated(
-                status="failed", reason=job.error or f"needs {', '.join(failed)}, which cannot be built"
-            )
+            result.end("failed", job.error or f"needs {', '.join(failed)}, which cannot be built")
+            return
         parents = {need.image: need.digest for need in needs if need.digest}
         decision = self.decide(job, job.build, parents if len(parents) == len(needs) else None)
+        result.digest = decision.digest
         if decision.refused:
             preview.refused.add(job.id)
-            return result.updated(status="failed", reason=decision.reason)
-        if self._store.records.is_withdrawn(decision.digest):
-            return result.updated(status="failed", reason=WITHDRAWN, digest=decision.digest)
-        tags = [self._store.public_reference(job.name, tag) for tag in job.tags + job.moving_tags]
-        status = "reuse" if decision.digest else "build"
-        return result.updated(status=status, reason=decision.reason, digest=decision.digest, tags=tags)
+            result.end("failed", decision.reason)
+        elif self._store.records.is_withdrawn(decision.digest):
+            result.end("failed", WITHDRAWN)
+        else:
+            result.tags = [self._store.public_reference(job.name, tag) for tag in job.tags + job.moving_tags]
+            result.end("reuse" if decision.digest else "build", decision.reason)

@@ -20,8 +20,8 @@ _WIND_DOWN = 3.5  # seconds for builds and containers to end after a signal
 
 
 @dataclass(frozen=True)
-class Turn:
-    """A job whose turn has come."""
+class ReadyJob:
+    """A job that waits for nothing any more."""
 
     job: Job
     needs: list[Result]
@@ -45,7 +45,7 @@ def schedule(
     jobs: Sequence[Job],
     variants: Mapping[str, Variant],
     seconds: Mapping[JobId, float | None],
-    run: Callable[[Turn], None],
+    run: Callable[[ReadyJob], None],
 ) -> None:
     """Calls `run` for each job, in a thread of its own, and returns when all have ended or a signal has come."""
     by_id = {job.id: job for job in jobs}
@@ -65,9 +65,9 @@ def schedule(
     def start(job: Job) -> None:
         after = [node for node in waits_for[job.id] if isinstance(node, str)]
         failed = [name for name in after if not all(verdicts[other].good for other in waits_for[name])]
-        turn = Turn(job, [verdicts[need] for need in job.needs], failed, priority[job.id], Future())
-        undecided[turn.verdict] = job.id
-        threads.append(stop.spawn(functools.partial(_run, run, turn)))
+        ready_job = ReadyJob(job, [verdicts[need] for need in job.needs], failed, priority[job.id], Future())
+        undecided[ready_job.verdict] = job.id
+        threads.append(stop.spawn(functools.partial(_run, run, ready_job)))
 
     try:
         while order.is_active():
@@ -90,10 +90,10 @@ def schedule(
             stop.all_done(threads, _WIND_DOWN)
 
 
-def _run(run: Callable[[Turn], None], turn: Turn) -> None:
+def _run(run: Callable[[ReadyJob], None], ready_job: ReadyJob) -> None:
     try:
-        run(turn)
+        run(ready_job)
     except BaseException as error:
-        if not turn.verdict.done():
-            turn.verdict.set_exception(error)  # or the scheduler would wait for ever
+        if not ready_job.verdict.done():
+            ready_job.verdict.set_exception(error)  # or the scheduler would wait for ever
         raise

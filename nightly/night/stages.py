@@ -8,7 +8,7 @@ from nightly.config.lock import Lock
 from nightly.night import choosing, locking
 from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
-from nightly.night.job import JobRun, Tools
+from nightly.night.job import JobRun, Run
 from nightly.night.journal import Journal
 from nightly.night.locking import starting_points
 from nightly.night.observer import Observer
@@ -91,6 +91,7 @@ def run_jobs(
     work: Work,
     options: Options,
     observer: Observer,
+    *,
     recorded: bool = True,
     make_engine: MakeEngine = docker_engine,
 ) -> Record:
@@ -115,13 +116,13 @@ def run_jobs(
             preflight(store, engine, work, options, preview)
             if recorded:
                 journal.open()
-                reuse.look_again()
-            tools = Tools(work, options, store, engine, reuse, publisher, logs, journal, observer)
+                reuse.forget_images()
+            run = Run(work, options, store, engine, reuse, publisher, logs, journal, observer)
             try:
                 seconds = _last_seconds(reuse, preview.results)
                 for job in work.jobs:
                     observer.planned(job.id, job.needs, seconds[job.id] or None)
-                schedule(work.jobs, config.variants, seconds, lambda turn: JobRun(tools, turn).run())
+                schedule(work.jobs, config.variants, seconds, lambda ready: JobRun(run, ready).run())
                 if recorded:
                     _catch_up_mirrors(work, reuse, publisher)
             finally:
@@ -168,7 +169,9 @@ def _joined(records: list[Record], warned: Sequence[str] = ()) -> Record:
     """One record for the runs of several nights, under the lock of the last."""
     images = list({result.job_id: result for record in records for result in record.images}.values())
     warnings = list(dict.fromkeys([*warned, *(warning for record in records for warning in record.warnings)]))
-    return records[-1].model_copy(update={"images": images, "warnings": warnings, "lanes": lane_times(images)})
+    joined = records[-1].model_copy()
+    joined.images, joined.warnings, joined.lanes = images, warnings, lane_times(images)
+    return joined
 
 
 def _nothing_to_do(request: Request, observer: Observer) -> Record:
@@ -197,5 +200,7 @@ def judge(plan: Plan, jobs: Sequence[Job], records: Records) -> Record:
 def _never_reported(job: Job) -> Result:
     # A job that lacks a source for all its images stops before it writes a record.
     reason = job.error or "never reported: its job was cancelled, died or did not start"
-    failure = Failure(cause="input" if job.error else "builder")
-    return job.blank_result().updated(status="failed", reason=reason, failure=failure, finished=now())
+    result = job.blank_result()
+    result.end("failed", reason, Failure(cause="input" if job.error else "builder"))
+    result.finished = now()
+    return result

@@ -98,10 +98,11 @@ class Job:
 
     def blank_result(self) -> Result:
         """The job's result before any work is done on it."""
-        known: dict[str, object] = {"key": self.build.key, "inputs": self.build.inputs} if self.build else {}
-        known |= {"held": dict(self.held)} if self.held else {}
-        reason = "the run did not get this far"
-        return Result(cell=self.cell.name, image=self.name, variant=self.cell.variant, reason=reason).updated(**known)
+        result = Result(cell=self.cell.name, image=self.name, variant=self.cell.variant, held=dict(self.held))
+        result.reason = "the run did not get this far"
+        if self.build:
+            result.key, result.inputs = self.build.key, self.build.inputs
+        return result
 
 
 @dataclass

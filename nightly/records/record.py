@@ -141,12 +141,15 @@ class Result(Stored):
     cache: CacheCounts | None = None
     spans: list[Span] = []
     stored_log: str | None = None
-    inputs: Inputs = Field(default_factory=lambda: Inputs())
+    inputs: Inputs = Field(default_factory=Inputs)
     finished: AwareDatetime | None = None
 
     def updated(self, **fields: object) -> Self:
-        """A copy with these fields changed."""
         return self.model_copy(update=fields)
+
+    def end(self, status: Status, reason: str, failure: Failure | None = None) -> None:
+        """Sets what became of the image, and why."""
+        self.status, self.reason, self.failure = status, reason, failure
 
     @property
     def job_id(self) -> JobId:
@@ -280,7 +283,10 @@ def _overtaken(run: Record, latest: Mapping[JobId, Result]) -> bool:
 
 
 def _with_build_of(earlier: Result, later: Result) -> Result:
-    update = {name: getattr(earlier, name) for name in ("seconds", "log", "stored_log", "cache", "spans")}
+    """A run that reused an image of its own night must not erase what the build took."""
+    result = later.model_copy()
+    result.seconds, result.spans, result.cache = earlier.seconds, earlier.spans, earlier.cache
+    result.log, result.stored_log = earlier.log, earlier.stored_log
     if later.good:
-        update |= {"status": "built", "reason": earlier.reason if earlier.good else later.reason}
-    return later.model_copy(update=update)
+        result.end("built", earlier.reason if earlier.good else later.reason)
+    return result

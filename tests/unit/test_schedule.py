@@ -59,7 +59,7 @@ def occupy(requests):
     lanes, holding, seen, lock = Lanes(), {}, [], threading.Lock()
 
     def hold(numbered):
-        with lanes.hold(*numbered[1]) as gpu:
+        with lanes.hold(*numbered[1][:3], alone=numbered[1][3]) as gpu:
             with lock:
                 holding[numbered[0]] = (numbered[1], gpu)
                 seen.append(list(holding.values()))
