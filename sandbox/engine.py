@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
-from nightly.engine.client import relaying
+from nightly.engine.containers import relaying
 from sandbox import containers, debian
 from sandbox.process import Daemon, SandboxError, run
 

@@ -138,7 +138,7 @@ class Ghcr(Hosted):
         self._throttled_until = time.monotonic() + seconds
 
     def stand_in(self, folder: Path) -> dict[str, str]:
-        patched = _on_start(folder, f"from nightly.store import ghcr\nghcr.GHCR_HOST = {self.address!r}")
+        patched = _on_start(folder, f"from nightly.registry import session\nsession.GHCR_HOST = {self.address!r}")
         return patched | {"GITHUB_API_URL": f"http://{self.address}"}
 
     def _route(self, request: Request) -> Answer:
@@ -186,7 +186,8 @@ class DockerHub(Hosted):
 
     def stand_in(self, folder: Path) -> dict[str, str]:
         api = f"http://{self.address}/hub"
-        return _on_start(folder, f"from nightly.store import hub\nhub.HUB_HOST, hub.API = {self.address!r}, {api!r}")
+        change = f"session.HUB_HOST, session.HUB_API = {self.address!r}, {api!r}"
+        return _on_start(folder, f"from nightly.registry import session\n{change}")
 
     def _route(self, request: Request) -> Answer:
         if request.path == "/hub/users/login":

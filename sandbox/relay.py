@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from nightly.engine.client import relaying
+from nightly.engine.containers import relaying
 from sandbox import busybox
 from sandbox.engine import Engine
 

@@ -21,9 +21,8 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Copy a folder out of an image."""
-    from nightly.contents.choose import image_to_export, recorded_images
     from nightly.contents.export import export as copy_out
-    from nightly.contents.layers import layers_of
+    from nightly.contents.layers import image_to_export, layers_of, recorded_images
 
     records = space.store.records
     images = recorded_images(records, space.dates(), cell, night, image)

@@ -13,7 +13,7 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """List what is in a cell's images: commits, packages, checks."""
-    from nightly.contents.choose import recorded_images
+    from nightly.contents.layers import recorded_images
     from nightly.report.contents import describe, print_image
 
     images = recorded_images(space.store.records, space.dates(), cell, night, image)

@@ -1,6 +1,5 @@
-"""Streams an image's layers as tar archives, from the registry or from the engine."""
+"""Finds the images that a cell stands for, and streams their layers from the registry or from the engine."""
 
-import contextlib
 import functools
 import gzip
 import io
@@ -8,20 +7,91 @@ import json
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import zstandard
 
+from nightly.records.record import Result
+from nightly.records.records import Records
 from nightly.records.store import Store
-from nightly.registry.repository import Descriptor, Repository
 from nightly.support import stop
 from nightly.support.errors import NightlyError, UsageError, unknown
+from nightly.support.log import logger
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
 _BUFFER = 1 << 16
+
+
+class Recorded(NamedTuple):
+    """An image that was built, with the night that recorded it."""
+
+    night: str
+    result: Result
+    digest: str
+
+
+def recorded_images(
+    records: Records, dates: Sequence[str], cell: str, night: str | None, image: str | None
+) -> list[Recorded]:
+    """A cell's images in that night. Without one, each is the last that passed, or else the newest that was built."""
+    date, results = _newest_results(records, dates, cell, night, image)
+    chosen, missing = [], []
+    for result in results:
+        good = None if night else records.last_good_now(result.job_id)
+        if good and good.result.digest:
+            if result.finished and result.digest != good.result.digest and date > good.date:
+                outcome = "withdrawn" if records.is_withdrawn(result.digest) else result.status
+                taken = f"{result.image} is taken from night {good.date}, its last good one"
+                logger.warning(f"{taken}; in night {date} it was {outcome}")
+            chosen.append(Recorded(good.date, good.result, good.result.digest))
+        elif result.digest:
+            chosen.append(Recorded(date, result, result.digest))
+        else:
+            missing.append(f"night {date} made no image {result.image} for {cell}: its status is {result.status}")
+    if not chosen:
+        raise UsageError("\n".join(missing))
+    for message in missing:
+        logger.warning(message)
+    return chosen
+
+
+def _newest_results(
+    records: Records, dates: Sequence[str], cell: str, night: str | None, image: str | None
+) -> tuple[str, list[Result]]:
+    """The newest night that has the cell, or that image of it, and what it has."""
+    cells: set[str] = set()
+    images: set[str] = set()
+    for date in [night] if night else reversed(dates):
+        record = records.night(date) if night else records.find_night(date)
+        by_cell = record.by_cell() if record else {}
+        results = by_cell.get(cell, [])
+        wanted = [result for result in results if not image or result.image == image]
+        if wanted:
+            return date, wanted
+        cells.update(by_cell)
+        images.update(result.image for result in results)
+    if image and images:
+        raise UsageError("--image: " + unknown("image", image, images))
+    raise UsageError(unknown("cell", cell, cells) + (f" (in night {night})" if night else ""))
+
+
+def image_to_export(images: Sequence[Recorded], records: Records, night: str | None) -> Recorded:
+    """The one image that no other is built on. One that did not pass must be asked for by its night."""
+    needed = {name for found in images for name in found.result.inputs.needs}
+    final = [found for found in images if found.result.image not in needed]
+    if len(final) != 1:
+        names = ", ".join(found.result.image for found in images)
+        raise UsageError(f"the cell has several images; choose one of {names} with --image")
+    date, result, digest = final[0]
+    if not result.good or records.is_withdrawn(digest):
+        what = f"{result.image} of night {date} was {'withdrawn' if result.good else result.status}"
+        if not night:
+            raise UsageError(f"{what}, and it has no good night; `--night {date}` exports it all the same")
+        logger.warning(what)
+    return final[0]
 
 
 class ImageGone(UsageError):
@@ -46,10 +116,11 @@ class Entry(NamedTuple):
     def removal(self) -> Removal | None:
         """What this entry removes, if it is a whiteout."""
         folder, name = posixpath.split(self.path)
+        hidden = name.removeprefix(_WHITEOUT)
         if name == _OPAQUE:
-            return Removal(folder, True)
-        if name.startswith(_WHITEOUT) and name.removeprefix(_WHITEOUT) not in ("", ".", ".."):
-            return Removal(posixpath.join(folder, name.removeprefix(_WHITEOUT)), False)
+            return Removal(folder, only_inside=True)
+        if hidden not in (name, "", ".", ".."):
+            return Removal(posixpath.join(folder, hidden), only_inside=False)
         return None
 
 
@@ -61,6 +132,12 @@ def clean_path(name: str) -> str:
 def is_within(path: str, folder: str) -> bool:
     """Whether a clean path is that folder or lies below it."""
     return not folder or path == folder or path.startswith(f"{folder}/")
+
+
+def with_parents(path: str) -> list[str]:
+    """Each step from the root, which is the empty path, to a clean path."""
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
 @dataclass(frozen=True)
@@ -112,57 +189,39 @@ class _Reader(io.RawIOBase):
         return count
 
 
-class Layers(NamedTuple):
-    """An image's layers, lowest first. `platform` says which was read, if the image has several."""
-
-    layers: list[Layer]
-    platform: str | None = None
-
-
-def layers_of(store: Store, image: str, digest: str, platform: str | None = None) -> Layers:
-    """The layers of one platform, by default the first. In the engine, the whole file system counts as one layer."""
+def layers_of(store: Store, image: str, digest: str, platform: str | None = None) -> tuple[list[Layer], str | None]:
+    """An image's layers, lowest first, and which platform was read if it has several. The default is the first."""
     gone = ImageGone(f"{store.images.name(image)}@{digest} is gone, most likely pruned; choose a later night")
     if not store.registry:
+        from nightly.engine.containers import file_system_of  # the SDK is slow to import
+
         if platform:
             raise UsageError("--platform needs a registry; the engine gives an image for its own platform only")
         if not store.images.digest(image, digest):
             raise gone
-        return Layers([Layer(digest, store.images.size(image, digest), "tar", functools.partial(_exported, digest))])
+        return [Layer(digest, store.images.size(image, digest), "tar", functools.partial(file_system_of, digest))], None
+
     repository = store.registry.repository(image)
-    if not (manifest := repository.manifest(digest)):
+    manifest = repository.manifest(digest)
+    if not manifest:
         raise gone
-    children = {_platform(child.get("platform", {})): child for child in manifest.children}
-    children.pop("unknown/unknown", None)  # attestations
-    known = children or ([_platform_in_config(repository, manifest.fields["config"])] if platform else [])
-    chosen = next((name for name in known if not platform or is_within(name, platform)), None)
-    if platform and not chosen:
-        raise UsageError("--platform: " + unknown("platform", platform, known))
-    if chosen in children and not (manifest := repository.manifest(children[chosen]["digest"])):
+    digests = {_platform(child.get("platform", {})): child["digest"] for child in manifest.children}
+    digests.pop("unknown/unknown", None)  # attestations
+    if platform and not digests:  # an image that is no index names its platform only in its configuration
+        digests = {_platform(json.loads(repository.blob(manifest.fields["config"]["digest"]))): digest}
+    matching = [name for name in digests if is_within(name, platform or "")]
+    if matching:
+        manifest = repository.manifest(digests[matching[0]])
+    elif platform:
+        raise UsageError("--platform: " + unknown("platform", platform, digests))
+    if not manifest:
         raise gone
-    layers = [
-        Layer(blob["digest"], blob["size"], blob["mediaType"], functools.partial(repository.stream, blob["digest"]))
-        for blob in manifest.fields.get("layers", [])
-    ]
-    return Layers(layers, chosen if len(children) > 1 else None)
+    layers = []
+    for blob in manifest.layers:
+        pieces = functools.partial(repository.stream, blob["digest"])
+        layers.append(Layer(blob["digest"], blob["size"], blob["mediaType"], pieces))
+    return layers, matching[0] if len(digests) > 1 else None
 
 
 def _platform(described: dict[str, str]) -> str:
-    return "/".join(filter(None, map(described.get, ("os", "architecture", "variant"))))
-
-
-def _platform_in_config(repository: Repository, config: Descriptor) -> str:
-    return _platform(json.loads(repository.blob(config["digest"])))
-
-
-def _exported(image_id: str) -> Iterator[bytes]:
-    """The files of a container that is created for the purpose, and never started."""
-    from nightly.engine.client import connect, explained  # the SDK is slow to import
-
-    with explained():
-        api = connect()
-        container = api.create_container(image_id, entrypoint=["none"], network_disabled=True)["Id"]
-        try:
-            yield from api.export(container)
-        finally:
-            with contextlib.suppress(OSError):  # the SDK's errors are OSErrors
-                api.remove_container(container, v=True)
+    return "/".join(described[key] for key in ("os", "architecture", "variant") if described.get(key))

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from packaging.utils import canonicalize_name
 
 from nightly.config.lock import Stored, Versioned
-from nightly.contents.layers import Entry, ImageGone, Layer, Removal, clean_path, layers_of
+from nightly.contents.layers import Entry, ImageGone, Layer, Removal, clean_path, is_within, layers_of, with_parents
 from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.errors import NightlyError
@@ -22,6 +22,7 @@ from nightly.support.text import fingerprint
 
 Kind = Literal["python", "debian"]
 
+_LAYERS_AT_ONCE = 4
 _KEPT_SECONDS = 30 * 86400
 _MAX_STATUS = 64 << 20
 _MAX_METADATA = 1 << 16  # the name and the version come first
@@ -39,6 +40,11 @@ class Package(Stored):
     version: str
     location: str  # a Python package's folder, or a Debian package's architecture
 
+    @property
+    def identity(self) -> tuple[Kind, str, str]:
+        """What all versions of a package have in common: its kind, name and location."""
+        return self.kind, canonicalize_name(self.name) if self.kind == "python" else self.name, self.location
+
 
 class Findings(Versioned):
     """What one layer adds to the packages of the layers below, and what it hides of them."""
@@ -46,6 +52,12 @@ class Findings(Versioned):
     records: dict[str, list[Package]] = {}  # by the path of the file that lists them
     removals: list[Removal] = []
     top_folders: set[str] = set()  # the first part of every path that the layer changes
+
+    def may_change(self, path: str) -> bool:
+        """Whether the layer may add or remove anything at or below this path."""
+        if not path or path.partition("/")[0] in self.top_folders:
+            return True
+        return any(is_within(path, removal.path) for removal in self.removals)
 
 
 class Scanner:
@@ -68,13 +80,14 @@ class Scanner:
 
     def unread_bytes(self, layers: Iterable[Layer]) -> int:
         """How much must be read for the findings of these layers."""
-        return sum({layer.digest: layer.size for layer in layers if not self._file(layer).exists()}.values())
+        sizes = {layer.digest: layer.size for layer in layers if not self._file(layer).exists()}
+        return sum(sizes.values())
 
     def findings(self, layer: Layer) -> Findings:
         """The findings, for which the layer is read if it must be."""
         if found := self.remembered(layer):
             return found
-        found = scan(layer)
+        found = _scan(layer)
         with contextlib.suppress(OSError, ValueError):  # forgetting costs only time
             write_atomic(self._file(layer), found.model_dump_json())
             write_atomic(self._folder / ".gitignore", "*\n")
@@ -84,7 +97,7 @@ class Scanner:
         return found
 
 
-def scan(layer: Layer) -> Findings:
+def _scan(layer: Layer) -> Findings:
     """Reads a whole layer."""
     found = Findings()
     headers: dict[str, dict[str, str]] = {}  # uv and conda hard-link a package's files to those in their caches
@@ -94,10 +107,13 @@ def scan(layer: Layer) -> Findings:
         if removal:
             found.removals.append(removal)
         elif member.issym():  # which may take the place of a folder
-            found.removals.append(Removal(path, False))
+            found.removals.append(Removal(path, only_inside=False))
         elif member.isfile() and _DPKG_STATUS.fullmatch(path):
             found.records[path] = list(_debian_packages(entry))
-        elif (".egg" in path or path.endswith("/METADATA")) and (place := _METADATA.fullmatch(path)):
+        elif ".egg" in path or path.endswith("/METADATA"):  # spares the slow pattern nearly all files
+            place = _METADATA.fullmatch(path)
+            if not place:
+                continue
             if member.isfile():
                 headers[path] = _fields(entry.open().read(_MAX_METADATA))
             fields = headers.get(clean_path(member.linkname) if member.islnk() else path, {})
@@ -130,9 +146,6 @@ def _debian_packages(entry: Entry) -> Iterator[Package]:
             yield Package(kind="debian", name=fields["package"], version=fields["version"], location=architecture)
 
 
-_AT_ONCE = 4
-
-
 class PackageChange(NamedTuple):
     """A package that was added, removed, or changed its version. A side that lacks it has None."""
 
@@ -151,59 +164,47 @@ class PackageChange(NamedTuple):
 def packages_in(layers: Sequence[Layer], state: State) -> list[Package]:
     """The packages that a container of these layers would have, by kind and name."""
     records: dict[str, list[Package]] = {}
-    for found in stop.in_parallel(Scanner(state).findings, layers, _AT_ONCE):
+    for found in stop.in_parallel(Scanner(state).findings, layers, _LAYERS_AT_ONCE):
         gone = {removal.path for removal in found.removals}
-        records = {path: packages for path, packages in records.items() if gone.isdisjoint(_with_parents(path))}
+        records = {path: packages for path, packages in records.items() if gone.isdisjoint(with_parents(path))}
         records |= found.records
-    return sorted({(_identity(p), p.version): p for some in records.values() for p in some}.values(), key=_identity)
-
-
-def _with_parents(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:count]) for count in range(len(parts) + 1)]
-
-
-class _Identity(NamedTuple):
-    kind: Kind
-    name: str
-    location: str
-
-
-def _identity(package: Package) -> _Identity:
-    name = canonicalize_name(package.name) if package.kind == "python" else package.name
-    return _Identity(package.kind, name, package.location)
+    distinct = {}
+    for packages in records.values():
+        for package in packages:
+            distinct[package.identity, package.version] = package
+    return sorted(distinct.values(), key=lambda package: package.identity)
 
 
 def changed_packages(store: Store, image: str, old_digest: str, new_digest: str, state: State) -> list[PackageChange]:
     """The packages that differ between two images, Python's first. Raises ImageGone if one has been pruned."""
     if old_digest == new_digest:
         return []
-    sides = [layers_of(store, image, digest).layers for digest in (old_digest, new_digest)]
-    old, new = ({_identity(package): package for package in packages_in(layers, state)} for layers in sides)
+    sides = [layers_of(store, image, digest)[0] for digest in (old_digest, new_digest)]
+    old = {package.identity: package for package in packages_in(sides[0], state)}
+    new = {package.identity: package for package in packages_in(sides[1], state)}
     # A package that only moved, as to the folder of a newer Python, is one package still.
-    moved = {(key.kind, key.name): key for key in new if key not in old}
-    for key in [key for key in old if key not in new]:
-        if now := moved.pop((key.kind, key.name), None):
-            old[now] = old.pop(key)
-    changes = [
-        PackageChange(key.kind, package.name, _version(old.get(key)), _version(new.get(key)), package.location)
-        for key, package in (old | new).items()
-    ]
-    differing = (change for change in changes if change.old != change.new)
-    return sorted(differing, key=lambda change: (change.kind != "python", change.name.lower()))
-
-
-def _version(package: Package | None) -> str | None:
-    return package.version if package else None
+    arrived = {identity[:2]: identity for identity in new if identity not in old}
+    changes = []
+    for identity, before in old.items():
+        after = new.pop(identity, None)
+        if not after and identity[:2] in arrived:
+            after = new.pop(arrived.pop(identity[:2]))
+        if not after:
+            changes.append(PackageChange(before.kind, before.name, before.version, None, before.location))
+        elif after.version != before.version:
+            changes.append(PackageChange(after.kind, after.name, before.version, after.version, after.location))
+    for added in new.values():
+        changes.append(PackageChange(added.kind, added.name, None, added.version, added.location))
+    return sorted(changes, key=lambda change: (change.kind != "python", change.name.lower()))
 
 
 def unread_bytes(store: Store, images: Iterable[tuple[str, str]], state: State) -> int:
     """How much must be downloaded to list the packages of these images, each given as its name and digest."""
+    layers: list[Layer] = []
 
-    def layers(image: tuple[str, str]) -> list[Layer]:
-        try:
-            return layers_of(store, *image).layers
-        except ImageGone:
-            return []
+    def add_layers(image: tuple[str, str]) -> None:
+        with contextlib.suppress(ImageGone):
+            layers.extend(layers_of(store, *image)[0])
 
-    return Scanner(state).unread_bytes(layer for found in stop.in_parallel(layers, set(images)) for layer in found)
+    stop.in_parallel(add_layers, set(images))
+    return Scanner(state).unread_bytes(layers)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nightly.engine.progress import Diagnosis, Progress, Watcher
-from nightly.support import process, stop
+from nightly.support import process
 from nightly.support.errors import NightlyError
 from nightly.support.secrets import Lines
 from nightly.support.text import duration
@@ -61,11 +61,10 @@ def engine_builder() -> str:
 
 def inspect(name: str | None, timeout: float = 180) -> Builder:
     """Describes a builder, or else the current one, and starts it if need be."""
-    snapshotter = stop.spawn(lambda: process.capture(["docker", "info", "--format", "{{.DriverStatus}}"])[1])
     code, output = process.capture(["docker", "buildx", "inspect", "--bootstrap", *([name] if name else [])], timeout)
     fields: dict[str, str] = {}
     for key, value in re.findall(r"^(\w[\w ]*): +(.*)$", output, re.MULTILINE):
-        fields.setdefault(key.lower(), value)
+        fields.setdefault(key.lower(), value)  # the nodes follow the builder, and repeat its keys
     if code or fields.get("status") != "running":
         why = fields.get("error") or output.rpartition("\n")[2]
         raise NightlyError(
@@ -77,11 +76,16 @@ def inspect(name: str | None, timeout: float = 180) -> Builder:
         raise NightlyError(
             f"the builder {fields['name']} has BuildKit {buildkit}; nightly needs 0.12 (Docker 25) or newer"
         )
-    platforms = [
-        platform.strip(" *") for row in re.findall(r"^Platforms: +(.*)$", output, re.M) for platform in row.split(",")
-    ]
-    exports_cache = fields["driver"] != "docker" or "containerd.snapshotter" in stop.result(snapshotter)
-    return Builder(fields["name"], fields["driver"], buildkit, tuple(platforms), exports_cache)
+    platforms = []
+    for row in re.findall(r"^Platforms: +(.*)$", output, re.MULTILINE):
+        platforms += [platform.strip(" *") for platform in row.split(",")]
+    exports_cache = fields["driver"] != "docker" or _has_containerd_store()
+    return Builder(fields["name"], fields["driver"], buildkit, tuple(platforms), exports_cache=exports_cache)
+
+
+def _has_containerd_store() -> bool:
+    _, status = process.capture(["docker", "info", "--format", "{{.DriverStatus}}"])
+    return "containerd.snapshotter" in status
 
 
 def options(**values: str) -> str:
@@ -140,7 +144,6 @@ def build(request: Request, log: Callable[[str], object] = lambda _: None, watch
     # Through these, the caller's environment and checkout would change the image behind the key's back.
     env = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
     env |= {"BUILDX_GIT_INFO": "0", "BUILDX_GIT_LABELS": "0", "DOCKER_CLI_HINTS": "false"}
-    env["TTY_DISPLAY_RATE"] = "20"  # in ms; the next turn with a cache waits for the news of a step's end
     lines = Lines(take)
     try:
         code = process.stream(request.command(), lines.feed, request.timeout, env)
@@ -157,5 +160,6 @@ def build(request: Request, log: Callable[[str], object] = lambda _: None, watch
 def docker_endpoints(builder: str) -> list[str]:
     """Lists an address or a context's name for each node. The drivers `remote` and `kubernetes` have no engine."""
     _, said = process.capture(["docker", "buildx", "inspect", builder])
-    has_engine = re.search(r"^Driver: +docker(-container)?$", said, re.MULTILINE)
-    return re.findall(r"^Endpoint: +(\S+)$", said, re.MULTILINE) if has_engine else []
+    if not re.search(r"^Driver: +docker(-container)?$", said, re.MULTILINE):
+        return []
+    return re.findall(r"^Endpoint: +(\S+)$", said, re.MULTILINE)

@@ -1,24 +1,166 @@
-"""Runs commands in images through the docker SDK. Files travel as archives, so the daemon may be remote."""
+"""Connects to a Docker engine through the SDK, and runs commands in images there.
 
+Files travel as archives, so the engine may be on another machine.
+"""
+
+import atexit
 import contextlib
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import socket
+import subprocess
+import tarfile
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import docker
 import requests
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
+from docker.utils import parse_repository_tag
 
-from nightly.engine.client import connect, explained
-from nightly.engine.images import EngineImages
-from nightly.support import stop
-from nightly.support.errors import CannotRun
+from nightly.support import process, stop, web
+from nightly.support.errors import CannotRun, NightlyError, TransientError
+from nightly.support.once import Once
+from nightly.support.retry import retrying
 from nightly.support.secrets import Lines
 
 OWNER_LABEL = "nightly.owner"
+_CALL_TIMEOUT = 600
+_PULL_TIMEOUT = 3600
+# The engine reports its faults only in words.
+_PULL_REFUSED = re.compile(r"not found|unknown:|manifest unknown|denied|unauthorized|no basic auth|no space", re.I)
 _OLD_DRIVER = re.compile(r"unsatisfied condition: ((?:cuda|driver)>=?[\d.]*\d)")
 _NO_GPU = re.compile(r"could not select device driver|nvidia-container|CDI|GPU vendor", re.IGNORECASE)
+_NO_GPU_SUPPORT = re.compile(r"could not select device driver|GPU vendor|unresolvable CDI", re.IGNORECASE)
+
+_relays: Once[str] = Once()
+
+
+def connect(endpoint: str | None = None) -> Any:
+    """Returns the SDK's low-level client of an engine, given as an address or as the name of a Docker context.
+
+    The default is the engine that DOCKER_HOST or the current context names.
+    """
+    try:
+        return stop.result(stop.spawn(lambda: _client(endpoint)), 30)
+    except (DockerException, TimeoutError):
+        advice = f" at {endpoint}" if endpoint else "; start Docker, or set DOCKER_HOST"
+        raise CannotRun(f"no Docker engine answers{advice}") from None
+
+
+def _client(endpoint: str | None) -> Any:
+    options = []
+    host = os.environ.get("DOCKER_HOST")
+    if endpoint:
+        options = [f"--host={endpoint}" if "://" in endpoint else f"--context={endpoint}"]
+    elif not host:
+        # The SDK misses some contexts, and would then check images on another engine than the one that built them.
+        _, said = process.capture(["docker", "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"])
+        host = said.rpartition("\n")[2]
+        if host.startswith("unix://"):
+            return docker.APIClient(host, timeout=_CALL_TIMEOUT)
+    elif not host.startswith("ssh://"):
+        return docker.from_env(timeout=_CALL_TIMEOUT).api
+    return docker.APIClient(_relays(endpoint, lambda: _start_relay(options)), timeout=_CALL_TIMEOUT)
+
+
+def _start_relay(options: list[str]) -> str:
+    """Gives a local socket that leads to an engine through `docker`, and so with its ssh client and certificates."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/docker.sock"
+    server = stack.enter_context(socket.socket(socket.AF_UNIX))
+    server.bind(path)
+    stack.enter_context(relaying(server, ["docker", *options, "system", "dial-stdio"]))
+    return f"unix://{path}"
+
+
+@contextlib.contextmanager
+def relaying(server: socket.socket, command: Sequence[str], env: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Hands each connection to a bound socket to a process of its own. Those still running end with the block."""
+    processes: list[subprocess.Popen[bytes]] = []
+    ended = threading.Event()
+
+    def accept() -> None:
+        while not ended.is_set():
+            processes[:] = [child for child in processes if child.poll() is None]
+            with contextlib.suppress(OSError), server.accept()[0] as connection:
+                end, quiet = connection.fileno(), subprocess.DEVNULL
+                # In a session of its own, so that Ctrl-C leaves the connection there for cleaning up.
+                child = subprocess.Popen(command, stdin=end, stdout=end, stderr=quiet, env=env, start_new_session=True)
+                processes.append(child)
+
+    server.settimeout(stop.TICK)  # so that `accept` sees the end
+    server.listen()
+    thread = threading.Thread(target=accept, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        for child in processes:
+            child.kill()
+            child.wait()
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turns the SDK's errors into ones for the user."""
+    try:
+        yield
+    except APIError as error:
+        raise NightlyError(f"the Docker engine says: {error.explanation}") from None
+    except (DockerException, requests.RequestException) as error:
+        raise NightlyError(f"lost the Docker engine: {error}") from None
+
+
+def inspect_image(api: Any, reference: str) -> dict[str, Any]:
+    """The engine's description of an image, which is empty if it does not have that image."""
+    with explained(), contextlib.suppress(NotFound):
+        return dict(api.inspect_image(reference))
+    return {}
+
+
+def file_system_of(image_id: str) -> Iterator[bytes]:
+    """Yields an image's files as one tar archive, from a container that is never started."""
+    with explained():
+        api = connect()
+        container = api.create_container(image_id, entrypoint=["none"], network_disabled=True)["Id"]
+        try:
+            yield from api.export(container)
+        finally:
+            _remove(api, container)
+
+
+def _remove(api: Any, container_id: str) -> None:
+    with contextlib.suppress(DockerException, requests.RequestException):
+        api.remove_container(container_id, force=True, v=True)
+
+
+def missing_gpu_support() -> str | None:
+    """Returns the engine's words if it has no GPU support. It starts an empty image, which fails either way."""
+    api = connect()
+    image = f"nightly-doctor-{uuid.uuid4().hex[:8]}"
+    with explained(), contextlib.ExitStack() as cleanup:
+        api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=image)
+        cleanup.callback(api.remove_image, image)
+        gpus = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
+        host = api.create_host_config(network_mode="none", device_requests=gpus)
+        container = api.create_container(image, ["/nothing"], host_config=host)
+        cleanup.callback(api.remove_container, container, force=True)
+        try:
+            api.start(container)
+        except APIError as error:
+            if _NO_GPU_SUPPORT.search(str(error.explanation)):
+                return str(error.explanation)
+    return None
 
 
 @dataclass(frozen=True)
@@ -53,22 +195,42 @@ class Containers:
         # Two endpoints may lead to one engine, and must not take each other's containers for leftovers.
         self._owner = f"{owner} via {endpoint}" if endpoint else owner
         self._api = connect(endpoint)
-        self._images = EngineImages(endpoint)
         with explained():
             described = self._api.version()
             self.version: str = described["Version"]
             self.platform = f"{described['Os']}/{described['Arch']}"
             for left in self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={self._owner}"}):
-                self._remove(left["Id"])
-
-    def _remove(self, container_id: str) -> None:
-        with contextlib.suppress(DockerException, requests.RequestException):
-            self._api.remove_container(container_id, force=True, v=True)
+                _remove(self._api, left["Id"])
 
     def fetch(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
         """Pulls an image named by digest only if it is missing, and one named by tag if a registry may have it."""
-        if not (("sha256:" in reference or "/" not in reference) and self._images.id_of(reference)):
-            self._images.pull(reference, login)
+        cannot_be_stale = "sha256:" in reference or "/" not in reference
+        if cannot_be_stale and inspect_image(self._api, reference):
+            return
+        with explained():
+            pulling = stop.spawn(lambda: retrying(lambda: self._pull(reference, login())))
+            try:
+                stop.result(pulling, _PULL_TIMEOUT)
+            except TimeoutError:
+                raise NightlyError(f"pulling {reference} did not finish in {_PULL_TIMEOUT} s") from None
+
+    def _pull(self, reference: str, login: Mapping[str, str]) -> None:
+        try:
+            events = self._api.pull(*parse_repository_tag(reference), stream=True, decode=True, auth_config=login)
+            error = next((event["error"] for event in events if "error" in event), None)
+        except APIError as failure:
+            error = str(failure.explanation)
+        if not error:
+            return
+        if re.search(r"no match(ing manifest)? for", error):
+            raise CannotRun(f"this engine cannot run the image's platform: {error}")
+        message = f"cannot pull {reference}: {error}"
+        if "rate limit" in error:
+            raise TransientError(message, may_last=web.THROTTLE_LASTS)
+        # GHCR's throttle and ECR's expired login read like refusals, but pass.
+        if _PULL_REFUSED.search(error) and not re.search("403 Forbidden|expired", error):
+            raise NightlyError(message)
+        raise TransientError(message)
 
     def gpus(self, image: str) -> list[str]:
         """The indexes of the engine's GPUs. Only a container can tell, on a remote daemon."""
@@ -82,23 +244,21 @@ class Containers:
         """Runs a container to its end, hands its output to `log`, and removes it."""
         with explained():
             container_id = self._create(container)
-            lines = Lines(log)
             try:
-                code = stop.result(stop.spawn(lambda: self._start(container_id, container, lines)), container.timeout)
-            except TimeoutError:
-                code = None
-                with contextlib.suppress(APIError):
-                    self._api.kill(container_id)
-            except BaseException:
-                self._remove(container_id)
-                raise
-            try:
+                lines = Lines(log)
+                running = stop.spawn(lambda: self._start(container_id, container, lines))
+                try:
+                    code = stop.result(running, container.timeout)
+                except TimeoutError:
+                    code = None
+                    with contextlib.suppress(APIError):
+                        self._api.kill(container_id)
                 lines.close()
                 for folder, path in container.downloads.items():
                     self._download(container_id, folder, path)
-                return Exit(code, self._api.inspect_container(container_id)["State"]["OOMKilled"])
+                return Exit(code, out_of_memory=self._api.inspect_container(container_id)["State"]["OOMKilled"])
             finally:
-                self._remove(container_id)
+                _remove(self._api, container_id)
 
     def _create(self, container: Container) -> str:
         stop.check()
@@ -111,7 +271,8 @@ class Containers:
             device_requests=[DeviceRequest(capabilities=[["gpu"]], **devices)] if container.gpu else None,
         )
         # CUDA images ask for every GPU, and an engine whose default runtime is nvidia grants that.
-        env = {**({} if container.gpu else {"NVIDIA_VISIBLE_DEVICES": "void"}), **container.env}
+        env = {} if container.gpu else {"NVIDIA_VISIBLE_DEVICES": "void"}
+        env.update(container.env)
         created = self._api.create_container(
             container.image,
             entrypoint=list(container.command[:1]),
@@ -130,11 +291,13 @@ class Containers:
         try:
             self._api.start(container_id)
         except APIError as error:
-            if container.gpu and (needed := _OLD_DRIVER.search(str(error.explanation))):
+            said = str(error.explanation)
+            needed = _OLD_DRIVER.search(said)
+            if container.gpu and needed:
                 raise CannotRun(f"the NVIDIA driver is too old for this image, which needs {needed[1]}") from None
-            if container.gpu and _NO_GPU.search(str(error.explanation)):
-                raise CannotRun(f"no GPU ({error.explanation})") from None
-            if re.search("executable file not found|no such file", str(error.explanation)):
+            if container.gpu and _NO_GPU.search(said):
+                raise CannotRun(f"no GPU ({said})") from None
+            if re.search("executable file not found|no such file", said):
                 lines.feed(f"{container.command[0]}: not found in the image\n".encode())
                 return 127
             raise

@@ -13,7 +13,8 @@ from nightly.support.text import printable
 _CONTEXT_LINES = 8
 _TAIL_LINES = 25
 _WIDTH = 400
-_STEP_LINE = re.compile(r"#(\d+) (\d+\.\d+ )?")
+# A line of a step starts with the step's number. What its command prints also has a time, and BuildKit's news has none.
+_STEP_LINE = re.compile(r"#(?P<number>\d+) (?P<time>\d+\.\d+ )?(?P<text>.*)")
 # ninja's `[4127/7310]` and make's `[ 56%]`
 _COUNT = re.compile(r"\[ *(\d+)(?:/([1-9]\d*)|%)\]")
 _COMPILER_ERROR = re.compile(
@@ -85,13 +86,43 @@ def is_refusal(error: str) -> bool:
 
 @dataclass
 class _Step:
-    name: str
     instruction: str = ""
     percent: int = -1
     counted_at: float = -1
     first_error: list[str] = field(default_factory=list)
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL_LINES))
     error: str = ""
+
+    @property
+    def name(self) -> str:
+        return printable(self.instruction)[:_WIDTH]
+
+    @property
+    def short_name(self) -> str:
+        return re.sub(r" +--(?:mount|network)=\S+| (?= )", "", self.instruction)
+
+    def take_output(self, line: str) -> None:
+        """Keeps the last lines, and the first compiler error, which a parallel build soon buries."""
+        self.tail.append(line[:_WIDTH])
+        if self.first_error:
+            if len(self.first_error) < _CONTEXT_LINES:
+                self.first_error.append(line[:_WIDTH])
+        elif "rror" in line or "fatal" in line or "undefined" in line or "cannot find" in line:  # the pattern is slow
+            line = printable(line)
+            if found := _COMPILER_ERROR.search(line):
+                start = max(0, found.start() - _WIDTH // 2)
+                self.first_error.append(line[start : start + _WIDTH])
+
+    def new_count(self, line: str) -> str | None:
+        """The count that starts the line: once for each percent and at most once a second, which a CI log can bear."""
+        count = _COUNT.match(line)
+        if not count:
+            return None
+        percent = 100 * int(count[1]) // int(count[2] or 100)
+        if percent == self.percent or time.monotonic() - self.counted_at < 1:
+            return None
+        self.percent, self.counted_at = percent, time.monotonic()
+        return count[0]
 
 
 class Progress:
@@ -100,107 +131,97 @@ class Progress:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._steps: dict[str, _Step] = {}
-        self._rest: deque[str] = deque(maxlen=_TAIL_LINES)
-        self._final = ""
+        self._outside_steps: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._final_error = ""
 
     def feed(self, text: str) -> None:
         """Takes whole lines."""
-        begun: dict[str, str] = {}
-        ended: list[tuple[str, bool]] = []
-        for line in text.split("\n")[:-1]:
-            if not (found := _STEP_LINE.match(line)):
-                if line:
-                    self._rest.append(line[:_WIDTH])
+        news: dict[str, str] = {}  # held back to the end, so that a step from the layer cache is not announced
+        for line in filter(None, text.split("\n")):
+            found = _STEP_LINE.match(line)
+            if not found:
+                self._outside_steps.append(line[:_WIDTH])
                 if line.startswith(("ERROR: ", "error: ")):
-                    self._final = line[7:]
-            elif not (step := self._steps.get(found[1])):
-                step = self._steps[found[1]] = _Step(printable(line[found.end() :])[:_WIDTH], line[found.end() :])
-                if re.match(r"\[.*\d+/\d+\]|exporting", step.name):
-                    begun[found[1]] = _short(step.instruction)
-            elif found[2]:
-                self._output(step, line[found.end() :])
-                if (count := _COUNT.match(line, found.end())) and _is_news(step, count):
-                    begun[f"{found[1]} count"] = f"{count[0]} {_short(step.instruction)}"
-            elif line.startswith("ERROR: ", found.end()):
-                step.error = line[found.end() + 7 :]
-            elif line.startswith("CACHED", found.end()):
-                begun.pop(found[1], None)
-                ended.append((step.instruction, False))
-            elif line.startswith("DONE ", found.end()):
-                ended.append((step.instruction, True))
-        for instruction, ran in ended:
-            self._watcher.on_end(instruction, ran)
-        for name in begun.values():
+                    self._final_error = line.partition(": ")[2]
+                continue
+            number, said = found["number"], found["text"]
+            step = self._steps.get(number)
+            if not step:
+                step = self._steps[number] = _Step(said)
+                if re.match(r"\[.*\d+/\d+\]|exporting", step.name):  # the others are BuildKit's housekeeping
+                    news[number] = step.short_name
+            elif found["time"]:
+                step.take_output(said)
+                if count := step.new_count(said):
+                    news[f"{number} count"] = f"{count} {step.short_name}"
+            elif said.startswith("ERROR: "):
+                step.error = said.removeprefix("ERROR: ")
+            elif said.startswith("CACHED"):
+                news.pop(number, None)
+                self._watcher.on_end(step.instruction, False)
+            elif said.startswith("DONE "):
+                self._watcher.on_end(step.instruction, True)
+        for name in news.values():
             self._watcher.on_step(name)
-
-    def _output(self, step: _Step, line: str) -> None:
-        step.tail.append(line[:_WIDTH])
-        if step.first_error:
-            if len(step.first_error) < _CONTEXT_LINES:
-                step.first_error.append(line[:_WIDTH])
-        elif "rror" in line or "fatal" in line or "undefined" in line or "cannot find" in line:
-            line = printable(line)
-            if found := _COMPILER_ERROR.search(line):
-                step.first_error.append(line[max(0, found.start() - _WIDTH // 2) :][:_WIDTH])
 
     def cache_export_error(self) -> str | None:
         """Returns why the layer cache was not exported, which does not fail a build."""
-        return next((s.error for s in self._steps.values() if s.error and s.name.startswith("exporting cache")), None)
+        for step in self._steps.values():
+            if step.error and step.name.startswith("exporting cache"):
+                return step.error
+        return None
 
     def timed_out(self, summary: str) -> Diagnosis:
         """Returns the diagnosis of a build that was stopped at its deadline."""
-        step = next(reversed(self._steps.values()), _Step(""))
+        step = next(reversed(self._steps.values()), _Step())
         return Diagnosis("timeout", step.name, summary, printable("\n".join(step.tail)))
 
     def diagnose(self) -> Diagnosis:
         """Works out why the build failed."""
+        step = self._failed_step()
+        message = step.error or self._final_error or " ".join(self._outside_steps)
+        message = message or "docker buildx ended without a word"
+        shown = list(step.tail)
+        if step.first_error and step.first_error[0] not in shown:
+            shown = [*step.first_error, "...", *shown[-10:]]
+        cause, summary = _explain(step, message)
+        return Diagnosis(cause, step.name, printable(summary), printable("\n".join(shown) or message[-2000:]))
+
+    def _failed_step(self) -> _Step:
+        """The step that the final error quotes. The others that failed were cancelled for its sake."""
         failed = [s for s in self._steps.values() if s.error and not re.match(r"(im|ex)porting cache", s.name)]
-        step = next((s for s in failed if s.error in self._final), failed[0] if failed else _Step(""))
-        message = step.error or self._final or " ".join(self._rest) or "docker buildx ended without a word"
-        tail = list(step.tail)
-        shown = (
-            [*step.first_error, "...", *tail[-10:]] if step.first_error and step.first_error[0] not in tail else tail
-        )
-        excerpt = printable("\n".join(shown) or message[-2000:])
-        said = [line for line in (*step.first_error, *_not_overcome(tail)) if not _QUOTED_CODE.match(line)]
-        evidence = "\n".join([*said, re.sub(r'process ".*" did', "", message)])
-        exit_code = re.search(r"did not complete successfully: (.*)", message)
-        summary = f"{exit_code[1]}" if exit_code else message[-_WIDTH:]
-        cause: Cause = "step" if exit_code else "other"
-        if _DISK.search(evidence):
-            cause, summary = "disk", "the builder's disk is full; free it (`docker buildx prune`) or lower --jobs"
-        elif _MEMORY.search(evidence):
-            cause, summary = (
-                "memory",
-                "killed for lack of memory; lower --jobs, or the recipe's compile jobs (MAX_JOBS)",
-            )
-        elif step.first_error:
-            summary = step.first_error[0].strip()
-        elif not exit_code and _LOGIN.search(message):
-            cause = "login"
-        elif _NETWORK.search(evidence) or (not exit_code and may_pass(message)):
-            cause, summary = "network", f"network error: {summary}"
-        elif last := next((line.strip() for line in reversed(tail) if line.strip()), None):
-            summary = f"{last} ({summary})"
-        return Diagnosis(cause, step.name, printable(summary), excerpt)
+        for step in failed:
+            if step.error in self._final_error:
+                return step
+        return failed[0] if failed else _Step()
 
 
-def _short(instruction: str) -> str:
-    return re.sub(r" +--(?:mount|network)=\S+| (?= )", "", instruction)
-
-
-def _is_news(step: _Step, count: re.Match[str]) -> bool:
-    """A count is passed on once for each percent and at most once a second, which a CI log can bear."""
-    percent = 100 * int(count[1]) // int(count[2] or 100)
-    if percent == step.percent or time.monotonic() - step.counted_at < 1:
-        return False
-    step.percent, step.counted_at = percent, time.monotonic()
-    return True
+def _explain(step: _Step, message: str) -> tuple[Cause, str]:
+    """The cause of a failure and its summary, from the step's output and BuildKit's message."""
+    output = [line for line in step.tail if line.strip()]
+    said = [line for line in step.first_error + _not_overcome(output) if not _QUOTED_CODE.match(line)]
+    # The message quotes the step's command, which can hold any words too.
+    evidence = "\n".join([*said, re.sub(r'process ".*" did', "", message)])
+    command_failed = re.search(r"did not complete successfully: (.*)", message)
+    summary = command_failed[1] if command_failed else message[-_WIDTH:]
+    cause: Cause = "step" if command_failed else "other"
+    if _DISK.search(evidence):
+        return "disk", "the builder's disk is full; free it (`docker buildx prune`) or lower --jobs"
+    if _MEMORY.search(evidence):
+        return "memory", "killed for lack of memory; lower --jobs, or the recipe's compile jobs (MAX_JOBS)"
+    if step.first_error:
+        return cause, step.first_error[0].strip()
+    if not command_failed and _LOGIN.search(message):
+        return "login", summary
+    if _NETWORK.search(evidence) or (not command_failed and may_pass(message)):
+        return "network", f"network error: {summary}"
+    if output:
+        return cause, f"{output[-1].strip()} ({summary})"
+    return cause, summary
 
 
 def _not_overcome(lines: list[str]) -> list[str]:
     """Drops the lines up to the last sign that the step got past their troubles."""
-    lines = [line for line in lines if line.strip()]
     for number in reversed(range(len(lines))):
         # A retry that is the step's last word has not helped.
         if _OWN_ERROR.search(lines[number]) or (_WILL_RETRY.search(lines[number]) and number + 1 < len(lines)):

@@ -9,7 +9,10 @@ from nightly.support.errors import NightlyError
 
 
 class Images(Protocol):
-    """A place that keeps a project's images, each under its name in the configuration."""
+    """A place that keeps a project's images, each under its name in the configuration.
+
+    The methods that have a body are right for a place that knows nothing of manifests, such as the engine.
+    """
 
     def name(self, image: str) -> str:
         """The image's repository."""
@@ -33,19 +36,24 @@ class Images(Protocol):
         """The bytes of the image's layers."""
 
     def layers(self, image: str, digest: str) -> dict[str, int]:
-        """The bytes to pull for each of the image's layers, by the layer's digest. The engine has none to pull."""
+        """The bytes to pull for each of the image's layers, by the layer's digest."""
+        return {}
 
     def backup(self, image: str, digest: str) -> str:
         """A text from which `restore` can bring back an image that has just been deleted. Empty if none can."""
+        return ""
 
     def restore(self, image: str, backup: str) -> None:
         """Brings a deleted image back under its digest. The children of an index must be there already."""
+        raise NightlyError("the engine cannot bring a deleted image back")
 
     def children(self, image: str, digest: str) -> list[str]:
         """The digests that an index names, or none for a plain image."""
+        return []
 
     def check_push_access(self, image: str) -> None:
         """Raises if the repository would refuse a push."""
+        return
 
     def untag(self, image: str, tag: str) -> None:
         """Drops one tag, and keeps the image under its others."""
@@ -63,6 +71,7 @@ class RegistryImages:
 
     def repository(self, image: str) -> Repository:
         """The client of one repository in the namespace."""
+        # Threads that get here together must end up with the same one.
         return self._repositories.get(image) or self._repositories.setdefault(image, Repository(self.name(image)))
 
     def name(self, image: str) -> str:
@@ -82,23 +91,24 @@ class RegistryImages:
 
     def _first_platform(self, image: str, digest: str) -> Manifest:
         manifest = self.repository(image).existing(digest)
-        runnable = [child for child in manifest.children if child.get("platform", {}).get("os") != "unknown"]
-        return self._first_platform(image, runnable[0]["digest"]) if runnable else manifest
+        for child in manifest.children:
+            if child.get("platform", {}).get("os") != "unknown":  # which is an attestation
+                return self._first_platform(image, child["digest"])
+        return manifest
 
     def labels(self, image: str, digest: str) -> dict[str, str]:
-        config = self._first_platform(image, digest).fields.get("config")
+        manifest = self._first_platform(image, digest)
         try:
-            return dict(json.loads(self.repository(image).blob(config["digest"]))["config"]["Labels"]) if config else {}
+            config = json.loads(self.repository(image).blob(manifest.fields["config"]["digest"]))
+            return dict(config["config"]["Labels"])
         except (ValueError, KeyError, TypeError):
             return {}
 
     def size(self, image: str, digest: str) -> int:
-        return sum(layer["size"] for layer in self._first_platform(image, digest).fields.get("layers", []))
+        return sum(layer["size"] for layer in self._first_platform(image, digest).layers)
 
     def layers(self, image: str, digest: str) -> dict[str, int]:
-        return {
-            layer["digest"]: layer["size"] for layer in self._first_platform(image, digest).fields.get("layers", [])
-        }
+        return {layer["digest"]: layer["size"] for layer in self._first_platform(image, digest).layers}
 
     def backup(self, image: str, digest: str) -> str:
         # The manifest is enough: a registry keeps the layers until its next garbage collection.
@@ -116,9 +126,8 @@ class RegistryImages:
 
     def platform_digest(self, image: str, digest: str, platform: str) -> str:
         """The digest of the image that an index lists for a platform such as linux/arm/v7."""
-        wanted = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
         for child in self.repository(image).existing(digest).children:
-            if wanted.items() <= child.get("platform", {}).items():
+            if _platform_fields(platform).items() <= child.get("platform", {}).items():
                 return str(child["digest"])
         raise NightlyError(f"{self.reference(image, digest)} has no image for {platform}")
 
@@ -127,7 +136,7 @@ class RegistryImages:
         children: list[Descriptor] = []
         for platform, digest in digests.items():
             part = self.repository(image).existing(digest)
-            described = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
+            described = _platform_fields(platform)
             alone = {"mediaType": part.media_type, "digest": digest, "size": len(part.body), "platform": described}
             children += part.children or [alone]
         all_docker = all(child["mediaType"] == DOCKER_MANIFEST for child in children)
@@ -143,3 +152,7 @@ class RegistryImages:
 
     def delete(self, image: str, digest: str) -> None:
         self.repository(image).delete(digest)
+
+
+def _platform_fields(platform: str) -> dict[str, str]:
+    return dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))

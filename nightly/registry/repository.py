@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin
 
-from nightly.registry import hosted
-from nightly.registry.session import Session
+from nightly.registry import session
 from nightly.support import stop, web
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.reference import DIGEST, Reference
@@ -28,7 +27,9 @@ _DENIED = (401, 403)
 _MAX_PAGES = 10_000
 
 Descriptor = dict[str, Any]
-_session = functools.cache(Session)
+# Logins and GitHub's lists of versions are shared by all clients, and so asked for only once.
+_session = functools.cache(session.Session)
+_ghcr_package = functools.cache(session.GhcrPackage)
 
 
 class DeletionRefused(NightlyError):
@@ -83,6 +84,11 @@ class Manifest:
         """The descriptors of the manifests that an index lists. An image manifest has none."""
         return list(self.fields.get("manifests") or [])
 
+    @property
+    def layers(self) -> list[Descriptor]:
+        """The descriptors of an image's layers, lowest first. An index has none."""
+        return list(self.fields.get("layers") or [])
+
 
 def placeholder(tag: str) -> Manifest:
     """Returns the empty manifest that a tag is moved to just before it is deleted.
@@ -94,16 +100,16 @@ def placeholder(tag: str) -> Manifest:
 
 
 class Repository:
-    """One repository of a registry, such as `hosted.io/acme/ml/torch`. Transient faults are retried."""
+    """One repository of a registry, such as `ghcr.io/acme/ml/torch`. Transient faults are retried."""
 
     def __init__(self, name: str) -> None:
         reference = Reference.parse(name)
         self.name, self.host, self.path = name, reference.host, reference.repository
         self._session = _session(self.host)
-        self._manifests: dict[str, Manifest] = {}
+        self._manifests: dict[str, Manifest] = {}  # by digest, under which they cannot change
         self._seen: dict[str, str] = {}  # the digest that each tag had when it was last read or written
         self._may_push = False
-        self._admits_absence: set[str] = set()  # "manifests" and "tags", once the registry has answered them frankly
+        self._readable: set[str] = set()  # "manifests" and "tags", once such a read has got a success or a 404
 
     def _read(self, method: str, path: str) -> web.Reply | None:
         """Returns None for what is not there.
@@ -112,16 +118,16 @@ class Repository:
         absence: a dated tag would be overwritten, or an image pruned from under a tag.
         """
         kind = "manifests" if path.startswith("manifests/") else "tags"
-        frank = kind in self._admits_absence
+        was_readable = kind in self._readable  # taken first: another thread may create the repository meanwhile
         reply = self._session.call(method, self.path, path, _ACCEPT if kind == "manifests" else None)
         if reply.status == 403 and method == "HEAD":  # only a body tells a throttle or an expired login
             return self._read("GET", path)
         if reply.ok:
-            self._admits_absence |= {"manifests", "tags"}
+            self._readable |= {"manifests", "tags"}
         elif reply.status == 404:
-            self._admits_absence.add(kind)
+            self._readable.add(kind)
             return None
-        elif reply.status in _DENIED and not frank and b"expired" not in reply.body.lower():
+        elif reply.status in _DENIED and not was_readable and b"expired" not in reply.body.lower():
             if self._may_push:
                 self.check_push_access()  # raises if it is the login that has stopped working
             return None
@@ -151,7 +157,8 @@ class Repository:
 
     def digest(self, tag: str) -> str | None:
         """Returns the digest that a tag names now, or None. Given a digest, it says whether that still exists."""
-        if not (reply := self._read("HEAD", f"manifests/{tag}")):
+        reply = self._read("HEAD", f"manifests/{tag}")
+        if not reply:
             return None
         told = self._expect(reply, f"look up {tag} in").headers.get("Docker-Content-Digest", "")
         if DIGEST.fullmatch(told):
@@ -164,7 +171,8 @@ class Repository:
         """Returns the manifest with this tag or digest, or None if there is none."""
         if tag in self._manifests:
             return self._manifests[tag]
-        if not (reply := self._read("GET", f"manifests/{tag}")):
+        reply = self._read("GET", f"manifests/{tag}")
+        if not reply:
             return None
         manifest = Manifest(self._expect(reply, f"read {tag} in").headers.get("Content-Type", ""), reply.body)
         self._seen[tag] = manifest.digest
@@ -192,7 +200,7 @@ class Repository:
 
         retrying(put)
         self._seen[tag] = manifest.digest
-        self._admits_absence |= {"manifests", "tags"}
+        self._readable |= {"manifests", "tags"}
 
     def has_blob(self, digest: str) -> bool:
         """Says whether the repository holds this blob. A denial counts as no: the upload will then say why."""
@@ -211,7 +219,8 @@ class Repository:
             return
         if source.host == self.host:
             mount = f"blobs/uploads/?mount={digest}&from={source.path}"
-            if retrying(lambda: self._session.request("POST", self.path, mount, also_reads=source.path)).status == 201:
+            reply = retrying(lambda: self._session.request("POST", self.path, mount, also_reads=source.path))
+            if reply.status == 201:
                 return
         self._upload(digest, web.Upload(blob["size"], lambda: source.stream(digest)))
 
@@ -281,7 +290,9 @@ class Repository:
             raise NightlyError(f"{self.name}@{digest} is damaged")
 
     def _pieces_from(self, digest: str, start: int) -> Iterator[bytes]:
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        headers = {"Accept-Encoding": "identity"}
+        if start:
+            headers["Range"] = f"bytes={start}-"
         reply = self._session.request("GET", self.path, f"blobs/{digest}", headers=headers, stream=True)
         if not reply.ok:
             kind = LoginRefused if reply.status in _DENIED else NightlyError
@@ -312,7 +323,7 @@ class Repository:
             found += Manifest(OCI_INDEX, reply.body).children
             if not reply.next_page:
                 break
-            page = urljoin(reply.url, reply.next_page)
+            page = reply.next_page
         return found
 
     def tags(self) -> list[str]:
@@ -320,7 +331,8 @@ class Repository:
         found: list[str] = []
         page = "tags/list?n=1000"
         for _ in range(_MAX_PAGES):
-            if not (reply := self._read("GET", page)):
+            reply = self._read("GET", page)
+            if not reply:
                 if found:
                     raise NightlyError(f"the tag list of {self.name} breaks off")
                 return []
@@ -330,24 +342,26 @@ class Repository:
                 raise NightlyError(f"{self.host} does not answer as a registry does; check the address") from None
             if not reply.next_page:
                 return found
-            page = urljoin(reply.url, reply.next_page)
+            page = reply.next_page
         raise NightlyError(f"the tag list of {self.name} does not end")
 
     def delete(self, digest: str) -> None:
         """Removes a manifest, and with it every tag that names it. Raises DeletionRefused if the registry will not."""
         self._manifests.pop(digest, None)
-        if self.host == hosted.GHCR_HOST:
-            self._accept(hosted.Package.named(self.path).delete(digest))
+        if self.host == session.GHCR_HOST:
+            self._raise_if_refused(_ghcr_package(self.path).delete(digest))
             return
         reply = self._session.call("DELETE", self.path, f"manifests/{digest}")
         if reply.status == 403:  # Docker Hub keeps a manifest for as long as it has a tag
-            stop.in_parallel(self.digest, set(self.tags()) - self._seen.copy().keys())
+            unseen = set(self.tags()) - self._seen.copy().keys()
+            stop.in_parallel(self.digest, unseen)
             if tags := self._tags_known_to_name(digest):
                 self._delete_tags(tags)
                 reply = self._session.call("DELETE", self.path, f"manifests/{digest}")
-        self._accept(_refusal(reply))
+        self._raise_if_refused(_refusal(reply))
         # Some registries leave the tags behind. If the digest is back too, another client has pushed it again.
-        if (tags := self._tags_known_to_name(digest)) and not self.digest(digest):
+        tags = self._tags_known_to_name(digest)
+        if tags and not self.digest(digest):
             self._delete_tags(tags)
 
     def _tags_known_to_name(self, digest: str) -> list[str]:
@@ -356,18 +370,18 @@ class Repository:
 
     def _delete_tags(self, tags: list[str]) -> None:
         for tag in tags:
-            if self.host == hosted.HUB_HOST:
-                self._accept(hosted.delete_tag(self.path, tag))
+            if self.host == session.HUB_HOST:
+                self._raise_if_refused(session.delete_hub_tag(self.path, tag))
             else:
-                self._accept(_refusal(self._session.call("DELETE", self.path, f"manifests/{tag}")))
+                self._raise_if_refused(_refusal(self._session.call("DELETE", self.path, f"manifests/{tag}")))
 
-    def _accept(self, refusal: str | None) -> None:
+    def _raise_if_refused(self, refusal: str | None) -> None:
         if refusal:
             raise DeletionRefused(f"{self.host} refuses deletion ({refusal})")
 
     def untag(self, tag: str) -> None:
         """Drops one tag and keeps its image, by moving the tag to a throw-away manifest and deleting that."""
-        if self.host == hosted.HUB_HOST:  # which has a call for just this
+        if self.host == session.HUB_HOST:  # which has a call for just this
             self._delete_tags([tag])
             return
         original = self.manifest(tag)

@@ -1,8 +1,9 @@
-"""Requests to one registry, with its login, its tokens and retries."""
+"""Requests that need Docker's login: to a registry, and to the APIs through which GHCR and Docker Hub delete."""
 
 import base64
 import contextlib
 import email.utils
+import functools
 import json
 import os
 import re
@@ -10,7 +11,7 @@ import threading
 import time
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 from nightly.support import secrets, stop, web
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
@@ -18,6 +19,9 @@ from nightly.support.reference import HUB, is_loopback
 from nightly.support.retry import retrying
 
 HELPER_TIMEOUT = 60
+GHCR_HOST = "ghcr.io"
+HUB_HOST = HUB
+HUB_API = "https://hub.docker.com/v2"
 
 
 class Login(NamedTuple):
@@ -67,7 +71,7 @@ class Session:
         self._authorization: dict[tuple[str, ...], str] = {}  # by scopes
         self._challenges: dict[tuple[str, ...], str] = {}
         self._renewing = threading.Lock()
-        self._width = threading.Semaphore(10)
+        self._slots = threading.Semaphore(10)  # for requests at once
         self._clock: tuple[datetime, float] | None = None  # the last Date header, and time.monotonic() then
 
     def request(
@@ -77,6 +81,7 @@ class Session:
         path: str,
         body: bytes | web.Upload | None = None,
         headers: dict[str, str] | None = None,
+        *,
         stream: bool = False,
         also_reads: str = "",
     ) -> web.Reply:
@@ -85,15 +90,17 @@ class Session:
         `also_reads` names a second repository that the request needs, as a mount does.
         """
         url = urljoin(f"{self.root}/v2/{repository}/", path)
-        deletes = method == "DELETE" and path.startswith("manifests/")
-        actions = "pull" if method in ("GET", "HEAD") else "pull,push,delete" if deletes else "pull,push"
-        scopes = (f"repository:{repository}:{actions}", *([f"repository:{also_reads}:pull"] if also_reads else []))
-        ours = url.startswith(self.root + "/")
+        scopes: tuple[str, ...] = (f"repository:{repository}:{_actions(method, path)}",)
+        if also_reads:
+            scopes += (f"repository:{also_reads}:pull",)
+        ours = url.startswith(self.root + "/")  # an upload may go to a blob storage, which must not see the login
 
         def send(authorization: str | None) -> web.Reply:
-            sent = (headers or {}) | ({"Authorization": authorization} if authorization and ours else {})
+            sent = dict(headers or {})
+            if authorization and ours:
+                sent["Authorization"] = authorization
             # An upload can take hours, and must not keep a tag or a record waiting.
-            with contextlib.nullcontext() if isinstance(body, web.Upload) else self._width:
+            with contextlib.nullcontext() if isinstance(body, web.Upload) else self._slots:
                 return web.send(method, url, stream=stream, headers=sent, data=body)
 
         used = self._authorization.get(scopes)
@@ -105,7 +112,8 @@ class Session:
             with self._renewing:
                 if reply.status == 401:
                     self._challenges[scopes] = reply.headers.get("WWW-Authenticate", "")
-                if fresh := self._authorization.get(scopes) == used:
+                fresh = self._authorization.get(scopes) == used  # or else another thread has just logged in
+                if fresh:
                     self._authorization[scopes] = self._authorize(self._challenges[scopes], scopes)
                 if used == self._authorization[scopes]:
                     break
@@ -135,10 +143,12 @@ class Session:
                 self._clock = told.replace(tzinfo=told.tzinfo or UTC), time.monotonic()
 
     def _authorize(self, challenge: str, scopes: tuple[str, ...]) -> str:
+        """Answers a challenge with the value of an Authorization header."""
         login = find_login(self.host)
+        refused = LoginRefused(f"{self.host} refused the login; run `docker login {self.host}`")
         if not challenge.lower().startswith("bearer"):
             if not login:
-                raise self._refused()
+                raise refused
             return _basic(login)
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         realm = fields.get("realm", "")
@@ -154,16 +164,89 @@ class Session:
         if reply.status in (403, 404):  # said of a repository that does not exist yet, too
             return ""
         if not reply.ok:
-            raise self._refused()
+            raise refused
         try:
             answer = json.loads(reply.body)
             return f"Bearer {answer.get('token') or answer['access_token']}"
         except (ValueError, KeyError, AttributeError):
             raise TransientError(f"{self.host}'s token service gave no token") from None
 
-    def _refused(self) -> NightlyError:
-        return LoginRefused(f"{self.host} refused the login; run `docker login {self.host}`")
+
+def _actions(method: str, path: str) -> str:
+    if method in ("GET", "HEAD"):
+        return "pull"
+    return "pull,push,delete" if method == "DELETE" and path.startswith("manifests/") else "pull,push"
 
 
 def _basic(login: Login) -> str:
     return "Basic " + base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
+
+
+class GhcrPackage:
+    """A GHCR repository as GitHub's Packages API knows it."""
+
+    def __init__(self, repository: str) -> None:
+        self._repository = repository
+        self._api = os.environ.get("GITHUB_API_URL", "https://api.github.com").rstrip("/")
+        token = os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN")
+        self._token = token or getattr(find_login(GHCR_HOST), "password", "")
+        secrets.register(self._token)
+        self._versions: dict[str, str] = {}  # digest to URL
+
+    def _call(self, method: str, url: str) -> web.Reply:
+        headers = {"Authorization": f"Bearer {self._token}", "Accept": "application/vnd.github+json"}
+        return retrying(lambda: web.send(method, url, headers=headers))
+
+    def _list(self, digest: str) -> web.Reply:
+        """Pages through the versions, newest first, until it has met the digest. The token goes to no other host."""
+        owner, _, name = self._repository.partition("/")
+        for owner_kind in ("orgs", "users"):
+            url = f"{self._api}/{owner_kind}/{owner}/packages/container/{quote(name, safe='')}/versions"
+            reply = self._call("GET", f"{url}?per_page=100")
+            while reply.ok:
+                for version in json.loads(reply.body):
+                    self._versions[version["name"]] = f"{url}/{version['id']}"
+                if digest in self._versions or not (reply.next_page and reply.next_page.startswith(self._api + "/")):
+                    return reply
+                reply = self._call("GET", reply.next_page)
+        return reply
+
+    def delete(self, digest: str) -> str | None:
+        """Deletes a manifest with its tags. Returns GitHub's reason if it refuses, and otherwise None."""
+        if digest not in self._versions:
+            listing = self._list(digest)
+            if not listing.ok:
+                return f"{listing}; set GH_TOKEN to a token with read:packages and delete:packages"
+        if url := self._versions.pop(digest, None):
+            reply = self._call("DELETE", url)
+            if not reply.ok and reply.status != 404:
+                return f"{reply}; the token needs delete:packages and admin rights on the package"
+        return None
+
+
+def delete_hub_tag(repository: str, tag: str) -> str | None:
+    """Deletes one tag and keeps its image. Returns the Hub's reason if it refuses, and otherwise None."""
+
+    def delete() -> web.Reply:
+        headers = {"Authorization": f"JWT {_hub_token()}"}
+        return web.send("DELETE", f"{HUB_API}/repositories/{repository}/tags/{tag}/", headers=headers)
+
+    reply = retrying(delete)
+    if reply.status == 401:  # the token is good for minutes only
+        _hub_token.cache_clear()
+        reply = retrying(delete)
+    if reply.ok or reply.status == 404:
+        return None
+    return f"{reply}; run `docker login` with an access token that has the permission to delete"
+
+
+@functools.cache
+def _hub_token() -> str:
+    """Exchanges Docker's login for a token of the Hub's API. It is empty if the Hub gives none."""
+    login = find_login(HUB_HOST)
+    if not login:
+        return ""
+    reply = web.send("POST", f"{HUB_API}/users/login", json={"username": login.username, "password": login.password})
+    token: str = json.loads(reply.body).get("token", "") if reply.ok else ""
+    secrets.register(token)
+    return token

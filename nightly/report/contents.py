@@ -3,8 +3,7 @@
 from typing import Any
 
 from nightly.config.lock import LockedSource
-from nightly.contents.choose import Recorded
-from nightly.contents.layers import layers_of
+from nightly.contents.layers import Recorded, layers_of
 from nightly.contents.packages import Scanner, packages_in
 from nightly.night.workspace import Workspace
 from nightly.report import console

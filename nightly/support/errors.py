@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable
 from typing import Literal
 
+# `step` is the code's own fault; the others lie with the machine or a service.
+Cause = Literal["step", "network", "memory", "disk", "timeout", "login", "builder", "input", "other"]
+
 
 class NightlyError(Exception):
     """Something went wrong that a message explains better than a traceback."""
@@ -21,6 +24,10 @@ class LoginRefused(NightlyError):
     """A registry refused the credentials. This is not retried, since that could lock the account."""
 
 
+class CannotRun(NightlyError):
+    """This machine lacks what a command needs: an engine, a GPU, or the image's platform."""
+
+
 class TransientError(NightlyError):
     """A fault that may pass, so the call is worth repeating."""
 
@@ -33,7 +40,8 @@ class TransientError(NightlyError):
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """Returns the known name that is spelt most like `name`, or None if none is close."""
     spellings = {candidate.lower(): candidate for candidate in known}
-    return next((spellings[match] for match in difflib.get_close_matches(name.lower(), spellings, n=1)), None)
+    matches = difflib.get_close_matches(name.lower(), spellings, n=1)
+    return spellings[matches[0]] if matches else None
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -43,11 +51,3 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
         return f"unknown {kind} {name!r}; did you mean {match!r}?"
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return f"unknown {kind} {name!r}; " + (f"choose from {listed}" if names else "none is defined")
-
-
-# `step` is the code's own fault; the others lie with the machine or a service.
-Cause = Literal["step", "network", "memory", "disk", "timeout", "login", "builder", "input", "other"]
-
-
-class CannotRun(NightlyError):
-    """This machine lacks what a command needs: an engine, a GPU, or the image's platform."""

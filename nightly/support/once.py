@@ -21,7 +21,10 @@ class Once(Generic[R]):
 
     def __call__(self, key: Hashable, work: Callable[[], R]) -> R:
         mine: Future[R] = Future()
-        while (first := self._futures.setdefault(key, mine)) is not mine:
+        while True:
+            first = self._futures.setdefault(key, mine)  # atomic, so exactly one caller gets its own back
+            if first is mine:
+                break
             if not first.done():
                 stop.first_done([first])
             if self._keep_errors or not first.exception():

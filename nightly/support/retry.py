@@ -55,6 +55,7 @@ def retrying(work: Callable[[], R]) -> R:
 
     def gives_up(state: tenacity.RetryCallState) -> bool:
         fault_times.append(state.seconds_since_start or 0)
+        # Counted from the first fault, so that an upload of an hour does not use the budget up.
         waited = max(state.idle_for, fault_times[-1] - fault_times[0])
         limit = 0 if stop.requested() else max(granted.seconds, _fault(state).may_last)
         if state.attempt_number < ATTEMPTS or waited < limit:

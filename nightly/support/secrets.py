@@ -9,6 +9,8 @@ _USERINFO = re.compile(r"(?<=://)[^/\s]+@")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 # Masking anything shorter would shred the logs, and show the value by what goes missing.
 SHORTEST = 4
+LONGEST_LINE = 1 << 16
+_HELD_BACK = 1 << 12  # of a line that is cut, since its end may be the start of a secret
 _known: list[str] = []  # the longest first, so that a secret that contains another is masked whole
 _lock = threading.Lock()
 
@@ -16,8 +18,9 @@ _lock = threading.Lock()
 def register(secret: str) -> None:
     """Masks this value from now on; line by line, since logs put a prefix before each line."""
     lines = {line.strip() for line in _CERTIFICATE.sub("", secret).splitlines()}
+    long_enough = {line for line in lines if len(line) >= SHORTEST}
     with _lock:
-        _known[:] = sorted({*_known, *(line for line in lines if len(line) >= SHORTEST)}, key=len, reverse=True)
+        _known[:] = sorted(long_enough.union(_known), key=len, reverse=True)
 
 
 def without_credentials(url: str) -> str:
@@ -40,10 +43,6 @@ def redact(text: str) -> str:
     for secret in known:
         text = text.replace(secret, "***")
     return _USERINFO.sub("***@", text) if "://" in text else text
-
-
-LONGEST_LINE = 1 << 16
-_HELD_BACK = 1 << 12  # of a line that is cut, since its end may be the start of a secret
 
 
 class Lines:

@@ -8,7 +8,6 @@ import signal
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,36 +20,17 @@ from nightly.support.text import fingerprint
 WhenHeld = Literal["fail", "wait", "supersede"]
 
 
-@dataclass(frozen=True)
 class State:
-    """The state folder."""
+    """The state folder and its parts."""
 
-    folder: Path
-
-    @property
-    def logs(self) -> Path:
-        """The folder of all nights' logs."""
-        return self.folder / "logs"
-
-    @property
-    def sources(self) -> Path:
-        """The folder of the sources' checkouts."""
-        return self.folder / "sources"
-
-    @property
-    def cache_indexes(self) -> Path:
-        """The folder of this machine's copies of the caches' indexes."""
-        return self.folder / "cache-indexes"
-
-    @property
-    def work(self) -> Path:
-        """The folder of scratch space."""
-        return self.folder / "work"
-
-    @property
-    def owner(self) -> str:
-        """Marks this folder's containers, so that a later run can remove what a killed one left."""
-        return fingerprint([socket.gethostname(), str(self.folder)], 16)
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.logs = folder / "logs"
+        self.sources = folder / "sources"
+        self.cache_indexes = folder / "cache-indexes"  # copies of the stored caches' indexes
+        self.work = folder / "work"  # scratch space
+        # Marks this folder's containers, so that a later run can remove what a killed one left.
+        self.owner = fingerprint([socket.gethostname(), str(folder)], 16)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -61,14 +41,14 @@ class State:
     def is_held(self) -> bool:
         """Whether a run holds the folder. It does not touch the lock, which would turn a starting run away."""
         try:
-            os.kill(self.holder()["pid"], 0)
+            os.kill(self._holder()["pid"], 0)
         except (KeyError, ProcessLookupError):
             return False
         except PermissionError:
             pass
         return True
 
-    def holder(self) -> dict[str, Any]:
+    def _holder(self) -> dict[str, Any]:
         """The process that holds the folder, as it named itself."""
         try:
             return dict(json.loads((self.folder / "holder.json").read_bytes()))
@@ -88,13 +68,15 @@ class State:
                 lock.acquire()
                 break
             stop.sleep(0.2)  # a run that has just taken the lock names itself in this time
-            if (holder := self.holder()) != seen:
+            holder = self._holder()
+            if holder != seen:
                 seen = holder
                 self._contend(holder, when_held, say)
         try:
             me = {"pid": os.getpid(), "host": socket.gethostname(), "since": f"{now():%Y-%m-%d %H:%M:%S} UTC"}
             write_atomic(self.folder / "holder.json", json.dumps(me))
-            if not self.work.exists() and {path.name for path in self.folder.iterdir()} <= {"run.lock", "holder.json"}:
+            # Only in a new folder: --state may name one that has files of the user's.
+            if set(os.listdir(self.folder)) <= {"run.lock", "holder.json"}:
                 write_atomic(self.folder / ".gitignore", "*\n")
             self._clear_work()
             yield

@@ -115,5 +115,5 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], width: int = 8) -> l
         for worker in [spawn(drain) for _ in range(min(width, len(todo)))]:
             result(worker)
     finally:
-        todo.clear()
+        todo.clear()  # after an error, the other threads start nothing more
     return [done[index] for index in range(len(done))]

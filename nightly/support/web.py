@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from nightly.support import stop
 from nightly.support.errors import NightlyError, TransientError
@@ -28,7 +28,7 @@ MAX_REPLY = 256 << 20
 PIECE = 1 << 20
 # GitHub throttles with a 403, and asks clients to wait a minute or more.
 THROTTLED = re.compile(r"rate limit", re.IGNORECASE)
-_THROTTLE_LASTS = 300
+THROTTLE_LASTS = 300
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Reply:
         return 200 <= self.status < 300
 
     def __str__(self) -> str:
-        return f"HTTP {self.status} {' '.join(printable(self.body[:300].decode(errors='replace')).split())}".strip()
+        words = printable(self.body[:300].decode(errors="replace")).split()
+        return " ".join(["HTTP", str(self.status), *words])
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Upload:
         return iter(self.pieces())
 
 
-def send(method: str, url: str, into: IO[bytes] | None = None, stream: bool = False, **options: Any) -> Reply:
+def send(method: str, url: str, *, into: IO[bytes] | None = None, stream: bool = False, **options: Any) -> Reply:
     """Sends one request and returns the answer. The options are those of `requests`.
 
     A successful answer's body is not kept in memory if it is to be written `into` a file, or read as a `stream`.
@@ -73,11 +74,13 @@ def send(method: str, url: str, into: IO[bytes] | None = None, stream: bool = Fa
     host = urlsplit(url).netloc.rpartition("@")[2]
     limit: float = REPLY_TIMEOUT
     options["timeout"] = CONNECT_TIMEOUT, SILENCE_TIMEOUT
-    if isinstance(upload := options.get("data"), Upload):
+    upload = options.get("data")
+    if isinstance(upload, Upload):
         # A registry is silent while it hashes and moves the blob. The first timeout also applies to each write.
         silence = 180 + upload.size / 10e6
-        options["timeout"], limit = (silence, silence), limit + silence + upload.size / 100e3
-    reply = _within(limit, host, lambda: _exchange(method, url, host, stream or bool(into), options))
+        options["timeout"] = silence, silence
+        limit += silence + upload.size / 100e3  # even 100 kB a second will do
+    reply = _within(limit, host, lambda: _exchange(method, url, host, options, stream=stream or bool(into)))
     if into and reply.ok:
         into.seek(0)
         into.truncate()
@@ -102,7 +105,7 @@ def _within(seconds: float, host: str, work: Callable[[], R]) -> R:
 
 
 @functools.cache
-def _session(loopback: bool) -> "requests.Session":
+def _session(*, loopback: bool) -> "requests.Session":
     from http.cookiejar import DefaultCookiePolicy
 
     import requests
@@ -114,11 +117,11 @@ def _session(loopback: bool) -> "requests.Session":
     return session
 
 
-def _exchange(method: str, url: str, host: str, stream: bool, options: dict[str, Any]) -> Reply:
+def _exchange(method: str, url: str, host: str, options: dict[str, Any], *, stream: bool) -> Reply:
     if "Authorization" in options.get("headers", {}):
         options["auth"] = lambda request: request  # or ~/.netrc would replace the header
-    got = _session(is_loopback(host)).request(method, url, stream=True, **options)
-    next_page = got.links.get("next", {}).get("url")
+    got = _session(loopback=is_loopback(host)).request(method, url, stream=True, **options)
+    next_page = urljoin(got.url, got.links["next"]["url"]) if "next" in got.links else None
     if stream and 200 <= got.status_code < 300:
         return Reply(got.status_code, got.headers, b"", got.url, next_page, _pieces(got, host))
     with got, io.BytesIO() as body:
@@ -139,10 +142,11 @@ def _pieces(response: "requests.Response", host: str) -> Iterator[bytes]:
 
 def _raise_if_transient(reply: Reply, host: str) -> None:
     asked = reply.headers.get("Retry-After", "")
-    if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501) or (reply.status == 403 and asked):
+    server_fault = reply.status >= 500 and reply.status != 501  # 501 is "not implemented", which stays so
+    if server_fault or reply.status in (408, 429) or (reply.status == 403 and asked):
         raise TransientError(f"{host} answered {reply}", _retry_after(asked))
     if reply.status == 403 and THROTTLED.search(reply.body.decode(errors="replace")):
-        raise TransientError(f"{host} answered {reply}", may_last=_THROTTLE_LASTS)
+        raise TransientError(f"{host} answered {reply}", may_last=THROTTLE_LASTS)
 
 
 def _root_cause(error: BaseException) -> str:

@@ -123,7 +123,7 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
         return ", ".join(config.build.secrets) or "none are configured"
 
     def gpus() -> str:
-        from nightly.engine.client import missing_gpu_support
+        from nightly.engine.containers import missing_gpu_support
 
         if missing := missing_gpu_support():
             raise NightlyError(

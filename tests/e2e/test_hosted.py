@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from nightly.records.documents import RegistryDocuments
-from nightly.registry import hosted as hosted_apis
+from nightly.registry import session
 from nightly.registry.repository import OCI_MANIFEST, Manifest, Repository
 from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError
@@ -166,8 +166,8 @@ def test_a_damaged_document_is_an_error_of_its_own(lab):
 
 def test_on_docker_hub_an_image_goes_with_tags_that_were_never_looked_up(lab, service, monkeypatch):
     proxy = service(hosted.DockerHub)
-    monkeypatch.setattr(hosted_apis, "HUB_HOST", proxy.address)
-    monkeypatch.setattr(hosted_apis, "HUB_API", f"http://{proxy.address}/hub")
+    monkeypatch.setattr(session, "HUB_HOST", proxy.address)
+    monkeypatch.setattr(session, "HUB_API", f"http://{proxy.address}/hub")
     monkeypatch.setattr(stop, "sleep", lambda _: None)
     for tag, marker in (("a", "1"), ("b", "1"), ("c", "2")):
         lab.box.busybox(f"{lab.name}/app:{tag}", marker)

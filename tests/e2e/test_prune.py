@@ -5,9 +5,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from nightly.registry.hosted import Package
 from nightly.registry.images import RegistryImages
 from nightly.registry.repository import OCI_INDEX, DeletionRefused, Manifest, Repository, placeholder
+from nightly.registry.session import GhcrPackage
 from sandbox import httpd
 from sandbox.httpd import Answer
 from tests.lab import statuses, wait_until
@@ -157,7 +157,7 @@ def packages(monkeypatch):
 
 
 def test_ghcr_deletes_through_the_packages_api(packages, pauses):
-    package = Package("acme/ml/app")
+    package = GhcrPackage("acme/ml/app")
     packages.answers_to_delete = [Answer(403, headers={"Retry-After": "60"}), Answer(502)]
     for number in (249, 3, 120, 3):
         assert package.delete(f"sha256:{number:064x}") is None
@@ -168,9 +168,9 @@ def test_ghcr_deletes_through_the_packages_api(packages, pauses):
 def test_ghcr_refusals_are_explained(packages, monkeypatch):
     digest = packages.versions[7]
     packages.answers_to_delete = [Answer.json({"message": "more than 5000 downloads"}, 400)]
-    assert "5000 downloads" in Package("acme/ml/app").delete(digest)
+    assert "5000 downloads" in GhcrPackage("acme/ml/app").delete(digest)
     monkeypatch.setenv("GH_TOKEN", "another-token")
-    assert "read:packages" in Package("acme/ml/app").delete(digest)
+    assert "read:packages" in GhcrPackage("acme/ml/app").delete(digest)
     assert len(packages.versions) == 250
 
 
