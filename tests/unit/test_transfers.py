@@ -1,10 +1,11 @@
-"""Blobs that travel slowly, or break off."""
+"""Blobs that travel slowly or break off, and the time that a registry tells."""
 
 import contextlib
 import os
 import socket
 import threading
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -76,3 +77,13 @@ def test_a_download_goes_on_where_it_broke_off(pauses, takes_ranges):
 def test_a_damaged_blob_is_refused():
     with httpd.serve(lambda _: Answer(200, b"other")) as host, pytest.raises(NightlyError, match="is damaged"):
         Repository(f"{host}/app").blob(digest_of(BLOB))
+
+
+@pytest.mark.parametrize("date", ["Tue, 01 Jan 2030 05:00:00 GMT", "nonsense"])
+def test_the_registrys_clock(date):
+    with httpd.serve(lambda _: httpd.Answer(404, headers={"Date": date})) as host:
+        now = Repository(f"{host}/app").now()
+    if date == "nonsense":
+        assert now is None
+    else:
+        assert timedelta(0) <= now - datetime(2030, 1, 1, 5, tzinfo=UTC) < timedelta(seconds=30)
