@@ -1,6 +1,7 @@
 """One job, which is one image of one cell, from start to end: build, check, publish, clean up."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Collection
 from concurrent.futures import Future
