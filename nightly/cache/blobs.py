@@ -96,14 +96,23 @@ class RegistryBlobs:
         return blob
 
     def fetch(self, blob: Blob, path: Path) -> None:
-        self.repository.download(blob.digest, path)
+        with path.open("wb") as file:
+            file.writelines(self._pieces(blob))
+
+    def _pieces(self, blob: Blob) -> Iterator[bytes]:
+        try:
+            yield from self.repository.stream(blob.digest)
+        except TransientError:
+            if self.repository.is_cut_short(blob.digest, blob.size):
+                raise NightlyError(f"{self.repository.name}@{blob.digest} is cut short") from None
+            raise
 
     def has(self, blob: Blob) -> bool:
         return self.repository.has_blob(blob.digest)
 
     def is_whole(self, blob: Blob) -> bool:
         try:
-            for _ in self.repository.stream(blob.digest):
+            for _ in self._pieces(blob):
                 stop.check()
         except (TransientError, LoginRefused):
             raise

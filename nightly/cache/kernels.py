@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import posixpath
 import sys
 import tarfile
 import tempfile
@@ -224,7 +225,8 @@ class KernelCaches:
                 self._cache(job, name).save()
 
     def _ids(self, check: PlannedCheck) -> dict[str, str]:
-        return {self._config.cache(name).path or f"/cache/{name}": name for name in check.spec.caches}
+        paths = {name: self._config.cache(name).path or f"/cache/{name}" for name in check.spec.caches}
+        return {posixpath.normpath(path): name for name, path in paths.items()}  # as Docker names a volume
 
     def _cache(self, job: Job, name: str) -> KernelCache:
         def opened() -> KernelCache:

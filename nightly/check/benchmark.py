@@ -11,16 +11,16 @@ from statistics import NormalDist, median
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from nightly.check.command import CommandFailed, Commands
+from nightly.check.command import CommandFailed, Commands, RunCommand
 from nightly.config.model import Benchmark
-from nightly.plan.model import Job, PlannedCheck
+from nightly.plan.model import PlannedCheck
 from nightly.records.record import CheckResult, Metric, TestCounts
 from nightly.support.errors import NightlyError
 from nightly.support.secrets import redact
 from nightly.support.text import printable
 
 FALSE_ALARMS = 0.01  # for a whole benchmark, however many metrics it has
-LOOKS = 3
+MAX_BATCHES = 3  # of rounds; each is another chance of a false alarm
 _EXACT_UP_TO = 60
 
 
@@ -69,7 +69,9 @@ def summarise(new: Sequence[Round], old: Sequence[Round], threshold: float) -> l
             gap = median(worse) - median(better)
             metric.slowdown = gap / abs(metric.baseline) if metric.baseline else (gap > 0) - (gap < 0)
             metric.p_value = p_larger(worse, better)
-            metric.regressed = metric.slowdown > threshold and metric.p_value <= FALSE_ALARMS / LOOKS / len(readings)
+            metric.regressed = metric.slowdown > threshold and metric.p_value <= FALSE_ALARMS / MAX_BATCHES / len(
+                readings
+            )
         metrics.append(metric)
     return metrics
 
@@ -85,7 +87,7 @@ def compare(
     """Runs rounds in turn, and gives the metrics and the count of rounds. A doubt earns more rounds."""
     new: list[Round] = []
     old: list[Round] = []
-    for _ in range(LOOKS):
+    for _ in range(MAX_BATCHES):
         for _ in range(rounds):
             old.append(run_old())
             new.append(run_new())
@@ -149,12 +151,11 @@ def _reading(entry: dict[str, Any]) -> tuple[str, Reading]:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One benchmark that has its turn in its lane."""
+    """One benchmark that has its lane to itself."""
 
     commands: Commands
-    job: Job
     check: PlannedCheck
-    gpu: str | None
+    run: RunCommand
     log: Callable[[str], None]
     needs_baseline: bool  # the user named the baseline, so doing without it is an error
 
@@ -188,7 +189,7 @@ class Measurement:
     def _round(self, image: str, out: Path) -> Round:
         self.log(f"nightly: round in {image}\n")
         shutil.rmtree(out, ignore_errors=True)
-        code = self.commands.run(self.job, self.check, image, self.gpu, self.log, out)
+        code = self.run(image, out)
         try:
             return readings(out)
         except ValueError as error:

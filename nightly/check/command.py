@@ -1,11 +1,13 @@
 """Runs one check's or benchmark's command in a container, with its files, caches, lane and GPU."""
 
 import contextlib
+import functools
 import tarfile
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nightly.cache.kernels import KernelCaches
 from nightly.check.model import ContainerEngine
@@ -21,7 +23,13 @@ from nightly.support.reference import Reference
 from nightly.support.state import State
 from nightly.support.text import duration
 
+if TYPE_CHECKING:
+    from nightly.engine.containers import Exit
+
 DEFAULT_SLOTS = 2
+OUT = "/nightly-out"
+# Takes an image and the folder for $NIGHTLY_OUT. It returns the exit code of a pass, and else raises CommandFailed.
+RunCommand = Callable[[str, Path], int]
 
 
 class Lanes:
@@ -60,9 +68,6 @@ class Lanes:
                 self._used[lane] -= taken
                 self._busy_gpus.discard(gpu)
                 self._changed.notify_all()
-
-
-OUT = "/nightly-out"
 
 
 class CommandFailed(Exception):
@@ -128,37 +133,70 @@ class Commands:
     def _lane(self, check: PlannedCheck) -> Lane:
         return self._config.lanes.get(check.spec.lane) or Lane()
 
-    def run(
-        self, job: Job, check: PlannedCheck, reference: str, gpu: str | None, log: Callable[[str], None], out: Path
-    ) -> int:
-        """Runs the command, and gives its exit code if that is a pass. $NIGHTLY_OUT lands in `out` either way."""
-        from nightly.engine.containers import Container
-
-        spec, lane, folders = check.spec, self._lane(check), [OUT, *self.kernel_caches.paths(check)]
+    @contextlib.contextmanager
+    def with_caches(
+        self, job: Job, check: PlannedCheck, reference: str, gpu: str | None, log: Callable[[str], None]
+    ) -> Iterator[RunCommand]:
+        """Yields what runs the check's command. Its caches are copied in and out once, however often it runs."""
+        folders = [] if self._endpoint else self.kernel_caches.paths(check)
+        if not folders:
+            yield functools.partial(self._run, check, gpu, log, [], [])
+            return
+        exits: list[Exit] = []
+        failure = None
         with self.state.scratch() as scratch:
             downloads = {folder: scratch / f"{index}.tar" for index, folder in enumerate(folders)}
+            with _tar_with_folders(scratch / "upload.tar", folders) as archive:
+                self.kernel_caches.restore(job, check, archive)
+            with self.engine().volumes(reference, scratch / "upload.tar", downloads) as volumes:
+                try:
+                    yield functools.partial(self._run, check, gpu, log, volumes, exits)
+                except CommandFailed as error:  # what it compiled is worth keeping all the same
+                    failure = error
+            # What a killed command left may be half written.
+            if not any(ended.code is None or ended.out_of_memory for ended in exits):
+                self.kernel_caches.keep(job, check, downloads)
+        if failure:
+            raise failure
+
+    def _run(
+        self,
+        check: PlannedCheck,
+        gpu: str | None,
+        log: Callable[[str], None],
+        volumes: list[str],
+        exits: list["Exit"],
+        reference: str,
+        out: Path,
+    ) -> int:
+        from nightly.engine.containers import Container  # the SDK is slow to import
+
+        spec, lane = check.spec, self._lane(check)
+        with self.state.scratch() as scratch:
+            with _tar_with_folders(scratch / "upload.tar", [OUT]) as archive:
+                if check.files:
+                    archive.add(self._snapshots.of(check.files), "checks", filter=_readable_by_all)
             container = Container(
                 image=reference,
                 command=spec.run,
                 timeout=spec.timeout,
                 env={"NIGHTLY_OUT": OUT, **spec.env},
-                upload=self._upload(job, check, folders, scratch / "upload.tar"),
-                downloads=downloads,
+                upload=scratch / "upload.tar",
+                downloads={OUT: scratch / "out.tar"},
+                volumes=volumes,
                 gpu=gpu,
                 cpus=lane.cpus,
                 low_priority=lane.low_priority,
                 network=self._config.build.network,
             )
             ended = self.engine().run(container, log)
-            if downloads[OUT].exists():
+            exits.append(ended)
+            if (scratch / "out.tar").exists():
                 try:
-                    with tarfile.open(downloads[OUT]) as archive:
+                    with tarfile.open(scratch / "out.tar") as archive:
                         unpack(archive, out)
                 except tarfile.TarError as error:
                     raise NightlyError(f"cannot read $NIGHTLY_OUT: {error}") from None
-            # What a killed command left may be half written.
-            if ended.code is not None and not ended.out_of_memory and not self._endpoint:
-                self.kernel_caches.keep(job, check, downloads)
         if ended.code is None:
             raise CommandFailed(f"stopped after {duration(spec.timeout)}; raise its `timeout` if it needs longer", None)
         if ended.code not in (0, *spec.ok_exit_codes):
@@ -166,18 +204,16 @@ class Commands:
             raise CommandFailed(memory if ended.out_of_memory else f"exit code {ended.code}", ended.code)
         return ended.code
 
-    def _upload(self, job: Job, check: PlannedCheck, folders: list[str], path: Path) -> Path:
-        def readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:
-            member.mode |= 0o055 if member.mode & 0o100 else 0o044
-            return member
 
-        with tarfile.open(path, "w") as archive:
-            for folder in folders:  # the image's user may be anyone
-                member = tarfile.TarInfo(folder.strip("/"))
-                member.type, member.mode = tarfile.DIRTYPE, 0o777
-                archive.addfile(member)
-            if check.files:
-                archive.add(self._snapshots.of(check.files), "checks", filter=readable_by_all)
-            if not self._endpoint:
-                self.kernel_caches.restore(job, check, archive)
-        return path
+def _tar_with_folders(path: Path, folders: Sequence[str]) -> tarfile.TarFile:
+    archive = tarfile.open(path, "w")  # noqa: SIM115
+    for folder in folders:
+        member = tarfile.TarInfo(folder.strip("/"))
+        member.type, member.mode = tarfile.DIRTYPE, 0o777  # the image's user may be anyone
+        archive.addfile(member)
+    return archive
+
+
+def _readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.mode |= 0o055 if member.mode & 0o100 else 0o044
+    return member

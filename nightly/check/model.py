@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from nightly.plan.model import Job
@@ -42,6 +44,9 @@ class ContainerEngine(Protocol):
 
     def gpus(self, image: str) -> list[str]:
         """The indexes of the engine's GPUs, as a container of this image sees them."""
+
+    def volumes(self, image: str, upload: Path, downloads: Mapping[str, Path]) -> AbstractContextManager[list[str]]:
+        """Keeps folders for several containers: filled from one tar file, and in the end written to one each."""
 
     def run(self, container: "Container", log: Callable[[str], object]) -> "Exit":
         """Runs a container to its end, and removes it."""

@@ -213,11 +213,11 @@ class CheckRunner:
         write("")
 
         def one_try() -> CheckResult:
-            if isinstance(check.spec, Benchmark):
-                measurement = Measurement(target.commands, order.job, check, gpu, write, self._chosen_baseline)
-                return measurement.compare(check.spec, target.reference, target.baseline, out)
-            code = target.commands.run(order.job, check, target.reference, gpu, write, out)
-            return CheckResult(name=check.name, status="passed", exit_code=code)
+            with target.commands.with_caches(order.job, check, target.reference, gpu, write) as run:
+                if isinstance(check.spec, Benchmark):
+                    measurement = Measurement(target.commands, check, run, write, self._chosen_baseline)
+                    return measurement.compare(check.spec, target.reference, target.baseline, out)
+                return CheckResult(name=check.name, status="passed", exit_code=run(target.reference, out))
 
         for failures in itertools.count():
             try:

@@ -173,6 +173,7 @@ class Container:
     env: Mapping[str, str] = field(default_factory=dict)
     upload: Path | None = None  # a tar file, unpacked at /
     downloads: Mapping[str, Path] = field(default_factory=dict)  # folders in the container, to tar files
+    volumes: Sequence[str] = ()  # as `Containers.volumes` yields them
     gpu: str | None = None
     cpus: float | None = None
     low_priority: bool = False
@@ -260,11 +261,32 @@ class Containers:
             finally:
                 _remove(self._api, container_id)
 
+    @contextlib.contextmanager
+    def volumes(self, image: str, upload: Path, downloads: Mapping[str, Path]) -> Iterator[list[str]]:
+        """Yields a volume for each of the folders, filled from `upload`. They are downloaded if the block ends well."""
+        with explained():
+            # It never starts. Volumes can be reached only through a container, and go when it is removed.
+            labels = {OWNER_LABEL: self._owner}
+            holder = self._api.create_container(image, entrypoint=["none"], volumes=list(downloads), labels=labels)[
+                "Id"
+            ]
+        try:
+            with explained(), upload.open("rb") as archive:
+                self._api.put_archive(holder, "/", archive)
+                mounts = self._api.inspect_container(holder)["Mounts"]
+            yield [f"{one['Name']}:{one['Destination']}:nocopy" for one in mounts if one["Destination"] in downloads]
+            with explained():
+                for folder, path in downloads.items():
+                    self._download(holder, folder, path)
+        finally:
+            _remove(self._api, holder)
+
     def _create(self, container: Container) -> str:
         stop.check()
         devices = {"count": -1} if container.gpu == "all" else {"device_ids": [container.gpu]}
         host = self._api.create_host_config(
             network_mode=container.network,
+            binds=list(container.volumes),
             shm_size="2g",  # NCCL and data loaders fail on Docker's 64 MB
             nano_cpus=int(min(container.cpus, self._api.info()["NCPU"]) * 1e9) if container.cpus else None,
             cpu_shares=2 if container.low_priority else None,

@@ -1,5 +1,6 @@
 """Manifests, blobs and tags in one repository of an OCI registry."""
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -302,6 +303,15 @@ class Repository:
             if len(piece) > repeated:
                 yield piece[repeated:]
             repeated = max(0, repeated - len(piece))
+
+    def is_cut_short(self, digest: str, size: int) -> bool:
+        """Whether the registry offers a blob's last byte and then lacks it, which a bad connection does not explain."""
+        last_byte = {"Accept-Encoding": "identity", "Range": f"bytes={size - 1}-"}
+        reply = self._session.request("GET", self.path, f"blobs/{digest}", headers=last_byte, stream=True)
+        with contextlib.suppress(TransientError):
+            if reply.status != 206 or b"".join(reply.pieces):
+                return False
+        return True
 
     def blob(self, digest: str) -> bytes:
         """Returns a small blob's content, checked against its digest."""

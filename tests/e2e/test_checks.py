@@ -157,6 +157,18 @@ def test_kernel_caches_outlast_checks_nights_and_keys(lab):
     assert Path(check["log"]).read_text() == "a\nb\n"
 
 
+def test_a_benchmarks_rounds_share_one_copy_of_its_kernel_cache(lab):
+    # A copy would have other inodes on another device, or at least another time of change.
+    note = """cd /cache/kernels; [ -e k ] || { touch k; sleep 1; }; stat -c "kernel %d %i %Z" k"""
+    report = """echo '[{"name": "a", "unit": "s", "value": 1}]' > $NIGHTLY_OUT/benchmark.json"""
+    lab.app["benchmarks"] = {"speed": {"run": f"{note}; {report}", "caches": "kernels", "rounds": 5}}
+    volumes_before = lab.box.docker("volume", "ls", "--quiet")
+    (benchmark,) = lab.night()["images"][0]["benchmarks"]
+    seen = [line for line in Path(benchmark["log"]).read_text().splitlines() if line.startswith("kernel ")]
+    assert (len(seen), len(set(seen))) == (5, 1)
+    assert lab.box.docker("volume", "ls", "--quiet") == volumes_before
+
+
 def test_a_benchmark_alternates_with_the_last_good_image(lab):
     lab.up.commit({"build.sh": "echo 100 > /cost"})
     result = '[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /cost)}]'

@@ -75,16 +75,14 @@ def test_every_image_gets_its_tags(box, night):
     assert published >= {f"{name}:{tag}" for name in names for tag in (*dated, BASE, NCCL)}
 
 
-def test_cells_share_triton_but_not_torch(night):
+def test_the_nccl_cell_installs_the_base_cells_wheels(night):
     def keys(name):
         return {image["key"] for image in night["images"] if image["image"] == name}
 
-    assert (len(keys("nightly-triton")), len(keys("nightly-torch"))) == (1, 2)
+    assert [len(keys(name)) for name in (*WHEELS, "nightly-torch")] == [1, 1, 1, 2]
 
 
 def test_torch_compiles_while_triton_does(night):
-    """The cells take turns with their shared cache, and either may be the first."""
-
     def spans(name):
         return [span for image in night["images"] if image["image"] == name for span in image["spans"]]
 
@@ -169,11 +167,25 @@ def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, nigh
     assert re.findall(r"Successfully built (\w+-[\d.]+)", Path(extras["log"]).read_text()) == ["mine-4.2"]
 
 
+def test_torch_alone_needs_no_other_source(box, night, tmp_path):
+    chosen = settings(box)
+    chosen["sources"] = {"pytorch": chosen["sources"]["pytorch"]}
+    del chosen["images"]["nightly-torch-extras"]
+    alone = Shipped(box, tmp_path, additions=("torch-only.yml",))
+    alone.override(chosen)
+    record = alone.json("build", "--cell", BASE, "--date", "2026-01-04T06:00:00Z")
+    assert result(record, "nightly-torch-wheel")["status"] == "reused"
+    code = "from importlib.util import find_spec; print(*filter(find_spec, ['torch', 'torchvision', 'triton']))"
+    assert python(box, result(record, "nightly-torch"), code) == "torch"
+
+
 def test_a_base_with_other_flags_and_paths_compiles_nothing_again(box, nightly, night, tmp_path):
     chosen = settings(box)
     # What MPI and UCC add to pytorch's commands on the bases of the nccl variant.
     steps = 'ENV CXXFLAGS="-pthread -DUSE_C10D_UCC -I/opt/hpcx/include" CPATH=/opt/hpcx/ucx/include LANG=C'
-    chosen["variants"]["nccl"]["vars"]["devel"] = bases.extend(box, "base/mpi:1", bases.cuda(box), steps, tmp_path)
+    chosen["variants"]["nccl"]["vars"]["wheel-devel"] = bases.extend(
+        box, "base/mpi:1", bases.cuda(box), steps, tmp_path
+    )
     nightly.override(chosen)
     record = nightly.json("build", "--cell", NCCL, "--image", "nightly-torch-wheel", "--date", "2026-01-05T05:00:00Z")
     cache = result(record, "nightly-torch-wheel")["cache"]
@@ -219,6 +231,6 @@ def test_only_the_layers_of_torch_and_what_is_compiled_against_it_change(night, 
     assert kept("make-venv.sh")
     assert kept("system-packages.txt /recipe/apt-install.sh")
     assert kept("pip-install.sh /opt/venv/requirements.txt")
-    assert kept("pip-install.sh /triton/")
-    assert not kept("pip-install.sh /torch/")
+    assert kept("install-wheels.sh /triton")
+    assert not kept("install-wheels.sh /torch")
     assert list(before.values())[:-2] == list(after.values())[:-2]

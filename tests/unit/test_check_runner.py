@@ -43,7 +43,9 @@ def gpus(project):
             config, state, snapshots, caches, lambda endpoint: containers.others.get(endpoint, containers)
         )
         engines = PlatformEngines(commands, config.build.builders, lambda name: [name] * (name in containers.others))
-        return in_memory(config, store)._replace(checks=CheckRunner(store, commands, engines, logs, False))
+        return in_memory(config, store)._replace(
+            checks=CheckRunner(store, commands, engines, logs, chosen_baseline=False)
+        )
 
     project.engine, containers.in_memory, containers.others = engine, in_memory, {}
     del project.config["images"]["child"]
