@@ -178,7 +178,7 @@ class Commands:
                     archive.add(self._snapshots.of(check.files), "checks", filter=_readable_by_all)
             container = Container(
                 image=reference,
-                command=spec.run,
+                command=spec.command,
                 timeout=spec.timeout,
                 env={"NIGHTLY_OUT": OUT, **spec.env},
                 upload=scratch / "upload.tar",

@@ -26,8 +26,6 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
-# A matrix key may hold signs that an expression may not, as in `matrix.c++`.
-_LONE_MATRIX_NAME = re.compile(r"matrix(?:\.[^.'()\[\]|&!=<>]+)+")
 _PRECEDENCE = (("||",), ("&&",), ("==", "!="), ("<", "<=", ">", ">="))
 _KEYWORDS = {"true": True, "false": False, "null": None}
 _CONDITIONS = ("contains", "startswith", "endswith")
@@ -95,8 +93,6 @@ def _expression(text: str | None) -> Expression | Invalid:
     text = text.strip()
     if len(text) > MAX_EXPRESSION:
         return Invalid(f"an expression is longer than the limit of {MAX_EXPRESSION:,} characters")
-    if _LONE_MATRIX_NAME.fullmatch(text):
-        return Name(tuple(text.split(".")))
     try:
         return _mark_optional(_Parser(text).whole(), optional=False)
     except ValueError as error:
@@ -116,7 +112,7 @@ class _Parser:
     """A recursive descent through one expression."""
 
     def __init__(self, text: str) -> None:
-        self._rest = text
+        self._text = self._rest = text
 
     def whole(self) -> Expression:
         expression = self._operators(0)
@@ -140,9 +136,13 @@ class _Parser:
         rest = self._rest.strip()
         if not rest:
             return ValueError(f"expected {wanted} at the end")
-        hint = "; a string takes plain single quotes" if rest[0] in '"\u2018\u2019\u201c' else ""
-        hint = "; there is no arithmetic, and format() joins text" if rest[0] in "+-*/%" else hint
-        return ValueError(f"expected {wanted} at {rest[:20]!r}{hint}")
+        problem = f"expected {wanted} at {rest[:20]!r}"
+        if rest[0] in '"\u2018\u2019\u201c':
+            return ValueError(f"{problem}; a string takes plain single quotes")
+        mends = ["there is no arithmetic, and format() joins text"] if rest[0] in "+-*/%" else []
+        if self._text.lower().startswith("matrix."):
+            mends.append("a key with a sign or a space in it goes in quotes, as in matrix['c++']")
+        return ValueError("; ".join([problem, *mends]))
 
     def _operators(self, level: int) -> Expression:
         if level == len(_PRECEDENCE):

@@ -120,6 +120,11 @@ class Check(Section):
     ok_exit_codes: Many[int] = Field((), description="Exit codes that pass, besides 0.")
     caches: Many[Name] = Field((), description="Caches kept between checks and nights.")
 
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The program and arguments that carry out `run`."""
+        return ("sh", "-ec", self.run) if isinstance(self.run, str) else self.run
+
 
 class Benchmark(Check):
     """A check that measures the image and compares it with the last good one."""

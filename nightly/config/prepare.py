@@ -27,13 +27,13 @@ _PATHS = (
 _CHECKS = ("images.*.checks.*", "images.*.benchmarks.*")
 # These are not plain text once they are read, so a template in one is read only after it is filled in.
 DEFERRED_CHECK_KEYS = ("timeout", "required", "allow-skip", "retries", "rounds")
-_DEFERRED = ("images.*.timeout", *(f"{check}.{key}" for check in _CHECKS for key in (*DEFERRED_CHECK_KEYS, "run")))
+_DEFERRED = ("images.*.timeout", *(f"{check}.{key}" for check in _CHECKS for key in DEFERRED_CHECK_KEYS))
 _TEMPLATES = (
     *_DEFERRED,
     *("vars.*", "variants.*.vars.*", "variants.*.cell", "caches.*.key", "sources.*.ref", "sources.*.version"),
     *(f"images.*.{key}" for key in ("context", "dockerfile", "target", "platforms", "tags", "moving-tags")),
     *(f"images.*.{key}.*" for key in ("args", "labels", "bases", "contexts")),
-    *(f"{check}.{key}" for check in _CHECKS for key in ("files", "lane", "env.*")),
+    *(f"{check}.{key}" for check in _CHECKS for key in ("run", "files", "lane", "env.*")),
 )
 _LEFT_TO_THE_MATRIX = ("variants.*.matrix", "variants.*.include", "variants.*.exclude")
 

@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     GetPydanticSchema,
+    PlainValidator,
     WithJsonSchema,
 )
 from pydantic_core import ErrorDetails
@@ -27,35 +28,6 @@ class Section(BaseModel):
         if sum(getattr(self, name.replace("-", "_")) is not None for name in names) != 1:
             raise ValueError(f"give either {' or '.join(names)}")
         return self
-
-
-_HEREDOC = re.compile(r"""<<-?\s*['"]?(\w+)['"]?([^\n]*)\n.*?^\t*\1$""", re.DOTALL | re.MULTILINE)
-_ENDS_IN_SUCCESS = re.compile(r"[^\n]*;[ \t]*(?:true|:|exit 0);?")
-_INERT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.DOTALL)
-
-
-def shell_command(script: str) -> list[str]:
-    """Gives the command that runs a script.
-
-    A pass is remembered under its command. So `-e` is left out where it cannot change the verdict, and the passes
-    that were stored for such a script without it still count. It is also left out of a single line that ends in
-    `; true`, which says outright that the commands before may fail.
-    """
-    if _ENDS_IN_SUCCESS.fullmatch(script.strip()):
-        return ["sh", "-c", script]
-    return ["sh", "-ec" if _could_pass_over_a_failure(script) else "-c", script]
-
-
-def _could_pass_over_a_failure(script: str) -> bool:
-    """In doubt, the answer is yes."""
-    code = _HEREDOC.sub(r"\2", script)
-    if "$(" not in code and "`" not in code:  # these can hold commands inside double quotes
-        code = _INERT.sub(lambda found: "" if found[0].startswith("#") else "_", code)
-    code = re.sub(r"(&&|\|)\s+", r"\1", code).strip("; \t\n")
-    if re.match(r"set +-[a-z]*e", code):
-        return False
-    last = re.split(r"&&|\|\|", code)[-1]
-    return bool(re.search(r"[;\n]", code) or re.search(r"(?:^|[|(`])\s*(?:eval|source|\.)\s", last))
 
 
 T = TypeVar("T")
@@ -77,11 +49,12 @@ _SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 def parse_duration(value: object) -> float:
     """Gives the seconds in a duration such as `90s` or `1h30m`."""
     text = str(value).replace(" ", "").lower()
-    text += "s" if re.fullmatch(_NUMBER, text) else ""
-    if re.fullmatch(rf"(?:{_NUMBER}[smhd])+", text) and (
-        seconds := sum(float(count) * _SECONDS[unit] for count, unit in re.findall(rf"({_NUMBER})(\w)", text))
-    ):
-        return seconds
+    if re.fullmatch(_NUMBER, text):
+        text += "s"
+    if re.fullmatch(rf"(?:{_NUMBER}[smhd])+", text):
+        seconds = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(rf"({_NUMBER})(\w)", text))
+        if seconds > 0:
+            return seconds
     raise ValueError(f"{value!r} is not a duration; write it like 90s, 10m, 1h30m or 2d")
 
 
@@ -123,8 +96,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _command(value: Any) -> Any:
-    return shell_command(value) if isinstance(value, str) else value
+def _command(value: object) -> str | tuple[str, ...]:
+    if isinstance(value, str):
+        return str(value)
+    if value and isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
+        return tuple(map(str, value))
+    raise ValueError("expected a script, or a list of a program and its arguments")
 
 
 def explain(error: ErrorDetails) -> str:
@@ -141,4 +118,8 @@ LongDuration = Annotated[Duration, BeforeValidator(_with_unit)]  # nobody means 
 Size = Annotated[int, GetPydanticSchema(lambda _, schema_of: schema_of(ByteSize)), BeforeValidator(_size), _SCALAR]
 Share = Annotated[float, BeforeValidator(_share), _SCALAR]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
-Command = Annotated[tuple[Text, ...], BeforeValidator(_command), Field(min_length=1)]
+Command = Annotated[
+    str | tuple[str, ...],
+    PlainValidator(_command),  # pydantic would report a wrong value once for each side of the union
+    WithJsonSchema({"type": "array", "items": _SCALAR.json_schema, "minItems": 1}),
+]

@@ -2,6 +2,7 @@
 
 import graphlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from nightly.support.secrets import redact
 from nightly.support.text import fingerprint
 
 _OCI = "org.opencontainers.image."
+_HEREDOC = re.compile(r"""<<-?\s*['"]?(\w+)['"]?([^\n]*)\n.*?^\t*\1$""", re.DOTALL | re.MULTILINE)
+_QUOTE_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.DOTALL)
 
 
 def hold_labels(held: Mapping[str, Hold]) -> dict[str, str]:
@@ -131,7 +134,7 @@ class _Draft:
         config = self.plan.project.config
         files = self.reader.tree(spec.files, (kind, name, "files")) if spec.files else None
         lane = config.lanes.get(spec.lane)
-        parts: list[object] = [kind, spec.run, spec.env, files and files.hash, sorted(spec.ok_exit_codes)]
+        parts: list[object] = [kind, _hashed_command(spec), spec.env, files and files.hash, sorted(spec.ok_exit_codes)]
         parts += [bool(lane and lane.gpus), spec.timeout, {cache: config.cache(cache).path for cache in spec.caches}]
         parts += [spec.rounds, spec.threshold] if isinstance(spec, Benchmark) else []
         return PlannedCheck(name, spec, files, fingerprint(parts, 16))
@@ -212,6 +215,26 @@ class _Draft:
                     direct = ", ".join(ref for ref in recipe.bases if ref not in recipe.image.bases)
                     advice = f"it names {direct}" if direct else "remove this entry"
                     yield Mistake(("images", name, "bases", key), f"{recipe.path} does not name {key}; {advice}")
+
+
+def _hashed_command(check: Check) -> tuple[str, ...]:
+    """Gives the command as a check's definition has it. This is part of the stored format, and is never run.
+
+    Passes are stored under `sh -c` for a script in which `-e` cannot change the verdict: one that sets `-e` itself, or
+    is a single command. In doubt, `-e` counts.
+    """
+    if not isinstance(check.run, str):
+        return check.run
+    # Heredocs, quotes, comments and a line break after `&&` or `|` separate no commands.
+    code = _HEREDOC.sub(r"\2", check.run)
+    if "$(" not in code and "`" not in code:  # these can hold commands inside double quotes
+        code = _QUOTE_OR_COMMENT.sub(lambda found: "" if found[0].startswith("#") else "_", code)
+    code = re.sub(r"(&&|\|)\s+", r"\1", code).strip("; \t\n")
+    last = re.split(r"&&|\|\|", code)[-1]
+    has_several = re.search(r"[;\n]", code) or re.search(r"(?:^|[|(`])\s*(?:eval|source|\.)\s", last)
+    if has_several and not re.match(r"set +-[a-z]*e", code):
+        return check.command
+    return "sh", "-c", check.run
 
 
 def _colliding_tags(plan: Plan) -> dict[Address, str]:

@@ -86,7 +86,7 @@ def test_a_check_runs_on_a_remote_daemon(lab, remote_daemon):
 
 def test_every_way_that_a_check_can_end(lab):
     lab.config["lanes"] = {"gpu": {"gpus": ["no-such-gpu"]}, "slow": {"cpus": 0.5, "low-priority": True}}
-    limits = "cd /sys/fs/cgroup; cat cpu.max cpu.weight cpu/cpu.cfs_quota_us cpu/cpu.shares 2>/dev/null; true"
+    limits = "cd /sys/fs/cgroup; cat cpu.max cpu.weight cpu/cpu.cfs_quota_us cpu/cpu.shares 2>/dev/null || true"
     lab.app["checks"] = {
         "empty": {"run": "exit 5", "ok-exit-codes": 5},
         "limits": {"run": limits, "lane": "slow"},

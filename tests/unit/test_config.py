@@ -55,7 +55,7 @@ def test_a_whole_configuration(write, tmp_path):
     assert (image.context, image.sources) == (str(tmp_path / "mes données/app"), ("lib",))
     assert image.tags == (f"py3.10-{lock.date}",)
     check = image.checks["smoke"]
-    assert (check.run, check.timeout, check.required) == (("sh", "-c", "echo hi"), 5400, False)
+    assert (check.command, check.timeout, check.required) == (("sh", "-ec", "echo hi"), 5400, False)
     source = project.config.sources["lib"]
     assert (source.git, source.ref) == (str(tmp_path / "lib"), "0123456")
     assert [(builder.name, builder.slots) for builder in project.config.build.builders] == [("one", 1), ("two", 3)]
@@ -140,6 +140,7 @@ def test_a_missing_matrix_hides_neither_another_nor_a_wrong_key(write):
         ("images:\n  a: {context: ., bases: {b: 'Not valid'}}", 2, "not an image reference"),
         ("images:\n  a: {context: ., checks: {c: {run: x, lane: defualt}}}", 2, "did you mean 'default'"),
         ("images:\n  a: {context: ., checks: {c: {run: x, after: c}}}", 2, "cycle: c -> c"),
+        ("images:\n  a: {context: ., checks: {c: {run: []}}}", 2, "expected a script, or a list"),
         ("sources:\n  a: {git: x, pypi: y}", 2, "either git or pypi"),
         ("sources:\n  a: {pypi: y, ref: main}", 2, "ref does not go with pypi"),
         ("sources:\n  a: {git: x, ref: --upload-pack=x}", 2, "not a branch, tag or commit"),

@@ -79,7 +79,7 @@ def value(project):
         ("replace(vars.plus, '+', '-')", "2.9.0-cu129"),
         ("matrix.names[matrix.os]", "noble"),
         ("matrix['names']['12.9']", "old"),
-        ("matrix.c++", "17"),
+        ("matrix['c++']", "17"),
     ],
 )
 def test_values(value, expression, expected):
@@ -98,6 +98,7 @@ def test_values(value, expression, expected):
         ("format('{1}', 'a')", "no value for {1}"),
         ("format('{a}')", "double any other brace"),
         ('matrix.abi || "1"', "single quotes"),
+        ("matrix.c++", "goes in quotes, as in matrix['c++']"),
         ("matrix.os = 'a'", "expected an operator"),
         ("matrix.archs || 1", "several values"),
         ("github.sha", "use env.NAME"),

@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from nightly.config.lock import Hold, LockedPatch
-from nightly.config.values import shell_command
 from nightly.plan import recipe
 from nightly.plan.dockerfile import analyse
 from nightly.plan.tree import Tree
@@ -167,6 +166,9 @@ def test_settings_that_cannot_change_an_image_or_a_verdict_change_no_key(job):
         ("false\necho done", False),
         ("false; echo done", False),
         ("false\ntrue; true", False),
+        ("false; true", False),
+        ("false 2>/dev/null; :\n", False),
+        ("false;exit 0", False),
         ("eval 'false; true'", False),
         ('x=$(false)\necho "$x"', False),
         ("for n in 1 0; do test $n = 0; done", False),
@@ -180,16 +182,11 @@ def test_settings_that_cannot_change_an_image_or_a_verdict_change_no_key(job):
 def test_a_pass_is_forgotten_only_where_a_failing_line_was_passed_over(job, script, stays_remembered):
     old_rule = ["sh", "-c", script]
     assert subprocess.run(old_rule, capture_output=True).returncode == 0
-    assert (subprocess.run(shell_command(script), capture_output=True).returncode == 0) == stays_remembered
-    assert (subprocess.run(["sh", "-ec", script], capture_output=True).returncode == 0) == stays_remembered
     checks = {"old": {"run": old_rule}, "new": {"run": script}, "filled": {"run": "${{ vars.script }}"}}
     old, new, filled = job(top={"vars": {"script": script}}, checks=checks).checks
+    assert new.spec.command == filled.spec.command == ("sh", "-ec", script)
+    assert (subprocess.run(new.spec.command, capture_output=True).returncode == 0) == stays_remembered
     assert (old.definition == new.definition, filled.definition) == (stays_remembered, new.definition)
-
-
-@pytest.mark.parametrize("script", ["false; true", "false 2>/dev/null; :\n", "false;exit 0"])
-def test_one_line_that_ends_in_success_may_fail_before_that(script):
-    assert shell_command(script) == ["sh", "-c", script]
 
 
 @pytest.mark.parametrize(("folder", "file"), [(0o775, 0o664), (0o777, 0o666), (0o2775, 0o664)])
