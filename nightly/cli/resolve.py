@@ -21,12 +21,13 @@ def resolve(
 
     lock = resolve_lock(space, LockChoice(refs=ref, date=date, output=output, output_bases=not no_bases))
     github.publish_lock(lock)
+    source_errors = lock.source_errors(space.project.config.sources)
     for text in lock.errors.values():
-        if text not in lock.source_errors:  # a base, which a build looks up again
+        if text not in source_errors:  # a base, which a build looks up again
             logger.warning(text)
     if not as_json:
         terminal.print_lock(lock)
-    if lock.source_errors:
-        raise NightlyError("\n".join(lock.source_errors))
+    if source_errors:
+        raise NightlyError("\n".join(source_errors))
     if as_json:  # only here, since an error has a document of its own
         console.out_json(lock.model_dump(mode="json"))

@@ -6,7 +6,6 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nightly.config.matrix import find_key
@@ -14,6 +13,8 @@ from nightly.config.yamlfile import Unquoted
 from nightly.support.errors import unknown
 
 MAX_EXPRESSION = 21_000  # as on GitHub
+MAX_LENGTH = 1 << 16
+TOO_LONG = f"expands past the limit of {MAX_LENGTH:,} characters"
 
 _TEMPLATE = re.compile(r"\$\{\{((?:'[^']*'|[^'])*?)\}\}|\$\{\{.*", re.DOTALL)
 _TOKEN = re.compile(
@@ -27,19 +28,20 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _PRECEDENCE = (("||",), ("&&",), ("==", "!="), ("<", "<=", ">", ">="))
+_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _KEYWORDS = {"true": True, "false": False, "null": None}
-_CONDITIONS = ("contains", "startswith", "endswith")
+# A name under one of these may be missing.
+_TESTS = ("||", "&&", "!", "==", "!=", *_ORDER, "contains", "startswith", "endswith")
 
 
-@dataclass(frozen=True)
-class Literal:
+class Literal(NamedTuple):
     """A string, number, boolean or null, written out."""
 
     value: str | float | bool | None
 
 
-@dataclass(frozen=True)
-class Name:
+class Name(NamedTuple):
     """A name such as `matrix.cuda`. It is optional where it is tested or has a fallback, as in `matrix.abi || 1`."""
 
     steps: tuple[str, ...]
@@ -49,22 +51,21 @@ class Name:
         return ".".join(self.steps)
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A function or operator, and what it is applied to. Indexing is the operator `[]`."""
 
     function: str
     arguments: tuple["Expression", ...]
 
 
-@dataclass(frozen=True)
-class Invalid:
+class Invalid(NamedTuple):
     """A `${{ }}` that cannot be parsed."""
 
     message: str
 
 
 Expression = Literal | Name | Call
+Value = Any  # None, a bool, a float, a str, or a list or dict of these
 
 
 @functools.lru_cache(maxsize=4096)
@@ -78,11 +79,12 @@ def parse(text: str) -> tuple[Expression | Invalid, ...]:
     return (*parts, Literal(text[end:]))
 
 
-def within(expression: Expression | Invalid) -> Iterator[Expression | Invalid]:
-    """Yields an expression and all those inside it, whether or not they would be evaluated."""
-    waiting = [expression]
+def every_part(text: str) -> Iterator[Expression | Invalid]:
+    """Yields a text's expressions and all those inside them, whether or not they would be evaluated."""
+    waiting = list(reversed(parse(text)))
     while waiting:
-        yield (current := waiting.pop())
+        current = waiting.pop()
+        yield current
         if isinstance(current, Call):
             waiting += reversed(current.arguments)
 
@@ -101,10 +103,11 @@ def _expression(text: str | None) -> Expression | Invalid:
         return Invalid(f"the expression that starts with {text[:40]!r} is nested too deeply")
 
 
-def _mark_optional(expression: Expression, optional: bool) -> Expression:
+def _mark_optional(expression: Expression, *, optional: bool) -> Expression:
     if isinstance(expression, Call):
-        tests = expression.function[0] in "|&!=<>" or expression.function.lower() in _CONDITIONS
-        return Call(expression.function, tuple(_mark_optional(a, optional or tests) for a in expression.arguments))
+        optional = optional or expression.function.lower() in _TESTS
+        arguments = [_mark_optional(argument, optional=optional) for argument in expression.arguments]
+        return Call(expression.function, tuple(arguments))
     return Name(expression.steps, optional) if isinstance(expression, Name) else expression
 
 
@@ -146,7 +149,9 @@ class _Parser:
 
     def _operators(self, level: int) -> Expression:
         if level == len(_PRECEDENCE):
-            return Call("!", (self._operators(level),)) if self._take("sign", "!") else self._indexed(self._value())
+            if self._take("sign", "!"):
+                return Call("!", (self._operators(level),))
+            return self._indexed(self._value())
         left = self._operators(level + 1)
         while operator := self._take("sign", *_PRECEDENCE[level]):
             left = Call(operator, (left, self._operators(level + 1)))
@@ -161,7 +166,8 @@ class _Parser:
             inner = self._operators(0)
             self._expect(")")
             return inner
-        if not (word := self._take("word")):
+        word = self._take("word")
+        if not word:
             raise self._unexpected("a name or a value")
         if not self._take("sign", "("):
             return Literal(_KEYWORDS[word]) if word in _KEYWORDS else Name((word.lower(),))
@@ -182,18 +188,11 @@ class _Parser:
                 self._expect("]")
             else:
                 return value
+            # A key that is written out becomes part of the name, so that its spelling can be checked.
             if isinstance(value, Name) and isinstance(key, Literal) and isinstance(key.value, str | float):
                 value = Name((*value.steps, key.value if isinstance(key.value, str) else f"{key.value:g}"))
             else:
                 value = Call("[]", (value, key))
-
-
-MAX_LENGTH = 1 << 16
-TOO_LONG = f"expands past the limit of {MAX_LENGTH:,} characters"
-_DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-Value = Any  # None, a bool, a float, a str, or a list or dict of these
 
 
 def evaluate(expression: Expression, look_up: Callable[[Name], Value]) -> Value:
@@ -226,8 +225,8 @@ def as_text(value: Value) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return f"{value + 0:.15g}"
-    return "" if value is None else "".join(value)
+        return f"{value + 0:.15g}"  # adding 0 turns -0 into 0
+    return "" if value is None else str(value)
 
 
 def _typed(value: Value) -> Value:
@@ -236,7 +235,8 @@ def _typed(value: Value) -> Value:
         return value
     if value in ("true", "True", "TRUE", "false", "False", "FALSE"):
         return value[0] in "tT"
-    return number if math.isfinite(number := _number(value)) else value
+    number = _number(value)
+    return number if math.isfinite(number) else value
 
 
 def _number(value: Value) -> float:
@@ -277,18 +277,16 @@ def _item(holder: Value, key: Value) -> Value:
     return None
 
 
-def _text_test(test: Callable[[str, str], bool]) -> Callable[[Value, Value], bool]:
-    def apply(text: Value, part: Value) -> bool:
-        are_single = not any(isinstance(side, dict | list) for side in (text, part))
-        return are_single and test(as_text(text).upper(), as_text(part).upper())
-
-    return apply
+def _text_test(test: Callable[[str, str], bool], text: Value, part: Value) -> bool:
+    if isinstance(text, dict | list) or isinstance(part, dict | list):
+        return False
+    return test(as_text(text).upper(), as_text(part).upper())
 
 
 def _contains(holder: Value, item: Value) -> bool:
     if isinstance(holder, list):
         return any(_equal(item, entry) for entry in holder)
-    return _text_test(str.__contains__)(holder, item)
+    return _text_test(str.__contains__, holder, item)
 
 
 def _joined(pieces: list[str], separator: str = "") -> str:
@@ -299,19 +297,18 @@ def _joined(pieces: list[str], separator: str = "") -> str:
 
 def _format(pattern: Value, *values: Value) -> str:
     text = as_text(pattern)
-
-    def filled(piece: str) -> str:
+    pieces = []
+    for piece in re.findall(r"\{\{|\}\}|\{[0-9]{1,3}\}|[{}]|[^{}]+", text):
         if piece in ("{", "}"):
             raise ValueError(f"format() cannot read {text[:80]!r}; write {{0}} for a value, and double any other brace")
         if piece in ("{{", "}}"):
-            return piece[0]
-        if not piece.startswith("{"):
-            return piece
-        if int(piece[1:-1]) >= len(values):
-            raise ValueError(f"format() has no value for {piece} in {text[:80]!r}; the first is {{0}}")
-        return as_text(values[int(piece[1:-1])])
-
-    return _joined([filled(piece) for piece in re.findall(r"\{\{|\}\}|\{[0-9]{1,3}\}|[{}]|[^{}]+", text)])
+            piece = piece[0]
+        elif piece.startswith("{"):
+            if int(piece[1:-1]) >= len(values):
+                raise ValueError(f"format() has no value for {piece} in {text[:80]!r}; the first is {{0}}")
+            piece = as_text(values[int(piece[1:-1])])
+        pieces.append(piece)
+    return _joined(pieces)
 
 
 def _replace(text: Value, old: Value, new: Value) -> str:
@@ -341,8 +338,8 @@ class Function(NamedTuple):
 
 _FUNCTIONS = {
     "contains": Function(_contains, range(2, 3), "TEXT_OR_LIST, ITEM"),
-    "startsWith": Function(_text_test(str.startswith), range(2, 3), "TEXT, START"),
-    "endsWith": Function(_text_test(str.endswith), range(2, 3), "TEXT, END"),
+    "startsWith": Function(functools.partial(_text_test, str.startswith), range(2, 3), "TEXT, START"),
+    "endsWith": Function(functools.partial(_text_test, str.endswith), range(2, 3), "TEXT, END"),
     "format": Function(_format, range(1, 256), "PATTERN, VALUE, ..."),
     "replace": Function(_replace, range(3, 4), "TEXT, OLD, NEW"),
     "join": Function(_join, range(1, 3), "LIST, SEPARATOR"),
@@ -352,7 +349,8 @@ _FUNCTIONS = {
 
 def function_of(call: Call) -> Function:
     """Gives the function that a call names. A ValueError says that there is none, or that it takes other values."""
-    if not (name := find_key(_FUNCTIONS, call.function)):
+    name = find_key(_FUNCTIONS, call.function)
+    if not name:
         raise ValueError(unknown("function", call.function, _FUNCTIONS))
     if len(call.arguments) not in _FUNCTIONS[name].counts:
         raise ValueError(f"wrong number of values; write {name}({_FUNCTIONS[name].usage})")

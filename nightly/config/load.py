@@ -1,87 +1,46 @@
 """Finds, merges and validates the configuration files, and reports all their mistakes at once."""
 
-import difflib
 import os
 import typing
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
-from nightly.config import expression, template, validate, yamlfile
-from nightly.config.cells import add_cells
-from nightly.config.expression import function_of
+from nightly.config import validate, yamlfile
 from nightly.config.model import Config
-from nightly.config.prepare import Preparation, Relocate
-from nightly.config.project import Project
-from nightly.config.template import Names, NeedsCell
+from nightly.config.project import STAND_IN, Project
+from nightly.config.template import Template
 from nightly.config.values import explain
-from nightly.config.yamlfile import Address, Mistake, Node
+from nightly.config.yamlfile import Address, Node
+from nightly.support import secrets
 from nightly.support.errors import UsageError, nearest, unknown
 
-
-def _misspellings(project: Project) -> Iterator[Mistake]:
-    """Yields each unknown function, misspelt name and secret in the project's templates."""
-    for address, name, _ in template.variables(project.templates):
-        if template.is_secret(project.config, name):
-            yield Mistake(address, template.refusal(name))
-    checker = _Checker(project)
-    for address, text in project.templates:
-        for found in (inner for part in expression.parse(text) for inner in expression.within(part)):
-            try:
-                if isinstance(found, expression.Call) and found.function[0].isalpha():
-                    function_of(found)
-                elif isinstance(found, expression.Name) and found.optional:
-                    checker.check(found, address)
-            except ValueError as error:
-                yield Mistake(address, str(error))
-
-
-class _Checker:
-    """Knows every name that some cell has."""
-
-    def __init__(self, project: Project) -> None:
-        variants = project.config.variants.values()
-        self._project = project
-        self._keys = set(_keys([[variant.matrix, list(variant.include)] for variant in variants]))
-        self._vars = {*project.config.vars, *(name for variant in variants for name in variant.vars)}
-        self._others = Names(project.config.sources, {}, project.stand_in_lock())
-
-    def check(self, name: expression.Name, address: Address) -> None:
-        if name.steps[0] == "matrix":
-            self._check_matrix(name, address)
-        elif name.steps[0] == "vars" and name.steps[1:]:
-            if str(name).removeprefix("vars.") not in self._vars:
-                raise ValueError(unknown("name", str(name), (f"vars.{known}" for known in self._vars)))
-        else:
-            try:
-                self._others.look_up(name)
-            except NeedsCell:
-                return
-
-    def _check_matrix(self, name: expression.Name, address: Address) -> None:
-        """A fallback may stand in for a key that the matrix files have yet to gain, so only a near miss is an error."""
-        for step in name.steps[1:]:
-            if step.isdigit() or step.lower() in self._keys:
-                continue
-            if close := difflib.get_close_matches(step.lower(), self._keys, n=1, cutoff=0.75):
-                raise ValueError(f"unknown name {str(name)!r}; did you mean {str(name).replace(step, close[0])!r}?")
-            self._project.warnings.append(self._project.locate(address, f"no cell has {name}, so it is always empty"))
-            return
-
-
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from (key.lower() for key in value)
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _keys(part)
-
-
 DEFAULT_FILES = (Path("nightly.yml"), Path("configurations/nightly.yml"))
+
+_CHECKS = ("images.*.checks.*", "images.*.benchmarks.*")
+_PATHS = (
+    *("images.*.context", "images.*.contexts.*", "images.*.dockerfile"),
+    *(f"{check}.files" for check in _CHECKS),
+    *("sources.*.patches", "sources.*.patches.file", "build.secrets.*.file"),
+)
+# These are not plain text once they are read, so a template in one is read only after it is filled in.
+DEFERRED_CHECK_KEYS = ("timeout", "required", "allow-skip", "retries", "rounds")
+_DEFERRED = ("images.*.timeout", *(f"{check}.{key}" for check in _CHECKS for key in DEFERRED_CHECK_KEYS))
+_TEMPLATES = (
+    *_DEFERRED,
+    *("vars.*", "variants.*.vars.*", "variants.*.cell", "caches.*.key", "sources.*.ref", "sources.*.version"),
+    *(f"images.*.{key}" for key in ("context", "dockerfile", "target", "platforms", "tags", "moving-tags")),
+    *(f"images.*.{key}.*" for key in ("args", "labels", "bases", "contexts")),
+    *(f"{check}.{key}" for check in _CHECKS for key in ("run", "files", "lane", "env.*")),
+)
+_LEFT_TO_THE_MATRIX = ("variants.*.matrix", "variants.*.include", "variants.*.exclude")
+# Without one of these, the later checks would report mistakes that are none.
+_DEPENDED_ON = {"git", "pypi", "matrix", "vars", "sources", "variants", "images", "checks", "lanes"}
 
 
 def find(given: Sequence[Path]) -> list[Path]:
@@ -96,98 +55,193 @@ def find(given: Sequence[Path]) -> list[Path]:
     raise UsageError("no nightly.yml or configurations/nightly.yml here; name a file with -c, or run `nightly init`")
 
 
-def load(files: Sequence[Path], relocate: Relocate = lambda path: path) -> Project:
+def load(files: Sequence[Path], relocate: Callable[[Path], Path] = lambda path: path) -> Project:
     """Reads the files as one project. `relocate` redirects each path, to load the project from another revision."""
-    problems: list[str] = []
-    found = Preparation(relocate, problems)
-    root = found.prepare(_merge(files, relocate, problems))
-    if (config := _validate(root, problems, found.refusals)) and found.complete:
-        project = Project(config, root, found.templates, found.deferred)
-        mistakes = [*validate.links(config), *add_cells(project)]
-        mistakes += [*_misspellings(project), *validate.templates(project)]
+    reader = _Reader(relocate)
+    root = reader.prepare(reader.merge(files), ())
+    config = reader.validate(root)
+    if config and reader.is_complete:
+        project = Project(config, root, reader.templates, reader.deferred)
         # One mistake in a template shows in every cell, and a few examples are enough.
         shown: Counter[Address] = Counter()
-        for address, message in dict.fromkeys(mistakes):
+        for address, message in dict.fromkeys(validate.complete(project)):
             shown[address] += 1
             if shown[address] <= 3:
-                problems.append(project.locate(address, message))
-        if not problems:
+                reader.problems.append(project.locate(address, message))
+        if not reader.problems:
             project.warnings = list(dict.fromkeys(project.warnings))  # an anchor repeats its line's warning
             return project
-    raise UsageError("\n".join(dict.fromkeys(problems)))
+    raise UsageError("\n".join(dict.fromkeys(reader.problems)))
 
 
-def _merge(files: Sequence[Path], relocate: Relocate, problems: list[str]) -> Node:
-    root = None
-    readable = True
-    for path in files:
+class _Reader:
+    """Turns files into a Config in three steps, and collects what it finds on the way."""
+
+    def __init__(self, relocate: Callable[[Path], Path]) -> None:
+        self.problems: list[str] = []
+        self.templates: list[Template] = []
+        self.deferred: dict[Address, str] = {}
+        self.is_complete = True  # false if a value is missing that others may depend on
+        self._relocate = relocate
+        self._misplaced_templates: list[tuple[Address, str]] = []  # each with its entry in `problems`
+        self._matrix_values = 0
+
+    def merge(self, files: Sequence[Path]) -> Node:
+        """Reads the files, and lays each over those before it."""
+        root = None
+        for path in files:
+            try:
+                node = yamlfile.read(self._relocate(path), self.problems)
+                if node.value is None and len(files) > 1:
+                    continue
+                if not isinstance(node.value, dict):
+                    raise UsageError(f"{node.where}: expected a mapping with keys such as sources, variants and images")
+                kept = {key: child for key, child in node.value.items() if not key.startswith("x-")}
+                if root is None:
+                    _keep_blanks(kept)
+                root = yamlfile.overlay(root, replace(node, value=kept))
+            except UsageError as error:
+                self.problems.append(str(error))
+                self.is_complete = False
+        if not (root and self.is_complete):
+            raise UsageError("\n".join(self.problems or [f"{files[0]}:1: the configuration is empty"]))
+        return root
+
+    def prepare(self, node: Node, address: Address) -> Node:
+        """Gives a copy of the node with absolute paths and with its matrix files read, and notes its templates."""
+        if _fits(address, "variants.*.matrix") and address[-1] == "matrix" and isinstance(node.value, str):
+            return self._matrix_file(node, node.value)
+        if node.value is None or _fits(address, *_LEFT_TO_THE_MATRIX):
+            return node
+        if isinstance(node.value, str):
+            return replace(node, value=self._text(node, address, node.value))
+        if isinstance(node.value, list):
+            return replace(node, value=[self.prepare(item, (*address, i)) for i, item in enumerate(node.value)])
+        entries = {}
+        for key, child in node.value.items():
+            if "${{" in key:
+                self._note_template(child, (*address, key), key, allowed=_fits(address, "images.*.bases"))
+            entries[key] = self.prepare(child, (*address, key))
+        return replace(node, value=entries)
+
+    def _text(self, node: Node, address: Address, text: str) -> str:
+        if "${{" in text:
+            self._note_template(node, address, text, allowed=_fits(address, *_TEMPLATES))
+            if _fits(address, *_DEFERRED) and isinstance(address[-1], str):
+                self.deferred[address] = text
+                return STAND_IN
+        if _fits(address, "images.*.contexts.*") and "://" in text:
+            self.problems.append(f"{node.where}: `contexts` are folders; use `bases` for an image, `sources` for git")
+        if _fits(address, *_PATHS):
+            return str(self._relocate(_beside(node, text)))
+        if _fits(address, "sources.*.git", "sources.*.index"):
+            secrets.without_credentials(text)  # which masks them in all output from here on
+        if _fits(address, "sources.*.git", "sign.key") and text and ":" not in text:
+            return str(_beside(node, text))
+        if _fits(address, "build.ssh") and "=" in text:
+            name, _, paths = text.partition("=")
+            return f"{name}={','.join(str(_beside(node, path)) for path in paths.split(','))}"
+        return text
+
+    def _note_template(self, node: Node, address: Address, text: str, *, allowed: bool) -> None:
+        if allowed:
+            self.templates.append(Template(address, text))
+            return
+        key = _keys_of(address)[-1]
+        subject = f"the `{key}` of a source" if address[0] == "sources" else f"`{key}`"
+        if key == text:
+            subject = "a key"
+        problem = f"{node.where}: {subject} cannot use ${{{{ }}}}; write it out, or override it with -c"
+        self.problems.append(problem)
+        self._misplaced_templates.append((address, problem))
+        self.is_complete = False
+
+    def _matrix_file(self, named: Node, name: str) -> Node:
+        """Reads a matrix file, to take the place of its name."""
         try:
-            node = yamlfile.read(relocate(path), problems)
-            if node.value is None and len(files) > 1:
-                continue
-            if not isinstance(node.value, dict):
-                raise UsageError(f"{node.where}: expected a mapping with keys such as sources, variants and images")
-            kept = {key: child for key, child in node.value.items() if not key.startswith("x-")}
-            if root is None and "variants" in kept:
-                _keep_blanks(kept["variants"])
-            if root is None and "sign" in kept and kept["sign"].value is None:
-                kept["sign"] = replace(kept["sign"], value={})
-            root = yamlfile.overlay(root, replace(node, value=kept))
+            if "${{" in name:
+                raise UsageError("it cannot use ${{ }}; name the file that holds it, or write it out")
+            matrix = yamlfile.read(self._relocate(_beside(named, name)), self.problems)
         except UsageError as error:
-            problems.append(str(error))
-            readable = False
-    if not (root and readable):
-        raise UsageError("\n".join(problems or [f"{files[0]}:1: the configuration is empty"]))
-    return root
+            self.problems.append(f"{named.where}: in this matrix: {error}")
+            self.is_complete = False
+            return replace(named, value={})
+        self._matrix_values += matrix.size()
+        if self._matrix_values > yamlfile.MAX_VALUES:
+            raise UsageError(f"{named.where}: the matrices together pass the limit of {yamlfile.MAX_VALUES:,} values")
+        return replace(matrix, value={}) if matrix.value is None else matrix
+
+    def validate(self, root: Node) -> Config | None:
+        """Reports each wrong key or value, then mends or drops it, so that the later checks can still run."""
+        while True:
+            try:
+                return Config.model_validate(root.plain())
+            except ValidationError as failure:
+                errors = failure.errors()
+            # A misspelt key also shows as a missing one, so these are mended first.
+            misspelt = [error for error in errors if error["type"] == "extra_forbidden"]
+            mended = [self._report_and_mend(root, error) for error in misspelt or errors]
+            if not any(mended):
+                return None
+
+    def _report_and_mend(self, root: Node, error: ErrorDetails) -> bool:
+        address = tuple(step for step in error["loc"] if step != "[key]")
+        key, name, where = str(address[-1]), ".".join(map(str, address)), root.at(address).where
+        section, known = root.at(address[:-1]).entries, _keys_at(address[:-1])
+        if error["type"] == "extra_forbidden" and key in section:
+            for place, problem in self._misplaced_templates:
+                if place[: len(address)] == address and problem in self.problems:
+                    self.problems.remove(problem)  # the key that was meant may well take a template
+            self.problems.append(f"{where}: {unknown('key', key, known)}")
+            node = section.pop(key)
+            if meant := nearest(key, known):
+                section.setdefault(meant, node)
+            return True
+        if error["type"] == "missing":
+            self.problems.append(f"{where}: {name} is required")
+            return False
+        is_refused_template = self.problems and isinstance(error["input"], str) and "${{" in error["input"]
+        if not is_refused_template:
+            self.problems.append(f"{where}: {name}: {explain(error)}")
+        if key in section and known.get(key):
+            del section[key]
+            return True
+        return False
 
 
-def _keep_blanks(variants: Node) -> None:
-    """The first file has nothing to remove, so there a blank variant or axis is empty, and must not vanish."""
-    named = variants.value if isinstance(variants.value, dict) else {}
-    for name, variant in named.items():
+def _keep_blanks(top: dict[str, Node]) -> None:
+    """The first file has nothing to remove, so there a blank `sign`, variant or axis is empty, and must not vanish."""
+    if "sign" in top and top["sign"].value is None:
+        top["sign"] = replace(top["sign"], value={})
+    variants = top["variants"].entries if "variants" in top else {}
+    for name, variant in variants.items():
         if variant.value is None:
-            named[name] = replace(variant, value={})
-        elif isinstance(variant.value, dict) and (matrix := variant.value.get("matrix")):
-            axes = matrix.value if isinstance(matrix.value, dict) else {}
+            variants[name] = replace(variant, value={})
+        elif "matrix" in variant.entries:
+            axes = variant.entries["matrix"].entries
             axes.update({key: replace(axis, value=[]) for key, axis in axes.items() if axis.value is None})
 
 
-def _validate(root: Node, problems: list[str], refusals: Mapping[str, Address]) -> Config | None:
-    """Reports each wrong key or value, then mends or drops it, so that the later checks can still run."""
-    while True:
-        try:
-            return Config.model_validate(root.plain())
-        except ValidationError as failure:
-            errors = failure.errors()
-        misspelt = [error for error in errors if error["type"] == "extra_forbidden"]
-        repaired = False
-        for error in misspelt or errors:
-            address = tuple(step for step in error["loc"] if step != "[key]")
-            key, holder, where = str(address[-1]), root.at(address[:-1]).value, root.at(address).where
-            name = ".".join(map(str, address))
-            if misspelt and isinstance(holder, dict) and key in holder:
-                known = _keys_at(address[:-1])
-                # The key that was meant may well take a template.
-                problems[:] = [said for said in problems if refusals.get(said, ())[: len(address)] != address]
-                problems.append(f"{where}: {unknown('key', key, known)}")
-                node = holder.pop(key)
-                if meant := nearest(key, known):
-                    holder.setdefault(meant, node)
-                repaired = True
-            elif error["type"] == "missing":
-                problems.append(f"{where}: {name} is required")
-            else:
-                if not (isinstance(error["input"], str) and "${{" in error["input"] and problems):  # said already
-                    problems.append(f"{where}: {name}: {explain(error)}")
-                if isinstance(holder, dict) and key in holder and _keys_at(address[:-1]).get(key):
-                    del holder[key]
-                    repaired = True
-        if not repaired:
-            return None
+def _keys_of(address: Address) -> list[str]:
+    return [step for step in address if isinstance(step, str)]
+
+
+def _fits(address: Address, *patterns: str) -> bool:
+    """List indexes do not count, since one value may stand for a list of one."""
+    keys = _keys_of(address)
+    for pattern in patterns:
+        steps = pattern.split(".")
+        if len(steps) == len(keys) and all(step in ("*", key) for step, key in zip(steps, keys, strict=True)):
+            return True
+    return False
+
+
+def _beside(node: Node, text: str) -> Path:
+    return Path(os.path.abspath(node.file.parent.resolve() / os.path.expanduser(text)))
 
 
 def _keys_at(address: Address) -> dict[str, bool]:
-    """The keys of the section at that address, and for each whether nothing else depends on it."""
+    """The keys of the section at that address, and for each whether it can be dropped."""
     kind: Any = Config
     for step in address:
         if isinstance(kind, type) and issubclass(kind, BaseModel):
@@ -195,12 +249,7 @@ def _keys_at(address: Address) -> dict[str, bool]:
             kind = field.annotation if field else None
             if type(None) in typing.get_args(kind):
                 kind = typing.get_args(kind)[0]
-        else:
+        else:  # from a dict or a tuple to the type of its values
             kind = next((arg for arg in reversed(typing.get_args(kind)) if arg is not ...), None)
-    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
-        return {}
-    depended_on = {"git", "pypi", "matrix", "vars", "sources", "variants", "images", "checks", "lanes"}
-    return {
-        name.replace("_", "-"): not field.is_required() and name not in depended_on
-        for name, field in kind.model_fields.items()
-    }
+    fields = kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
+    return {name.replace("_", "-"): not (field.is_required() or name in _DEPENDED_ON) for name, field in fields.items()}

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -23,7 +24,6 @@ from nightly.support.text import fingerprint
 
 FORMAT = 1
 VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+!-]{0,99}")
-UNRESOLVED_SOURCE = "cannot resolve "  # starts the error of a source, and never that of a base
 
 CommitId = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
 Digest = Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
@@ -122,9 +122,10 @@ class LockedSource(Stored):
 
     def without_patch_contents(self) -> Self:
         """A copy for an image's result, which should not repeat the patch files that the night's lock holds."""
-        if not self.patches:
-            return self
-        return self.model_copy(update={"patches": tuple(p.model_copy(update={"content": None}) for p in self.patches)})
+        copy = self.model_copy(deep=True)
+        for patch in copy.patches:
+            patch.content = None
+        return copy
 
 
 class Hold(Stored):
@@ -173,8 +174,9 @@ class Lock(Versioned):
     @model_validator(mode="after")
     def _cells_name_entries(self) -> Self:
         for cell, own in self.cells.items():
-            if missing := [key for key in own.sources.values() if key not in self.sources and key not in self.errors]:
-                raise ValueError(f"the cell {cell} takes {missing[0]}, which is not among the sources")
+            for key in own.sources.values():
+                if key not in self.sources and key not in self.errors:
+                    raise ValueError(f"the cell {cell} takes {key}, which is not among the sources")
         return self
 
     @classmethod
@@ -191,63 +193,70 @@ class Lock(Versioned):
         except NightlyError as error:
             raise UsageError(f"{error}. `nightly resolve -o FILE` writes a lock") from None
 
-    @property
-    def source_errors(self) -> list[str]:
-        """Why sources are missing, without the errors of bases."""
-        return [error for error in self.errors.values() if error.startswith(UNRESOLVED_SOURCE)]
+    def source_errors(self, sources: Collection[str]) -> list[str]:
+        """Why sources of these names are missing. The other errors are those of bases."""
+        return [error for key, error in self.errors.items() if source_name(key) in sources]
 
     def for_cell(self, cell: str) -> "Lock":
         """The lock as one cell sees it: `sources`, `bases` and `errors` hold that cell's, under their plain names."""
         if not self.cells:
             return self
         own = self.cells.get(cell) or CellInputs()
-        hidden = {key for inputs in self.cells.values() for key in inputs.sources.values()} | own.sources.keys()
-        sources = {name: source for name, source in self.sources.items() if name not in hidden}
-        sources |= {name: self.sources[key] for name, key in own.sources.items() if key in self.sources}
-        errors = {name: error for name, error in self.errors.items() if name not in hidden and name not in own.bases}
-        errors |= {name: self.errors[key] for name, key in own.sources.items() if key not in self.sources}
-        update = {"sources": sources, "bases": self.bases | own.bases, "errors": errors, "held": self.held | own.held}
-        return self.model_copy(update=update | {"cells": {}})
+        hidden = _keys_taken(self.cells) | own.sources.keys()
+        view = self.model_copy()
+        view.sources = {name: source for name, source in self.sources.items() if name not in hidden}
+        view.errors = {name: text for name, text in self.errors.items() if name not in hidden and name not in own.bases}
+        for name, key in own.sources.items():
+            if key in self.sources:
+                view.sources[name] = self.sources[key]
+            else:
+                view.errors[name] = self.errors[key]
+        view.bases, view.held, view.cells = self.bases | own.bases, self.held | own.held, {}
+        return view
 
     def with_cell(self, cell: str, wanted: "Lock") -> "Lock":
         """A copy in which this cell takes its sources, bases and holds from `wanted`. Other cells keep theirs."""
         now, wanted = self.for_cell(cell), wanted.for_cell(cell)
-        sources, errors = dict(self.sources), dict(self.errors)
+        changed = self.model_copy()
+        changed.sources, changed.errors = dict(self.sources), dict(self.errors)
         own = (self.cells.get(cell) or CellInputs()).model_copy(deep=True)
         for name, source in wanted.sources.items():
             if source == self.sources.get(name):
                 own.sources.pop(name, None)
             elif source != now.sources.get(name):
-                equal = (key for key, other in sources.items() if source_name(key) == name and other == source)
-                key = next(equal, None) or self.free_key(name, source.label)
-                sources[key], own.sources[name] = source, key
+                equal = [key for key, other in self.sources.items() if source_name(key) == name and other == source]
+                own.sources[name] = equal[0] if equal else self.free_key(name, source.label)
+                changed.sources[own.sources[name]] = source
         for name, error in wanted.errors.items():
-            if error.startswith(UNRESOLVED_SOURCE) and name not in wanted.sources and error != now.errors.get(name):
-                key = f"{name}@failed-{fingerprint(error, 7)}"
-                errors[key], own.sources[name] = error, key
-        own.bases = {
-            base: digest for base, digest in (own.bases | wanted.bases).items() if self.bases.get(base) != digest
-        }
+            # Bases are looked up for the whole night, so an error that only this cell has is a source's.
+            if name not in wanted.sources and name not in now.bases and error != now.errors.get(name):
+                own.sources[name] = f"{name}@failed-{fingerprint(error, 7)}"
+                changed.errors[own.sources[name]] = error
+        bases = own.bases | wanted.bases
+        own.bases = {base: digest for base, digest in bases.items() if self.bases.get(base) != digest}
         own.held = dict(wanted.held)
-        changed = self.model_copy(update={"sources": sources, "errors": errors})
         return changed.with_cell_inputs(self.cells | {cell: own})
 
     def with_cell_inputs(self, cells: dict[str, CellInputs]) -> "Lock":
         """A copy with these `cells`, less the entries of `sources` and `errors` that no cell takes any more."""
-        before, after = ({key for own in side.values() for key in own.sources.values()} for side in (self.cells, cells))
-        unused = before - after
-        return self.model_copy(
-            update={
-                "sources": {key: source for key, source in self.sources.items() if key not in unused},
-                "errors": {key: error for key, error in self.errors.items() if key not in unused},
-                "cells": {cell: own for cell, own in cells.items() if own.sources or own.bases or own.held},
-            }
-        )
+        unused = _keys_taken(self.cells) - _keys_taken(cells)
+        changed = self.model_copy()
+        changed.sources = {key: source for key, source in self.sources.items() if key not in unused}
+        changed.errors = {key: error for key, error in self.errors.items() if key not in unused}
+        changed.cells = {cell: own for cell, own in cells.items() if own.sources or own.bases or own.held}
+        return changed
 
     def free_key(self, name: str, label: str) -> str:
         """A key such as `pytorch@v2.14.1` that no entry of `sources` has yet."""
-        keys = (f"{name}@{label}" + (f"~{count}" if count else "") for count in range(len(self.sources) + 1))
-        return next(key for key in keys if key not in self.sources)
+        key, count = f"{name}@{label}", 0
+        while key in self.sources:
+            count += 1
+            key = f"{name}@{label}~{count}"
+        return key
+
+
+def _keys_taken(cells: dict[str, CellInputs]) -> set[str]:
+    return {key for own in cells.values() for key in own.sources.values()}
 
 
 def source_name(key: str) -> str:
@@ -258,36 +267,36 @@ def source_name(key: str) -> str:
 # So few characters are admitted that a link needs no escaping in Markdown or HTML.
 _HOST = r"(?P<host>[a-z0-9][a-z0-9.-]*)"
 _PATH = r"(?P<path>[\w.-]+(?:/[\w.-]+?)+)(?:\.git)?/?"
-_FORMS = [
-    re.compile(form, re.ASCII | re.IGNORECASE)
-    for form in (
-        rf"(?P<scheme>https?)://(?:[^/\s]*@)?{_HOST}(?P<port>:\d+)?/{_PATH}",
-        rf"(?:git\+)?ssh://(?:[^/\s]*@)?{_HOST}(?::\d+)?/{_PATH}",
-        rf"(?:[\w.-]+@)?{_HOST}:/?{_PATH}",
-    )
-]
+_GIT_URLS = (
+    rf"(?P<scheme>https?)://(?:[^/\s]*@)?{_HOST}(?P<port>:\d+)?/{_PATH}",
+    rf"(?:git\+)?ssh://(?:[^/\s]*@)?{_HOST}(?::\d+)?/{_PATH}",
+    rf"(?:[\w.-]+@)?{_HOST}:/?{_PATH}",
+)
 
 
 def commit_url(source: LockedSource) -> str | None:
-    pages = _pages(source)
+    """The web page of a source's commit, if its git URL shows where that is."""
+    pages = _web_pages(source)
     return f"{pages}/commit/{source.commit}" if pages else None
 
 
 def compare_url(old: LockedSource, new: LockedSource) -> str | None:
-    """None also when nothing moved, or when the two commits lie in different repositories."""
-    pages = _pages(new)
-    if not pages or pages != _pages(old) or old.commit == new.commit:
+    """The web page of the commits between two. None also when nothing moved, or they lie in different repositories."""
+    pages = _web_pages(new)
+    if not pages or pages != _web_pages(old) or old.commit == new.commit:
         return None
     return f"{pages}/compare/{old.commit}...{new.commit}"
 
 
-def _pages(source: LockedSource) -> str | None:
-    parts = next((found.groupdict() for form in _FORMS if (found := form.fullmatch(source.git or ""))), None)
-    if not parts or {".", ".."} & set(parts["path"].split("/")):
+def _web_pages(source: LockedSource) -> str | None:
+    for form in _GIT_URLS:
+        if found := re.fullmatch(form, source.git or "", re.ASCII | re.IGNORECASE):
+            break
+    if not found or {".", ".."} & set(found["path"].split("/")):
         return None
-    host = parts["host"].lower()
-    site = f"{parts.get('scheme', 'https').lower()}://{host}{parts.get('port') or ''}"
+    parts, host = found.groupdict(), found["host"].lower()
+    page = f"{parts.get('scheme', 'https').lower()}://{host}{parts.get('port') or ''}/{found['path']}"
     if "gitlab" in host:
-        return f"{site}/{parts['path']}/-"
+        return f"{page}/-"
     # The others keep every repository at OWNER/NAME; a longer path is some other kind of server.
-    return f"{site}/{parts['path']}" if parts["path"].count("/") == 1 else None
+    return page if found["path"].count("/") == 1 else None

@@ -1,12 +1,15 @@
-"""Expands a matrix by GitHub Actions' rules, on scalars that kept their typed text."""
+"""Expands a variant's matrix by GitHub Actions' rules, on scalars that kept their typed text."""
 
 import difflib
 import itertools
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from nightly.config.model import Variant
 from nightly.config.yamlfile import Address, Mistake
 from nightly.support.errors import unknown
 
@@ -22,10 +25,14 @@ Values = dict[str, Any]
 class Expansion:
     """The cells that a matrix gives, with its axes and whatever is wrong with it."""
 
-    axes: list[str] = field(default_factory=list)
+    axes: Values = field(default_factory=dict)
     cells: list[Values] = field(default_factory=list)
     errors: list[Mistake] = field(default_factory=list)
     warnings: list[Mistake] = field(default_factory=list)
+
+    def refuse(self, address: Address, message: str) -> None:
+        """Notes an error."""
+        self.errors.append(Mistake(address, message))
 
 
 def find_key(mapping: Values, key: str) -> str | None:
@@ -46,105 +53,139 @@ def matches(pattern: Any, value: Any) -> bool:
     return not isinstance(value, dict | list) and (pattern or "").lower() == (value or "").lower()
 
 
-def leaves(value: Any) -> Iterator[str]:
-    """Yields each text inside a matrix value, in order."""
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from leaves(part)
-    elif value:
-        yield value
-
-
-def as_list(value: Any) -> list[Any]:
-    """Gives an `include` or `exclude` as a list, since it may be blank or a single entry."""
-    return value if isinstance(value, list) else [value] if value else []
-
-
-def _templates(value: Any, address: Address) -> Iterator[Address]:
+def walk(value: Any, address: Address = ()) -> Iterator[tuple[Address, Any]]:
+    """Yields each value inside a list or mapping with its address, at any depth and in order."""
     if isinstance(value, dict | list):
         for step, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from [(*address, step)] if "${{" in str(step) else _templates(part, (*address, step))
-    elif value and "${{" in value:
-        yield address
+            yield (*address, step), part
+            yield from walk(part, (*address, step))
+
+
+def _as_list(value: Any) -> list[Any]:
+    """An `include` or `exclude` may be blank, or a single entry."""
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
+def expand_variant(variant: Variant) -> Expansion:
+    """Expands the matrix less `drop`, with the variant's `exclude` and `include`. Addresses start at the variant."""
+    if variant.matrix is None and not variant.include and not variant.exclude:
+        return Expansion(cells=[{}])
+    written = variant.matrix or {}
+    matrix = {key: value for key, value in written.items() if key not in variant.drop}
+    dropped_from_includes = set(variant.drop) - {*written, "include", "exclude"}
+    origins: dict[Address, Address] = {}  # where the configuration has each entry of the joined lists
+    for key, added in (("exclude", variant.exclude), ("include", variant.include)):
+        entries: dict[Address, Any] = {}
+        for index, entry in enumerate(_as_list(matrix.get(key))):
+            if key == "include" and isinstance(entry, dict) and dropped_from_includes & entry.keys():
+                entry = {name: value for name, value in entry.items() if name not in dropped_from_includes}
+                if not entry:
+                    continue
+            entries["matrix", key, index] = entry
+        entries |= {(key, index): entry for index, entry in enumerate(added)}
+        origins |= {(key, index): address for index, address in enumerate(entries)}
+        matrix[key] = list(entries.values())
+
+    found = expand(matrix)
+    for mistakes in (found.errors, found.warnings):
+        for index, (address, message) in enumerate(mistakes):
+            origin = origins.get(address[:2], ("matrix", *address[:2]))
+            mistakes[index] = Mistake((*origin, *address[2:]), message)
+    included = {key for entry in _as_list(written.get("include")) if isinstance(entry, dict) for key in entry}
+    for key in sorted(dropped_from_includes - included):
+        found.refuse(("drop",), unknown("matrix key", key, {*written, *included}))
+    return found
+
+
+def default_names(variant: str, found: Expansion) -> list[str]:
+    """Names each cell by its variant and its values on the axes."""
+
+    def name(values: Values) -> str:
+        words = [value for _, value in walk(values) if value and isinstance(value, str)]
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", "-".join([variant, *words]))
+
+    short = []
+    for cell in found.cells:
+        keys = [find_key(cell, axis) for axis in found.axes]
+        short.append(name({key: cell[key] for key in keys if key} or cell))
+    # Cells that includes made can agree on every axis; then their other values tell them apart.
+    uses = Counter(short)
+    return [text if uses[text] == 1 else name(cell) for text, cell in zip(short, found.cells, strict=True)]
 
 
 def expand(matrix: Values) -> Expansion:
     """Crosses the axes, removes what `exclude` matches, and applies `include`."""
-    refusal = "a matrix cannot use ${{ }}; write its values out, or override them with -c"
-    found = Expansion(errors=[Mistake(address, refusal) for address in _templates(matrix, ())])
+    found = Expansion()
+    for address, value in walk(matrix):
+        if "${{" in str(address[-1]) or (isinstance(value, str) and "${{" in value):
+            found.refuse(address, "a matrix cannot use ${{ }}; write its values out, or override them with -c")
     if found.errors:
         return found
     excludes, includes = _entries(matrix, "exclude", found), _entries(matrix, "include", found)
-    if len({*matrix, *(key for _, entry in excludes + includes for key in entry)}) > MAX_KEYS:
-        found.errors.append(Mistake((), f"the matrix has more than the limit of {MAX_KEYS} different keys"))
+    entries = [*excludes.values(), *includes.values()]
+    if len(set(matrix).union(*entries)) > MAX_KEYS:
+        found.refuse((), f"the matrix has more than the limit of {MAX_KEYS} different keys")
         return found
-    axes: dict[str, list[Any]] = {}
-    for name, values in matrix.items():
-        if name in ("include", "exclude"):
-            continue
-        if _is_misspelt_list(name, values, matrix):
-            found.errors.append(Mistake((name,), unknown("key", name, ["include", "exclude"])))
-        elif twin := find_key(axes, name):
-            found.errors.append(Mistake((name,), f"{name!r} repeats the axis {twin!r}; case does not count"))
-        elif values is None or values == []:
-            found.errors.append(Mistake((name,), f"the axis {name!r} is empty; give it a value or remove it"))
-        axes[name] = values if isinstance(values, list) else [values]
-    found.axes = list(axes)
-    for address, entry in excludes:
+    axes = found.axes = _axes(matrix, found)
+    for address, entry in excludes.items():
         for key in entry:
             if not find_key(axes, key):
-                found.errors.append(Mistake((*address, key), "exclude names an " + unknown("axis", key, axes)))
+                found.refuse((*address, key), "exclude names an " + unknown("axis", key, axes))
     count = math.prod(map(len, axes.values())) if axes else 0
+    compared = sum(1 for _, value in walk(entries) if not (value and isinstance(value, dict | list)))
     if not axes and not matrix.get("include"):
-        found.errors.append(Mistake((), "the matrix is empty; give it an axis or an include"))
+        found.refuse((), "the matrix is empty; give it an axis or an include")
     elif count > MAX_CELLS:
-        found.errors.append(Mistake((), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells"))
-    elif count * (len(axes) + _weight([entry for _, entry in excludes + includes])) > MAX_COMPARISONS:
-        found.errors.append(Mistake((), f"cells times the values to compare is over the limit of {MAX_COMPARISONS:,}"))
+        found.refuse((), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells")
+    elif count * (len(axes) + compared) > MAX_COMPARISONS:
+        found.refuse((), f"cells times the values to compare is over the limit of {MAX_COMPARISONS:,}")
     if found.errors:
         return found
 
     product = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())] if axes else []
-    excluded: set[int] = set()
-    for address, entry in excludes:
-        hit = {index for index, cell in enumerate(product) if matches(entry, cell)}
-        if not hit:
+    for address, entry in excludes.items():
+        if not any(matches(entry, cell) for cell in product):
             found.warnings.append(Mistake(address, "this exclude matches no cell"))
-        excluded |= hit
-    kept = [cell for index, cell in enumerate(product) if index not in excluded]
-    found.cells = kept + [entry for _, entry in includes if not _extend(kept, entry, axes)]
+    kept = [cell for cell in product if not any(matches(entry, cell) for entry in excludes.values())]
+    found.cells = list(kept)
+    for entry in includes.values():
+        # An include adds its other keys to the cells that its axis keys match. With no such cell, it becomes one.
+        pattern = {key: value for key, value in entry.items() if find_key(axes, key)}
+        matching = [cell for cell in kept if matches(pattern, cell)]
+        for cell in matching:
+            cell.update({find_key(cell, key) or key: value for key, value in entry.items() if key not in pattern})
+        if not matching:
+            found.cells.append(entry)
     if not found.cells:
-        found.errors.append(Mistake(("exclude",), "every cell is excluded; remove an exclude, or the variant"))
+        found.refuse(("exclude",), "every cell is excluded; remove an exclude, or the variant")
     return found
 
 
-def _is_misspelt_list(name: str, values: Any, matrix: Values) -> bool:
-    """`excludes:` would pass for an axis of mappings, and multiply the cells that it was meant to remove."""
-    entries = values if isinstance(values, list) else [values]
-    names_an_axis = any(key in matrix for entry in entries if isinstance(entry, dict) for key in entry)
-    return names_an_axis and bool(difflib.get_close_matches(name.lower(), ["include", "exclude"], cutoff=0.8))
-
-
-def _weight(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_weight, value.values() if isinstance(value, dict) else value)) or 1
-    return 1
-
-
-def _entries(matrix: Values, key: str, found: Expansion) -> list[tuple[Address, Values]]:
-    entries: list[tuple[Address, Values]] = []
-    for index, entry in enumerate(as_list(matrix.get(key))):
+def _entries(matrix: Values, key: str, found: Expansion) -> dict[Address, Values]:
+    entries: dict[Address, Values] = {}
+    for index, entry in enumerate(_as_list(matrix.get(key))):
         if isinstance(entry, dict) and entry:
-            entries.append(((key, index), entry))
+            entries[key, index] = entry
         else:
-            found.errors.append(Mistake((key, index), f"each {key} must be a mapping with at least one key"))
+            found.refuse((key, index), f"each {key} must be a mapping with at least one key")
     return entries
 
 
-def _extend(cells: list[Values], include: Values, axes: Values) -> bool:
-    """Adds an include's other keys to the cells that its axis keys match, and says whether there was one."""
-    pattern = {key: value for key, value in include.items() if find_key(axes, key)}
-    matching = [cell for cell in cells if matches(pattern, cell)]
-    for cell in matching:
-        cell.update({find_key(cell, key) or key: value for key, value in include.items() if key not in pattern})
-    return bool(matching)
+def _axes(matrix: Values, found: Expansion) -> Values:
+    axes: Values = {}
+    for name, written in matrix.items():
+        if name in ("include", "exclude"):
+            continue
+        values = written if isinstance(written, list) else [written]
+        # `excludes:` would pass for an axis of mappings, and multiply the cells that it was meant to remove.
+        names_an_axis = any(isinstance(value, dict) and value.keys() & matrix.keys() for value in values)
+        if names_an_axis and difflib.get_close_matches(name.lower(), ["include", "exclude"], cutoff=0.8):
+            found.refuse((name,), unknown("key", name, ["include", "exclude"]))
+        elif twin := find_key(axes, name):
+            found.refuse((name,), f"{name!r} repeats the axis {twin!r}; case does not count")
+        elif written is None or written == []:
+            found.refuse((name,), f"the axis {name!r} is empty; give it a value or remove it")
+        axes[name] = values
+    return axes

@@ -1,7 +1,5 @@
 """What a configuration may say. The descriptions reach editors through the JSON Schema."""
 
-import hashlib
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -20,6 +18,8 @@ from nightly.config.values import (
     Text,
     git_ref,
 )
+
+DEFAULT_LANE = "default"
 
 
 class Pin(Section):
@@ -76,21 +76,6 @@ class Source(Section):
         if self.pypi and not all(patch.file for patch in self.patches):
             raise ValueError("an sdist has no commits to pick or revert; use a patch file")
         return self
-
-    def definition(self) -> dict[str, Any]:
-        """All that decides what this source gives. A patch file counts by its content, wherever it lies."""
-        patches = [_file_hash(patch.file) if patch.file else patch.model_dump() for patch in self.patches]
-        return self.model_dump() | {"patches": patches}
-
-
-def _file_hash(path: str) -> str | None:
-    try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
-    except OSError:  # reported when the source is resolved
-        return None
-
-
-DEFAULT_LANE = "default"
 
 
 class Variant(Section):
@@ -158,8 +143,10 @@ class Image(Section):
     @property
     def all_caches(self) -> list[str]:
         """The ids of the caches that the build, the checks and the benchmarks use."""
-        checks = [*self.checks.values(), *self.benchmarks.values()]
-        return list(dict.fromkeys([*self.caches, *(cache for check in checks for cache in check.caches)]))
+        caches = list(self.caches)
+        for check in (*self.checks.values(), *self.benchmarks.values()):
+            caches += check.caches
+        return list(dict.fromkeys(caches))
 
 
 class Secret(Section):

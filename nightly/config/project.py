@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from nightly.config import template
 from nightly.config.lock import CellInputs, Lock, LockedSource
-from nightly.config.model import Config, Image
+from nightly.config.model import Config, Image, Source
 from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateError, Unresolved
 from nightly.config.values import explain, git_ref
 from nightly.config.yamlfile import Address, Mistake, Node
@@ -38,6 +40,10 @@ class Project:
         """Puts the file and line of an address before a message."""
         return f"{self.root.at(address).where}: {message}"
 
+    def warn(self, address: Address, message: str) -> None:
+        """Notes a warning with its file and line."""
+        self.warnings.append(self.locate(address, message))
+
     def error(self, mistakes: Iterable[Mistake]) -> UsageError:
         """Gives the error that reports these mistakes, each with its file and line."""
         return UsageError("\n".join(dict.fromkeys(self.locate(*mistake) for mistake in mistakes)))
@@ -45,16 +51,15 @@ class Project:
     def names(self, lock: Lock | None, cell: Cell | None) -> Names:
         """Gives what templates can see in this cell with this lock."""
         texts = {key: Template(("vars", key), text) for key, text in self.config.vars.items()}
-        if cell and (variant := self.config.variants.get(cell.variant)):
-            here = ("variants", cell.variant, "vars")
-            texts |= {key: Template((*here, key), text) for key, text in variant.vars.items()}
+        if cell and cell.variant in self.config.variants:
+            for key, text in self.config.variants[cell.variant].vars.items():
+                texts[key] = Template(("variants", cell.variant, "vars", key), text)
         return Names(self.config.sources, texts, lock.for_cell(cell.name) if lock and cell else lock, cell)
 
-    def images_of(self, cell: Cell) -> Iterator[str]:
-        """Yields the names of the images that a cell makes."""
-        return (
-            name for name, image in self.config.images.items() if cell.variant in (image.variants or [cell.variant])
-        )
+    def images_of(self, cell: Cell) -> list[str]:
+        """Gives the names of the images that a cell makes."""
+        images = self.config.images.items()
+        return [name for name, image in images if not image.variants or cell.variant in image.variants]
 
     def image(self, name: str, names: Names) -> Image:
         """Gives the image with every template filled in. A TemplateError lists all of its mistakes."""
@@ -93,19 +98,21 @@ class Project:
 
     def with_env(self, lock: Lock) -> Lock:
         """Adds the environment variables that templates read. Those that the lock has already stay as they are."""
-        values, mistakes = dict(lock.env), []
+        result = lock.model_copy()
+        result.env = dict(lock.env)
+        mistakes = []
         for address, name, optional in template.variables(self.templates):
             if name in lock.env:
                 continue
-            values[name] = os.environ.get(name, "")
+            result.env[name] = os.environ.get(name, "")
             if name not in os.environ and not optional:
                 advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"
                 mistakes.append(Mistake(address, f"the environment variable {name} is not set; {advice}"))
-            elif template.holds_secret(self.config, values[name]):
-                mistakes.append(Mistake(address, template.refusal(name)))
+            elif template.holds_secret(self.config, result.env[name]):
+                mistakes.append(Mistake(address, template.secret_refusal(name)))
         if mistakes:
             raise self.error(mistakes)
-        return lock.model_copy(update={"env": values})
+        return result
 
     @functools.cached_property
     def ref_templates(self) -> dict[str, Template]:
@@ -129,11 +136,14 @@ class Project:
             raise TemplateError([Mistake(address, str(error))]) from None
 
     def cell_refs(self, lock: Lock) -> dict[str, dict[str, str]]:
-        """For each source in `ref_templates`, gives the ref of every cell that uses it. `lock` supplies `env`."""
+        """For each source in `ref_templates`, gives the ref of each cell that uses it. `lock` has `date` and `env`."""
         refs: dict[str, dict[str, str]] = {source: {} for source in self.ref_templates}
-        with_sources = lock.model_copy(update={"sources": self._stand_in_sources({}), "cells": {}})
-        for cell in self.cells if refs else ():
-            names = self.names(with_sources, cell)
+        if not refs:
+            return refs
+        stand_in = lock.model_copy()
+        stand_in.sources, stand_in.cells = self._stand_in_sources({}), {}
+        for cell in self.cells:
+            names = self.names(stand_in, cell)
             try:
                 for source in self.sources_of(cell, names) & refs.keys():
                     refs[source][cell.name] = self.ref(source, names)
@@ -149,7 +159,7 @@ class Project:
             with contextlib.suppress(TemplateError):  # reported where the image is validated or planned
                 self.image(image, names)
                 self.cache_keys(image, names)
-        used.update(read.source for read in names.sources_read)
+        used.update(source for source, _ in names.sources_read)
         return {link for source in used for link in self._with_pin_holders(source)}
 
     def _with_pin_holders(self, source: str) -> list[str]:
@@ -164,31 +174,48 @@ class Project:
     def stand_in_lock(self, env: Mapping[str, str] | None = None) -> Lock:
         """Gives a lock made without the network, in which a source's commit follows from its definition alone."""
         lock = Lock.at(datetime(2000, 1, 1, tzinfo=UTC))
-        for _, name, optional in sorted(template.variables(self.templates), key=lambda use: not use.optional):
-            lock.env[name] = (env or {}).get(name, "" if optional else STAND_IN)
-        lock.sources = common = self._stand_in_sources({})
-        entries, cells = dict(common), {}
-        with_refs = functools.cache(lambda *refs: self._stand_in_sources(dict(refs)))
-        for cell in self.cells if self.ref_templates else ():
+        for _, name, optional in template.variables(self.templates):
+            if not lock.env.get(name):
+                lock.env[name] = (env or {}).get(name, "" if optional else STAND_IN)
+        lock.sources = self._stand_in_sources({})
+        if not self.ref_templates:
+            return lock
+        result = lock.model_copy(deep=True)
+        for cell in self.cells:
             names, refs = self.names(lock, cell), {}
             for name in self.ref_templates:
                 with contextlib.suppress(TemplateError):  # this cell may not use the source
                     refs[name] = self.ref(name, names)
-            own = {name: source for name, source in with_refs(*refs.items()).items() if source != common[name]}
-            entries |= {f"{name}@{source.commit}": source for name, source in own.items()}
-            cells[cell.name] = CellInputs(sources={name: f"{name}@{source.commit}" for name, source in own.items()})
-        return lock.model_copy(update={"sources": entries, "cells": cells})
+            own = result.cells[cell.name] = CellInputs()
+            for name, source in self._stand_in_sources(refs).items():
+                if source != lock.sources[name]:
+                    own.sources[name] = f"{name}@{source.commit}"
+                    result.sources[own.sources[name]] = source
+        return result
 
     def _stand_in_sources(self, refs: Mapping[str, str]) -> dict[str, LockedSource]:
-        definitions = {}
-        for name, source in self.config.sources.items():
-            filled = {"ref" if source.git else "version": refs[name] or None} if name in refs else {}
-            definitions[name] = source.model_copy(update=filled).definition()
+        definitions = {name: _definition(source, refs.get(name)) for name, source in self.config.sources.items()}
         locked = {}
         for name, source in self.config.sources.items():
             commit = fingerprint([definitions[link] for link in self._with_pin_holders(name)], 40)
             locked[name] = LockedSource(git=source.git, pypi=source.pypi, commit=commit, version=commit[:5])
         return locked
+
+
+def _definition(source: Source, filled_ref: str | None) -> dict[str, Any]:
+    """All that decides what a source gives. A patch file counts by its content, wherever it lies."""
+    definition = source.model_dump()
+    if filled_ref is not None:
+        definition["ref" if source.git else "version"] = filled_ref or None
+    definition["patches"] = [_file_hash(patch.file) if patch.file else patch.model_dump() for patch in source.patches]
+    return definition
+
+
+def _file_hash(path: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError:  # reported when the source is resolved
+        return None
 
 
 @dataclass
@@ -201,10 +228,8 @@ class _Filler:
 
     def fill(self, value: Any, address: Address) -> Any:
         if isinstance(value, str):
-            try:
+            with template.collecting(self.mistakes):
                 return self.names.render(value, address)
-            except TemplateError as error:
-                self.mistakes += error.mistakes
         elif isinstance(value, tuple):
             return tuple(self.fill(item, (*address, index)) for index, item in enumerate(value))
         elif isinstance(value, dict):
@@ -229,5 +254,6 @@ class _Filler:
 
 @functools.cache
 def _reader(section: type[BaseModel], name: str) -> TypeAdapter[Any]:
+    """Reads one field from text, by the rules that the model has for it."""
     declared = section.model_fields[name]
     return TypeAdapter(Annotated[declared.annotation, None, *declared.metadata])  # type: ignore[arg-type]

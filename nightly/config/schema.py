@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from nightly.config.load import DEFERRED_CHECK_KEYS
 from nightly.config.model import Config
-from nightly.config.prepare import DEFERRED_CHECK_KEYS
 
 Schema = dict[str, Any]
 
@@ -19,7 +19,7 @@ _TEMPLATE: Schema = {"type": "string", "pattern": r"\$\{\{"}
 def schema() -> dict[str, Any]:
     """Gives the JSON Schema. Any file may override another, so no key is required and any may be null."""
     model = Config.model_json_schema()
-    sections = {name: _section(section, name not in _LISTED) for name, section in model.pop("$defs").items()}
+    sections = {name: _section(section, merged=name not in _LISTED) for name, section in model.pop("$defs").items()}
     for name in sections.keys() & {"PoolMember", "Patch"}:  # one text may stand for these
         sections[name] = {"anyOf": [_SCALAR, sections[name]]}
     for name in ("Check", "Benchmark"):
@@ -35,7 +35,7 @@ def schema() -> dict[str, Any]:
     }
 
 
-def _section(section: Schema, merged: bool) -> Schema:
+def _section(section: Schema, *, merged: bool) -> Schema:
     properties = {}
     for key, field in section["properties"].items():
         notes = {note: field[note] for note in _NOTES if field.get(note) not in (None, [], {})}
@@ -44,7 +44,7 @@ def _section(section: Schema, merged: bool) -> Schema:
     return {"type": "object", "properties": properties, "additionalProperties": False, **required}
 
 
-def _either(value: Schema, nullable: bool) -> Schema:
+def _either(value: Schema, *, nullable: bool) -> Schema:
     forms = [form for kind in value.get("anyOf", [value]) if kind.get("type") != "null" for form in _forms(kind)]
     return {"anyOf": [*forms, {"type": "null"}] if nullable else forms}
 

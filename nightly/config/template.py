@@ -1,9 +1,10 @@
 """Fills in `${{ }}`: says what each name stands for. What a name gives is not read again as a template."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nightly.config import expression
@@ -17,6 +18,10 @@ from nightly.support.errors import unknown
 
 _SOURCE_PARTS = ("commit", "short", "version")
 _WORKFLOW_ONLY = ("github", "inputs", "needs", "steps", "runner", "job", "strategy")
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(?:ACCESS|API|PRIVATE)_?KEY)(?:_|$)",
+    re.IGNORECASE,
+)
 
 
 class TemplateError(Exception):
@@ -25,6 +30,15 @@ class TemplateError(Exception):
     def __init__(self, mistakes: list[Mistake]) -> None:
         super().__init__(mistakes[0].message)
         self.mistakes = mistakes
+
+
+@contextlib.contextmanager
+def collecting(mistakes: list[Mistake]) -> Iterator[None]:
+    """Adds the mistakes of a TemplateError in the block to a list, and goes on."""
+    try:
+        yield
+    except TemplateError as error:
+        mistakes += error.mistakes
 
 
 class NeedsCell(Exception):
@@ -51,26 +65,17 @@ class Template(NamedTuple):
     text: str
 
 
-class SourceRead(NamedTuple):
-    """A use of `sources.SOURCE.PART` by a template."""
-
-    source: str
-    part: str
-
-
-@dataclass
 class Names:
     """What templates can see. Without a lock or a cell, their names are not available."""
 
-    sources: Mapping[str, Source]
-    vars: Mapping[str, Template]
-    lock: Lock | None = None
-    cell: Cell | None = None
-    sources_read: set[SourceRead] = field(default_factory=set)  # by all that was rendered so far
-    _values: dict[str, str] = field(default_factory=dict)
-    _read_by_var: dict[str, set[SourceRead]] = field(default_factory=dict)
-    _broken: dict[str, TemplateError] = field(default_factory=dict)
-    _open: list[str] = field(default_factory=list)
+    def __init__(
+        self, sources: Mapping[str, Source], vars: Mapping[str, Template], lock: Lock | None, cell: Cell | None
+    ) -> None:
+        self.sources, self.vars, self.lock, self.cell = sources, vars, lock, cell
+        self.sources_read: set[tuple[str, str]] = set()  # NAME and PART of each `sources.NAME.PART` read so far
+        # Each var is filled in once, even a broken one, or vars that repeat one another would take exponential time.
+        self._filled: dict[str, str | TemplateError] = {}
+        self._filling: list[str] = []
 
     def render(self, text: str, address: Address) -> str:
         """Fills in a text's templates. A mistake is reported at `address`."""
@@ -94,40 +99,34 @@ class Names:
             raise TemplateError(list(dict.fromkeys(mistakes)))
         return rendered
 
-    def read_by(self, texts: Iterable[str]) -> set[SourceRead]:
+    def read_by(self, texts: Iterable[str]) -> set[tuple[str, str]]:
         """Gives what these templates read of the sources, directly or through vars."""
-        earlier, self.sources_read = self.sources_read, set()
-        try:
-            for text in texts:
-                self.render(text, ())
-            return set(self.sources_read)
-        finally:
-            self.sources_read |= earlier
+        fresh = Names(self.sources, self.vars, self.lock, self.cell)
+        for text in texts:
+            fresh.render(text, ())
+        return fresh.sources_read
 
     def var(self, name: str) -> str:
         """Gives a var's value, with its own templates filled in."""
-        if name in self._broken:
-            raise TemplateError(self._broken[name].mistakes)
-        if name not in self._values:
-            if name not in self.vars:
-                raise ValueError(unknown("name", f"vars.{name}", (f"vars.{known}" for known in self.vars)))
-            if name in self._open:
-                raise ValueError("vars form a cycle: " + " -> ".join([*self._open[self._open.index(name) :], name]))
-            if len(self._open) >= MAX_DEPTH:
+        if name not in self.vars:
+            raise ValueError(unknown("name", f"vars.{name}", (f"vars.{known}" for known in self.vars)))
+        if name in self._filling:
+            cycle = [*self._filling[self._filling.index(name) :], name]
+            raise ValueError("vars form a cycle: " + " -> ".join(cycle))
+        if name not in self._filled:
+            if len(self._filling) >= MAX_DEPTH:
                 raise ValueError(f"vars use one another deeper than the limit of {MAX_DEPTH} levels")
-            address, text = self.vars[name]
-            self._open.append(name)
-            earlier, self.sources_read = self.sources_read, set()
+            self._filling.append(name)
             try:
-                self._values[name] = self.render(text, address)
+                self._filled[name] = self.render(self.vars[name].text, self.vars[name].address)
             except TemplateError as error:
-                self._broken[name] = error
-                raise
+                self._filled[name] = error
             finally:
-                self._open.pop()
-                self._read_by_var[name], self.sources_read = self.sources_read, earlier
-        self.sources_read |= self._read_by_var[name]
-        return self._values[name]
+                self._filling.pop()
+        value = self._filled[name]
+        if isinstance(value, TemplateError):
+            raise TemplateError(value.mistakes)
+        return value
 
     def _text_of(self, part: expression.Expression | expression.Invalid) -> str:
         if isinstance(part, expression.Invalid):
@@ -183,33 +182,30 @@ class Names:
             raise ValueError(unknown("name", f"sources.{path}", self._source_names()))
         if part == "version" and self.sources[name].git and not self.sources[name].version_file:
             raise ValueError(f"the source {name!r} has no version; give it a version-file")
-        self.sources_read.add(SourceRead(name, part))
+        self.sources_read.add((name, part))
         value: str | None = getattr(lock.sources.get(name), part, None)
         if value is None:
             raise Unresolved(lock.errors.get(name, f"the lock has no {part} of {name}; resolve again"))
         return value
 
 
-def matrix_value(matrix: Values, path: str) -> Any:
-    """Gives the value at a path such as `image.cuda` or `archs[0]`, or raises KeyError."""
-    return _follow(matrix, re.sub(r"\[(\d+)\]", r".\1", path).split("."))
-
-
-def _follow(value: Any, steps: Sequence[str]) -> Any:
-    """A KeyError carries the part of the path that was found, and the keys below it."""
+def matrix_value(value: Any, steps: Sequence[str]) -> Any:
+    """Follows keys and indexes into a matrix. A KeyError carries the path that was found, and the keys below it."""
     walked = ""
     for step in steps:
-        entries = {str(i): item for i, item in enumerate(value)} if isinstance(value, list) else value
-        key = find_key(entries, step) if isinstance(entries, dict) else None
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        entries = value if isinstance(value, dict) else {}
+        key = find_key(entries, step)
         if key is None:
-            raise KeyError(walked, list(entries) if isinstance(entries, dict) else [])
+            raise KeyError(walked, list(entries))
         value, walked = entries[key], f"{walked}{key}."
     return value
 
 
 def _in_matrix(cell: Cell, name: expression.Name) -> Value:
     try:
-        return _follow(cell.matrix, name.steps[1:])
+        return matrix_value(cell.matrix, name.steps[1:])
     except KeyError as error:
         if name.optional:
             return None
@@ -218,27 +214,12 @@ def _in_matrix(cell: Cell, name: expression.Name) -> Value:
         raise ValueError(f"in variant {cell.variant!r}, {message}") from None
 
 
-_SECRET_NAME = re.compile(
-    r"(?:^|_)(?:TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(?:ACCESS|API|PRIVATE)_?KEY)(?:_|$)",
-    re.IGNORECASE,
-)
-
-
-class Variable(NamedTuple):
-    """One use of an environment variable. It is optional where the expression tests it or has a fallback."""
-
-    address: Address
-    name: str
-    optional: bool
-
-
-def variables(templates: Iterable[Template]) -> Iterator[Variable]:
-    """Yields each use of `env.NAME` in these templates."""
+def variables(templates: Iterable[Template]) -> Iterator[tuple[Address, str, bool]]:
+    """Yields each use of `env.NAME`: its address, the NAME, and whether it is tested or has a fallback."""
     for address, text in templates:
-        for part in expression.parse(text):
-            for found in expression.within(part):
-                if isinstance(found, expression.Name) and found.steps[0] == "env" and found.steps[1:]:
-                    yield Variable(address, ".".join(found.steps[1:]), found.optional)
+        for found in expression.every_part(text):
+            if isinstance(found, expression.Name) and found.steps[0] == "env" and found.steps[1:]:
+                yield address, ".".join(found.steps[1:]), found.optional
 
 
 def is_secret(config: Config, name: str) -> bool:
@@ -259,6 +240,6 @@ def holds_secret(config: Config, value: str) -> bool:
     return secrets.redact(value) != value or any(len(text) >= 8 and text in value for text in others)
 
 
-def refusal(name: str) -> str:
+def secret_refusal(name: str) -> str:
     """Words why a template may not read this variable."""
     return f"env.{name} is a secret, and its value would be stored in the lock; pass it through `build.secrets`"

@@ -1,12 +1,16 @@
-"""Finds the mistakes that span several keys: dangling names, cycles and bad templates."""
+"""Gives a project its cells, and finds the mistakes that span several keys: dangling names, cycles, bad templates."""
 
+import contextlib
+import difflib
 import graphlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from nightly.config import expression, matrix, template
 from nightly.config.model import DEFAULT_LANE, Config, Image
 from nightly.config.project import Project
-from nightly.config.template import NeedsCell, TemplateError
+from nightly.config.template import Cell, Names, NeedsCell, TemplateError
+from nightly.config.values import NAME
 from nightly.config.yamlfile import Address, Mistake
 from nightly.support.errors import unknown
 from nightly.support.reference import REPOSITORY, TAG, Reference
@@ -16,7 +20,15 @@ OWN_TAG_PREFIX = "nightly-key-"
 MAX_IMAGES = 50_000
 
 
-def links(config: Config) -> Mistakes:
+def complete(project: Project) -> Mistakes:
+    """Fills in the project's cells and warnings, and yields all its mistakes."""
+    yield from _links(project.config)
+    yield from _add_cells(project)
+    yield from _misspellings(project)
+    yield from _templates(project)
+
+
+def _links(config: Config) -> Mistakes:
     """Yields each name that refers to nothing, and each cycle."""
     pins = {name: [source.pinned_by.source] if source.pinned_by else [] for name, source in config.sources.items()}
     yield from _graph("source", pins, ("sources",), "pinned-by")
@@ -32,37 +44,33 @@ def links(config: Config) -> Mistakes:
 def _image_links(config: Config, name: str, image: Image) -> Mistakes:
     here = ("images", name)
     if not REPOSITORY.fullmatch(name):
-        yield Mistake(
-            here, f"{name!r} cannot name a repository; use lower-case letters and digits, joined by - _ . or /"
-        )
+        rule = "use lower-case letters and digits, joined by - _ . or /"
+        yield Mistake(here, f"{name!r} cannot name a repository; {rule}")
     yield from _known("source", image.sources, config.sources, (*here, "sources"))
     yield from _known("variant", image.variants, config.variants, (*here, "variants"))
     for need in image.needs:
         made_in = config.images[need].variants if need in config.images else ()
-        if made_in and (lacking := sorted(set(image.variants or config.variants) - set(made_in))):
-            yield Mistake(
-                (*here, "needs"), f"variant {lacking[0]!r} does not make {need}; align the two images' `variants`"
-            )
+        lacking = sorted(set(image.variants or config.variants) - set(made_in))
+        if made_in and lacking:
+            mend = "align the two images' `variants`"
+            yield Mistake((*here, "needs"), f"variant {lacking[0]!r} does not make {need}; {mend}")
     contexts = [*filter(is_context_name, image.bases), *image.contexts, *image.sources, *image.needs]
     for context in contexts:
         if contexts.count(context) > 1:
-            yield Mistake(
-                here,
-                f"{context!r} appears twice among bases, contexts, sources and needs; each is a context of that name",
-            )
+            why = "each is a context of that name"
+            yield Mistake(here, f"{context!r} appears twice among bases, contexts, sources and needs; {why}")
         elif context not in image.needs and not REPOSITORY.fullmatch(context):
-            yield Mistake(
-                here, f"BuildKit cannot name a context {context!r}; use lower-case letters, digits and single signs"
-            )
+            rule = "use lower-case letters, digits and single signs"
+            yield Mistake(here, f"BuildKit cannot name a context {context!r}; {rule}")
     yield from _graph("check", {key: check.after for key, check in image.checks.items()}, (*here, "checks"), "after")
     for key, benchmark in image.benchmarks.items():
         yield from _known("check", benchmark.after, image.checks, (*here, "benchmarks", key, "after"))
 
 
 def _known(kind: str, used: Iterable[str], known: Iterable[str], address: Address) -> Mistakes:
-    return (
-        Mistake((*address, index), unknown(kind, name, known)) for index, name in enumerate(used) if name not in known
-    )
+    for index, name in enumerate(used):
+        if name not in known:
+            yield Mistake((*address, index), unknown(kind, name, known))
 
 
 def _graph(kind: str, edges: Mapping[str, Iterable[str]], address: Address, key: str) -> Mistakes:
@@ -75,39 +83,110 @@ def _graph(kind: str, edges: Mapping[str, Iterable[str]], address: Address, key:
         yield Mistake((*address, cycle[0], key), f"`{key}` forms a cycle: {' -> '.join(cycle)}; remove one link")
 
 
-def templates(project: Project) -> Mistakes:
-    """Fills in every cell from a stand-in lock, so that no mistake waits for the network."""
-    if len(project.cells) * len(project.config.images) > MAX_IMAGES:
-        yield Mistake(("images",), f"cells times images is over the limit of {MAX_IMAGES:,}")
-        return
-    lock = project.stand_in_lock()
-    used = {cache for image in project.config.images.values() for cache in image.all_caches}
-    for cache, settings in project.config.caches.items():
-        if settings.key is not None and cache not in used:
-            warning = f"no image or check lists the cache {cache!r}, so its key does nothing"
-            project.warnings.append(project.locate(("caches", cache), warning))
-    for cell in [None, *project.cells]:
-        names = project.names(lock, cell)
-        own_vars = [name for name, (address, _) in names.vars.items() if not cell or address[0] == "variants"]
-        for name in own_vars:
-            try:
-                names.var(name)
-            except TemplateError as error:
-                yield from error.mistakes
-            except NeedsCell:
-                pass
-        for name in project.images_of(cell) if cell else ():
-            try:
-                yield from filled_image(project.config, name, project.image(name, names))
-                project.cache_keys(name, names)
-            except TemplateError as error:
-                yield from error.mistakes
-        if cell and project.ref_templates:
-            for name in sorted(project.sources_of(cell, project.names(lock, cell)) & project.ref_templates.keys()):
+def _add_cells(project: Project) -> Mistakes:
+    if not project.config.variants:
+        project.cells.append(Cell("default", "default", {}))
+    named: dict[str, Cell] = {}
+    for name, variant in project.config.variants.items():
+        here = ("variants", name)
+        found = matrix.expand_variant(variant)
+        for address, message in found.errors:
+            yield Mistake((*here, *address), message)
+        for address, message in found.warnings:
+            project.warn((*here, *address), message)
+        if len(project.cells) + len(found.cells) > matrix.MAX_CELLS:
+            yield Mistake(here, f"the variants together have more than the limit of {matrix.MAX_CELLS:,} cells")
+            return
+        clashes = []
+        for values, cell_name in zip(found.cells, matrix.default_names(name, found), strict=True):
+            if variant.cell:
                 try:
-                    project.ref(name, names)
+                    cell_name = project.names(None, Cell("", name, values)).render(variant.cell, (*here, "cell"))
                 except TemplateError as error:
                     yield from error.mistakes
+            cell = Cell(cell_name, name, values)
+            if not NAME.fullmatch(cell_name):
+                rule = "use up to 200 of A-Z a-z 0-9 - _ ."
+                yield Mistake((*here, "cell"), f"{cell_name[:80]!r} cannot name a cell; {rule}")
+            elif named.setdefault(cell_name, cell) != cell:
+                clashes.append(cell_name)
+            project.cells.append(cell)
+        if clashes:
+            yield Mistake((*here, "cell"), f"two cells are named {clashes[0]!r}; set `cell` to tell them apart")
+
+
+def _misspellings(project: Project) -> Mistakes:
+    """Yields what filling in would not show: secrets, and wrong names behind a fallback or in a branch not taken."""
+    config = project.config
+    for address, name, _ in template.variables(project.templates):
+        if template.is_secret(config, name):
+            yield Mistake(address, template.secret_refusal(name))
+    var_names = set(config.vars)
+    matrix_keys: set[str] = set()
+    for variant in config.variants.values():
+        var_names.update(variant.vars)
+        matrix_keys.update(str(place[-1]).lower() for place, _ in matrix.walk([variant.matrix, *variant.include]))
+    other_names = Names(config.sources, {}, project.stand_in_lock(), None)
+
+    def check(name: expression.Name, address: Address) -> None:
+        if name.steps[0] == "matrix":
+            absent = [step for step in name.steps[1:] if not step.isdigit() and step.lower() not in matrix_keys]
+            if not absent:
+                return
+            # A fallback may stand in for a key that the matrix files have yet to gain, so only a near miss is an error.
+            if close := difflib.get_close_matches(absent[0].lower(), matrix_keys, n=1, cutoff=0.75):
+                meant = str(name).replace(absent[0], close[0])
+                raise ValueError(f"unknown name {str(name)!r}; did you mean {meant!r}?")
+            project.warn(address, f"no cell has {name}, so it is always empty")
+        elif name.steps[0] == "vars" and name.steps[1:]:
+            if str(name).removeprefix("vars.") not in var_names:
+                raise ValueError(unknown("name", str(name), (f"vars.{known}" for known in var_names)))
+        else:
+            other_names.look_up(name)
+
+    for address, text in project.templates:
+        for part in expression.every_part(text):
+            try:
+                if isinstance(part, expression.Call) and part.function[0].isalpha():
+                    expression.function_of(part)
+                elif isinstance(part, expression.Name) and part.optional:
+                    check(part, address)
+            except NeedsCell:
+                pass
+            except ValueError as error:
+                yield Mistake(address, str(error))
+
+
+def _templates(project: Project) -> list[Mistake]:
+    """Fills in every cell from a stand-in lock, so that no mistake waits for the network."""
+    config = project.config
+    if len(project.cells) * len(config.images) > MAX_IMAGES:
+        return [Mistake(("images",), f"cells times images is over the limit of {MAX_IMAGES:,}")]
+    used = {cache for image in config.images.values() for cache in image.all_caches}
+    for cache, settings in config.caches.items():
+        if settings.key is not None and cache not in used:
+            project.warn(("caches", cache), f"no image or check lists the cache {cache!r}, so its key does nothing")
+    mistakes: list[Mistake] = []
+    lock = project.stand_in_lock()
+    names = project.names(lock, None)
+    for name in config.vars:
+        with contextlib.suppress(NeedsCell), template.collecting(mistakes):
+            names.var(name)
+    for cell in project.cells:
+        names = project.names(lock, cell)
+        for name, (address, _) in names.vars.items():
+            if address[0] == "variants":  # a top-level var need make sense only in the cells that use it
+                with template.collecting(mistakes):
+                    names.var(name)
+        for name in project.images_of(cell):
+            with template.collecting(mistakes):
+                mistakes += filled_image(config, name, project.image(name, names))
+                project.cache_keys(name, names)
+        if project.ref_templates:
+            for name in sorted(project.sources_of(cell, project.names(lock, cell)) & project.ref_templates.keys()):
+                with template.collecting(mistakes):
+                    project.ref(name, names)
+    return mistakes
 
 
 def is_context_name(key: str) -> bool:

@@ -1,9 +1,7 @@
 """Reads YAML as people save it, into a tree that keeps each scalar's text and each value's line."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +44,11 @@ class Node:
         """The file and line, as a message names them."""
         return f"{self.file}:{self.line}"
 
+    @property
+    def entries(self) -> "dict[str, Node]":
+        """A mapping's keys and values. Anything else has none."""
+        return self.value if isinstance(self.value, dict) else {}
+
     def plain(self) -> Any:
         """The value as ordinary dicts, lists and strings."""
         if isinstance(self.value, dict):
@@ -58,8 +61,8 @@ class Node:
         """The node at that address, or the last one on the way that exists."""
         node = self
         for step in address:
-            if isinstance(node.value, dict) and step in node.value:
-                node = node.value[str(step)]
+            if step in node.entries:
+                node = node.entries[str(step)]
             elif isinstance(node.value, list) and isinstance(step, int) and step < len(node.value):
                 node = node.value[step]
             elif step != 0:  # one value may stand for a list of one
@@ -68,9 +71,8 @@ class Node:
 
     def size(self) -> int:
         """The number of values in this one, itself included."""
-        if isinstance(self.value, dict):
-            return 1 + sum(child.size() for child in self.value.values())
-        return 1 + sum(child.size() for child in self.value) if isinstance(self.value, list) else 1
+        children = self.value if isinstance(self.value, list) else self.entries.values()
+        return 1 + sum(child.size() for child in children)
 
 
 def overlay(base: Node | None, top: Node) -> Node:
@@ -78,7 +80,7 @@ def overlay(base: Node | None, top: Node) -> Node:
     if not isinstance(top.value, dict):
         return top
     under = base if base and isinstance(base.value, dict) else replace(top, value={})
-    merged = dict(under.value) if isinstance(under.value, dict) else {}
+    merged = dict(under.entries)
     for key, child in top.value.items():
         if child.value is None:
             merged.pop(key, None)
@@ -111,9 +113,7 @@ def decode(data: bytes) -> str:
 def _tidy(line: str) -> str:
     """Text pasted from a web page has no-break spaces where YAML needs plain ones; those in a value stay."""
     line = line.rstrip(" \t\xa0")
-    if "\xa0" in line and (layout := _LAYOUT.match(line)):
-        return layout[0].replace("\xa0", " ") + line[layout.end() :]
-    return line
+    return _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), line, count=1)
 
 
 def read(path: Path, problems: list[str]) -> Node:
@@ -126,17 +126,19 @@ def read(path: Path, problems: list[str]) -> Node:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{path}:{line}: holds a control character; remove it") from None
     except yaml.MarkedYAMLError as error:
-        index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
-        if "\t" in lines[index]:
-            tabbed = sorted({index, *(number for number, line in enumerate(lines) if re.match(r" *\t", line))})
-            raise UsageError(
-                "\n".join(f"{path}:{n + 1}: YAML allows no tab here; use spaces" for n in tabbed)
-            ) from None
-        if lines[index].startswith("```"):
-            raise UsageError(f"{path}:{index + 1}: remove the Markdown fence (```) round the YAML") from None
-        hint = "; inside [ ] or { }, put quotes round a value with ${{ }}" if "${{" in lines[index] else ""
-        context = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise UsageError(f"{path}:{index + 1}: not valid YAML: {error.problem}{context}{hint}") from None
+        raise UsageError(_syntax_error(path, lines, error)) from None
+
+
+def _syntax_error(path: Path, lines: list[str], error: yaml.MarkedYAMLError) -> str:
+    index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    if "\t" in lines[index]:
+        tabbed = [number for number, line in enumerate(lines) if number == index or re.match(r" *\t", line)]
+        return "\n".join(f"{path}:{number + 1}: YAML allows no tab here; use spaces" for number in tabbed)
+    if lines[index].startswith("```"):
+        return f"{path}:{index + 1}: remove the Markdown fence (```) round the YAML"
+    hint = "; inside [ ] or { }, put quotes round a value with ${{ }}" if "${{" in lines[index] else ""
+    context = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
+    return f"{path}:{index + 1}: not valid YAML: {error.problem}{context}{hint}"
 
 
 class _Extent(NamedTuple):
@@ -155,13 +157,14 @@ class _Loader(yaml.SafeLoader):
         self._path, self._problems = path, problems
         self._nodes: dict[yaml.Node, Node] = {}
         self._extents: dict[yaml.Node, _Extent] = {}
-        self._values = self._characters = self._depth = 0
+        self._values = self._characters = self._depth = self._deepest = 0
 
     def document(self) -> Node:
         """The file's one document. Empty ones, such as a closing `---` makes, do not count."""
         documents = []
         while self.check_node():
-            if (composed := self.get_node()) and self._nodes[composed].value is not None:
+            composed = self.get_node()
+            if composed and self._nodes[composed].value is not None:
                 documents.append(self._nodes[composed])
         if len(documents) > 1:
             raise UsageError(f"{documents[1].where}: a second YAML document; remove the `---` or use two files")
@@ -176,12 +179,14 @@ class _Loader(yaml.SafeLoader):
             self._count(here, self._extents[self.anchors[event.anchor]])
             return super().compose_node(parent, index)
         self.anchors.pop(event.anchor, None)  # YAML lets an anchor's name be used again, and PyYAML does not
-        values, characters = self._values, self._characters
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = 0
         self._count(here, _Extent(1, len(getattr(event, "value", "")), 0))
         self._depth += 1
         composed: Any = super().compose_node(parent, index)
         self._depth -= 1
-        levels = max((self._extents[child].levels + 1 for child in _children(composed)), default=0)
+        levels = self._deepest - self._depth
+        self._deepest = max(deepest, self._deepest)
         self._extents[composed] = _Extent(self._values - values, self._characters - characters, levels)
         self._nodes[composed] = replace(here, value=self._value(composed, here))
         return composed
@@ -189,7 +194,8 @@ class _Loader(yaml.SafeLoader):
     def _count(self, here: Node, extent: _Extent) -> None:
         self._values += extent.values
         self._characters += extent.characters
-        if self._depth + extent.levels > MAX_DEPTH:
+        self._deepest = max(self._deepest, self._depth + extent.levels)
+        if self._deepest > MAX_DEPTH:
             raise UsageError(f"{here.where}: nested deeper than the limit of {MAX_DEPTH} levels")
         if self._values > MAX_VALUES or self._characters > MAX_TEXT:
             raise UsageError(
@@ -200,14 +206,14 @@ class _Loader(yaml.SafeLoader):
         if isinstance(composed, yaml.SequenceNode):
             return [self._nodes[child] for child in composed.value]
         if isinstance(composed, yaml.MappingNode):
-            return self._mapping((self._nodes[key], self._nodes[child]) for key, child in composed.value)
+            return self._mapping([(self._nodes[key], self._nodes[child]) for key, child in composed.value])
         if re.search(r"[\0\ud800-\udfff]", composed.value):
             raise UsageError(f"{here.where}: a backslash escape here gives no character; use single quotes")
         if composed.tag == _NULL:
             return None
         return str(composed.value) if getattr(composed, "style", None) else Unquoted(composed.value)
 
-    def _mapping(self, pairs: Iterable[tuple[Node, Node]]) -> dict[str, Node]:
+    def _mapping(self, pairs: list[tuple[Node, Node]]) -> dict[str, Node]:
         entries: dict[str, Node] = {}
         lines: dict[str, int] = {}
         for key, child in pairs:
@@ -225,9 +231,3 @@ class _Loader(yaml.SafeLoader):
                 lines[key.value] = key.line
                 entries[str(key.value)] = replace(child, line=key.line)
         return entries
-
-
-def _children(composed: yaml.Node) -> Iterable[yaml.Node]:
-    if isinstance(composed, yaml.MappingNode):
-        return itertools.chain.from_iterable(composed.value)
-    return composed.value if isinstance(composed, yaml.SequenceNode) else ()

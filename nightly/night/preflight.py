@@ -79,7 +79,8 @@ def guard_published(store: Store, work: Work, preview: Preview) -> None:
 
 def preflight(store: Store, engine: Engine, work: Work, options: Options, preview: Preview) -> None:
     """Tries the sources, builders, push access and engine, each only if the run will need it."""
-    if (unresolved := work.plan.lock.source_errors) and not any(job.build for job in work.jobs):
+    unresolved = work.plan.lock.source_errors(work.plan.project.config.sources)
+    if unresolved and not any(job.build for job in work.jobs):
         raise NightlyError("\n".join(unresolved))
     jobs = [job for job in work.jobs if preview.results[job.id].status != "failed"]
     digests = {job.id: preview.results[job.id].digest for job in jobs}

@@ -1,6 +1,7 @@
 """Chooses cells and images."""
 
 import fnmatch
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +47,7 @@ def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[st
 
 def _value(cell: Cell, key: str) -> object:
     try:
-        return matrix_value(cell.matrix, key)
+        return matrix_value(cell.matrix, re.sub(r"\[(\d+)\]", r".\1", key).split("."))
     except KeyError:
         return cell.variant if key == "variant" else None
 

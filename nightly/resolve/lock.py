@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from nightly.config.lock import UNRESOLVED_SOURCE, CellInputs, Lock, LockedPatch, LockedSource, source_name
+from nightly.config.lock import CellInputs, Lock, LockedPatch, LockedSource, source_name
 from nightly.config.model import Source
 from nightly.config.values import git_ref
 from nightly.registry.repository import Repository
@@ -169,7 +169,7 @@ class _Resolver:
                 answer.locked.unpinned = bool(request.ref and name in self.cell_refs and self.sources[name].pinned_by)
                 lock.warnings += [redact(f"{key}: {warning}") for warning in answer.warnings]
             except (NightlyError, ValidationError) as error:
-                lock.errors[key] = redact(f"{UNRESOLVED_SOURCE}{key}: {error}")
+                lock.errors[key] = redact(f"cannot resolve {key}: {error}")
             for cell in cells if key != name else ():
                 lock.cells.setdefault(cell, CellInputs()).sources[name] = key
         lock.warnings = list(dict.fromkeys(lock.warnings))

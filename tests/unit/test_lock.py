@@ -66,7 +66,13 @@ def test_an_error_stays_with_its_cell():
     for night, own in ((good, failed), (failed, good)):
         both = stored(night.with_cell("one", own))
         assert (both.for_cell("one"), both.for_cell("two")) == (own, night)
-        assert both.source_errors == ["cannot resolve up: conflict"]
+        assert both.source_errors(["up"]) == ["cannot resolve up: conflict"]
+
+
+def test_a_bases_error_is_no_sources_whatever_it_says():
+    night = lock(errors={"base:1": "cannot resolve its host", "up@v1": "gone"})
+    assert night.source_errors(["up"]) == ["gone"]
+    assert not night.with_cell("one", night).cells
 
 
 def test_a_cell_that_names_no_entry_is_damage():
