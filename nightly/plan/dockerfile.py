@@ -44,7 +44,7 @@ class Stage:
     is_empty: bool = True
 
 
-def read_stages(dockerfile: str, args: Mapping[str, str], platform: str, build_platform: str) -> list[Stage]:
+def _read_stages(dockerfile: str, args: Mapping[str, str], platform: str, build_platform: str) -> list[Stage]:
     """Gives the stages as they are when a builder of `build_platform` builds for `platform`."""
     builtin = _platform_values("TARGET", platform) | _platform_values("BUILD", build_platform)
     top = {name: args.get(name, value) for name, value in builtin.items()}
@@ -52,8 +52,6 @@ def read_stages(dockerfile: str, args: Mapping[str, str], platform: str, build_p
     for instruction in instructions.read(dockerfile):
         if instruction.keyword == "FROM" and instruction.words[len(instruction.flags) :]:
             stages.append(_start(instruction, stages, top))
-            for trigger in stages[-1].parent.triggers if stages[-1].parent else ():
-                _read_flags(stages[-1], trigger, start=1)
         elif stages:
             _apply(stages[-1], instruction, {**top, **args}, args)
         elif instruction.keyword == "ARG":
@@ -66,7 +64,8 @@ def _platform_values(side: str, platform: str) -> dict[str, str]:
     architecture = _ARCHITECTURES.get(architecture, architecture)
     if (architecture, variant) in (("arm64", "v8"), ("amd64", "v1")):
         variant = ""
-    variant = variant or ("v7" if architecture == "arm" else "")
+    if architecture == "arm" and not variant:
+        variant = "v7"
     whole = "/".join(filter(None, (system, architecture, variant)))
     parts = {"PLATFORM": whole, "OS": system, "ARCH": architecture, "VARIANT": variant}
     return {side + name: value for name, value in parts.items()}
@@ -75,9 +74,14 @@ def _platform_values(side: str, platform: str) -> dict[str, str]:
 def _start(instruction: Instruction, earlier: list[Stage], top: Mapping[str, str]) -> Stage:
     word = len(instruction.flags)
     base = Use(expand(instruction.words[word], top), instruction, word)
-    parent = next((stage for stage in reversed(earlier) if stage.name and stage.name == base.name.lower()), None)
-    name = instruction.words[word + 2].lower() if instruction.words[word + 2 :] else ""
-    return Stage(name, base, parent, dict(parent.values) if parent else {}, set(parent.labels) if parent else set())
+    name = instruction.words[word + 2].lower() if instruction.words[word + 2 :] else ""  # FROM base AS name
+    for parent in reversed(earlier):
+        if parent.name and parent.name == base.name.lower():
+            stage = Stage(name, base, parent, dict(parent.values), set(parent.labels))
+            for trigger in parent.triggers:
+                _read_flags(stage, trigger, start=1)
+            return stage
+    return Stage(name, base, None, {}, set())
 
 
 def _apply(stage: Stage, instruction: Instruction, outer: Mapping[str, str], args: Mapping[str, str]) -> None:
@@ -116,10 +120,14 @@ def _read_flags(stage: Stage, instruction: Instruction, start: int) -> None:
         if not instruction.words[word].startswith("--"):
             return
         flag, _, value = expand(instruction.words[word], stage.values).partition("=")
+        if flag == "--from" and value:
+            stage.uses.append(Use(value, instruction, word))
+        if flag != "--mount":
+            continue
         options = instructions.options(value)
-        if name := value if flag == "--from" else options.get("from") if flag == "--mount" else None:
-            stage.uses.append(Use(name, instruction, word))
-        if flag == "--mount" and options.get("type", "").lower() == "cache":
+        if options.get("from"):
+            stage.uses.append(Use(options["from"], instruction, word))
+        if options.get("type", "").lower() == "cache":
             stage.mounts.append(Mount(options, instruction, word))
 
 
@@ -169,7 +177,7 @@ def analyse(
     of its name, so the stage in `FROM tools AS tools` gets another name. And a cache mount without an id gets the one
     among `caches` that its folder is named after.
     """
-    walk = _Walk(read_stages(text, args, platform, build_platform or platform), contexts)
+    walk = _Walk(_read_stages(text, args, platform, build_platform or platform), contexts)
     if not walk.stages:
         raise ValueError("it has no FROM")
     if target and target.lower() not in walk.by_name:
@@ -179,7 +187,13 @@ def analyse(
     every_mount = [mount for stage in walk.stages for mount in stage.mounts]
     unclaimed = set(caches) - {mount.options.get("id") for mount in every_mount}
     new_names = walk.new_names()
-    edits = [*walk.renaming(new_names), *_giving_ids(every_mount, unclaimed)]
+    edits = list(walk.renaming(new_names))
+    mount_ids = set()
+    for mount in every_mount:
+        if name := _cache_id(mount, unclaimed):
+            mount_ids.add(name)
+            if "id" not in mount.options:
+                edits.append(Edit(mount.instruction, mount.word, f"{mount.instruction.words[mount.word]},id={name}"))
     return Analysis(
         outside=tuple(walk.outside),
         only_copied=frozenset(walk.outside.keys() - walk.roots.values()),
@@ -187,7 +201,7 @@ def analyse(
         stage_names=frozenset(walk.by_name),
         labels=frozenset(() if walk.is_replaced(final) else final.labels),
         mounts=walk.cache_mounts(unclaimed),
-        all_mount_ids=frozenset(filter(None, (_cache_id(mount, unclaimed) for mount in every_mount))),
+        all_mount_ids=frozenset(mount_ids),
         dockerfile=instructions.edited(text, edits),
         target=new_names.get(final, target) if target else None,
     )
@@ -207,6 +221,7 @@ class _Walk:
         return stage.name in self._contexts and not _starts_from_its_name(stage)
 
     def visit(self, stage: Stage) -> str:
+        """Gives the context or image that the stage starts from in the end."""
         if stage not in self.roots:
             if self.is_replaced(stage):
                 self.roots[stage] = self._take(stage.name)
@@ -214,16 +229,13 @@ class _Walk:
                 self.roots[stage] = self.visit(stage.parent) if stage.parent else self._take(stage.base.name)
             # BuildKit looks these up even for a stage that a context replaces.
             for use in stage.uses:
-                if used := self._stage_named(use.name):
-                    self.visit(used)
+                if use.name.isdecimal() and int(use.name) < len(self.stages):
+                    self.visit(self.stages[int(use.name)])
+                elif use.name.lower() in self.by_name:
+                    self.visit(self.by_name[use.name.lower()])
                 else:
                     self._take(use.name)
         return self.roots[stage]
-
-    def _stage_named(self, name: str) -> Stage | None:
-        if name.isdecimal() and int(name) < len(self.stages):
-            return self.stages[int(name)]
-        return self.by_name.get(name.lower())
 
     def _take(self, name: str) -> str:
         if not name:
@@ -236,17 +248,16 @@ class _Walk:
     def cache_mounts(self, unclaimed: Collection[str]) -> dict[str, CacheMount]:
         mounts: dict[str, CacheMount] = {}
         for stage, root in self.roots.items():
-            for mount in () if self.is_replaced(stage) else stage.mounts:
-                if name := _cache_id(mount, unclaimed):
-                    options, earlier = mount.options, mounts.get(name)
-                    owner = "".join(f",{key}={options[key]}" for key in ("uid", "gid", "mode") if key in options)
-                    exclusive = options.get("sharing", "shared").lower() != "shared"
-                    mounts[name] = CacheMount(
-                        root,
-                        owner,
-                        exclusive or bool(earlier and earlier.exclusive),
-                        earlier.steps + 1 if earlier else 1,
-                    )
+            if self.is_replaced(stage):
+                continue
+            for mount in stage.mounts:
+                name, options = _cache_id(mount, unclaimed), mount.options
+                if not name:
+                    continue
+                owner = "".join(f",{key}={options[key]}" for key in ("uid", "gid", "mode") if key in options)
+                exclusive = options.get("sharing", "shared").lower() != "shared"
+                earlier = mounts.get(name, CacheMount(root, owner, steps=0))
+                mounts[name] = CacheMount(root, owner, exclusive or earlier.exclusive, earlier.steps + 1)
         return mounts
 
     def new_names(self) -> dict[Stage, str]:
@@ -262,13 +273,14 @@ class _Walk:
         return names
 
     def renaming(self, new_names: Mapping[Stage, str]) -> Iterator[Edit]:
-        for stage in self.stages if new_names else ():
+        for stage in self.stages:
             if stage in new_names:
                 yield Edit(stage.base.instruction, stage.base.word + 2, new_names[stage])
             if stage.parent and stage.parent in new_names:
                 yield Edit(stage.base.instruction, stage.base.word, new_names[stage.parent])
             for name, instruction, word in stage.uses:
-                if (used := self.by_name.get(name.lower())) and used in new_names:
+                used = self.by_name.get(name.lower())
+                if used and used in new_names:
                     old = rf"""(?i)(?<=from=)(["']?){re.escape(name)}(?=["',]|$)"""
                     yield Edit(instruction, word, re.sub(old, rf"\g<1>{new_names[used]}", instruction.words[word]))
 
@@ -283,9 +295,3 @@ def _cache_id(mount: Mount, unclaimed: Collection[str]) -> str | None:
     target = next((mount.options[key] for key in ("target", "dst", "destination") if key in mount.options), "")
     folder = PurePosixPath(target).name.lstrip(".")
     return folder if folder in unclaimed else None
-
-
-def _giving_ids(mounts: list[Mount], unclaimed: Collection[str]) -> Iterator[Edit]:
-    for mount in mounts:
-        if "id" not in mount.options and (name := _cache_id(mount, unclaimed)):
-            yield Edit(mount.instruction, mount.word, f"{mount.instruction.words[mount.word]},id={name}")

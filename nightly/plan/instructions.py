@@ -1,6 +1,7 @@
 """Splits a Dockerfile into instructions and words, and expands variables, as BuildKit does."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Instruction(NamedTuple):
     @property
     def flags(self) -> tuple[str, ...]:
         """The words at the start that look like `--from=build`."""
-        return self.words[: next((i for i, word in enumerate(self.words) if not word.startswith("--")), None)]
+        return tuple(itertools.takewhile(lambda word: word.startswith("--"), self.words))
 
 
 class Edit(NamedTuple):
@@ -51,13 +52,16 @@ def read(dockerfile: str) -> tuple[Instruction, ...]:
         line, number = lines[number], number + 1
         if not line.strip() or line.lstrip().startswith("#"):
             continue
-        first = first if text else number - 1
+        if not text:
+            first = number - 1
         line, goes_on = continuation.subn("", line)
         text += line
         if not goes_on:
             found.append(_instruction(text, range(first, number)))
             number, text = _after_heredocs(found[-1], lines, number), ""
-    return (*found, _instruction(text, range(first, number))) if text.strip() else tuple(found)
+    if text.strip():  # the file ends in a continuation
+        found.append(_instruction(text, range(first, number)))
+    return tuple(found)
 
 
 def _instruction(text: str, lines: range) -> Instruction:
@@ -87,6 +91,7 @@ def edited(dockerfile: str, edits: Iterable[Edit]) -> str:
         changes.setdefault(instruction, {})[word] = text
     for instruction, words in changes.items():
         text = instruction.text
+        # From the end, so that the earlier positions hold. The keyword is number -1.
         for index, found in reversed(list(enumerate(_WORD.finditer(text), start=-1))):
             text = text[: found.start()] + words.get(index, found[0]) + text[found.end() :]
         lines[instruction.lines.start : instruction.lines.stop] = [""] * (len(instruction.lines) - 1) + [text]
@@ -125,18 +130,16 @@ def _variable(name: str, operator: str, operand: str, values: Mapping[str, str])
     if operator.startswith("/"):
         glob, replacement = [*re.split(r"(?<!\\)/", operand, maxsplit=1), ""][:2]
         return re.sub(_pattern(glob, values), lambda _: expand(replacement, values), value, count=2 - len(operator))
-    return _trimmed(value, operator, _pattern(operand, values)) if operator[:1] in ("#", "%") else value
+    if operator.startswith(("#", "%")):
+        # `#` cuts from the start and `%` from the end: the shortest match, or if it is doubled the longest.
+        pattern, lengths = _pattern(operand, values), range(len(value) + 1)
+        for length in lengths if len(operator) == 1 else reversed(lengths):
+            if operator[0] == "#" and re.fullmatch(pattern, value[:length]):
+                return value[length:]
+            if operator[0] == "%" and re.fullmatch(pattern, value[len(value) - length :]):
+                return value[: len(value) - length]
+    return value
 
 
 def _pattern(glob: str, values: Mapping[str, str]) -> str:
     return re.escape(expand(glob, values)).replace(r"\*", ".*").replace(r"\?", ".")
-
-
-def _trimmed(value: str, operator: str, pattern: str) -> str:
-    lengths = range(len(value) + 1)
-    for length in lengths if len(operator) == 1 else reversed(lengths):
-        cut = length if operator[0] == "#" else len(value) - length
-        removed, rest = (value[:cut], value[cut:]) if operator[0] == "#" else (value[cut:], value[:cut])
-        if re.fullmatch(pattern, removed):
-            return rest
-    return value

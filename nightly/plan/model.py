@@ -117,7 +117,7 @@ class Plan:
     def baseline(self, against: str | None, cell: Cell) -> str | None:
         """The image that --against names for this cell."""
         try:
-            reference = against and self.project.names(self.lock, cell).render(against, ())
+            reference = self.project.names(self.lock, cell).render(against or "", ())
             return reference if reference and Reference.parse(reference) else None
         except (TemplateError, Unresolved, ValueError) as error:
             raise UsageError(f"--against: {error}") from None
@@ -133,23 +133,23 @@ class Plan:
 
 def differences(old: Inputs, new: Inputs) -> list[str]:
     """Lists what changed from one build's inputs to another's, a phrase for each change."""
-    found = [
-        f"{name} {old.sources[name].label} → {source.label}"
-        for name, source in new.sources.items()
-        if name in old.sources and old.sources[name].commit != source.commit
-    ]
-    found += [
-        f"{name}'s patches or keep-git changed"
-        for name, source in new.sources.items()
-        if (earlier := old.sources.get(name)) and earlier.commit == source.commit
-        if earlier.content_id != source.content_id
-    ]
+    found, repatched = [], []
+    for name, source in new.sources.items():
+        earlier = old.sources.get(name, source)
+        if earlier.commit != source.commit:
+            found.append(f"{name} {earlier.label} → {source.label}")
+        elif earlier.content_id != source.content_id:
+            repatched.append(f"{name}'s patches or keep-git changed")
+    found += repatched
     if moved := [name for name, digest in new.bases.items() if old.bases.get(name) != digest]:
         found.append(f"base moved ({', '.join(moved)})")
-    parts = [name for name in {**old.recipe, **new.recipe} if old.recipe.get(name) != new.recipe.get(name)]
-    if "Dockerfile" in parts:  # it is one of the context's files, as a rule
-        parts = [name for name in parts if name != "context files"]
-    found += [f"{name} changed" for name in parts]
-    return found or [
-        f"{name} changed" for name in {**old.needs, **new.needs} if old.needs.get(name) != new.needs.get(name)
-    ]
+    parts = _changed_keys(old.recipe, new.recipe)
+    if "Dockerfile" in parts and "context files" in parts:
+        parts.remove("context files")  # the Dockerfile is one of them, as a rule
+    if not found and not parts:
+        parts = _changed_keys(old.needs, new.needs)
+    return found + [f"{name} changed" for name in parts]
+
+
+def _changed_keys(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return [name for name in {**old, **new} if old.get(name) != new.get(name)]

@@ -4,10 +4,10 @@ import graphlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from nightly.config.lock import Hold, Lock, LockedSource
+from nightly.config.lock import Hold, Lock
 from nightly.config.model import Benchmark, Check
 from nightly.config.project import Project
 from nightly.config.template import Cell, Names, TemplateError, Unresolved
@@ -19,41 +19,10 @@ from nightly.records.record import Inputs, JobId
 from nightly.support.secrets import redact
 from nightly.support.text import fingerprint
 
+KEY_FORMAT = 1
 _OCI = "org.opencontainers.image."
 _HEREDOC = re.compile(r"""<<-?\s*['"]?(\w+)['"]?([^\n]*)\n.*?^\t*\1$""", re.DOTALL | re.MULTILINE)
 _QUOTE_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.DOTALL)
-
-
-def hold_labels(held: Mapping[str, Hold]) -> dict[str, str]:
-    """Gives the labels that say which sources and bases were held when the image was built, since when and why."""
-    return {
-        f"nightly.held.{name}.{fact}": value
-        for name, hold in held.items()
-        for fact, value in (("head", hold.head), ("since", hold.since), ("reason", hold.reason))
-        if value
-    }
-
-
-def image_labels(name: str, key: str, inputs: Inputs, recipe: Recipe) -> dict[str, str]:
-    """Gives a build's labels. A standard label that the Dockerfile sets is left to it, and `labels` beats both."""
-    own = {"nightly.key": key}
-    standard = {_OCI + "title": name}
-    for source, locked in inputs.sources.items():
-        origin = redact(locked.git or f"pypi:{locked.pypi}")
-        facts = {"commit": locked.commit, "url": origin, "version": locked.version, "patches": locked.patch_label}
-        own |= {f"nightly.source.{source}.{fact}": value for fact, value in facts.items() if value}
-        standard.setdefault(_OCI + "revision", locked.commit)
-    for context, reference in recipe.bases.items():
-        own[f"nightly.base.{context}"] = f"{reference.partition('@')[0]}@{inputs.bases[context]}"
-    analysis = recipe.analyses[recipe.platforms[0]]
-    if analysis.base in recipe.bases:
-        standard[_OCI + "base.name"] = recipe.bases[analysis.base]
-        standard[_OCI + "base.digest"] = inputs.bases[analysis.base]
-    unset = {label: value for label, value in standard.items() if label not in analysis.labels}
-    return own | unset | recipe.image.labels
-
-
-KEY_FORMAT = 1
 
 
 class Planner:
@@ -69,9 +38,9 @@ class Planner:
         self._offline = self._offline or self.plan(self.project.stand_in_lock(os.environ), stand_in=True)
         return self._offline
 
-    def plan(self, lock: Lock, stand_in: bool = False) -> Plan:
+    def plan(self, lock: Lock, *, stand_in: bool = False) -> Plan:
         """Gives every job of every cell. With `stand_in`, the bases get made-up digests."""
-        draft = _Draft(Plan(self.project, lock), self._reader, stand_in)
+        draft = _Draft(Plan(self.project, lock), self._reader, stand_in=stand_in)
         images = self.project.config.images
         order = list(graphlib.TopologicalSorter({name: image.needs for name, image in images.items()}).static_order())
         for cell in self.project.cells:
@@ -79,22 +48,21 @@ class Planner:
             for name in sorted(self.project.images_of(cell), key=order.index):
                 draft.add(cell, name, names)
         mistakes = draft.mistakes | _colliding_tags(draft.plan)
-        mistakes |= dict(draft.idle_redirects() if stand_in else ())
+        if stand_in:
+            mistakes.update(draft.unused_redirects())
         if mistakes:
             raise self.project.error(Mistake(address, message) for address, message in mistakes.items())
         return draft.plan
 
 
-@dataclass
 class _Draft:
     """A plan in the making."""
 
-    plan: Plan
-    reader: RecipeReader
-    stand_in: bool
-    mistakes: dict[Address, str] = field(default_factory=dict)
-    _builds: dict[str, Build] = field(default_factory=dict)
-    _recipes: dict[JobId, Recipe] = field(default_factory=dict)
+    def __init__(self, plan: Plan, reader: RecipeReader, *, stand_in: bool) -> None:
+        self.plan, self.reader, self.stand_in = plan, reader, stand_in
+        self.mistakes: dict[Address, str] = {}
+        self._builds: dict[str, Build] = {}  # by key
+        self._recipes: dict[JobId, Recipe] = {}
 
     def add(self, cell: Cell, name: str, names: Names) -> None:
         needs = tuple(JobId(cell.name, need) for need in self.plan.project.config.images[name].needs)
@@ -113,11 +81,8 @@ class _Draft:
         # The configuration passed this with stand-ins, so here an upstream's version or the environment is the cause.
         for mistake in filled_image(project.config, name, image):
             raise Unresolved(mistake.message)
-        checks = tuple(
-            self._check(kind, key, spec)
-            for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks))
-            for key, spec in group.items()
-        )
+        checks = [self._check("checks", key, spec) for key, spec in image.checks.items()]
+        checks += [self._check("benchmarks", key, spec) for key, spec in image.benchmarks.items()]
         cache_keys = project.cache_keys(name, names)
         recipe = self._recipes[JobId(cell.name, name)] = self.reader.recipe(name, image)
         self.plan.base_references.update(recipe.bases.values())
@@ -127,16 +92,19 @@ class _Draft:
             used = {*build.inputs.sources, *build.bases.values()}
             used.update(what for need in needs for what in self.plan.jobs[need].held)
             held = {what: hold for what, hold in (names.lock or self.plan.lock).held.items() if what in used}
-            build = self._builds.setdefault(build.key, replace(build, labels={**hold_labels(held), **build.labels}))
-        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, checks, cache_keys, held)
+            build = replace(build, labels={**_hold_labels(held), **build.labels})
+            build = self._builds.setdefault(build.key, build)  # cells with equal keys share one
+        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, tuple(checks), cache_keys, held)
 
     def _check(self, kind: str, name: str, spec: Check) -> PlannedCheck:
         config = self.plan.project.config
         files = self.reader.tree(spec.files, (kind, name, "files")) if spec.files else None
         lane = config.lanes.get(spec.lane)
+        # Passes are stored under this hash, so any change to the list makes every check run again.
         parts: list[object] = [kind, _hashed_command(spec), spec.env, files and files.hash, sorted(spec.ok_exit_codes)]
         parts += [bool(lane and lane.gpus), spec.timeout, {cache: config.cache(cache).path for cache in spec.caches}]
-        parts += [spec.rounds, spec.threshold] if isinstance(spec, Benchmark) else []
+        if isinstance(spec, Benchmark):
+            parts += [spec.rounds, spec.threshold]
         return PlannedCheck(name, spec, files, fingerprint(parts, 16))
 
     def _build(self, cell: Cell, name: str, recipe: Recipe, names: Names, cache_keys: dict[str, str]) -> Build | None:
@@ -148,13 +116,16 @@ class _Draft:
         missing += [reference for reference in references if reference not in digests]
         if missing:
             raise Unresolved(lock.errors.get(missing[0], f"the lock lacks {missing[0]}"))
-        parents = [parent for need in image.needs if (parent := self.plan.jobs[JobId(cell.name, need)].build)]
-        if len(parents) < len(image.needs):
-            return None
+        parents = []
+        for need in image.needs:
+            parent = self.plan.jobs[JobId(cell.name, need)].build
+            if not parent:
+                return None
+            parents.append(parent)
         sources = {source: lock.sources[source] for source in image.sources}
         for parent in parents:
             sources |= parent.inputs.sources
-        sources |= self._passed_as_arguments(name, recipe, names, lock, parents)
+        sources |= {source: lock.sources[source] for source in self._passed_as_arguments(name, recipe, names, parents)}
         inputs = Inputs(
             sources={source: locked.without_patch_contents() for source, locked in sources.items()},
             bases={context: digests[reference] for context, reference in recipe.bases.items()},
@@ -180,13 +151,11 @@ class _Draft:
                 for platform, analysis in recipe.analyses.items()
             },
             cache_keys={cache: cache_keys[cache] for cache in image.caches},
-            labels=image_labels(name, key, inputs, recipe),
+            labels=_labels(name, key, inputs, recipe),
             inputs=inputs,
         )
 
-    def _passed_as_arguments(
-        self, name: str, recipe: Recipe, names: Names, lock: Lock, parents: list[Build]
-    ) -> dict[str, LockedSource]:
+    def _passed_as_arguments(self, name: str, recipe: Recipe, names: Names, parents: list[Build]) -> list[str]:
         """Gives the sources that a build argument names exactly, so that the Dockerfile can fetch them by itself."""
         config = self.plan.project.config
         reads = names.read_by(config.images[name].args.values())
@@ -199,22 +168,52 @@ class _Draft:
                     f"{recipe.path} gets {source} only as a build argument, so its patches would not apply; "
                     f"list it under `sources` and use RUN --mount=from={source}",
                 )
-        return {source: lock.sources[source] for source in passed}
+        return passed
 
-    def idle_redirects(self) -> Iterator[Mistake]:
+    def unused_redirects(self) -> Iterator[Mistake]:
         """Yields each redirect under `bases` that fits no image in the Dockerfile, in any cell."""
         project = self.plan.project
         for name, image in project.config.images.items():
             jobs = [job for job in self.plan.jobs.values() if job.name == name]
             if not jobs or any(job.id not in self._recipes for job in jobs):
                 continue
-            for key in (key for key in image.bases if not is_context_name(key)):
+            for key in image.bases:
+                if is_context_name(key):
+                    continue
                 filled = {job.id: project.names(self.plan.lock, job.cell).render(key, ()) for job in jobs}
                 if not any(self._recipes[job_id].takes(text) for job_id, text in filled.items()):
                     recipe = self._recipes[jobs[0].id]
                     direct = ", ".join(ref for ref in recipe.bases if ref not in recipe.image.bases)
                     advice = f"it names {direct}" if direct else "remove this entry"
                     yield Mistake(("images", name, "bases", key), f"{recipe.path} does not name {key}; {advice}")
+
+
+def _labels(name: str, key: str, inputs: Inputs, recipe: Recipe) -> dict[str, str]:
+    """Gives a build's labels. A standard label that the Dockerfile sets is left to it, and `labels` beats both."""
+    own = {"nightly.key": key}
+    standard = {_OCI + "title": name}
+    for source, locked in inputs.sources.items():
+        origin = redact(locked.git or f"pypi:{locked.pypi}")
+        facts = {"commit": locked.commit, "url": origin, "version": locked.version, "patches": locked.patch_label}
+        own |= {f"nightly.source.{source}.{fact}": value for fact, value in facts.items() if value}
+        standard.setdefault(_OCI + "revision", locked.commit)
+    for context, reference in recipe.bases.items():
+        own[f"nightly.base.{context}"] = f"{reference.partition('@')[0]}@{inputs.bases[context]}"
+    analysis = recipe.analyses[recipe.platforms[0]]
+    if analysis.base in recipe.bases:
+        standard[_OCI + "base.name"] = recipe.bases[analysis.base]
+        standard[_OCI + "base.digest"] = inputs.bases[analysis.base]
+    unset = {label: value for label, value in standard.items() if label not in analysis.labels}
+    return own | unset | recipe.image.labels
+
+
+def _hold_labels(held: Mapping[str, Hold]) -> dict[str, str]:
+    """Gives the labels that say which sources and bases were held when the image was built, since when and why."""
+    labels = {}
+    for name, hold in held.items():
+        facts = {"head": hold.head, "since": hold.since, "reason": hold.reason}
+        labels |= {f"nightly.held.{name}.{fact}": value for fact, value in facts.items() if value}
+    return labels
 
 
 def _hashed_command(check: Check) -> tuple[str, ...]:
@@ -240,11 +239,13 @@ def _hashed_command(check: Check) -> tuple[str, ...]:
 def _colliding_tags(plan: Plan) -> dict[Address, str]:
     claims: dict[tuple[str, str], tuple[Job, object]] = {}
     collisions: dict[Address, str] = {}
-    # A hold can part two cells that share an image. That is no mistake in the configuration.
-    for job in (job for job in plan.jobs.values() if not job.held):
+    for job in plan.jobs.values():
+        # A hold can part two cells that share an image. That is no mistake in the configuration.
+        if job.held or not job.build:
+            continue
         # Cells may share a tag only if they also agree on whether the image passed.
         identity = job.build, [check.definition for check in job.checks]
-        for key, tags in (("tags", job.tags), ("moving-tags", job.moving_tags)) if job.build else ():
+        for key, tags in (("tags", job.tags), ("moving-tags", job.moving_tags)):
             for tag in tags:
                 first, claimed = claims.setdefault((job.name, tag), (job, identity))
                 if claimed != identity:

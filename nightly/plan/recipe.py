@@ -93,21 +93,22 @@ class RecipeReader:
         try:
             return self._scan(root, ignore or f"{root}/.dockerignore")
         except OSError as error:
-            raise ImageMistake(address, _unreadable(error)) from None
+            raise _unreadable(address, error) from None
 
     def recipe(self, name: str, image: Image) -> Recipe:
         """Reads the files of an image whose templates are filled in."""
         path = image.dockerfile or f"{image.context}/Dockerfile"
         own_ignore = f"{path}.dockerignore"
         tree = self.tree(image.context, ("context",), own_ignore if Path(own_ignore).exists() else None)
+        folders = {}
         for context, folder in image.contexts.items():
             if Path(folder).is_file():
                 raise ImageMistake(("contexts", context), f"{folder} is a file; name the folder that holds it")
-        folders = {context: self.tree(folder, ("contexts", context)) for context, folder in image.contexts.items()}
+            folders[context] = self.tree(folder, ("contexts", context))
         try:
             content = self._read(path)
         except OSError as error:
-            raise ImageMistake(("dockerfile",), _unreadable(error)) from None
+            raise _unreadable(("dockerfile",), error) from None
         text = content.decode("utf-8-sig", errors="surrogateescape")
         analyses = self._analyse(path, text, image)
         first = next(iter(analyses.values()))
@@ -135,24 +136,19 @@ class RecipeReader:
         for on in sorted(set(image.platforms)) or [native_platform()]:
             if not 2 <= len(on.split("/")) <= 3 or not on.replace("/", "").isalnum():
                 raise ImageMistake(("platforms",), f"{on!r} is not a platform such as linux/amd64")
+            # A pool gives a build to a builder of its own platform. Any other builder is taken to be like this machine.
+            builder = on if self._config.build.builders else native_platform()
             try:
-                analyses[on] = analyse(
-                    text, image.args, image.target, _contexts(image), on, self._build_platform(on), image.caches
-                )
+                analyses[on] = analyse(text, image.args, image.target, _contexts(image), on, builder, image.caches)
             except ValueError as error:
                 raise ImageMistake(("target",), f"in {path}: {error}") from None
         if len({analysis.dockerfile for analysis in analyses.values()}) > 1:
-            raise ImageMistake(
-                ("platforms",), f"in {path}, a stage that only some platforms use is named like an image; rename it"
-            )
+            message = f"in {path}, a stage that only some platforms use is named like an image; rename it"
+            raise ImageMistake(("platforms",), message)
         for cache in image.caches:
             if not any(cache in analysis.all_mount_ids for analysis in analyses.values()):
                 raise ImageMistake(("caches",), f"{path} has no RUN --mount=type=cache,id={cache}")
         return analyses
-
-    def _build_platform(self, target: str) -> str:
-        """A pool gives a build to a builder of its own platform. Any other builder is taken to be like this machine."""
-        return target if self._config.build.builders else native_platform()
 
     def _check_direct_image(self, reference: str, name: str, image: Image, path: str, analysis: Analysis) -> None:
         """Refuses a name that would be looked up in a registry, though it was hardly meant as an image."""
@@ -162,13 +158,10 @@ class RecipeReader:
         is_bare = reference in analysis.only_copied and is_context_name(reference)
         if is_bare and reference not in OFFICIAL_IMAGES and not self._in_engine(reference):
             meant = nearest(reference, {*analysis.stage_names, *_contexts(image)})
-            raise ImageMistake(
-                ("contexts",),
-                f"{path} takes files from {reference!r}, which is no stage, context or well-known image"
-                + (f"; did you mean {meant!r}?" if meant else ".")
-                + f" For a folder, add `contexts: {{{reference}: PATH}}`;"
-                + f" for an image, `bases: {{{reference}: IMAGE}}`",
-            )
+            problem = f"{path} takes files from {reference!r}, which is no stage, context or well-known image"
+            guess = f"; did you mean {meant!r}?" if meant else "."
+            mend = f"For a folder, add `contexts: {{{reference}: PATH}}`; for an image, `bases: {{{reference}: IMAGE}}`"
+            raise ImageMistake(("contexts",), f"{problem}{guess} {mend}")
         try:
             Reference.parse(reference)
         except ValueError as error:
@@ -188,5 +181,6 @@ def _in_engine(reference: str) -> bool:
         return False
 
 
-def _unreadable(error: OSError) -> str:
-    return f"cannot read {error.filename}: {error.strerror} (a path starts from the file that holds it)"
+def _unreadable(address: Address, error: OSError) -> ImageMistake:
+    hint = "a path starts from the file that holds it"
+    return ImageMistake(address, f"cannot read {error.filename}: {error.strerror} ({hint})")

@@ -23,10 +23,14 @@ def project_jobs(project: Project) -> list[JobId]:
 
 def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[str]) -> list[Cell]:
     """A cell must fit one of the globs, and one of the values given for each key."""
+    names = [cell.name for cell in cells]
+    fitting: set[str] = set()
     for glob in globs:
-        if not any(fnmatch.fnmatchcase(cell.name, glob) for cell in cells):
-            raise UsageError("--cell: " + unknown("cell", glob, (cell.name for cell in cells)))
-    chosen = [cell for cell in cells if not globs or any(fnmatch.fnmatchcase(cell.name, glob) for glob in globs)]
+        found = [name for name in names if fnmatch.fnmatchcase(name, glob)]
+        if not found:
+            raise UsageError("--cell: " + unknown("cell", glob, names))
+        fitting.update(found)
+    chosen = [cell for cell in cells if not globs or cell.name in fitting]
     wanted: dict[str, list[str]] = {}
     for condition in where:
         key, equals, value = condition.partition("=")
@@ -34,9 +38,11 @@ def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[st
             raise UsageError(f"--where takes KEY=VALUE, not {condition!r}")
         wanted.setdefault(key.removeprefix("matrix."), []).append(value)
     for key, values in wanted.items():
-        if all(_value(cell, key) is None for cell in cells):
-            raise UsageError("--where: " + unknown("key", key, {"variant", *(k for c in cells for k in c.matrix)}))
-        known = {str(found) for cell in cells if (found := _value(cell, key))}
+        present = [_value(cell, key) for cell in cells]
+        if all(value is None for value in present):
+            keys = {"variant"}.union(*(cell.matrix for cell in cells))
+            raise UsageError("--where: " + unknown("key", key, keys))
+        known = {str(value) for value in present if value}
         if not any(matches(value, other) for value in values for other in (*known, "")):
             raise UsageError("--where: " + unknown(key, values[0], known))
         chosen = [cell for cell in chosen if any(matches(value, _value(cell, key)) for value in values)]
@@ -61,16 +67,15 @@ def changed_cells(plan: Plan, files: Sequence[Path], ref: str, state: Path) -> s
         top = Path(git.rev_parse(show_toplevel=True)).resolve()
         commit = git.rev_parse("--end-of-options", f"{ref}^{{commit}}", verify=True)
     except NightlyError as error:
-        raise UsageError(
-            f"--changed-since: cannot find {ref!r} in the configuration's repository ({error}); fetch it first"
-        ) from None
+        problem = f"cannot find {ref!r} in the configuration's repository ({error})"
+        raise UsageError(f"--changed-since: {problem}; fetch it first") from None
+    git = Git(top)
     # An override file that git does not know is this machine's, and applies to both sides.
-    tracked = {top / name for name in Git(top).ls_files(z=True).split("\0")}
+    tracked = {top / name for name in git.ls_files(z=True).split("\0")}
     untracked = {file.resolve() for file in files[1:]} - tracked
     with tempfile.TemporaryDirectory(prefix="nightly-") as scratch:
         then = Path(scratch).resolve() / "tree"
-        git = Git(top)
-        git.update_environment(GIT_INDEX_FILE=f"{scratch}/index")
+        git.update_environment(GIT_INDEX_FILE=f"{scratch}/index")  # the user's own index stays as it is
         git.read_tree(commit)
         git.checkout_index(all=True, prefix=f"{then}/")
 
@@ -86,12 +91,13 @@ def changed_cells(plan: Plan, files: Sequence[Path], ref: str, state: Path) -> s
     return {cell for cell, signature in _signatures(plan).items() if before.get(cell) != signature}
 
 
-def _signatures(plan: Plan) -> dict[str, dict[str, object]]:
-    cells: dict[str, dict[str, object]] = {}
+def _signatures(plan: Plan) -> dict[str, dict[object, object]]:
+    """For each cell, the keys of its images and the settings of their checks."""
+    cells: dict[str, dict[object, object]] = {}
     for job in plan.jobs.values():
-        checks = {
-            (check.is_benchmark, check.name): (check.definition, check.spec.model_dump(exclude={"files"}))
-            for check in job.checks
-        }
-        cells.setdefault(job.cell.name, {})[job.name] = job.build and job.build.key, checks
+        signature = cells.setdefault(job.cell.name, {})
+        signature[job.name] = job.build and job.build.key
+        for check in job.checks:
+            settings = check.spec.model_dump(exclude={"files"})  # whose path differs between the two trees
+            signature[job.name, check.is_benchmark, check.name] = check.definition, settings
     return cells

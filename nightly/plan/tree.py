@@ -44,9 +44,10 @@ def _to_regex(pattern: str) -> str:
     def translate(token: re.Match[str]) -> str:
         text = token[0]
         if text.startswith("**"):
+            # As in Docker, `**` before plain text at the start is a test of the path's end.
             bare_suffix = token.start() == 0 and text == "**" and not re.search(r"[*?\[\\]", pattern[2:])
             return ".*" if token.end() == len(pattern) or bare_suffix else "(?:.*/)?"
-        if len(text) > 2:
+        if len(text) > 2:  # a set such as [a-z]
             return text
         return {"*": "[^/]*", "?": "[^/]"}.get(text) or re.escape(text[-1])
 
@@ -142,8 +143,8 @@ def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path], root_mode
         if is_folder and (ignore.has_exceptions or not hidden):
             inside = list(_walk(path, f"{name}/", ignore, never, root_mode))
             # A hidden folder still reaches the build with what it holds. With the usual mode it needs no entry.
-            if hidden and inside and (own := _entry(path, name, root_mode)).mode != _USUAL_FOLDER:
-                yield own
+            if hidden and inside and _entry(path, name, root_mode).mode != _USUAL_FOLDER:
+                yield _entry(path, name, root_mode)
             yield from inside
 
 
@@ -152,9 +153,8 @@ class Snapshots:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._copies: Once[Path] = Once(
-            keep_errors=True
-        )  # a tree that has changed stays changed, so the error is shared too
+        # A tree that has changed stays changed, so the error is shared too.
+        self._copies: Once[Path] = Once(keep_errors=True)
 
     def of(self, tree: Tree) -> Path:
         """The folder that holds the tree's files as they were hashed."""
