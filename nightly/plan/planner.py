@@ -209,7 +209,7 @@ def _labels(name: str, key: str, inputs: Inputs, recipe: Recipe) -> dict[str, st
 
 def _hold_labels(held: Mapping[str, Hold]) -> dict[str, str]:
     """Gives the labels that say which sources and bases were held when the image was built, since when and why."""
-    labels = {}
+    labels: dict[str, str] = {}
     for name, hold in held.items():
         facts = {"head": hold.head, "since": hold.since, "reason": hold.reason}
         labels |= {f"nightly.held.{name}.{fact}": value for fact, value in facts.items() if value}

@@ -1,7 +1,5 @@
 """Lays locked sources out as folders that BuildKit can take as contexts."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -9,21 +7,17 @@ import shutil
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nightly.config.lock import LockedSource
 from nightly.config.model import Source
-from nightly.resolve import patches, submodules, upstream
-from nightly.resolve.source import patch_sdist
+from nightly.resolve import patches, upstream
+from nightly.resolve.git import Git
 from nightly.support import stop
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.files import write_atomic
 from nightly.support.once import Once
 
-if TYPE_CHECKING:
-    from nightly.resolve.git import Git
-
-# A folder that an older release laid out may hold LFS pointers, so its mark does not count.
+# A folder whose mark has another format may hold LFS pointers, and is laid out again.
 _FORMAT = 2
 # Git does not write a file again because one of these changed, nor does it drop a submodule.
 _CHECKOUT_RULES = (":(glob)**/.gitattributes", ":(glob)**/.gitmodules")
@@ -37,11 +31,10 @@ class Checkouts:
 
     def __init__(self, root: Path, sources: Mapping[str, Source]) -> None:
         self._root, self._sources = root, sources
-        self._claims: dict[Path, tuple[str, str]] = {}
+        self._claims: dict[Path, tuple[str, str]] = {}  # each folder's source and content id
         self._claiming = threading.Lock()
-        self._fetched: Once[Path] = Once(
-            keep_errors=True
-        )  # a source that cannot be fetched fails all its builds at once
+        # A source that cannot be fetched fails all its builds at once.
+        self._fetched: Once[Path] = Once(keep_errors=True)
 
     def prefetch(self, wanted: Iterable[tuple[str, LockedSource]]) -> None:
         """Starts fetching these sources. Those that are on disk already keep their folders."""
@@ -71,10 +64,13 @@ class Checkouts:
         with self._claiming:
             mine = [folder for folder, other in self._claims.items() if other == claim]
             candidates = itertools.chain(mine, ready, [self._root / name], numbered)
-            return next(folder for folder in candidates if self._claims.setdefault(folder, claim) == claim)
+            folder = next(folder for folder in candidates if self._claims.get(folder, claim) == claim)
+            self._claims[folder] = claim
+            return folder
 
 
 def _mark(folder: Path) -> Path:
+    """The file that says what a folder holds. It exists only while the folder is whole."""
     return folder.with_name(f"{folder.name}.commit")
 
 
@@ -100,7 +96,7 @@ def check_out(source: Source, locked: LockedSource, folder: Path) -> Path:
 
             index.download(source, locked, folder)
             if locked.applied_patches:
-                patch_sdist(folder, locked.applied_patches)
+                patches.apply_to_sdist(folder, locked, locked.applied_patches)
     _replace_dockerignore(folder, locked)
     write_atomic(_mark(folder), f"{_FORMAT} {locked.content_id}")
     return folder
@@ -130,13 +126,13 @@ def _check_out_commit(git: Git, locked: LockedSource) -> None:
     upstream.fetch(git, locked.commit)
     git.checkout(locked.commit, quiet=True, force=True, detach=True)
     git.clean("-ffdxq")
-    modules = submodules.update(git)
+    modules = upstream.update_submodules(git)
     if locked.applied_patches:
-        patches.apply(git, locked.applied_patches, locked.commit, None)
+        patches.apply(git, locked, locked.applied_patches)
         git.reset(locked.commit, soft=True)  # HEAD names the upstream's commit, with the patches as changes to it
-        modules = submodules.update(git, discard_changes=False)
+        modules = upstream.update_submodules(git, discard_changes=False)
     for repository in (git, *modules):
-        submodules.fetch_large_files(repository)
+        upstream.fetch_large_files(repository)
     if locked.keep_git:
         _prepare_for_build(git, locked)
 

@@ -1,10 +1,8 @@
-"""GitPython, set up so that git never prompts, never hangs, and never stores a credential.
-
-GitPython is slow to import, so other modules import this one only when they need git.
-"""
+"""GitPython, set up so that git never prompts, never hangs, and never stores a credential."""
 
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,9 @@ from nightly.support.retry import retrying
 from nightly.support.secrets import redact, without_credentials
 from nightly.support.text import printable
 
-try:
-    import git
-except ImportError:  # GitPython looks for git while it is imported
-    raise NightlyError("git is not on PATH; install it, or under cron set PATH") from None
+# Without this, GitPython cannot be imported where there is no git, and a project need not have a git source.
+os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
+import git
 
 _TRANSIENT = re.compile(
     r"could not resolve host|connection (refused|reset|timed out|closed)|timed out|failed to connect|early eof"
@@ -57,14 +54,18 @@ class Git(git.Git):
     """
 
     def __init__(self, folder: Path, url: str = "", timeout: float = 3600) -> None:
+        if not shutil.which("git"):
+            raise NightlyError("git is not on PATH; install it, or under cron set PATH")
         super().__init__(folder)
         for name in _HOOK_VARIABLES:
             os.environ.pop(name, None)
         self.folder, self.url, self.timeout = folder, without_credentials(url), timeout
+        self.partial = False  # whether a fetch may leave files out, for git to get when they are read
         settings = dict(_SETTINGS)
         if self.url != url:
             secret, clean = urlsplit(url), urlsplit(self.url)
             settings[f"url.{secret.scheme}://{secret.netloc}/.insteadOf"] = f"{clean.scheme}://{clean.netloc}/"
+        # After any settings that the user passes in the same way.
         first = int(os.environ.get("GIT_CONFIG_COUNT", "0"))
         for index, (key, value) in enumerate(settings.items(), first):
             self.update_environment(**{f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value})

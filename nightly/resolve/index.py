@@ -12,7 +12,6 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -34,58 +33,28 @@ from nightly.support.secrets import without_credentials
 from nightly.support.text import printable
 
 
-@dataclass(frozen=True)
-class PipSettings:
+def _pip_settings() -> dict[str, str]:
     """The settings that `pip download` would have, by their names in pip.conf."""
-
-    values: dict[str, str]
-
-    @classmethod
-    def read(cls) -> "PipSettings":
-        """Later files win, `[install]` and `[download]` win over `[global]`, and PIP_* variables over all."""
-        parser = configparser.RawConfigParser(strict=False)
-        parser.optionxform = _name  # type: ignore[method-assign,assignment]
-        try:
-            parser.read(_files(), encoding="utf-8-sig")
-        except (configparser.Error, UnicodeDecodeError) as error:
-            raise NightlyError(f"cannot read pip's configuration: {' '.join(str(error).split())}") from None
-        sections = [parser[name].items() for name in ("global", "install", "download") if name in parser]
-        variables = [(_name(name[4:]), value) for name, value in os.environ.items() if name.startswith("PIP_")]
-        return cls({name: value for pairs in (*sections, variables) for name, value in pairs if value})
-
-    def words(self, name: str) -> list[str]:
-        """The values of a setting that takes several."""
-        return self.values.get(name, "").split()
-
-    @property
-    def indexes(self) -> list[str]:
-        """The main index, then the extra ones."""
-        if self.values.get("no-index", "").lower() in ("1", "true", "yes", "on"):
-            return []
-        return [self.values.get("index-url", PYPI_SIMPLE_ENDPOINT), *self.words("extra-index-url")]
-
-    def request_options(self, url: str) -> dict[str, Any]:
-        """The certificates and the proxy for this URL, as options of `requests`."""
-        parts = urlsplit(url)
-        options: dict[str, Any] = {"verify": self._path("cert"), "cert": self._path("client-cert")}
-        if {parts.hostname, parts.netloc.rpartition("@")[2]} & set(self.words("trusted-host")):
-            options["verify"] = False
-        if proxy := self.values.get("proxy"):
-            options["proxies"] = {"http": proxy, "https": proxy}
-        return options if parts.scheme == "https" else {"proxies": options.get("proxies")}
-
-    def _path(self, name: str) -> str | None:
-        path = os.path.expanduser(self.values.get(name, ""))
-        if path and not os.path.exists(path):
-            raise NightlyError(f"pip's setting `{name}` names {path}, which does not exist")
-        return path or None
+    parser = configparser.RawConfigParser(strict=False)
+    parser.optionxform = _setting_name  # type: ignore[method-assign,assignment]
+    try:
+        parser.read(_pip_files(), encoding="utf-8-sig")
+    except (configparser.Error, UnicodeDecodeError) as error:
+        raise NightlyError(f"cannot read pip's configuration: {' '.join(str(error).split())}") from None
+    # Later files win, then later sections, and PIP_* variables over all.
+    pairs: list[tuple[str, str]] = []
+    for section in ("global", "install", "download"):
+        if section in parser:
+            pairs += parser[section].items()
+    pairs += [(_setting_name(name[4:]), value) for name, value in os.environ.items() if name.startswith("PIP_")]
+    return {name: value for name, value in pairs if value}
 
 
-def _name(key: str) -> str:
+def _setting_name(key: str) -> str:
     return key.lower().replace("_", "-").removeprefix("--")
 
 
-def _files() -> list[Path]:
+def _pip_files() -> list[Path]:
     named = os.environ.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []
@@ -96,13 +65,6 @@ def _files() -> list[Path]:
     return [Path(file).expanduser() for file in (*files, f"{sys.prefix}/pip.conf", named) if file]
 
 
-class Chosen(NamedTuple):
-    """The sdist that was taken, and where that is not what the user may expect."""
-
-    locked: LockedSource
-    warnings: list[str]
-
-
 class _File(NamedTuple):
     version: Version
     package: DistributionPackage
@@ -110,6 +72,10 @@ class _File(NamedTuple):
     @property
     def is_sdist(self) -> bool:
         return self.package.package_type == "sdist"
+
+    @property
+    def preference(self) -> tuple[bool, Version, bool]:
+        return not self.package.is_yanked, self.version, ".tar" in self.package.filename
 
 
 class _Absent(NightlyError):
@@ -120,9 +86,15 @@ class _Indexes:
     """The source's own index, or else all the places that pip is set to search."""
 
     def __init__(self, source: Source) -> None:
-        self._settings = PipSettings.read()
-        self._indexes = [source.index] if source.index else self._settings.indexes
-        self._find_links = [] if source.index else self._settings.words("find-links")
+        settings = self._settings = _pip_settings()
+        self._find_links = [] if source.index else settings.get("find-links", "").split()
+        if source.index:
+            self._indexes = [source.index]
+        elif settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+            self._indexes = []
+        else:
+            extra = settings.get("extra-index-url", "").split()
+            self._indexes = [settings.get("index-url", PYPI_SIMPLE_ENDPOINT), *extra]
         self.warnings: list[str] = []
 
     def files(self, project: str) -> list[_File]:
@@ -171,7 +143,8 @@ class _Indexes:
     def download(self, url: str) -> Iterator[Path]:
         """Yields a temporary copy of a file."""
         with tempfile.NamedTemporaryFile(prefix="nightly-") as file:
-            if not (path := _local(url)):
+            path = _local(url)
+            if not path:
                 self._get(url, into=file, headers={"Accept-Encoding": "identity"})
             elif path.is_file():
                 shutil.copyfile(path, file.name)
@@ -184,12 +157,26 @@ class _Indexes:
         for place in (*self._indexes, *self._find_links):
             if urlsplit(url)[:2] == urlsplit(without_credentials(place))[:2]:
                 url = urlsplit(url)._replace(netloc=urlsplit(place).netloc).geturl()  # with that place's login
-        settings = self._settings.request_options(url) | options
+        settings = self._request_options(url) | options
         reply = retrying(lambda: web.send("GET", url, **settings))
         if not reply.ok:
             kind = _Absent if reply.status in (403, 404) else NightlyError  # an index on S3 says 403
             raise kind(f"{without_credentials(url)} answered HTTP {reply.status}; check the name and the index")
         return reply
+
+    def _request_options(self, url: str) -> dict[str, Any]:
+        """The proxy and the certificates for this URL, as options of `requests`."""
+        parts, proxy = urlsplit(url), self._settings.get("proxy")
+        options: dict[str, Any] = {"proxies": {"http": proxy, "https": proxy} if proxy else None}
+        if parts.scheme == "https":
+            for option, setting in (("verify", "cert"), ("cert", "client-cert")):
+                path = os.path.expanduser(self._settings.get(setting, ""))
+                if path and not os.path.exists(path):
+                    raise NightlyError(f"pip's setting `{setting}` names {path}, which does not exist")
+                options[option] = path or None
+            if {parts.hostname, parts.netloc.rpartition("@")[2]} & set(self._settings.get("trusted-host", "").split()):
+                options["verify"] = False
+        return options
 
 
 def _url(place: str) -> str:
@@ -200,8 +187,8 @@ def _local(url: str) -> Path | None:
     return Path(url2pathname(urlsplit(url).path)) if url.startswith("file:") else None
 
 
-def resolve(source: Source, wanted: str | None) -> Chosen:
-    """Takes the newest sdist that fits a version or a range, by pip's rules for pre-releases and yanked files."""
+def resolve(source: Source, wanted: str | None) -> tuple[LockedSource, list[str]]:
+    """Takes the newest sdist that fits a version or a range, by pip's rules. Warns where that may be a surprise."""
     project = source.pypi or ""
     try:
         allowed = SpecifierSet(f"=={wanted}" if wanted and wanted[0].isalnum() else wanted or "")
@@ -214,19 +201,18 @@ def resolve(source: Source, wanted: str | None) -> Chosen:
     fitting = set(allowed.filter({file.version for file in sdists}, prereleases=source.pre or None))
     if not fitting:
         raise NightlyError(f"the index has no sdist of {project}{allowed}; see `version` and `pre`, or use git")
-    chosen = max(
-        (file for file in reversed(sdists) if file.version in fitting),
-        key=lambda file: (not file.package.is_yanked, file.version, ".tar" in file.package.filename),
-    )
+    candidates = [file for file in reversed(sdists) if file.version in fitting]  # of equal ones, pip takes the last
+    chosen = max(candidates, key=lambda file: file.preference)
     url = without_credentials(chosen.package.url)
-    if not (sha256 := chosen.package.digests.get("sha256")):
+    sha256 = chosen.package.digests.get("sha256")
+    if not sha256:
         with indexes.download(url) as path:
             sha256 = digest_of(path).removeprefix("sha256:")
     locked = LockedSource(pypi=project, url=url, commit=sha256.lower(), version=str(chosen.version))
-    return Chosen(locked, [*indexes.warnings, *_surprises(chosen, files, allowed, source.pre)])
+    return locked, [*indexes.warnings, *_surprises(chosen, files, allowed, pre=source.pre)]
 
 
-def _surprises(chosen: _File, files: list[_File], allowed: SpecifierSet, pre: bool) -> Iterator[str]:
+def _surprises(chosen: _File, files: list[_File], allowed: SpecifierSet, *, pre: bool) -> Iterator[str]:
     version, package = chosen
     newest = max([version, *allowed.filter({file.version for file in files}, prereleases=pre or None)])
     if newest > version:
@@ -266,7 +252,7 @@ def _has_top_folder(file_names: list[str]) -> bool:
 
 def _unpack_tar(path: Path, into: Path) -> None:
     with tarfile.open(path) as archive:
-        if not _has_top_folder([member.name for member in archive if not member.isdir()]):
+        if not _has_top_folder([member.name for member in archive if not member.isdir()]):  # `unpack` drops one
             for member in archive:
                 member.name = f"top/{member.name}"
                 member.linkname = f"top/{member.linkname}" if member.islnk() else member.linkname

@@ -1,6 +1,5 @@
 """Fills in the sources that a lock lacks, all at once, and changes one source of a lock with its pins following."""
 
-import contextlib
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +28,13 @@ def with_sources(lock: Lock, sources: Sources, refs: Mapping[str, str], cell_ref
 
     `refs` replace the configuration's, for every cell. `cell_refs` has the sources whose ref is a template.
     """
-    return _Resolver(_with_keep_git(lock, sources), sources, refs, cell_refs or {}).complete()
+    # A given lock follows today's `keep-git`, which serves today's Dockerfile.
+    lock = lock.model_copy(deep=True)
+    for key, locked in lock.sources.items():
+        source = sources.get(source_name(key))
+        if source and locked.git and locked.keep_git != source.keep_git:
+            locked.keep_git, locked.tag = source.keep_git, None
+    return _Resolver(lock, sources, refs, cell_refs or {}).complete()
 
 
 def with_commit(lock: Lock, sources: Sources, name: str, commit: str | LockedSource) -> Lock:
@@ -54,52 +59,47 @@ def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collectio
 
     if cells is None and not any(source.unpinned for source in lock.sources.values()):
         return changed(name, *followers(sources, name))
-    result, warnings = lock, list(lock.warnings)
+    result, warnings = lock.model_copy(), list(lock.warnings)
     for cell in lock.cells if cells is None else cells:
         own = changed(*_moving(lock.for_cell(cell), sources, name))
         result = result.with_cell(cell, own)
         warnings += own.warnings
-    return result.model_copy(update={"warnings": list(dict.fromkeys(warnings))})
+    result.warnings = list(dict.fromkeys(warnings))
+    return result
 
 
 def followers(sources: Sources, name: str) -> list[str]:
     """The sources whose pins lie in this one, directly or not. One with a `ref` of its own follows no pin."""
-    pinned = [
-        other
-        for other, source in sources.items()
-        if source.pinned_by and source.pinned_by.source == name and (not source.ref or "${{" in source.ref)
-    ]
-    return [follower for other in pinned for follower in (other, *followers(sources, other))]
+    found = []
+    for other, source in sources.items():
+        has_fixed_ref = source.ref and "${{" not in source.ref
+        if source.pinned_by and source.pinned_by.source == name and not has_fixed_ref:
+            found += [other, *followers(sources, other)]
+    return found
 
 
 def _moving(view: Lock, sources: Sources, name: str) -> list[str]:
     """A source and its followers, less those to which this cell gives a ref of its own."""
     pinned = followers(sources, name)
-    own_ref = [other for other in pinned if other in view.sources and view.sources[other].unpinned]
-    staying = {fixed for other in own_ref for fixed in (other, *followers(sources, other))}
+    staying = set()
+    for other in pinned:
+        if other in view.sources and view.sources[other].unpinned:
+            staying |= {other, *followers(sources, other)}
     return [name, *(other for other in pinned if other not in staying)]
 
 
 def _without(lock: Lock, names: Collection[str]) -> Lock:
-    def rest(entries: Mapping[str, object]) -> dict[str, object]:
-        return {key: entry for key, entry in entries.items() if key not in names}
-
-    cells = {
-        cell: own.model_copy(update={"sources": rest(own.sources), "held": rest(own.held)})
-        for cell, own in lock.cells.items()
-    }
-    lock = lock.with_cell_inputs(cells)
-    return lock.model_copy(update={"sources": rest(lock.sources), "errors": rest(lock.errors), "held": rest(lock.held)})
-
-
-def _with_keep_git(lock: Lock, sources: Sources) -> Lock:
-    """A given lock follows today's `keep-git`, which serves today's Dockerfile."""
-    changed = {
-        key: locked.model_copy(update={"keep_git": source.keep_git, "tag": None})
-        for key, locked in lock.sources.items()
-        if (source := sources.get(source_name(key))) and locked.git and locked.keep_git != source.keep_git
-    }
-    return lock.model_copy(update={"sources": lock.sources | changed})
+    """A copy of the lock that has nothing of these sources, in any cell."""
+    cells = {cell: own.model_copy(deep=True) for cell, own in lock.cells.items()}
+    for own in cells.values():
+        for name in names:
+            own.sources.pop(name, None)
+            own.held.pop(name, None)
+    lock = lock.with_cell_inputs(cells).model_copy(deep=True)
+    for name in names:
+        for entries in (lock.sources, lock.errors, lock.held):
+            entries.pop(name, None)
+    return lock
 
 
 def differences_from_configuration(lock: Lock, sources: Sources, cell_refs: CellRefs) -> Iterator[str]:
@@ -116,10 +116,11 @@ def differences_from_configuration(lock: Lock, sources: Sources, cell_refs: Cell
 
 
 def _same_patches(source: Source, locked: LockedSource) -> bool:
-    with contextlib.suppress(NightlyError):
+    try:
         now = [lock_file(patch.file).id if patch.file else patch.pick or patch.revert for patch in source.patches]
-        return now == [patch.id if patch.kind == "file" else patch.name for patch in locked.patches]
-    return False
+    except NightlyError:
+        return False
+    return now == [patch.id if patch.kind == "file" else patch.name for patch in locked.patches]
 
 
 class _Request(NamedTuple):
@@ -132,7 +133,10 @@ class _Request(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.holder.label if self.holder else self.ref or (self.entry or "").partition("@")[2] or "HEAD"
+        """What follows the @ in its key."""
+        if self.holder:
+            return self.holder.label
+        return self.ref or (self.entry or "").partition("@")[2] or "HEAD"
 
 
 @dataclass
@@ -150,17 +154,15 @@ class _Resolver:
         """The lock with these sources, or with all."""
         lock = self.lock.model_copy(deep=True)
         wanted = {name: self._requests(name) for name in names or self.sources}
-        futures = {
-            request: stop.spawn(functools.partial(self._answer, request))
-            for requests in wanted.values()
-            for request in requests
-            if not request.entry
-        }
+        futures = {}
+        for requests in wanted.values():
+            for request in requests:
+                if not request.entry:
+                    futures[request] = stop.spawn(functools.partial(self._answer, request))
         for request, future in futures.items():
             cells, name = wanted[request.name][request], request.name
-            key = name
-            if len(wanted[name]) > 1 or any(name in own.sources for own in self.lock.cells.values()):
-                key = lock.free_key(name, request.label) if cells else name
+            differs = len(wanted[name]) > 1 or any(name in own.sources for own in self.lock.cells.values())
+            key = lock.free_key(name, request.label) if cells and differs else name
             for stale in (name, key):
                 lock.errors.pop(stale, None)
             try:
@@ -170,15 +172,18 @@ class _Resolver:
                 lock.warnings += [redact(f"{key}: {warning}") for warning in answer.warnings]
             except (NightlyError, ValidationError) as error:
                 lock.errors[key] = redact(f"cannot resolve {key}: {error}")
-            for cell in cells if key != name else ():
-                lock.cells.setdefault(cell, CellInputs()).sources[name] = key
+            if key != name:
+                for cell in cells:
+                    lock.cells.setdefault(cell, CellInputs()).sources[name] = key
         lock.warnings = list(dict.fromkeys(lock.warnings))
         # Entries that failed before and have now been resolved under another key must go.
-        return lock.model_copy(update={"cells": self.lock.cells}).with_cell_inputs(lock.cells)
+        new_cells, lock.cells = lock.cells, self.lock.cells
+        return lock.with_cell_inputs(new_cells)
 
     def _requests(self, name: str) -> dict[_Request, list[str]]:
         """Each distinct request for a source, with the cells that make it. With no cells, all make the same."""
-        if (cells := self._cells(name)) is None:
+        cells = self._cells(name)
+        if cells is None:
             return {self._request(name, None): []}
         requests: dict[_Request, list[str]] = {}
         for cell in cells:
@@ -186,6 +191,7 @@ class _Resolver:
         return requests
 
     def _cells(self, name: str) -> Collection[str] | None:
+        """The cells that may differ in this source, by its own ref or by that of its pin's holder."""
         source = self.sources[name]
         if name in self.refs:
             return None
@@ -212,18 +218,23 @@ class _Resolver:
 
     def _resolve(self, request: _Request) -> Resolved:
         name, source = request.name, self.sources[request.name]
-        pins = [pin.file for other in self.sources.values() if (pin := other.pinned_by) and pin.source == name]
+        all_pins = [other.pinned_by for other in self.sources.values()]
+        pins = [pin.file for pin in all_pins if pin and pin.source == name]
         if request.entry:
             locked = self.lock.sources[request.entry]
             return resolve(source, locked, pins, locked.patches)
-        if not (request.holder and (pin := source.pinned_by)):
+        pin = source.pinned_by
+        if not (request.holder and pin):
             return resolve(source, self.refs.get(name, request.ref), pins, self.carried.get(name))
         try:
             holder = self._answer(request.holder)
         except NightlyError as error:
             raise NightlyError(f"its pin is in {pin.source}, which could not be resolved: {error}") from None
         try:
-            return resolve(source, git_ref(holder.text(pin.file)), pins, self.carried.get(name))
+            text = holder.pins[pin.file]
+            if isinstance(text, NightlyError):
+                raise text
+            return resolve(source, git_ref(text), pins, self.carried.get(name))
         except (ValueError, NightlyError) as error:
             where = f"{pin.file} in {pin.source} {holder.locked.short}"
             raise NightlyError(f"cannot follow the pin {where}: {error}") from None
@@ -233,27 +244,30 @@ def with_engine_bases(lock: Lock, references: Iterable[str]) -> Lock:
     """Takes from the local engine the bases that no registry gave."""
     from nightly.engine.images import EngineImages  # the SDK is slow to import
 
-    found = {text: local for text in set(references) - set(lock.bases) if (local := EngineImages().id_of(text))}
-    errors = {name: error for name, error in lock.errors.items() if name not in found}
-    return lock.model_copy(update={"bases": lock.bases | found, "errors": errors})
+    lock = lock.model_copy(deep=True)
+    for text in set(references) - set(lock.bases):
+        if image_id := EngineImages().id_of(text):
+            lock.bases[text] = image_id
+            lock.errors.pop(text, None)
+    return lock
 
 
 def with_bases(lock: Lock, references: Iterable[str]) -> Lock:
     """Looks up the bases that the lock lacks. One that cannot be found lands in `errors`."""
-    bases, errors = dict(lock.bases), dict(lock.errors)
+    lock = lock.model_copy(deep=True)
 
     def look_up(text: str) -> None:
         reference = Reference.parse(text)
         try:
             digest = Repository(text).digest(reference.digest or reference.tag)
             if not digest:
-                raise NightlyError(
-                    f"no such image, or it is private; check the name and `docker login {reference.host}`"
-                )
-            bases[text] = digest
-            errors.pop(text, None)
+                mend = f"check the name and `docker login {reference.host}`"
+                raise NightlyError(f"no such image, or it is private; {mend}")
+            lock.bases[text] = digest
+            lock.errors.pop(text, None)
         except NightlyError as error:
-            errors[text] = f"cannot look up the base {text}: {error}"
+            lock.errors[text] = f"cannot look up the base {text}: {error}"
 
-    stop.in_parallel(look_up, sorted(set(references) - set(bases)), width=32)
-    return lock.model_copy(update={"bases": dict(sorted(bases.items())), "errors": errors})
+    stop.in_parallel(look_up, sorted(set(references) - set(lock.bases)), width=32)
+    lock.bases = dict(sorted(lock.bases.items()))
+    return lock

@@ -1,7 +1,5 @@
 """Locks a source's patches, and applies them: files with `git apply`, picks and reverts with git's own merge."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import hashlib
@@ -9,35 +7,21 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nightly.config.lock import LockedPatch
+from nightly.config.lock import LockedPatch, LockedSource
 from nightly.config.model import Patch
 from nightly.config.yamlfile import decode
-from nightly.resolve import submodules, upstream
+from nightly.resolve import upstream
+from nightly.resolve.git import Git
 from nightly.support.errors import NightlyError, TransientError
 
-if TYPE_CHECKING:
-    from nightly.resolve.git import Git
-
 MAX_FILE = 4 << 20
+_TAKEN = "upstream has taken the patch {}, so it is passed over and can go"
 _FAILED_FILE = re.compile(r"error: ((?:(?!error:).)+?): (?:patch does not apply|No such file|already exists)")
-_IDENTITY = {
-    f"GIT_{role}_{field}": value
-    for role in ("AUTHOR", "COMMITTER")
-    for field, value in (("NAME", "nightly"), ("EMAIL", "nightly@localhost"), ("DATE", "2000-01-01T00:00:00Z"))
-}
-
-
-class Conflict(NightlyError):
-    """A patch does not fit the source."""
-
-
-class Tried(NamedTuple):
-    """The patches, each marked with whether it was needed, and what the user should know about them."""
-
-    patches: tuple[LockedPatch, ...]
-    notes: list[str]
+# A fixed author and time, so that the same patches make the same commits.
+_AUTHOR = {"NAME": "nightly", "EMAIL": "nightly@localhost", "DATE": "2000-01-01T00:00:00Z"}
+_IDENTITY = {f"GIT_{role}_{field}": value for role in ("AUTHOR", "COMMITTER") for field, value in _AUTHOR.items()}
 
 
 def lock_file(path: str) -> LockedPatch:
@@ -58,19 +42,19 @@ def lock_file(path: str) -> LockedPatch:
     return LockedPatch(kind="file", name=Path(path).name, id=hashlib.sha256(diff).hexdigest(), content=content)
 
 
-def lock(git: Git, patch: Patch, commit: str, only: str | None) -> LockedPatch:
-    """Fixes what a patch of the source at `commit` stands for tonight. `only` is the filter for fetching history."""
+def lock(git: Git, patch: Patch, commit: str) -> LockedPatch:
+    """Fixes what a patch of the source at `commit` stands for tonight."""
     if patch.file:
         return lock_file(patch.file)
     name = patch.pick or patch.revert or ""
     try:
-        tip = upstream.fetch(git, name, only).commit
+        tip = upstream.fetch(git, name, for_files=False).commit
     except upstream.NoSuchRef as error:
         raise NightlyError(f"cannot {'pick' if patch.pick else 'revert'} {name}: {error}") from None
-    base = None
-    if patch.pick and not tip.startswith(name.lower()):
-        base = _fork_point(git, tip, commit, only)
-    if not (base := base or _first_parent(git, tip)):
+    picks_a_ref = patch.pick and not tip.startswith(name.lower())
+    base = _fork_point(git, tip, commit) if picks_a_ref else None
+    base = base or _first_parent(git, tip)
+    if not base:
         raise NightlyError(f"{name} is the first commit of {git.url}, so it cannot be picked or reverted")
     return LockedPatch(kind="pick" if patch.pick else "revert", name=name, id=tip, base=base)
 
@@ -80,16 +64,16 @@ def _first_parent(git: Git, commit: str) -> str | None:
     return found[1] if found else None
 
 
-def _fork_point(git: Git, tip: str, commit: str, only: str | None) -> str | None:
+def _fork_point(git: Git, tip: str, commit: str) -> str | None:
     """Where a ref left the source's branch or the default one, whichever is later.
 
     So a pull request against the default branch brings only its own commits to a release.
     """
     branches = [commit]
     with contextlib.suppress(upstream.NoSuchRef):
-        branches.append(upstream.fetch(git, "HEAD", only).commit)
-    upstream.fetch_history_of(git, tip, *branches, only=only)
-    before = [found for branch in branches if (found := _before_merge(git, tip, branch))]
+        branches.append(upstream.fetch(git, "HEAD", for_files=False).commit)
+    upstream.fetch_history(git, tip, *branches)
+    before = list(filter(None, (_before_merge(git, tip, branch) for branch in branches)))
     try:
         return str(git.merge_base(tip, *before)) if before else None
     except NightlyError:
@@ -113,7 +97,9 @@ def _contains(git: Git, commit: str, ancestor: str) -> bool:
 def touched_paths(git: Git, patches: Sequence[LockedPatch]) -> set[str]:
     """The paths that the patch files read or write."""
     paths: set[str] = set()
-    for patch in (patch for patch in patches if patch.kind == "file"):
+    for patch in patches:
+        if patch.kind != "file":
+            continue
         try:
             with _on_disk(patch) as file:
                 rows = "".join(git.apply(file, numstat=True, z=True, reverse=back) for back in (False, True))
@@ -131,58 +117,69 @@ def _on_disk(patch: LockedPatch) -> Iterator[str]:
         yield file.name
 
 
-def apply(
-    git: Git, patches: Sequence[LockedPatch], commit: str | None, modules: Sequence[str] | None, only: str | None = None
-) -> Tried:
-    """Applies the patches in order to the files in git's folder, which is a checkout of `commit` or else an sdist.
+class Tried(NamedTuple):
+    """The patches, each marked with whether it was needed, and what the user should know about them."""
 
-    `modules` are the submodules that are checked out, or None for all. HEAD ends on a commit of the result.
+    patches: list[LockedPatch]
+    warnings: list[str]
+
+
+def apply(git: Git, source: LockedSource, wanted: Sequence[LockedPatch], modules: Sequence[str] | None = None) -> Tried:
+    """Applies patches in order to the source's files in git's folder. HEAD ends on a commit of the result.
+
+    `modules` are the submodules that are checked out, or None for all.
     """
-    tried, notes = [], []
-    for patch in patches:
+    tried = Tried([], [])
+    for patch in wanted:
+        patch = patch.model_copy()
         if patch.kind == "file":
-            applied, note = _apply_file(git, patch)
+            patch.applied, warning = _apply_file(git, source, patch)
         else:
-            applied, note = _merge(git, patch, commit or "", only)
-            submodules.update(git, modules, discard_changes=False)
-        if commit and applied:
+            patch.applied, warning = _merge(git, source, patch)
+            upstream.update_submodules(git, modules, discard_changes=False)
+        if patch.applied and source.git:
             if patch.kind == "file":
                 git.add(all=True, force=True)
             git.update_ref("HEAD", _commit(git, git.write_tree(), "HEAD"), no_deref=True)
-        tried.append(patch.model_copy(update={"applied": applied}))
-        notes += [note] if note else []
-    return Tried(tuple(tried), notes)
+        tried.patches.append(patch)
+        if warning:
+            tried.warnings.append(warning)
+    return tried
 
 
-class _Outcome(NamedTuple):
-    applied: bool
-    note: str = ""
+def apply_to_sdist(folder: Path, source: LockedSource, wanted: Sequence[LockedPatch]) -> Tried:
+    """Applies patch files to an unpacked sdist."""
+    git = Git(folder)
+    git.update_environment(GIT_DIR="/nonexistent")  # neither a repository round the folder nor one in it counts
+    touched_paths(git, wanted)  # refuses a file that is no patch
+    return apply(git, source, wanted)
 
 
-def _taken(patch: LockedPatch) -> _Outcome:
-    return _Outcome(False, f"upstream has taken the patch {patch}, so it is passed over and can go")
+def _conflict(source: LockedSource, patch: LockedPatch, files: str) -> NightlyError:
+    return NightlyError(f"at {source.label}, the patch {patch} conflicts in {files}; refresh the patch, or remove it")
 
 
-def _apply_file(git: Git, patch: LockedPatch) -> _Outcome:
-    """A patch that applies backwards is in the source already. Like `patch`, this makes do with less context."""
+def _apply_file(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, str]:
+    """Gives whether the patch was needed, and any warning. Like `patch`, this makes do with less context."""
+    failure = ""
     with _on_disk(patch) as file:
-        failure = ""
         for context in ([], ["-C1"]):
-            fits: dict[bool, tuple[int, int]] = {}
-            for backwards in (False, True):
+            misfits = {}
+            for direction, options in (("forwards", context), ("backwards", [*context, "--reverse"])):
                 try:
-                    fits[backwards] = _misfit(git, file, [*context, *(["--reverse"] if backwards else [])])
+                    misfits[direction] = _misfit(git, file, options)
                 except NightlyError as error:
                     failure = failure or str(error)
-            if True in fits and (False not in fits or fits[True] < fits[False]):
-                return _taken(patch)
-            if fits:
-                git.apply(*context, file)
-                return _Outcome(True, f"the lines round the patch {patch} have changed; refresh it" if context else "")
-    if "promisor remote" in failure:
+            if not misfits:
+                continue
+            if min(misfits, key=misfits.__getitem__) == "backwards":  # so the source has it already
+                return False, _TAKEN.format(patch)
+            git.apply(*context, file)
+            return True, f"the lines round the patch {patch} have changed; refresh it" if context else ""
+    if "promisor remote" in failure:  # no conflict: `upstream.in_clone` tries again with all the files
         raise NightlyError(failure)
-    files = _FAILED_FILE.findall(failure)
-    raise Conflict(f"the patch {patch} conflicts in {', '.join(dict.fromkeys(files)) or f'some file ({failure})'}")
+    files = ", ".join(dict.fromkeys(_FAILED_FILE.findall(failure)))
+    raise _conflict(source, patch, files or f"some file ({failure})")
 
 
 def _misfit(git: Git, file: str, options: list[str]) -> tuple[int, int]:
@@ -193,10 +190,10 @@ def _misfit(git: Git, file: str, options: list[str]) -> tuple[int, int]:
     return moved, -sum(int(removed) for removed in re.findall(r"^\d+\t(\d+)", counts, re.MULTILINE))
 
 
-def _merge(git: Git, patch: LockedPatch, commit: str, only: str | None) -> _Outcome:
+def _merge(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, str]:
     """Takes a pick's commits as one change, so that it is also recognised after upstream has squashed them."""
     for needed in (patch.id, patch.base or ""):
-        upstream.fetch(git, needed, only)
+        upstream.fetch(git, needed)
     before, after = (patch.base, patch.id) if patch.kind == "pick" else (patch.id, patch.base)
     conflicts = ""
     try:
@@ -204,20 +201,22 @@ def _merge(git: Git, patch: LockedPatch, commit: str, only: str | None) -> _Outc
     except TransientError:
         raise
     except NightlyError:
-        if not (conflicts := git.diff(name_only=True, diff_filter="U", z=True).strip("\0").replace("\0", ", ")):
+        conflicts = git.diff(name_only=True, diff_filter="U", z=True).strip("\0").replace("\0", ", ")
+        if not conflicts:
             raise
         git.reset(hard=True, quiet=True)
     if not conflicts and git.write_tree() != git.rev_parse("HEAD^{tree}"):
-        return _Outcome(True)
+        return True, ""
     if not conflicts and patch.kind == "pick":
-        return _taken(patch)
-    upstream.fetch_history_of(git, commit, only=only and upstream.COMMITS_ONLY)
-    in_history = _contains(git, commit, patch.id)
+        return False, _TAKEN.format(patch)
+    # Only the history tells a real conflict from a patch that is no longer needed.
+    upstream.fetch_history(git, source.commit)
+    in_history = _contains(git, source.commit, patch.id)
     if patch.kind == "revert" and not in_history:
-        return _Outcome(False, f"the commit {patch.name} is not in its history, so there is nothing to revert")
+        return False, f"the commit {patch.name} is not in its history, so there is nothing to revert"
     if not conflicts or (patch.kind == "pick" and in_history):
-        return _taken(patch)
-    raise Conflict(f"the patch {patch} conflicts in {conflicts}")
+        return False, _TAKEN.format(patch)
+    raise _conflict(source, patch, conflicts)
 
 
 def _commit(git: Git, tree: str, parent: str) -> str:

@@ -35,7 +35,7 @@ class Releases:
     def release(self, version: str) -> None:
         def download(folder: Path) -> None:
             source = Source(pypi="dlib")
-            index.download(source, index.resolve(source, version).locked, folder)
+            index.download(source, index.resolve(source, version)[0], folder)
 
         self.version = version
         self.repo.git("rm", "-r", "--quiet", "--ignore-unmatch", ".")
