@@ -21,8 +21,6 @@ from nightly.support.text import fingerprint
 
 KEY_FORMAT = 1
 _OCI = "org.opencontainers.image."
-_HEREDOC = re.compile(r"""<<-?\s*['"]?(\w+)['"]?([^\n]*)\n.*?^\t*\1$""", re.DOTALL | re.MULTILINE)
-_QUOTE_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.DOTALL)
 
 
 class Planner:
@@ -217,23 +215,10 @@ def _hold_labels(held: Mapping[str, Hold]) -> dict[str, str]:
 
 
 def _hashed_command(check: Check) -> tuple[str, ...]:
-    """Gives the command as a check's definition has it. This is part of the stored format, and is never run.
-
-    Passes are stored under `sh -c` for a script in which `-e` cannot change the verdict: one that sets `-e` itself, or
-    is a single command. In doubt, `-e` counts.
-    """
-    if not isinstance(check.run, str):
-        return check.run
-    # Heredocs, quotes, comments and a line break after `&&` or `|` separate no commands.
-    code = _HEREDOC.sub(r"\2", check.run)
-    if "$(" not in code and "`" not in code:  # these can hold commands inside double quotes
-        code = _QUOTE_OR_COMMENT.sub(lambda found: "" if found[0].startswith("#") else "_", code)
-    code = re.sub(r"(&&|\|)\s+", r"\1", code).strip("; \t\n")
-    last = re.split(r"&&|\|\|", code)[-1]
-    has_several = re.search(r"[;\n]", code) or re.search(r"(?:^|[|(`])\s*(?:eval|source|\.)\s", last)
-    if has_several and not re.match(r"set +-[a-z]*e", code):
-        return check.command
-    return "sh", "-c", check.run
+    """Gives the command as stored passes name it: with `sh -c` for a single command, where `-e` changes nothing."""
+    if isinstance(check.run, str) and not re.search(r"[;\n]|(^|\W)(eval|source|\.)\s", check.run.strip()):
+        return "sh", "-c", check.run
+    return check.command
 
 
 def _colliding_tags(plan: Plan) -> dict[Address, str]:

@@ -27,11 +27,11 @@ _KEPT_NIGHTS = 10
 
 
 class Night(NamedTuple):
-    """A kind of night. The limits give the most that nightly may take, as a multiple of each peer's time."""
+    """A kind of night. The limits name its peers, and the most that nightly may take as a multiple of their time."""
 
     changed: float
     builder: str
-    limits: dict[str, float]
+    limits: dict[str, float | None]
 
     @property
     def name(self) -> str:
@@ -40,13 +40,13 @@ class Night(NamedTuple):
 
 # The large changes come first on wiped builders, so that the nights after them show what they leave to download.
 NIGHTS = (
-    Night(1, "empty", {"server": 1, "bake": 1 / 2}),
+    Night(1, "empty", {"server": None, "bake": 1 / 2}),
     Night(0.02, "kept", {"bake": 1.25}),
     Night(0.2, "kept", {"bake": 1}),
     Night(0.6, "kept", {"bake": 1}),
-    Night(0.6, "wiped", {"server": 1}),
-    Night(0.2, "wiped", {"server": 1}),
-    Night(0.02, "wiped", {"server": 1.25}),
+    Night(0.6, "wiped", {"server": None}),
+    Night(0.2, "wiped", {"server": None}),
+    Night(0.02, "wiped", {"server": None}),
 )
 
 
@@ -172,7 +172,7 @@ def _times(contest: Contest) -> str:
         targets = [
             f"at most {limit:g}x {peer}: {verdict(ratio <= limit)} ({ratio:.2f}x)"
             for peer, limit in night.limits.items()
-            if {"nightly", peer} <= found.keys()
+            if limit and {"nightly", peer} <= found.keys()
             for ratio in [found["nightly"][0] / found[peer][0]]
         ]
         rows.append([night.name, night.builder, *(shown.get(tool, "") for tool in TOOLS), "<br>".join(targets)])

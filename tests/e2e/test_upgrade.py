@@ -1,24 +1,37 @@
-"""What the last release stored in a real registry is read, reused and pruned, and nothing is built again."""
+"""What a release stored in a real registry is read, reused and pruned, and nothing is built again."""
 
 import io
 import subprocess
 import tarfile
 from pathlib import Path
 
+import pytest
+
+from tests import cached
 from tests.lab import NO_ENGINE, statuses
 
-RELEASE = "bfa5722"
 
-
-def test_after_an_upgrade(lab, steps, tmp_path_factory):
+@pytest.fixture(params=["bfa5722", "e097bd0"])
+def old(request, lab, tmp_path_factory):
+    """The environment in which `nightly` is a released one."""
+    commit = request.param
     release = tmp_path_factory.mktemp("release")
-    packed = subprocess.run(["git", "archive", RELEASE, "nightly"], cwd=Path(__file__).parents[2], capture_output=True)
-    assert packed.returncode == 0, f"this test needs the commit {RELEASE}; run `git fetch --unshallow`"
+    packed = subprocess.run(["git", "archive", commit, "nightly"], cwd=Path(__file__).parents[2], capture_output=True)
+    assert packed.returncode == 0, f"this test needs the commit {commit}; run `git fetch --unshallow`"
     with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
         archive.extractall(release, filter="data")
     old = {"PYTHONPATH": str(release)}
-    assert "rollback" not in lab.run("--help", env=old).stdout
+    assert "--registry" in lab.run("matrix", "--help", env=old).stdout  # so it is the release that runs
+    return old
 
+
+def test_a_cache_comes_back_after_an_upgrade(lab, old):
+    cached.add_cache(lab)
+    lab.night(env=old)
+    assert cached.night_without_the_mount(lab, lab.box)["warnings"] == []
+
+
+def test_after_an_upgrade(lab, steps, old):
     lab.add_child()
     lab.app["checks"] = {"works": {"run": "echo all is well"}}
     first = lab.night(env=old)["images"][0]["digest"]

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from nightly.cli import app
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -43,7 +43,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page_and_the_reference_every_command():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(ROOT / "README.md"))
+    assert {str(page.relative_to(ROOT)) for page in PAGES[1:]} <= set(links(ROOT / "README.md"))
     listed = re.findall(r"(?m)^\| `([a-z]+)", (ROOT / "docs/commands.md").read_text(encoding="utf-8"))
     assert sorted(listed) == sorted(COMMANDS)
 
