@@ -20,7 +20,8 @@ def bisect(
 ) -> None:
     """Find the upstream commit that broke a cell."""
     from nightly.records.kinds import BISECT_SCOPE
-    from nightly.recover.bisect import Question, run_bisect
+    from nightly.recover.bisect import run_bisect
+    from nightly.recover.history import Question
     from nightly.report import progress
 
     with progress.watching() as observer:

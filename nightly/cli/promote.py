@@ -21,7 +21,7 @@ def promote(
 
     store = space.store.scoped("")  # the real nights, even in a pull request
     store.set_clock()
-    promoted = promoting.promote(space.project, store, night, cell or (), tag, to)
+    promoted = promoting.promote(space.project, store, night, cell or (), template=tag, to=to)
     if as_json:
         console.out_json({"format": 1, "night": night, "images": [one._asdict() for one in promoted]})
     else:

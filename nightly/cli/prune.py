@@ -34,12 +34,12 @@ def prune(
     with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
         store = space.store.scoped("")
         store.set_clock()
-        deletions, done = pruning.prune(space.project, store, space.state, keep, yes, console.err)
+        deletions, done = pruning.prune(space.project, store, space.state, keep, console.err, yes=yes)
     if as_json:
         entries = [{"kind": d.kind, "name": d.name, "why": d.why, "deleted": d in done} for d in deletions]
         console.out_json({"format": 1, "deletions": entries})
     else:
-        rows = [(d.kind, d.name, d.why) for d in deletions if d.kind != "record"]
+        rows: list[tuple[str, str, str]] = [(d.kind, d.name, d.why) for d in deletions if d.kind != "record"]
         # Records are only counted: their names would bury the images.
         for why, count in Counter(d.why for d in deletions if d.kind == "record").items():
             rows.append(("record", counted(count, "document"), why))

@@ -135,6 +135,7 @@ class Hold(Stored):
     head: str  # what the night would have taken
     since: str  # the first night of the hold
     culprit: str | None = None  # the commit that broke it, once that is known
+    symptom: str = ""  # which failure the hold is for; unlike `reason`, it stays the same from commit to commit
     reason: str = ""
     ahead: list[str] = []  # the cell's images that passed before the hold was made, and keep what they published
 

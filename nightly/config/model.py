@@ -110,6 +110,10 @@ class Check(Section):
         """The program and arguments that carry out `run`."""
         return ("sh", "-ec", self.run) if isinstance(self.run, str) else self.run
 
+    def as_required(self) -> Self:
+        """The same check, but one that has to run and to pass."""
+        return self.model_copy(update={"required": True, "allow_skip": False})
+
 
 class Benchmark(Check):
     """A check that measures the image and compares it with the last good one."""

@@ -217,7 +217,7 @@ class JobRun:
             run.publisher.adopt_forced(self._job, order.own_tag, forced)
         if self._job.id in run.work.supporting:
             return
-        for tag in run.publisher.publish(self._job, result.model_copy(), digest, decision.replaces_tags):
+        for tag in run.publisher.publish(self._job, result, digest, replace=decision.replaces_tags):
             result.tags = [*result.tags, tag.reference]
             if tag.moves:
                 result.moving_tags = [*result.moving_tags, tag.reference]

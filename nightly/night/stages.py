@@ -20,7 +20,7 @@ from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.plan.tree import Snapshots
 from nightly.publish.publisher import Publisher
-from nightly.publish.rescue import rescue_all
+from nightly.publish.reconcile import restore_pruned
 from nightly.records.logs import Logs
 from nightly.records.record import Failure, JobId, Record, Result, lane_times, merge
 from nightly.records.records import Records
@@ -105,7 +105,7 @@ def run_jobs(
         journal = Journal(store.records, work, run_id, warnings)
         reuse, publisher = Reuse(store, work), Publisher(store, work.plan)
 
-        rescue_all(store)
+        restore_pruned(store)
         preview = reuse.preview()
         if recorded:
             guard_published(store, work, preview)
@@ -145,8 +145,8 @@ def _tidy_up(store: Store, publisher: Publisher) -> None:
         stop.check()
         with only_warning("make sure that no other machine has undone this run's tags"):
             store.records.refresh()
-            rescue_all(store)
-            publisher.settle()
+            restore_pruned(store)
+            publisher.reconcile_tags()
         with only_warning("bundle the records of earlier nights"):
             stop.in_parallel(store.records.bundle, store.records.dates()[-_BUNDLED_AT_ONCE:-1])
 

@@ -8,6 +8,7 @@ from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.model import BUILD_LABEL
 from nightly.publish.signing import SIGNATURE_TAG, index_tag, signatures_of
 from nightly.records.kinds import split_scope
+from nightly.records.records import Records
 from nightly.records.store import Store, registry_address
 from nightly.registry.images import RegistryImages
 from nightly.registry.repository import OCI_INDEX, Descriptor, Manifest, Repository
@@ -26,11 +27,11 @@ def copy_image(source: Repository, target: Repository, digest: str) -> None:
     for tag, manifest in signatures.tagged.items():
         _copy_blobs(source, target, manifest)
         _add_to_tag(target, tag, manifest, "layers")
-    if referrers := [referrer for referrer in signatures.referrers if source.manifest(referrer["digest"])]:
-        for referrer in referrers:
-            _copy_manifest(source, target, referrer["digest"])
-        if target.referrers(digest) is None:
-            _add_to_tag(target, index_tag(digest), Manifest.of(OCI_INDEX, manifests=referrers), "manifests")
+    referrers = [referrer for referrer in signatures.referrers if source.manifest(referrer["digest"])]
+    for referrer in referrers:
+        _copy_manifest(source, target, referrer["digest"])
+    if referrers and target.referrers(digest) is None:  # a registry without the referrers API lists them under a tag
+        _add_to_tag(target, index_tag(digest), Manifest.of(OCI_INDEX, manifests=referrers), "manifests")
 
 
 def _copy_manifest(source: Repository, target: Repository, digest: str) -> None:
@@ -65,24 +66,23 @@ class Mirrors:
     """A project's mirrors during one run. Their failures are warnings. A scope, or --no-push, mirrors nothing."""
 
     def __init__(self, addresses: Sequence[str], store: Store) -> None:
-        self._store = store
-        main = None if store.scope else store.registry
-        self._mirrors = [_Mirror(main, RegistryImages(registry_address(a))) for a in addresses] if main else []
+        self._mirrors = []
+        if store.registry and not store.scope:
+            self._mirrors = [_Mirror(store.registry, store.records, address) for address in addresses]
 
     def follow(self, image: str, tags: Sequence[str]) -> None:
         """Makes these tags name, on each mirror, what they now name in the main registry."""
         stop.in_parallel(lambda mirror: mirror.follow(image, tags), self._mirrors)
 
-    def catch_up(self, image: str, recheck: Iterable[str]) -> None:
+    def catch_up(self, image: str, recheck: Sequence[str]) -> None:
         """Gives each mirror the public tags that it lacks, and corrects those in `recheck`, which may have moved."""
-        if self._mirrors:
-            tags = set(recheck)
-            stop.in_parallel(lambda mirror: mirror.catch_up(image, tags, self._store), self._mirrors)
+        stop.in_parallel(lambda mirror: mirror.catch_up(image, set(recheck)), self._mirrors)
 
 
 class _Mirror:
-    def __init__(self, main: RegistryImages, images: RegistryImages) -> None:
-        self._main, self._images = main, images
+    def __init__(self, main: RegistryImages, records: Records, address: str) -> None:
+        self._main, self._records = main, records
+        self._images = RegistryImages(registry_address(address))
         self._copied: Once[None] = Once()
         self._followed: set[tuple[str, str]] = set()
         self._is_down = False
@@ -93,18 +93,16 @@ class _Mirror:
                 with self._only_warning(image):
                     self._follow(image, tag)
 
-    def catch_up(self, image: str, recheck: set[str], store: Store) -> None:
+    def catch_up(self, image: str, recheck: set[str]) -> None:
         self._is_down = False  # hours may have passed
         with self._only_warning(image):
-            present = set(self._images.tags(image))
-            scopes = {split_scope(name)[0] for name in store.records.documents.names()} - {""}
+            scopes = {split_scope(name)[0] for name in self._records.documents.names()} - {""}
             private = (OWN_TAG_PREFIX, *(f"{scope}-" for scope in scopes))
-            public = {
-                tag for tag in self._main.tags(image) if not (tag.startswith(private) or SIGNATURE_TAG.match(tag))
-            }
-            missed = [tag for tag in public - present - recheck if self._was_built_by_nightly(image, tag)]
+            lacking = set(self._main.tags(image)) - set(self._images.tags(image)) - recheck
+            public = [tag for tag in lacking if not tag.startswith(private) and not SIGNATURE_TAG.match(tag)]
+            missed = [tag for tag in public if self._was_built_by_nightly(image, tag)]
             stale = [tag for tag in recheck if (image, tag) not in self._followed]
-            self.follow(image, [*sorted(stale), *sorted(missed, reverse=True)])
+            self.follow(image, [*sorted(stale), *sorted(missed, reverse=True)])  # the newest nights first
 
     def _was_built_by_nightly(self, image: str, tag: str) -> bool:
         digest = self._main.digest(image, tag)

@@ -8,22 +8,14 @@ from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.select import choose_cells
 from nightly.publish.mirrors import Mirrors, copy_image
-from nightly.publish.rescue import announced, require_image
+from nightly.publish.reconcile import announced, require_image
 from nightly.publish.signing import Signer
 from nightly.records.record import Record, Result
 from nightly.records.store import Store, registry_address
-from nightly.registry.images import RegistryImages
+from nightly.registry.images import Images, RegistryImages
 from nightly.support.errors import UsageError
 from nightly.support.log import logger
 from nightly.support.reference import TAG, tag_of
-
-
-class Promotion(NamedTuple):
-    """One image, and the tags that it gets."""
-
-    result: Result
-    digest: str
-    tags: list[str]
 
 
 class Promoted(NamedTuple):
@@ -36,35 +28,39 @@ class Promoted(NamedTuple):
 
 
 def promote(
-    project: Project, store: Store, date: str, globs: Sequence[str], template: str | None, to: str | None
+    project: Project, store: Store, date: str, globs: Sequence[str], *, template: str | None, to: str | None
 ) -> list[Promoted]:
     """Refuses whatever makes no sense before it changes anything. With `to`, all tags are written there."""
     if not (template or to):
         raise UsageError("say what to do: --tag TEMPLATE, --to REGISTRY, or both")
     if to and not store.registry:
         raise UsageError("--to copies between registries, and these images are in the local engine")
-    target = RegistryImages(registry_address(to)) if to else None
+    elsewhere = RegistryImages(registry_address(to)) if to else None
+    target = elsewhere or store.images
     night = store.records.night(date)
-    promotions = [
-        Promotion(result, require_image(store, result, date), [tag_of(tag) for tag in result.tags if target])
-        for result in _chosen(night, globs)
-    ]
+    results = _chosen(night, globs)
+    promoted = []
+    for result in results:
+        tags = [f"{target.name(result.image)}:{tag_of(tag)}" for tag in result.tags] if to else []
+        promoted.append(Promoted(result.cell, result.image, require_image(store, result, date), tags))
     if template:
-        _add_tag(project, night, promotions, template)
+        for one, tag in zip(promoted, _render_tags(project, night, results, template), strict=True):
+            one.tags.append(f"{target.name(one.image)}:{tag}")
+
     if project.config.sign and store.registry:
         signer = Signer(project.config.sign.key)
-        for promotion in promotions:
-            signer.sign(store.registry.repository(promotion.result.image), promotion.digest)
-    if target and store.registry:
-        _copy(store.registry, target, promotions)
+        for one in promoted:
+            signer.sign(store.registry.repository(one.image), one.digest)
+    if elsewhere and store.registry:
+        _copy(store.registry, elsewhere, results)
+        _write_tags(target, promoted)
     else:
-        _tag_in_place(project, store, night, promotions)
-    return [
-        Promoted(
-            result.cell, result.image, digest, [f"{(target or store.images).name(result.image)}:{t}" for t in tags]
-        )
-        for result, digest, tags in promotions
-    ]
+        mirrors = Mirrors(project.config.mirrors, store)
+        with announced(store, night.lock, zip(results, [one.tags for one in promoted], strict=True)):
+            _write_tags(target, promoted)
+        for one in promoted:
+            mirrors.follow(one.image, [tag_of(tag) for tag in one.tags])
+    return promoted
 
 
 def _chosen(night: Record, globs: Sequence[str]) -> list[Result]:
@@ -81,12 +77,13 @@ def _chosen(night: Record, globs: Sequence[str]) -> list[Result]:
     return [result for result in results if result.good]
 
 
-def _add_tag(project: Project, night: Record, promotions: list[Promotion], template: str) -> None:
+def _render_tags(project: Project, night: Record, results: list[Result], template: str) -> list[str]:
+    """The tag that --tag gives to each result."""
     cells = {cell.name: cell for cell in project.cells}
     nights_own = {(result.image, tag_of(tag)) for result in night.images for tag in result.tags}
-    claims: dict[tuple[str, str], Promotion] = {}
-    for promotion in promotions:
-        result = promotion.result
+    first_with: dict[tuple[str, str], Result] = {}
+    tags = []
+    for result in results:
         cell = cells.get(result.cell) or Cell(result.cell, result.variant, {})
         try:
             tag = project.names(night.lock.for_cell(cell.name), cell).render(template, ())
@@ -98,36 +95,28 @@ def _add_tag(project: Project, night: Record, promotions: list[Promotion], templ
             raise UsageError(
                 f"--tag: the nights write {result.image}:{tag} themselves; `rollback` moves such a tag back"
             )
-        if (first := claims.setdefault((result.image, tag), promotion)).digest != promotion.digest:
+        first = first_with.setdefault((result.image, tag), result)
+        if first.digest != result.digest:
             raise UsageError(
-                f"--tag: {result.image} differs between {first.result.cell} and {result.cell}, and both would be "
+                f"--tag: {result.image} differs between {first.cell} and {result.cell}, and both would be "
                 f"{tag!r}; put ${{{{ cell }}}} in the tag, or choose one with --cell"
             )
-        promotion.tags.append(tag)
+        tags.append(tag)
+    return tags
 
 
-def _copy(source: RegistryImages, target: RegistryImages, promotions: list[Promotion]) -> None:
-    for result, digest, _ in promotions:
+def _copy(source: RegistryImages, target: RegistryImages, results: list[Result]) -> None:
+    """Copies all of the images, or none if one of their dated tags is taken there."""
+    for result in results:
         target.check_push_access(result.image)
-        for tag in (tag_of(tag) for tag in result.tags if tag not in result.moving_tags):
-            if target.digest(result.image, tag) not in (None, digest):
+        for tag in [tag_of(tag) for tag in result.tags if tag not in result.moving_tags]:
+            if target.digest(result.image, tag) not in (None, result.digest):
                 raise UsageError(f"{target.name(result.image)}:{tag} already names another image, so nothing is copied")
-    for result, digest, _ in promotions:
-        copy_image(source.repository(result.image), target.repository(result.image), digest)
-    for result, digest, tags in promotions:
-        for tag in tags:
-            target.tag(result.image, digest, tag)
+    for result in results:
+        copy_image(source.repository(result.image), target.repository(result.image), result.digest or "")
 
 
-def _tag_in_place(project: Project, store: Store, night: Record, promotions: list[Promotion]) -> None:
-    mirrors = Mirrors(project.config.mirrors, store)
-    results = [
-        result.updated(tags=[store.public_reference(result.image, tag) for tag in tags], moving_tags=[])
-        for result, _, tags in promotions
-    ]
-    with announced(store, night.lock, results):
-        for result, digest, tags in promotions:
-            for tag in tags:
-                store.images.tag(result.image, digest, tag)
-    for result, _, tags in promotions:
-        mirrors.follow(result.image, tags)
+def _write_tags(images: Images, promoted: list[Promoted]) -> None:
+    for one in promoted:
+        for reference in one.tags:
+            images.tag(one.image, one.digest, tag_of(reference))

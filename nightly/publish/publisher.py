@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from nightly.plan.model import Job, Plan
 from nightly.publish.mirrors import Mirrors
-from nightly.publish.settle import settle
+from nightly.publish.reconcile import reconcile_tags
 from nightly.publish.signing import Signer
 from nightly.records import kinds
-from nightly.records.kinds import BISECT_SCOPE
 from nightly.records.notes import Forced
 from nightly.records.record import JobId, LastGood, Result
 from nightly.records.store import Store
@@ -49,7 +48,7 @@ class Publisher:
         self._mirrors = Mirrors(config.mirrors, store)
         self._written: Once[bool] = Once()  # cells that share an image may share its tags
         self._claims: dict[JobId, LastGood] = {}
-        self._sharing: dict[tuple[str, str], list[JobId]] = defaultdict(list)
+        self._sharing: dict[tuple[str, str], list[JobId]] = defaultdict(list)  # by image and moving tag
         for job in plan.jobs.values():
             for tag in job.moving_tags:
                 self._sharing[job.name, tag].append(job.id)
@@ -61,27 +60,28 @@ class Publisher:
 
     def adopt_forced(self, job: Job, own_tag: str, forced: Forced) -> None:
         """Gives a forced build that has passed its key's tag, and has later builds start from its layers."""
-        if self._store.scope != BISECT_SCOPE:  # its later trials have to be built as the nights build
+        if self._store.scope != kinds.BISECT_SCOPE:  # its later trials have to be built as the nights build
             self._store.records.write(kinds.FORCED, kinds.job_id(job.id), forced)
         self._store.images.tag(job.name, forced.digest, self._store.own_tags(own_tag)[0])
 
-    def publish(self, job: Job, result: Result, digest: str, replace: bool) -> Iterator[WrittenTag]:
+    def publish(self, job: Job, result: Result, digest: str, *, replace: bool) -> Iterator[WrittenTag]:
         """Signs the image, writes the dated tags, notes the image as the last good one, then moves the moving tags.
 
         Each tag is yielded as soon as it is written. `replace` lets a dated tag leave another image.
         """
-        if self._signer and self._store.registry:
-            self._signer.sign(self._store.registry.repository(job.name), digest)
-        dated, moving = ([self._store.public_reference(job.name, t) for t in ts] for ts in (job.tags, job.moving_tags))
-        for tag, reference in zip(job.tags, dated, strict=True):
-            self._written((job.name, tag, digest), functools.partial(self._write_dated, job.name, tag, digest, replace))
-            yield WrittenTag(reference, moves=False)
+        store = self._store
+        if self._signer and store.registry:
+            self._signer.sign(store.registry.repository(job.name), digest)
+        for tag in job.tags:
+            write = functools.partial(self._write_dated, job.name, tag, digest, replace=replace)
+            self._written((job.name, tag, digest), write)
+            yield WrittenTag(store.public_reference(job.name, tag), moves=False)
         # The note comes before a tag moves, so that even a kill in between leaves older nights no way in.
-        if not self._note_last_good(job, result.updated(tags=dated, moving_tags=moving)):
+        if not self._note_last_good(job, result):
             return
-        for tag, reference in zip(job.moving_tags, moving, strict=True):
+        for tag in job.moving_tags:
             if self._written((job.name, tag, digest), functools.partial(self._move, job, tag, digest)):
-                yield WrittenTag(reference, moves=True)
+                yield WrittenTag(store.public_reference(job.name, tag), moves=True)
 
     def mirror(self, job: Job) -> None:
         """Copies a job's tags, and the images that they name, to the mirrors."""
@@ -94,12 +94,12 @@ class Publisher:
             replaced = [tag_of(tag) for result in earlier if result.image == image for tag in result.tags]
             self._mirrors.catch_up(image, [*moving, *replaced])
 
-    def settle(self) -> None:
+    def reconcile_tags(self) -> None:
         """Mends whatever another machine's writes made of this run's. Call it once the run's record is stored."""
         sharing = {other for ids in self._sharing.values() if self._claims.keys() & ids for other in ids}
-        settle(self._store, list(self._claims.values()), sharing)
+        reconcile_tags(self._store, list(self._claims.values()), sharing)
 
-    def _write_dated(self, image: str, tag: str, digest: str, replace: bool) -> bool:
+    def _write_dated(self, image: str, tag: str, digest: str, *, replace: bool) -> bool:
         store = self._store
         current = store.images.digest(image, store.public_tag(tag))
         if current != digest:
@@ -113,7 +113,7 @@ class Publisher:
         """Says whether this is the newest night that has passed for the job."""
         records, lock = self._store.records, self._lock
         previous = records.last_good_now(job.id)
-        if self._is_newer(previous) and previous:
+        if previous and self._is_newer(previous):
             if job.moving_tags:
                 logger.warning(f"the moving tags of {job.name} stay with the newer night {previous.date}")
             return False
@@ -121,26 +121,26 @@ class Publisher:
             logger.warning(
                 f"night {previous.date} ran on a machine whose clock was ahead, so it does not count as newer"
             )
-        spans = result.spans or (previous.spans if previous else [])
-        good = self._claims[job.id] = LastGood(
-            date=lock.date, time=lock.time, result=result, spans=spans, written=now()
-        )
-        if job.moving_tags:
+        good = LastGood(date=lock.date, time=lock.time, result=result.model_copy(), written=now())
+        good.spans = result.spans or (previous.spans if previous else [])  # a reused image had no build to time
+        good.result.tags = [self._store.public_reference(job.name, tag) for tag in job.tags]
+        good.result.moving_tags = [self._store.public_reference(job.name, tag) for tag in job.moving_tags]
+        self._claims[job.id] = good
+        if job.moving_tags:  # they must not move without the note
             records.save_last_good(good)
         else:
             with only_warning("note the last good image"):
                 records.save_last_good(good)
         return True
 
-    def _is_newer(self, good: LastGood | None) -> bool:
-        return bool(
-            good and good.is_newer_than(self._lock.time) and not self._store.records.is_withdrawn(good.result.digest)
-        )
+    def _is_newer(self, good: LastGood) -> bool:
+        return good.is_newer_than(self._lock.time) and not self._store.records.is_withdrawn(good.result.digest)
 
     def _move(self, job: Job, tag: str, digest: str) -> bool:
+        """Moves a tag, unless another cell that shares it has passed in a newer night."""
         store = self._store
         others = [job_id for job_id in self._sharing[job.name, tag] if job_id != job.id]
-        if any(map(self._is_newer, stop.in_parallel(store.records.last_good_now, others))):
+        if any(good and self._is_newer(good) for good in stop.in_parallel(store.records.last_good_now, others)):
             return False
         if store.images.digest(job.name, store.public_tag(tag)) != digest:
             store.images.tag(job.name, digest, store.public_tag(tag))

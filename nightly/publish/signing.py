@@ -1,4 +1,4 @@
-"""Signs a digest with cosign, unless this signer has signed it already."""
+"""Signs a digest with cosign, and finds the signatures that a digest has."""
 
 import base64
 import functools
@@ -17,6 +17,20 @@ from nightly.support.retry import retrying
 from nightly.support.text import fingerprint, printable
 
 SIGNATURE_TAG = re.compile(r"sha256-[0-9a-f]{64}(\.(sig|att|sbom))?")
+_TIMEOUT = 240  # cosign gives up by itself after three minutes
+_ANNOTATION = "nightly.signer"  # in what is signed; tells our signatures from those of another or an older key
+_SIGNATURES = ("application/vnd.dev.cosign.simplesigning", "application/vnd.dev.sigstore.bundle")
+# Where cosign finds an identity for keyless signing. Without one it would wait for a person with a browser.
+_IDENTITY_VARIABLES = (
+    *("ACTIONS_ID_TOKEN_REQUEST_URL", "SIGSTORE_ID_TOKEN", "COSIGN_IDENTITY_TOKEN"),
+    *("BUILDKITE_AGENT_ACCESS_TOKEN", "GOOGLE_SERVICE_ACCOUNT_NAME", "SPIFFE_ENDPOINT_SOCKET"),
+)
+_IDENTITY_FILE = Path("/var/run/sigstore/cosign/oidc-token")
+# cosign has one exit code for every failure, so only its words tell whether another try can help.
+_TRANSIENT = re.compile(
+    r"\b(408|429|50[0234])\b|rate limit|toomanyrequests|BLOB_UNKNOWN|timeout|deadline|no answer|connection re|\bEOF\b",
+    re.IGNORECASE,
+)
 
 
 class Signatures(NamedTuple):
@@ -37,12 +51,10 @@ def signatures_of(repository: Repository, digest: str) -> Signatures:
     listed = stop.spawn(lambda: repository.referrers(digest))
     tags = [index_tag(digest) + ending for ending in ("", ".sig", ".att", ".sbom")]
     index, *manifests = stop.in_parallel(repository.manifest, tags)
+    tagged = {tag: manifest for tag, manifest in zip(tags[1:], manifests, strict=True) if manifest}
     referrers = [*(stop.result(listed) or []), *(index.children if index else [])]
-    return Signatures(
-        {tag: manifest for tag, manifest in zip(tags[1:], manifests, strict=True) if manifest},
-        list({referrer["digest"]: referrer for referrer in referrers}.values()),
-        index,
-    )
+    distinct = {referrer["digest"]: referrer for referrer in referrers}
+    return Signatures(tagged, list(distinct.values()), index)
 
 
 def signature_digests(repository: Repository, digest: str) -> list[str]:
@@ -50,21 +62,6 @@ def signature_digests(repository: Repository, digest: str) -> list[str]:
     found = signatures_of(repository, digest)
     tagged = [manifest.digest for manifest in (found.referrer_index, *found.tagged.values()) if manifest]
     return [*tagged, *(referrer["digest"] for referrer in found.referrers)]
-
-
-_TIMEOUT = 240  # cosign gives up by itself after three minutes
-_ANNOTATION = "nightly.signer"  # in what is signed; tells our signatures from those of another or an older key
-_SIGNATURES = ("application/vnd.dev.cosign.simplesigning", "application/vnd.dev.sigstore.bundle")
-# Where cosign finds an identity for keyless signing. Without one it would wait for a person with a browser.
-_IDENTITY_VARIABLES = (
-    *("ACTIONS_ID_TOKEN_REQUEST_URL", "SIGSTORE_ID_TOKEN", "COSIGN_IDENTITY_TOKEN"),
-    *("BUILDKITE_AGENT_ACCESS_TOKEN", "GOOGLE_SERVICE_ACCOUNT_NAME", "SPIFFE_ENDPOINT_SOCKET"),
-)
-_IDENTITY_FILE = Path("/var/run/sigstore/cosign/oidc-token")
-_MAY_PASS = re.compile(
-    r"\b(408|429|50[0234])\b|rate limit|toomanyrequests|BLOB_UNKNOWN|timeout|deadline|no answer|connection re|\bEOF\b",
-    re.IGNORECASE,
-)
 
 
 class Signer:
@@ -120,17 +117,18 @@ class Signer:
         code, output = process.capture([*command, f"{repository.name}@{digest}"], _TIMEOUT, env)
         if code:
             reason = _last_line(output)
-            kind = TransientError if _MAY_PASS.search(reason) else NightlyError
+            kind = TransientError if _TRANSIENT.search(reason) else NightlyError
             raise kind(f"cosign could not sign {repository.name}@{digest}: {reason}")
 
 
 def _is_signed_by(name: str, repository: Repository, digest: str) -> bool:
     found = signatures_of(repository, digest)
-    manifests = [found.tagged.get(f"{index_tag(digest)}.sig")]
-    manifests += [repository.manifest(referrer["digest"]) for referrer in found.referrers]
-    layers = [layer for manifest in manifests if manifest for layer in manifest.fields.get("layers") or []]
-    blobs = (repository.blob(layer["digest"]) for layer in layers if layer["mediaType"].startswith(_SIGNATURES))
-    return any(_signer_in(blob) == name for blob in blobs)
+    referrers = [repository.manifest(referrer["digest"]) for referrer in found.referrers]
+    for manifest in filter(None, [found.tagged.get(f"{index_tag(digest)}.sig"), *referrers]):
+        for layer in manifest.fields.get("layers") or []:
+            if layer["mediaType"].startswith(_SIGNATURES) and _signer_in(repository.blob(layer["digest"])) == name:
+                return True
+    return False
 
 
 def _signer_in(blob: bytes) -> object:

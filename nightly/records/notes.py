@@ -87,10 +87,12 @@ class Symptom(Stored):
     seen: str = ""  # when; verdicts are kept for this failure, and are not trusted for a later one
 
     def __str__(self) -> str:
-        if self.check:
-            kind, where = "benchmark" if self.is_benchmark else "check", f" on {self.platform}" if self.platform else ""
-            return f"{kind} {self.check} of {self.job_id.image} {self.status}{where}"
-        return f"the build of {self.job_id.image} failed" + (f" at [{self.step}]" if self.step else "")
+        """The failure without its error. Stored cases are named by a hash of this, so a new wording loses them."""
+        image = self.job_id.image
+        if not self.check:
+            return f"the build of {image} failed" + (f" at [{self.step}]" if self.step else "")
+        kind = "benchmark" if self.is_benchmark else "check"
+        return f"{kind} {self.check} of {image} {self.status}" + (f" on {self.platform}" if self.platform else "")
 
     @property
     def with_error(self) -> str:
@@ -99,8 +101,16 @@ class Symptom(Stored):
 
     def outcome(self, result: Result) -> CheckResult | None:
         """The result's verdict for the check in question, on the platform in question if it has that."""
-        named = [one for one in (result.benchmarks if self.is_benchmark else result.checks) if one.name == self.check]
-        return min(named, key=lambda one: (one.platform != self.platform, one.status != self.status), default=None)
+        outcomes = result.benchmarks if self.is_benchmark else result.checks
+        named = [outcome for outcome in outcomes if outcome.name == self.check]
+        for outcome in named:
+            if outcome.platform == self.platform:
+                return outcome
+        # The image's platforms have changed, so the same failure on any of them counts.
+        for outcome in named:
+            if outcome.status == self.status:
+                return outcome
+        return named[0] if named else None
 
     def is_absent_from(self, result: Result) -> bool:
         """Whether the result passed and does not show this failure."""
@@ -128,9 +138,10 @@ class Trial(Versioned):
     """What came of building and checking one image. A bisection stores a `verdict`, and a search for holds `passed`."""
 
     verdict: Verdict = "skip"
-    step: str = ""
+    step: str = ""  # where the build failed
     reference: str | None = None
     digest: str | None = None
     witnessed: bool = False  # it was built for this verdict, and not taken from an earlier night
+
     passed: bool = False
-    symptom: Symptom | None = None
+    symptom: Symptom | None = None  # how it failed, if it did not pass

@@ -2,26 +2,29 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nightly.config.lock import Lock, commit_url
 from nightly.contents.packages import changed_packages
+from nightly.night.choosing import Work
 from nightly.night.observer import Observer
+from nightly.night.request import Options
 from nightly.night.workspace import Workspace
-from nightly.plan.model import differences
-from nightly.records.notes import Symptom, Verdict
-from nightly.records.record import Culprit, Result
-from nightly.recover.context import Context
-from nightly.recover.history import Sighting, history, symptoms
+from nightly.plan.model import Job, PlannedCheck, differences
+from nightly.records.kinds import BISECT_SCOPE
+from nightly.records.notes import Symptom, Trial, Verdict
+from nightly.records.record import Culprit, Inputs, Result
+from nightly.recover.context import Context, position_of, with_holds
+from nightly.recover.history import NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
 from nightly.recover.search import first_bad, to_blame
-from nightly.recover.trial import AS_STORED, Afresh, Trials
-from nightly.recover.upstreams import position_of
+from nightly.recover.trials import Budget, Trials, run_again, trial_work
 from nightly.resolve.upstream import Commit
-from nightly.support.errors import UsageError, unknown
+from nightly.support.errors import NightlyError, UsageError, unknown
 from nightly.support.files import write_atomic
 from nightly.support.log import logger, only_warning
+from nightly.support.text import fingerprint
 
 Kind = Literal["commit", "range", "release", "base", "recipe", "check", "combination", "unconfirmed"]
 _UPSTREAM_KINDS = ("commit", "range", "release", "combination")
@@ -55,15 +58,30 @@ class Blame:
         return found
 
 
+class Redo(NamedTuple):
+    """What a trial does again, although the store has it."""
+
+    check: bool = False
+    keys: tuple[str, ...] = ()  # of builds
+
+
+_NOTHING = Redo()
+
+
 class Bisection:
     """Narrows a failure down to nights, then to an input, then to a commit."""
 
-    def __init__(self, context: Context, trials: Trials, from_hold: bool = False) -> None:
+    def __init__(
+        self, context: Context, symptom: Symptom, budget: Budget | None = None, *, from_hold: bool = False
+    ) -> None:
         """`from_hold` says that the good end is no earlier night, but the bad one with an input held."""
-        self._from_hold = from_hold
-        self._context, self._mover, self._trials, self._symptom = context, context.mover, trials, trials.symptom
+        self._context, self._mover, self._symptom, self._from_hold = context, context.mover, symptom, from_hold
+        self.trials = Trials(context, BISECT_SCOPE, budget)
+        self.baseline: str | None = None  # what a benchmark is compared with
+        self.built_a_good_one = False  # an image that was built today has passed
+        self._failing_step: str | None = None  # a build that fails elsewhere has another fault
 
-    def blame(self, nights: Sequence[Sighting]) -> Blame:
+    def blame(self, nights: Sequence[PastResult]) -> Blame:
         """Finds the cause, given the nights from the last good one to the bad one."""
         blame, context = self._among_nights(nights), self._context
         old, new = nights[0].result.digest, blame.digest or nights[-1].result.digest
@@ -73,59 +91,62 @@ class Bisection:
                 blame.packages = [f"{change} ({change.kind})" for change in changes]
         return blame
 
-    def _among_nights(self, nights: Sequence[Sighting]) -> Blame:
-        trials, newest, then = self._trials, nights[-1].lock, nights[0].result
+    def _among_nights(self, nights: Sequence[PastResult]) -> Blame:
+        newest, then = nights[-1].lock, nights[0].result
 
         @functools.cache
         def lock_of(index: int) -> Lock:
             """That night's commits, with today's patches. What its configuration did not have yet stands still."""
             night = nights[index].lock
-            rewound = self._mover.rewind(newest, night, [*self._mover.sources, *newest.bases])
-            return rewound.model_copy(update={"date": night.date, "time": night.time, "held": {}})
+            lock = with_holds(self._mover.rewind(newest, night, [*self._mover.sources, *newest.bases]), {})
+            lock.date, lock.time = night.date, night.time
+            return lock
 
         def without_building(position: int) -> Verdict:
             lock, result = lock_of(position + 1), nights[position + 1].result
-            if trials.exists(lock):
-                return trials.test(lock, f"night {lock.date}")
+            if self.trials.preview(self._work_for(lock))[self._symptom.job_id].digest:
+                return self._test(lock, f"night {lock.date}")
             same = any(not found.check and found.step == self._symptom.step for found in symptoms(result))
             return "bad" if same and not self._symptom.check else "skip"
 
         if self._symptom.status == "regressed":
             # The image of that night, since one built today would have a slower recipe in it too.
-            trials.baseline = then.reference if trials.is_kept(then) else trials.trial(lock_of(0)).reference
-        if trials.test(lock_of(0), self._good_end(lock_of(0))) != "good":
-            return self._good_end_fails(then, lock_of(0), AS_STORED)
-        last_good, first = (position + 1 for position in first_bad(len(nights) - 1, without_building))
-        good, bad = lock_of(last_good), lock_of(first)
-        if trials.test(bad, f"night {bad.date}") != "bad":
+            is_kept = then.digest and self._context.store.images.digest(then.image, then.digest)
+            self.baseline = then.reference if is_kept else self._trial(lock_of(0)).reference
+        if self._test(lock_of(0), self._good_end(lock_of(0))) != "good":
+            return self._good_end_fails(then, lock_of(0), _NOTHING)
+
+        last_good, first = first_bad(len(nights) - 1, without_building)  # positions count from the second night
+        good, bad = lock_of(last_good + 1), lock_of(first + 1)
+        if self._test(bad, f"night {bad.date}") != "bad":
             message = f"night {bad.date} does not fail that way again: the fault comes and goes, or is mended here"
             return Blame("unconfirmed", message, bad)
-        trials.failing_step = trials.trial(bad).step
+        self._failing_step = self._trial(bad).step
         blame = self._among_inputs(good, bad)
-        return self._world_changed(nights[last_good].result, good, bad) or blame
+        return self._world_changed(nights[last_good + 1].result, good, bad) or blame
 
     def _good_end(self, lock: Lock) -> str:
         return "the held commits" if self._from_hold else f"the commits of the good night {lock.date}"
 
     def _world_changed(self, then: Result, good: Lock, bad: Lock) -> Blame | None:
         """If nothing built today has passed, a download or the machine may be at fault, and not the first commit."""
-        trials = self._trials
-        rebuilt = tuple(key for key in trials.keys(good) if key not in trials.keys(bad))
-        steps = {"checked afresh": Afresh(check=True)} if self._symptom.check else {}
-        for label, afresh in (steps | {"built afresh": Afresh(keys=rebuilt)}).items():
-            if not trials.witnessed_good and trials.test(good, f"{self._good_end(good)}, {label}", afresh) != "good":
-                return self._good_end_fails(then, good, afresh)
+        steps = {"checked afresh": Redo(check=True)} if self._symptom.check else {}
+        bad_keys = self._keys(bad)
+        steps["built afresh"] = Redo(keys=tuple(key for key in self._keys(good) if key not in bad_keys))
+        for label, redo in steps.items():
+            if not self.built_a_good_one and self._test(good, f"{self._good_end(good)}, {label}", redo) != "good":
+                return self._good_end_fails(then, good, redo)
         return None
 
-    def _good_end_fails(self, then: Result, lock: Lock, afresh: Afresh) -> Blame:
-        job = self._trials.work_for(lock).jobs[-1]
+    def _good_end_fails(self, then: Result, lock: Lock, redo: Redo) -> Blame:
+        job = self._work_for(lock).jobs[-1]
         if not job.build:
             why = job.error or "; ".join(lock.errors.values())
             return Blame("unconfirmed", f"{self._good_end(lock)} cannot be built now: {why}", lock)
         start = f"no upstream commit is to blame: even {self._good_end(lock)} fail now"
-        digest = self._trials.trial(lock, afresh).digest
+        digest = self._trial(lock, redo).digest
         if changes := differences(then.inputs, job.build.inputs):
-            kind: Kind = "base" if all(change.startswith("base moved") for change in changes) else "recipe"
+            kind: Kind = "base" if _only_bases_moved(then.inputs, job.build.inputs) else "recipe"
             return Blame(kind, f"{start}, and since then: {'; '.join(changes)}", lock, inputs=changes, digest=digest)
         if self._symptom.check and digest == then.digest:
             message = f"{start}, in the same image: the check or the machine has changed"
@@ -135,38 +156,37 @@ class Bisection:
 
     def _among_inputs(self, good: Lock, bad: Lock) -> Blame:
         move = self._mover.move
-        if not (moved := self._mover.moved(good, bad, self._trials.work_for(bad).jobs)):
+        moved = self._mover.moved(good, bad, self._work_for(bad).jobs)
+        if not moved:
             return Blame("unconfirmed", f"no source or base differs between {good.date} and {bad.date}", bad)
-        blamed, scaffolding = to_blame(
-            moved, lambda some: self._trials.test(move(good, bad, some), f"only {', '.join(some)} moved")
+        blamed, needed = to_blame(
+            moved, lambda some: self._test(move(good, bad, some), f"only {', '.join(some)} moved")
         )
-        start = move(good, bad, scaffolding)
+        start = move(good, bad, needed)
         end = move(start, bad, blamed)
         if len(blamed) > 1:
             message = f"no single commit: it takes {' and '.join(blamed)} moving together"
             return Blame("combination", message, end, inputs=blamed)
-        if (name := blamed[0]) in bad.bases:
+        name = blamed[0]
+        if name in bad.bases:
             message = f"a base, not a commit: {name} moved from {good.bases[name]} to {bad.bases[name]}"
             return Blame("base", message, end, inputs=blamed)
         return self._in_source(name, start, end)
 
     def _in_source(self, name: str, good: Lock, bad: Lock) -> Blame:
         old, new, url = good.sources[name], bad.sources[name], self._mover.sources[name].git
-        commits = self._context.upstreams.commits_between(url, old.commit, new.commit) if url and old.git else []
+        commits = self._context.commits_between(url, old.commit, new.commit) if url and old.git else []
         if not commits:
             message = f"{name} going from {old.label} to {new.label} is to blame"
             return Blame("release", message, bad, name, inputs=[name])
+        locks = {-1: good, len(commits) - 1: bad}
 
-        @functools.cache
-        def lock_at(index: int) -> Lock:
-            if index in (-1, len(commits) - 1):
-                return good if index < 0 else bad
-            return self._mover.at_commit(good, name, commits[index].id)
+        def test(index: int) -> Verdict:
+            locks[index] = self._mover.at_commit(good, name, commits[index].id)
+            return self._test(locks[index], f"{name} {commits[index].id[:7]}")
 
-        last_good, first = first_bad(
-            len(commits), lambda index: self._trials.test(lock_at(index), f"{name} {commits[index].id[:7]}")
-        )
-        before, after = lock_at(last_good), lock_at(first)
+        last_good, first = first_bad(len(commits), test)
+        before, after = locks[last_good], locks[first]
         blame = self._in_pins(name, before, after) or _among(name, commits[last_good + 1 : first + 1], after)
         blame.first_bad[name], blame.last_good[name] = commits[first].id, before.sources[name].commit
         return blame
@@ -176,11 +196,95 @@ class Bisection:
         for pinned in self._mover.with_pins(name)[1:]:
             if position_of(before, pinned) != position_of(after, pinned):
                 repinned = self._mover.move(before, after, [pinned])
-                if self._trials.test(repinned, f"only the pin of {pinned} moved") == "bad":
+                if self._test(repinned, f"only the pin of {pinned} moved") == "bad":
                     blame = self._in_source(pinned, before, repinned)
                     blame.message += f" (pinned by {name} {after.sources[name].short})"
                     return blame
         return None
+
+    def _test(self, lock: Lock, label: str, redo: Redo = _NOTHING) -> Verdict:
+        """Tries a lock and says so. A build that fails at another step cannot be tested."""
+        trial = self._trial(lock, redo)
+        self.built_a_good_one |= trial.verdict == "good" and trial.witnessed
+        elsewhere = trial.verdict == "bad" and self._failing_step not in (None, trial.step)
+        verdict = "skip" if elsewhere else trial.verdict
+        self._context.observer.say(f"bisect: {label}: {'cannot be tested' if verdict == 'skip' else verdict}")
+        return verdict
+
+    def _trial(self, lock: Lock, redo: Redo = _NOTHING) -> Trial:
+        """The verdict of a lock: remembered, or by building and checking it."""
+        work = self._work_for(lock, redo)
+        if not work.jobs[-1].build:
+            return Trial(verdict="skip")
+        name = self._trial_name(work.jobs[-1], redo)
+        if known := self.trials.recall(name):
+            return known
+        self.trials.pay_for(self.trials.preview(work).values())
+        results = self.trials.run(work, Options(against=self.baseline)).images
+        for result in results:
+            if result.failure and result.failure.cause in NOT_THE_CODE:
+                raise NightlyError(f"bisect stopped: {result.reason}\nRun it again to go on from here")
+        trial = _judge(self._symptom, results[-1])
+        self.trials.remember(name, trial)
+        return trial
+
+    def remember_failed_build(self, lock: Lock) -> None:
+        """Stores the verdict that a night has already paid for."""
+        name = self._trial_name(self._work_for(lock).jobs[-1], _NOTHING)
+        self.trials.remember(name, Trial(verdict="bad", step=self._symptom.step))
+
+    def _trial_name(self, job: Job, redo: Redo) -> str:
+        definitions = [check.definition for check in job.checks]
+        return fingerprint([job.build and job.build.key, definitions, self.baseline, self._symptom.seen, redo])
+
+    def _keys(self, lock: Lock) -> list[str]:
+        return [job.build.key for job in self._work_for(lock).jobs if job.build]
+
+    def _work_for(self, lock: Lock, redo: Redo = _NOTHING) -> Work:
+        """The image, after those that it needs, with only the check in question."""
+        plan, symptom = self._context.planner.plan(lock), self._symptom
+        if symptom.job_id not in plan.jobs:
+            raise UsageError(f"the configuration no longer has {symptom.job_id.image} in {symptom.job_id.cell}")
+
+        def checks_of(job: Job) -> list[PlannedCheck]:
+            if not (job.build and job.id == symptom.job_id and symptom.check):
+                return []
+            for check in job.checks:
+                if (check.name, check.is_benchmark) == (symptom.check, symptom.is_benchmark):
+                    required = replace(check, spec=check.spec.as_required())
+                    return [run_again(required, symptom.seen) if redo.check else required]
+            raise UsageError(f"the configuration no longer has {symptom.check} for {job.name}")
+
+        return replace(trial_work(plan, {symptom.job_id}, checks_of), forced=frozenset(redo.keys))
+
+
+def _judge(symptom: Symptom, result: Result) -> Trial:
+    """Whether a trial's result shows the symptom. One that fails in another way cannot tell."""
+    trial = Trial(verdict="skip", digest=result.digest, witnessed=bool(result.spans))
+    if not symptom.check:
+        trial.step = step_number(result.failure)
+        if result.digest:
+            trial.verdict = "good"
+        elif result.status == "failed":
+            trial.verdict = "bad"
+        return trial
+    outcome = symptom.outcome(result)
+    if not outcome:
+        return Trial(verdict="skip")
+    if outcome.status in ("failed", "unchecked") and not outcome.span:
+        raise NightlyError(f"bisect stopped: {outcome.name} {outcome.reason}")
+    trial.reference = result.reference
+    if outcome.status == symptom.status:
+        trial.verdict = "bad"
+    elif outcome.status != "failed":
+        trial.verdict = "good"
+    return trial
+
+
+def _only_bases_moved(old: Inputs, new: Inputs) -> bool:
+    common = old.sources.keys() & new.sources.keys()
+    same_sources = all(old.sources[name].content_id == new.sources[name].content_id for name in common)
+    return old.bases != new.bases and old.recipe == new.recipe and same_sources
 
 
 def _among(name: str, suspects: Sequence[Commit], lock: Lock) -> Blame:
@@ -188,17 +292,6 @@ def _among(name: str, suspects: Sequence[Commit], lock: Lock) -> Blame:
         message = f"one of {len(suspects)} commits of {name}; all but the last cannot be tested"
         return Blame("range", message, lock, name, inputs=[name], candidates=[commit.id for commit in suspects])
     return Blame("commit", f"the first bad commit is {name} {suspects[0].id}", lock, name, suspects[0], [name])
-
-
-@dataclass(frozen=True)
-class Question:
-    """Which failure to bisect. What is left out is taken from the cell's newest failure."""
-
-    cell: str
-    image: str | None = None
-    check: str | None = None
-    bad_night: str | None = None
-    good_night: str | None = None
 
 
 @dataclass(frozen=True)
@@ -217,21 +310,19 @@ class Answer:
 def run_bisect(space: Workspace, question: Question, observer: Observer) -> Answer:
     """Finds the failure in the records, bisects it, and writes a lock that reproduces it."""
     cell = question.cell
-    if cell not in (names := {known.name for known in space.project.cells}):
+    names = {known.name for known in space.project.cells}
+    if cell not in names:
         raise UsageError("--cell: " + unknown("cell", cell, names))
-    space.dates()
-    symptom, nights = history(
-        space.store.records, cell, question.image, question.check, question.bad_night, question.good_night
-    )
+    space.dates()  # which says so if no night is recorded
+    symptom, nights = history(space.store.records, question)
     good, bad = nights[0].lock.date, nights[-1].lock.date
     with space.state.hold("fail", observer.say):
         observer.say(f"bisect: {symptom} in night {bad}; night {good} was good")
         newest = space.recorded_night(None).find(symptom.job_id)
         if newest and symptom.is_absent_from(newest) and not newest.held:
             logger.warning("the newest run no longer has this failure")
-        context = Context(space.store, space.state, space.planner, observer)
-        trials = Trials(context, symptom)
-        blame = Bisection(context, trials).blame(nights)
+        bisection = Bisection(Context(space.store, space.state, space.planner, observer), symptom)
+        blame = bisection.blame(nights)
     lock_file = space.state_folder / "bisect" / f"{cell}.lock.json"
     write_atomic(lock_file, blame.lock.model_dump_json(indent=2) + "\n")
-    return Answer(symptom, good, bad, blame, trials.builds, lock_file, trials.baseline)
+    return Answer(symptom, good, bad, blame, bisection.trials.builds, lock_file, bisection.baseline)

@@ -1,83 +1,181 @@
-"""What every part of recovery works with."""
+"""What every part of recovery works with: the project, a way to move its inputs between locks, and the run."""
 
 import functools
-import uuid
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from nightly.config.lock import Lock, Versioned
+from nightly.config.lock import Hold, Lock, LockedSource
+from nightly.config.model import Source
 from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.observer import Observer
 from nightly.night.request import Options
 from nightly.night.stages import run_jobs
+from nightly.plan.model import Job
 from nightly.plan.planner import Planner
-from nightly.records import kinds
-from nightly.records.kinds import BISECT_SCOPE
-from nightly.records.record import Record, Result
-from nightly.records.records import Records
+from nightly.records.record import JobId, Record, Result, lane_times
 from nightly.records.store import Store
-from nightly.recover.upstreams import Mover, RealUpstreams, Upstreams
-from nightly.support import stop
+from nightly.recover.history import PastResult, lock_behind
+from nightly.resolve import upstream
+from nightly.resolve.lock import followers, with_commit
 from nightly.support.clock import now
 from nightly.support.state import State
 
 
-class OutOfBuilds(Exception):
-    """The night's budget does not cover the next step."""
-
-
-class Budget:
-    """A night's allowance of builds. Each spending is a document named `spent-DATE-COUNT-ID`."""
-
-    def __init__(self, records: Records, date: str, limit: int) -> None:
-        self._records, self._date, self._limit = records, date, limit
-
-    def less(self, builds: int) -> "Budget":
-        """The same budget, of which this many builds must be left."""
-        return Budget(self._records, self._date, self._limit - builds)
-
-    def spend(self, builds: int) -> None:
-        """Books builds before they start, or raises OutOfBuilds."""
-        if not builds:
-            return
-        if self._spent() + builds > self._limit:
-            raise OutOfBuilds
-        self._records.write(kinds.SPENT, f"{self._date}-{builds}-{uuid.uuid4().hex[:8]}", Versioned())
-        # Of two machines that book at once, at least the later one sees both bookings here.
-        if self._spent() > self._limit:
-            raise OutOfBuilds
-
-    def _spent(self) -> int:
-        self._records.refresh()
-        return sum(int(name.split("-")[2]) for name in self._records.named(kinds.SPENT, f"{self._date}-"))
-
-
 @dataclass(frozen=True)
 class Context:
-    """A project's store and planner, with the engine and the upstreams, both of which a test can replace."""
+    """A project's store and planner, with the engine and the sources' histories, which a test can replace."""
 
     store: Store
     state: State
     planner: Planner
     observer: Observer
     make_engine: MakeEngine = docker_engine
-    upstreams: Upstreams = field(default_factory=RealUpstreams)
+    with_commit: Callable[[Lock, Mapping[str, Source], str, str | LockedSource], Lock] = with_commit
+    commits_between: Callable[[str, str, str], list[upstream.Commit]] = upstream.commits_between
 
     @functools.cached_property
-    def mover(self) -> Mover:
+    def mover(self) -> "Mover":
         """What moves this project's sources and bases between locks."""
-        return Mover(self.planner.project.config.sources, self.upstreams)
+        return Mover(self)
 
-    def run(self, work: Work, options: Options) -> Record:
-        """Builds, checks and publishes jobs as a further run of their night."""
-        return run_jobs(self.store, self.state, work, options, self.observer, make_engine=self.make_engine)
 
-    def try_out(self, work: Work, options: Options, store: Store) -> Record:
-        """Builds and checks jobs in the scope of `store`, as no part of any night."""
-        record = run_jobs(store, self.state, work, options, self.observer, recorded=False, make_engine=self.make_engine)
-        stop.check()
+def position_of(view: Lock, name: str) -> str | None:
+    """The commit of a source, or the digest of a base."""
+    return view.sources[name].commit if name in view.sources else view.bases.get(name)
+
+
+def with_holds(view: Lock, held: dict[str, Hold]) -> Lock:
+    """A copy of a cell's lock that notes these holds and no others."""
+    changed = view.model_copy()
+    changed.held = held
+    return changed
+
+
+class Mover:
+    """Moves the inputs of one cell's lock. An input is a base, or a source together with those that it pins."""
+
+    def __init__(self, context: Context) -> None:
+        self.sources = context.planner.project.config.sources
+        self._with_commit = context.with_commit
+        self._fetched: dict[str, Lock] = {}  # so that many cells ask an upstream once
+
+    def with_pins(self, name: str) -> list[str]:
+        """An input's name, and then those of the sources that it pins."""
+        return [name, *followers(self.sources, name)] if name in self.sources else [name]
+
+    def leaders(self, names: Iterable[str]) -> list[str]:
+        """These inputs, less those that one of the others pins."""
+        names = list(names)
+        pinned = {follower for name in names for follower in self.with_pins(name)[1:]}
+        return [name for name in names if name not in pinned]
+
+    def moved(self, old: Lock, new: Lock, jobs: Sequence[Job]) -> list[str]:
+        """The inputs of these jobs that differ between two locks."""
+        used: set[str] = set()
+        for job in jobs:
+            if job.build:
+                used.update(job.build.inputs.sources, job.build.bases.values())
+        changed = [
+            name for name in (*self.sources, *new.bases) if position_of(old, name) not in (None, position_of(new, name))
+        ]
+        used_and_changed = used.intersection(changed)
+        return [name for name in self.leaders(changed) if used_and_changed.intersection(self.with_pins(name))]
+
+    def move(self, start: Lock, end: Lock, inputs: Iterable[str]) -> Lock:
+        """The lock `start` with these inputs as they are in `end`."""
+        names = {moved for name in inputs for moved in self.with_pins(name)}
+        lock = start.model_copy()
+        lock.sources = start.sources | {name: source for name, source in end.sources.items() if name in names}
+        lock.bases = start.bases | {name: digest for name, digest in end.bases.items() if name in names}
+        return lock
+
+    def at_commit(self, view: Lock, name: str, commit: str | LockedSource) -> Lock:
+        """The lock with a source at another commit. If that cannot be had, the source is among the lock's errors."""
+        asked = repr([name, commit, [view.sources.get(moving) for moving in self.with_pins(name)]])
+        if asked not in self._fetched:
+            moved = self._with_commit(view, self.sources, name, commit)
+            if view.sources.keys() - moved.sources.keys():
+                return moved
+            self._fetched[asked] = moved
+        return self.move(view, self._fetched[asked], [name])
+
+    def rewind(self, view: Lock, old: Lock, inputs: Iterable[str]) -> Lock:
+        """The lock with these inputs where an older lock has them, and with today's patches."""
+        for leader in self.leaders(inputs):
+            for name in self.with_pins(leader):
+                if name in old.bases:
+                    view = self.move(view, old, [name])
+                elif name in old.sources and position_of(view, name) not in (None, position_of(old, name)):
+                    view = self.at_commit(view, name, old.sources[name])
+        return view
+
+
+class CurrentRun:
+    """A run whose jobs have ended, as recovery changes it. It ends as the record that `build` prints."""
+
+    def __init__(self, context: Context, work: Work, record: Record, warnings: list[str]) -> None:
+        self.context, self.records, self.work = context, context.store.records, work
+        self.lock = record.lock
+        self.results = {result.job_id: result for result in record.images}
+        self.cells = {result.cell for result in record.images}
+        self._record = record.model_copy()
+        self._warnings = warnings
+        self._amended: dict[JobId, Result] = {}
+        self._runs_of = functools.cache(self.records.runs)
+
+    def whole_night(self) -> Record:
+        """The night as all its runs have stored it by now, on any machine."""
+        self.records.refresh()
+        return self.records.find_night(self.lock.date) or self.record()
+
+    def last_good(self, job_id: JobId) -> PastResult | None:
+        """The job's last good result and its lock. None if it has none, or only a later one, or a withdrawn one."""
+        good = self.records.last_good(job_id)
+        if not good or good.time >= self.lock.time or self.records.is_withdrawn(good.result.digest):
+            return None
+        lock = lock_behind(good.result, self._runs_of(good.date))
+        if not lock:
+            # A kill can lose the run's record, and then only the image's own sources are known.
+            lock = Lock.at(good.time)
+            lock.sources, lock.held = good.result.inputs.sources, good.result.held
+        return PastResult(lock, good.result)
+
+    def run_more(self, work: Work, options: Options) -> None:
+        """Builds, checks and publishes jobs as a further run of the night, and takes over its results and warnings."""
+        context = self.context
+        run = run_jobs(context.store, context.state, work, options, context.observer, make_engine=context.make_engine)
+        self.results |= {result.job_id: result for result in run.images if result.job_id not in work.supporting}
+        self._record.warnings = [*self._record.warnings, *run.warnings]
+
+    def to_amend(self, result: Result) -> list[Result]:
+        """The copies in which to change a stored result: the one for `save`, and this run's own if it has one."""
+        job_id = result.job_id
+        copies = [self._amended.setdefault(job_id, result.model_copy())]
+        if job_id in self.results and self.results[job_id].key == result.key:
+            self.results[job_id] = self.results[job_id].model_copy()
+            copies.append(self.results[job_id])
+        return copies
+
+    def save(self) -> None:
+        """Stores the amended results and the warnings as one more run of the night."""
+        if not (self._amended or self._warnings):
+            return
+        night = self.whole_night()
+        keys = {result.job_id: result.key for result in night.images}
+        # Another run may have built something else for a job meanwhile.
+        images = [result for result in self._amended.values() if keys.get(result.job_id) == result.key]
+        for result in images:
+            result.finished = now()  # the latest result of a job wins
+        if images or not set(self._warnings) <= set(night.warnings):
+            self.records.add_run(Record(lock=night.lock, images=images, warnings=self._warnings, amends=True))
+        self._amended.clear()
+
+    def record(self) -> Record:
+        """The run as it stands."""
+        record = self._record.model_copy()
+        record.lock = self.lock
+        record.images = list(self.results.values())
+        record.lanes = lane_times(record.images)
+        record.warnings = list(dict.fromkeys([*record.warnings, *self._warnings]))
         return record
-
-    def leave_to_prune(self, trials: list[Result]) -> None:
-        """Records trials in the scope `bisect`, so that prune knows their images, and spares the verdicts for now."""
-        self.store.records.scoped(BISECT_SCOPE).add_run(Record(lock=Lock.at(now()), images=trials))

@@ -1,26 +1,37 @@
-"""Finds in the records when an image failed, and when it was last good."""
+"""Finds in the records how an image failed, and when it was last good."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nightly.config.lock import Lock
 from nightly.records.notes import Symptom
-from nightly.records.record import Failure, JobId, Record, Result
+from nightly.records.record import Failure, Record, Result
 from nightly.records.records import Records
 from nightly.support.errors import UsageError
 
 NOT_THE_CODE = ("network", "disk", "login", "builder", "input")
 
 
+class PastResult(NamedTuple):
+    """One run's result for an image, with that run's lock as the image's cell saw it."""
+
+    lock: Lock
+    result: Result
+
+
+class Question(NamedTuple):
+    """Which failure to bisect. What is left out is taken from the cell's newest failure."""
+
+    cell: str
+    image: str | None = None
+    check: str | None = None
+    bad_night: str | None = None
+    good_night: str | None = None
+
+
 def step_number(failure: Failure | None) -> str:
     """A failed step's place, such as `build 2/5`. Its text would not do: BuildKit fills in build arguments."""
     return failure.step.partition("]")[0].lstrip("[") if failure else ""
-
-
-def without_error(reason: str) -> str:
-    """The symptom in a hold's reason."""
-    return reason.partition(": ")[0]
 
 
 def symptoms(result: Result) -> Iterator[Symptom]:
@@ -47,18 +58,15 @@ def fault_of_the_code(result: Result) -> Symptom | None:
 
     Only such a failure starts a recovery, since no older commit mends a machine.
     """
-    if result.status == "failed":
-        return next(symptoms(result), None) if result.failure and result.failure.cause == "step" else None
-    if result.status != "rejected" or any(o.rejects and o.status == "failed" and not o.span for o in result.outcomes):
-        return None
-    return next((found for found in symptoms(result) if (outcome := found.outcome(result)) and outcome.rejects), None)
-
-
-class Sighting(NamedTuple):
-    """One run's result for an image, with that run's lock as the image's cell saw it."""
-
-    lock: Lock
-    result: Result
+    if result.status == "failed" and result.failure and result.failure.cause == "step":
+        return next(symptoms(result), None)
+    could_not_run = any(check.rejects and check.status == "failed" and not check.span for check in result.outcomes)
+    if result.status == "rejected" and not could_not_run:
+        for symptom in symptoms(result):
+            outcome = symptom.outcome(result)
+            if outcome and outcome.rejects:
+                return symptom
+    return None
 
 
 def lock_behind(result: Result, runs: Iterable[Record]) -> Lock | None:
@@ -70,25 +78,6 @@ def lock_behind(result: Result, runs: Iterable[Record]) -> Lock | None:
     return None
 
 
-class LastGoods:
-    """Finds where each job stood when it last passed before a night."""
-
-    def __init__(self, records: Records, night: Lock) -> None:
-        self._records, self._night = records, night
-        self._runs = functools.cache(records.runs)
-
-    def find(self, job_id: JobId) -> Sighting | None:
-        """The job's last good result and its lock. None if it has none, or only a later one, or a withdrawn one."""
-        good = self._records.last_good(job_id)
-        if not good or good.time >= self._night.time or self._records.is_withdrawn(good.result.digest):
-            return None
-        if lock := lock_behind(good.result, self._runs(good.date)):
-            return Sighting(lock, good.result)
-        # A kill can lose the run's record, and then only the image's own sources are known.
-        known = {"sources": good.result.inputs.sources, "held": good.result.held}
-        return Sighting(Lock.at(good.time).model_copy(update=known), good.result)
-
-
 def _was_built_from(result: Result, view: Lock) -> bool:
     """False for a result that a run repeats from before a hold, such as that of an image which passed ahead of it."""
     if any(result.image in hold.ahead for hold in view.held.values()):
@@ -96,42 +85,46 @@ def _was_built_from(result: Result, view: Lock) -> bool:
     return all(view.sources.get(name, source).commit == source.commit for name, source in result.inputs.sources.items())
 
 
-def _sightings(records: Records, cell: str) -> Iterator[list[Sighting]]:
-    """Yields the cell's finished results, run by run, newest first."""
+def history(records: Records, question: Question) -> tuple[Symptom, list[PastResult]]:
+    """The newest failure, and what the records know of that image from its last good night up to then."""
+    for date in filter(None, (question.bad_night, question.good_night)):
+        records.lock(date)  # which refuses an unknown night
+    older = _results_newest_first(records, question.cell)
+    symptom, bad = _first_failure(older, question)
+    nights = [bad]
+    for past in older:  # it goes on behind the failure
+        if past.result.job_id == symptom.job_id:
+            nights.insert(0, past)
+            if past.lock.date == question.good_night or (not question.good_night and _is_good(records, symptom, past)):
+                return symptom, nights
+    raise UsageError(
+        f"{symptom.job_id.image} in {question.cell} has no good night before {bad.lock.date} to start from"
+    )
+
+
+def _results_newest_first(records: Records, cell: str) -> Iterator[PastResult]:
+    """Yields the cell's finished results, run by run. Of one run, those that were not published come first."""
     for date in reversed(records.dates()):
         for run in sorted(records.runs(date), key=lambda run: run.updated, reverse=True):
             view = run.lock.for_cell(cell)
-            results = [result for result in run.images if result.cell == cell and result.finished]
-            yield [Sighting(view, result) for result in results if _was_built_from(result, view)]
+            for result in sorted(run.images, key=lambda result: result.good):
+                if result.cell == cell and result.finished and _was_built_from(result, view):
+                    yield PastResult(view, result)
 
 
-def history(
-    records: Records, cell: str, image: str | None, check: str | None, bad_date: str | None, good_date: str | None
-) -> tuple[Symptom, list[Sighting]]:
-    """The newest failure, and what the records know of that image from its last good night up to then."""
-    for date in filter(None, (bad_date, good_date)):
-        records.lock(date)
-    runs = _sightings(records, cell)
-    failures = (
-        (symptom, seen)
-        for run in runs
-        for seen in sorted(run, key=lambda seen: seen.result.good)
-        for symptom in symptoms(seen.result)
-        if bad_date in (None, seen.lock.date) and image in (None, seen.result.image) and check in (None, symptom.check)
-    )
-    symptom, bad = next(failures, (None, None))
-    if not (symptom and bad):
-        raise UsageError(f"nothing to bisect: the records show no such failure in {cell} that code could cause")
-    found = [bad]
-    for seen in (seen for run in runs for seen in run if seen.result.job_id == symptom.job_id):
-        found.insert(0, seen)
-        if seen.lock.date == good_date or (not good_date and _is_good_end(records, symptom, seen.result)):
-            return symptom, found
-    raise UsageError(f"{symptom.job_id.image} in {cell} has no good night before {bad.lock.date} to start from")
+def _first_failure(results: Iterable[PastResult], question: Question) -> tuple[Symptom, PastResult]:
+    for past in results:
+        if question.bad_night in (None, past.lock.date) and question.image in (None, past.result.image):
+            for symptom in symptoms(past.result):
+                if question.check in (None, symptom.check):
+                    return symptom, past
+    raise UsageError(f"nothing to bisect: the records show no such failure in {question.cell} that code could cause")
 
 
-def _is_good_end(records: Records, symptom: Symptom, result: Result) -> bool:
-    if not result.digest or records.is_withdrawn(result.digest):
+def _is_good(records: Records, symptom: Symptom, past: PastResult) -> bool:
+    if not past.result.digest or records.is_withdrawn(past.result.digest):
         return False
-    outcome = symptom.outcome(result)
-    return not symptom.check or (result.good and (not outcome or outcome.status in ("passed", "skipped", "unchecked")))
+    if not symptom.check:
+        return True
+    outcome = symptom.outcome(past.result)
+    return past.result.good and (not outcome or outcome.status in ("passed", "skipped", "unchecked"))

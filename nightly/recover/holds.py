@@ -2,32 +2,31 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime
+from typing import NamedTuple
 
 from nightly.config.lock import Hold, Lock
 from nightly.night.choosing import Work
 from nightly.night.request import Options
-from nightly.plan.model import Job, Plan
+from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.records.notes import Case, Symptom, Trial
 from nightly.records.record import JobId, Result
-from nightly.recover import culprits
-from nightly.recover.context import Budget, Context, OutOfBuilds
-from nightly.recover.history import LastGoods, Sighting, fault_of_the_code
-from nightly.recover.search import ever_fewer
-from nightly.recover.tonight import Tonight
-from nightly.recover.trial import HoldTrials
-from nightly.recover.upstreams import position_of
+from nightly.recover.context import Context, CurrentRun, position_of, with_holds
+from nightly.recover.culprits import case_of_hold, load_case, open_case
+from nightly.recover.history import PastResult, fault_of_the_code
+from nightly.recover.search import shrinking_holds
+from nightly.recover.trials import Budget, OutOfBuilds, Trials, run_again, trial_work
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.log import logger
+from nightly.support.text import fingerprint
 
 Names = frozenset[str]
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     """A choice of holds with which the image passes."""
 
     view: Lock  # the cell's lock with these holds
@@ -38,88 +37,107 @@ class Found:
 class HoldSearch:
     """The search of one cell. It goes from the cell's lock, `view`, back towards the image's last good night."""
 
-    def __init__(self, context: Context, failed: Result, symptom: Symptom, view: Lock, good: Sighting, jobs: list[Job]):
-        """`jobs` are the failing one and those that it needs."""
+    def __init__(self, context: Context, plan: Plan, failed: Result, symptom: Symptom, view: Lock, good: PastResult):
         self._context, self._mover = context, context.mover
         self.failed, self.symptom, self.view, self.good = failed, symptom, view, good
-        moved = self._mover.moved(good.lock, view, jobs)
-        self.excluded = {name: why for name in moved if (why := self._cannot_be_held(name))}
+        self.moved: list[str] = []
+        self._excluded: list[str] = []  # why the other inputs that moved cannot be held
+        for name in self._mover.moved(good.lock, view, plan.with_needs({failed.job_id})):
+            if why := self._cannot_be_held(name):
+                self._excluded.append(why)
+            else:
+                self.moved.append(name)
         # What was held last night is the least likely to have been mended, so it is let go last.
-        self.moved = sorted((name for name in moved if name not in self.excluded), key=good.lock.held.__contains__)
+        self.moved.sort(key=lambda name: name in good.lock.held)
+
+    def __str__(self) -> str:
+        return f"{self.failed.image} in {self.failed.cell}"
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Equal for cells that fail alike after the same moves, which one search can speak for."""
-        ends = [(name, position_of(self.good.lock, name), position_of(self.view, name)) for name in self.moved]
-        return str(self.symptom), *(end for end in ends if end[0] in self.view.sources)
+        sources = [name for name in self.moved if name in self.view.sources]
+        moves = [(name, position_of(self.good.lock, name), position_of(self.view, name)) for name in sources]
+        return str(self.symptom), *moves
 
-    def find(self, trials: HoldTrials, learnt: Iterable[Collection[str]]) -> Found | None:
+    def find(self, verdict: Callable[["HoldSearch", Lock], Trial], learnt: Iterable[Names]) -> Found | None:
         """The fewest holds that pass, or None if none does. What other cells have `learnt` is tried first."""
-        tried: dict[Names, tuple[Lock, Trial]] = {}
+        views: dict[Names, Lock] = {}
+        trials: dict[Names, Trial] = {}
 
         def passes(names: Names) -> bool:
-            for view in () if names in tried else self.views(names):
-                tried[names] = view, trials.verdict(self.symptom, view)
-                if names:
-                    verdict = "passes" if tried[names][1].passed else "fails"
-                    self._context.observer.say(f"hold: {self} {verdict} with {', '.join(sorted(names))} held")
-                if tried[names][1].passed:
-                    break
-            return names in tried and tried[names][1].passed
+            if names not in trials:
+                for view in self.views(names):
+                    trial = verdict(self, view)
+                    views[names], trials[names] = view, trial
+                    if names:
+                        outcome = "passes" if trial.passed else "fails"
+                        self._context.observer.say(f"hold: {self} {outcome} with {', '.join(sorted(names))} held")
+                    if trial.passed:
+                        break
+            return trials[names].passed
 
-        best, vouched_for = None, [*learnt, self.good.lock.held]
+        best = None
+        held_before = [*learnt, frozenset(self.good.lock.held)]
         try:
-            for names in ever_fewer(self.moved, [(), *vouched_for, self._named_by_step()], passes):
+            for names in shrinking_holds(self.moved, [(), *held_before, self._named_by_step()], passes):
                 best = names
         except OutOfBuilds:
             # With all held and none shown to be to blame, the night would only pass off an old image as new.
-            if best is None or (len(best) == len(self.moved) and not any(map(best.issubset, vouched_for))):
+            if best is None or (len(best) == len(self.moved) and not any(map(best.issubset, held_before))):
                 raise
         if best is None:
             return None
-        released = {name: tried[best - {name}][1].symptom for name in best if best - {name} in tried}
-        failures = {name: symptom for name, symptom in released.items() if symptom}
-        return Found(self._with_holds(tried[best][0], best, failures), best, failures)
+        failures = {}
+        for name in best:
+            let_go = trials.get(best - {name})
+            if let_go and let_go.symptom:
+                failures[name] = let_go.symptom
+        return Found(self._note_holds(views[best], best, failures), best, failures)
+
+    def why_not(self) -> str:
+        """Why `find` found nothing."""
+        if self._excluded:
+            return "; ".join(self._excluded)
+        if self.moved:
+            return f"it fails even with {', '.join(self.moved)} as in its last good night"
+        return "no source or base has moved since its last good night"
 
     def views(self, names: Collection[str]) -> list[Lock]:
         """The locks that hold these inputs: at later commits that a bisection cleared, then at the last good ones."""
         last_good = later = self._mover.rewind(self.view, self.good.lock, names)
         for name in names:
-            if commit := self._later_good_commit(name):
-                later = self._mover.at_commit(later, name, commit)
+            if hold := self.good.lock.held.get(name):
+                case = load_case(self._context.store.records, case_of_hold(name, hold.commit, hold.symptom, self.view))
+                if case and case.last_good.get(name) not in (None, hold.commit):
+                    later = self._mover.at_commit(later, name, case.last_good[name])
         views = [later, last_good] if later != last_good else [last_good]
-        return [self._with_holds(view, names, {}) for view in views]
+        return [self._note_holds(view, names, {}) for view in views]
 
-    def __str__(self) -> str:
-        return f"{self.failed.image} in {self.failed.cell}"
-
-    def _later_good_commit(self, name: str) -> str | None:
-        hold = self.good.lock.held.get(name)
-        case = culprits.load(self._context.store.records, culprits.of_hold(name, hold, self.view)) if hold else None
-        commit = case.last_good.get(name) if case else None
-        return commit if hold and commit != hold.commit else None
-
-    def _with_holds(self, view: Lock, names: Collection[str], failures: dict[str, Symptom]) -> Lock:
+    def _note_holds(self, view: Lock, names: Collection[str], failures: dict[str, Symptom]) -> Lock:
         """The lock with a note of each hold. A pinned source that follows its holder back is held too."""
         held = dict(self.view.held)
         for leader in names:
-            earlier = None if leader in failures else self.good.lock.held.get(leader)
-            reason = earlier.reason if earlier else failures.get(leader, self.symptom).with_error
+            failure = failures.get(leader, self.symptom)
+            symptom, reason = str(failure), failure.with_error
+            if leader not in failures and (last_night := self.good.lock.held.get(leader)):
+                symptom, reason = last_night.symptom, last_night.reason
             for name in self._mover.with_pins(leader):
-                commit, before = position_of(view, name), position_of(self.view, name)
-                if commit and before and commit != before:
-                    head = held[name].head if name in held else before
-                    ahead = held[name].ahead if name in held else []
-                    held[name] = Hold(commit=commit, head=head, since=self._since(leader), reason=reason, ahead=ahead)
-        return view.model_copy(update={"held": held})
+                commit, head = position_of(view, name), position_of(self.view, name)
+                if commit and head and commit != head:
+                    hold = Hold(commit=commit, head=head, since=self._since(leader), symptom=symptom, reason=reason)
+                    if name in held:  # for another image tonight, so `self.view` is not at the head either
+                        hold.head, hold.ahead = held[name].head, held[name].ahead
+                    held[name] = hold
+        return with_holds(view, held)
 
     def _since(self, name: str) -> str:
-        holds = (lock.held.get(name) for lock in (self.good.lock, self.view))
-        return min((hold.since for hold in holds if hold), default=self.view.date)
+        starts = [lock.held[name].since for lock in (self.good.lock, self.view) if name in lock.held]
+        return min(starts, default=self.view.date)
 
     def _cannot_be_held(self, name: str) -> str | None:
-        since, tonight = (datetime.strptime(date, "%y%m%d%H") for date in (self._since(name), self.view.date))
-        if (tonight - since).total_seconds() >= (self._context.planner.project.config.recover.hold or 0):
+        age = datetime.strptime(self.view.date, "%y%m%d%H") - datetime.strptime(self._since(name), "%y%m%d%H")
+        if age.total_seconds() >= (self._context.planner.project.config.recover.hold or 0):
             return f"the hold of {name} since night {self._since(name)} has run out"
         rewound = self._mover.rewind(self.view, self.good.lock, [name])
         lost = [rewound.errors[other] for other in self.view.sources if other not in rewound.sources]
@@ -131,157 +149,202 @@ class HoldSearch:
         return [name for name in self.moved if set(self._mover.with_pins(name)).intersection(words)]
 
 
-_OF_THE_BUILD = ("status", "reason", "seconds", "spans", "log", "stored_log", "cache")
-
-
 class Holding:
     """The holds of one run."""
 
-    def __init__(self, context: Context, tonight: Tonight, options: Options, budget: Budget) -> None:
-        self._context, self._tonight, self._options = context, tonight, options
-        self._settings = context.planner.project.config.recover
-        self._trials = HoldTrials(context, tonight.lock, options, budget)
-        self._last_goods = LastGoods(context.store.records, tonight.lock)
-        self._plan = tonight.work.plan
+    def __init__(self, run: CurrentRun, options: Options, budget: Budget) -> None:
+        self._run, self._context, self._options = run, run.context, options
+        self._settings = run.context.planner.project.config.recover
+        self._trials = Trials(run.context, run.context.store.scope, budget)
+        self._first_lock = run.lock  # trials start from this, whatever other cells have held since
+        self._plan = run.work.plan
         self._searched: set[JobId] = set()
-        self._learnt: list[frozenset[str]] = []
+        self._learnt: list[Names] = []  # what has been held tonight, in any run
 
     def mend(self) -> None:
         """Goes in rounds, since an image that a hold unblocks may fail in its turn."""
-        while searches := list(self._next_searches()):
-            self._learn_from_other_runs()
+        while searches := self._next_searches():
+            self._learnt += [frozenset(result.held) for result in self._run.whole_night().images if result.held]
             alike: dict[object, list[HoldSearch]] = defaultdict(list)
             for search in searches:
                 alike[search.kind].append(search)
-            found = {search: hold for group in alike.values() for search, hold in self._search_alike(group)}
+            found: dict[HoldSearch, Found] = {}
+            for group in alike.values():
+                found.update(self._search_alike(group))
             if found:
                 self._publish(found)
 
-    def _next_searches(self) -> Iterator[HoldSearch]:
-        """Yields a search for each cell's first failure that has not had one."""
-        cells: set[str] = set()
-        for job_id, result in self._tonight.results.items():
-            if job_id.cell in cells or job_id in self._searched or not (symptom := fault_of_the_code(result)):
+    def _next_searches(self) -> list[HoldSearch]:
+        """A search for each cell's first failure that has not had one."""
+        searches: dict[str, HoldSearch] = {}
+        for job_id, result in self._run.results.items():
+            symptom = fault_of_the_code(result)
+            if not symptom or job_id.cell in searches or job_id in self._searched:
                 continue
             self._searched.add(job_id)
-            if not (good := self._last_goods.find(job_id)):
+            good = self._run.last_good(job_id)
+            if not good:
                 logger.warning(f"nothing is held for {job_id.image} in {job_id.cell}: it has no earlier good night")
                 continue
-            if (job := self._plan.jobs[job_id]).build and job.build.key == result.key:
-                self._trials.learn(job, symptom)
-            cells.add(job_id.cell)
-            view = self._tonight.lock.for_cell(job_id.cell)
-            yield HoldSearch(self._context, result, symptom, view, good, self._plan.with_needs({job_id}))
-
-    def _learn_from_other_runs(self) -> None:
-        held = (frozenset(result.held) for result in self._tonight.whole_night().images if result.held)
-        self._learnt = list(dict.fromkeys([*self._learnt, *held]))
+            job = self._plan.jobs[job_id]
+            if job.build and job.build.key == result.key:  # so the head needs no trial
+                self._trials.known[self._trial_name(job)] = Trial(passed=False, symptom=symptom)
+            view = self._run.lock.for_cell(job_id.cell)
+            searches[job_id.cell] = HoldSearch(self._context, self._plan, result, symptom, view, good)
+        return list(searches.values())
 
     def _search_alike(self, searches: list[HoldSearch]) -> Iterator[tuple[HoldSearch, Found]]:
         """Searches in the first cell, and then tries its answer in all the others at once."""
         first, *others = searches
-        try:
-            found = self._search(first)
-        except (NightlyError, OutOfBuilds) as error:
-            self._gave_up(searches, error)
-            return
+        found = self._search(first, speaks_for=searches)
         if not found:
-            self._say_why_not(searches)
             return
         yield first, found
         self._learnt.insert(0, found.names)
-        views = {s.failed.job_id: view for s in others for view in s.views(found.names.intersection(s.moved))[:1]}
-        self._trials.try_together({search.failed.job_id: search.symptom for search in others}, views)
+        self._try_together({search: search.views(found.names.intersection(search.moved))[0] for search in others})
         for search in others:
-            try:
-                if found := self._search(search):
-                    yield search, found
-                else:
-                    self._say_why_not([search])
-            except (NightlyError, OutOfBuilds) as error:
-                self._gave_up([search], error)
+            if found := self._search(search, speaks_for=[search]):
+                yield search, found
 
-    def _search(self, search: HoldSearch) -> Found | None:
+    def _search(self, search: HoldSearch, speaks_for: list[HoldSearch]) -> Found | None:
+        """The search's answer, or else a warning that says why these cells get no hold."""
         stop.check()
-        found = search.find(self._trials, self._learnt)
-        if found and (unproven := sorted(found.names - found.failures.keys())):
-            logger.warning(f"{search} may hold {', '.join(unproven)} needlessly: it could not be tried at the head")
-        return found
+        try:
+            if found := search.find(self._verdict, self._learnt):
+                if unproven := ", ".join(sorted(found.names - found.failures.keys())):
+                    logger.warning(f"{search} may hold {unproven} needlessly: it could not be tried at the head")
+                return found
+            why = search.why_not()
+        except OutOfBuilds:
+            why = f"tonight's {self._settings.builds} builds for recovery do not cover it; `recover.builds` allows more"
+        except NightlyError as error:
+            why = f"the search stopped: {error}"
+        cells = ", ".join(other.failed.cell for other in speaks_for)
+        logger.warning(f"nothing is held for {search.failed.image} in {cells}: {why}")
+        return None
 
-    def _gave_up(self, searches: list[HoldSearch], error: Exception) -> None:
-        spent = f"tonight's {self._settings.builds} builds for recovery do not cover it; `recover.builds` allows more"
-        self._nothing_held(searches, spent if isinstance(error, OutOfBuilds) else f"the search stopped: {error}")
+    def _verdict(self, search: HoldSearch, view: Lock) -> Trial:
+        """Whether the search's image passes with this lock. A fault of the machine is raised."""
+        work = self._work_for({search: view})
+        job = work.jobs[-1]
+        if not job.build:
+            return Trial(passed=False)
+        if not self._trials.recall(self._trial_name(job)):
+            preview = self._trials.preview(work)
+            self._trials.pay_for(preview.values())
+            if faults := self._try(work.plan, [search], preview):
+                raise NightlyError(faults[0])
+        return self._trials.known[self._trial_name(job)]
 
-    def _say_why_not(self, searches: list[HoldSearch]) -> None:
-        first = searches[0]
-        if first.excluded:
-            why = "; ".join(first.excluded.values())
-        elif first.moved:
-            why = f"it fails even with {', '.join(first.moved)} as in its last good night"
-        else:
-            why = "no source or base has moved since its last good night"
-        self._nothing_held(searches, why)
+    def _try_together(self, views: Mapping[HoldSearch, Lock]) -> None:
+        """Tries different cells side by side, as many as the budget covers. `_verdict` then knows them."""
+        work = self._work_for(views)
+        preview = self._trials.preview(work)
+        paid = []
+        for search in views:
+            job = work.plan.jobs[search.failed.job_id]
+            if job.build and not self._trials.recall(self._trial_name(job)):
+                try:
+                    self._trials.pay_for(result for result in preview.values() if result.cell == job.cell.name)
+                except OutOfBuilds:
+                    break
+                paid.append(search)
+        if paid:
+            self._try(work.plan, paid, preview)
 
-    def _nothing_held(self, searches: list[HoldSearch], why: str) -> None:
-        cells = ", ".join(search.failed.cell for search in searches)
-        logger.warning(f"nothing is held for {searches[0].failed.image} in {cells}: {why}")
+    def _work_for(self, views: Mapping[HoldSearch, Lock]) -> Work:
+        plan = self._context.planner.plan(_with_views(self._first_lock, views))
+        return trial_work(plan, {search.failed.job_id for search in views}, _required_checks)
+
+    def _trial_name(self, job: Job) -> str:
+        definitions = [check.definition for check in _required_checks(job)]
+        return fingerprint(["hold", self._first_lock.time.isoformat(), job.build and job.build.key, definitions])
+
+    def _try(self, plan: Plan, searches: list[HoldSearch], preview: Mapping[JobId, Result]) -> list[str]:
+        """Runs the trials and notes their verdicts. It returns the faults that left some without one."""
+        symptoms = {search.failed.job_id: search.symptom for search in searches}
+
+        def checks_of(job: Job) -> Iterator[PlannedCheck]:
+            digest = preview[job.id].digest
+            is_old = digest and digest not in self._trials.built
+            for check in _required_checks(job):
+                # An old image faces the failing check anew: the world may have moved since it passed.
+                is_failing = job.id in symptoms and check.name == symptoms[job.id].check and not check.is_benchmark
+                yield run_again(check, self._first_lock.date) if is_old and is_failing else check
+
+        record = self._trials.run(trial_work(plan, set(symptoms), checks_of), self._options)
+        self._trials.leave_to_prune(record.images)
+        faults = []
+        for job_id in symptoms:
+            failed = next((result for result in record.by_cell()[job_id.cell] if not result.good), None)
+            symptom = fault_of_the_code(failed) if failed else None
+            if failed and not symptom and not self._run.records.is_withdrawn(failed.digest):
+                faults.append(f"{failed.image} {failed.status}: {failed.reason}")
+            else:
+                self._trials.remember(self._trial_name(plan.jobs[job_id]), Trial(passed=not failed, symptom=symptom))
+        return faults
 
     def _publish(self, found: Mapping[HoldSearch, Found]) -> None:
-        tonight = self._tonight
-        self._plan = plan = self._plan_with({search.failed.cell: hold.view for search, hold in found.items()})
+        self._plan = plan = self._plan_with({search: hold.view for search, hold in found.items()})
         wanted = self._with_unblocked({search.failed.job_id for search in found})
-        # What has passed tonight is only built on, and needs no second look at its optional checks.
+        # What has passed tonight is only built on, and its optional checks need not run again.
         jobs = [
-            job if job.id in wanted else replace(job, checks=tuple(c for c in job.checks if c.spec.required))
-            for job in plan.with_needs(wanted)
+            job if job.id in wanted else replace(job, checks=_required_checks(job)) for job in plan.with_needs(wanted)
         ]
         supporting = frozenset(job.id for job in jobs) - wanted
         if self._settings.bisect:
             for search, hold in found.items():
                 self._open_cases(search, hold)
-        run = self._context.run(Work(plan, jobs, amends=True, supporting=supporting), self._options)
-        tonight.lock = plan.lock
-        tonight.take(run, wanted)
-        for result in (tonight.results[job_id] for job_id in wanted):
-            if result.good and (built := self._trials.built.get(result.digest or "")) and built.cell == result.cell:
-                tonight.add_to(result, **{name: getattr(built, name) for name in _OF_THE_BUILD})
+        self._run.run_more(Work(plan, jobs, amends=True, supporting=supporting), self._options)
+        self._run.lock = plan.lock
+
+        # That run reused what the trials built, and the record should tell of those builds.
+        for job_id in wanted:
+            result = self._run.results[job_id]
+            built = self._trials.built.get(result.digest or "")
+            if result.good and built and built.cell == result.cell:
+                for amended in self._run.to_amend(result):
+                    amended.status, amended.reason = built.status, built.reason
+                    amended.seconds, amended.spans, amended.cache = built.seconds, built.spans, built.cache
+                    amended.log, amended.stored_log = built.log, built.stored_log
         stop.check()
 
-    def _plan_with(self, views: Mapping[str, Lock]) -> Plan:
+    def _plan_with(self, views: Mapping[HoldSearch, Lock]) -> Plan:
         """Plans with these cells' holds. An image that has passed tonight is marked as ahead, and keeps its tags."""
-        lock, planner = self._tonight.lock, self._context.planner
-        for cell, view in views.items():
-            lock = lock.with_cell(cell, view)
-        plan = planner.plan(lock)
-        for result in self._tonight.whole_night().images:
+        lock = _with_views(self._run.lock, views)
+        plan = self._context.planner.plan(lock)
+        cells = {search.failed.cell for search in views}
+        for result in self._run.whole_night().images:
             job = plan.jobs.get(result.job_id)
-            if result.cell in views and result.good and job and job.build and job.build.key != result.key:
-                view = lock.for_cell(result.cell)
-                ahead = {
-                    name: hold.model_copy(update={"ahead": sorted({*hold.ahead, job.name})})
-                    for name, hold in view.held.items()
-                    if name in job.held and (name not in result.held or result.held[name].commit != hold.commit)
-                }
-                lock = lock.with_cell(result.cell, view.model_copy(update={"held": view.held | ahead}))
-        return plan if lock == plan.lock else planner.plan(lock)
+            if result.cell in cells and result.good and job and job.build and job.build.key != result.key:
+                view = lock.for_cell(result.cell).model_copy(deep=True)
+                for name, hold in view.held.items():
+                    has_the_hold = name in result.held and result.held[name].commit == hold.commit
+                    if name in job.held and not has_the_hold:
+                        hold.ahead = sorted({*hold.ahead, job.name})
+                lock = lock.with_cell(result.cell, view)
+        return plan if lock == plan.lock else self._context.planner.plan(lock)
 
     def _with_unblocked(self, mended: set[JobId]) -> set[JobId]:
         """These jobs, and the blocked ones that wait for nothing else."""
-        results, jobs = self._tonight.results, self._tonight.work.jobs
+        results, jobs = self._run.results, self._run.work.jobs
         variants = self._plan.project.config.variants
-        blocked = {}
-        for job in (job for job in jobs if results[job.id].status == "blocked"):
-            after = variants[job.cell.variant].after if variants else ()
-            waits_for = {*job.needs, *(other.id for other in jobs if other.cell.variant in after)}
-            blocked[job.id] = {job_id for job_id in waits_for if not results[job_id].good}
+        lacking = {}
+        for job in jobs:
+            if results[job.id].status == "blocked":
+                after = variants[job.cell.variant].after if variants else ()
+                waits_for = {*job.needs, *(other.id for other in jobs if other.cell.variant in after)}
+                lacking[job.id] = {job_id for job_id in waits_for if not results[job_id].good}
         wanted = set(mended)
-        while freed := {job_id for job_id, lacks in blocked.items() if lacks and lacks <= wanted} - wanted:
+        while True:
+            freed = {job_id for job_id, lacks in lacking.items() if lacks and lacks <= wanted}
+            if freed <= wanted:
+                return wanted
             wanted |= freed
-        return wanted
 
     def _open_cases(self, search: HoldSearch, found: Found) -> None:
         """Leaves each hold to be bisected: from the lock that passes, to the same with that one input at its head."""
-        good, context, last = found.view.model_copy(update={"held": {}}), self._context, search.good.result
+        good, last = with_holds(found.view, {}), search.good.result
         for name, symptom in found.failures.items():
             blank = self._plan.jobs[symptom.job_id].blank_result()
             case = Case(
@@ -290,6 +353,17 @@ class Holding:
                 good=good,
                 good_result=last if last.key == blank.key else blank,
                 good_was_built=last.job_id == blank.job_id and last.key != blank.key,
-                bad=context.mover.move(good, search.view, [name]),
+                bad=self._context.mover.move(good, search.view, [name]),
             )
-            culprits.open_case(context, culprits.of_hold(name, found.view.held[name], found.view), case)
+            hold = found.view.held[name]
+            open_case(self._context, case_of_hold(name, hold.commit, hold.symptom, found.view), case)
+
+
+def _with_views(lock: Lock, views: Mapping[HoldSearch, Lock]) -> Lock:
+    for search, view in views.items():
+        lock = lock.with_cell(search.failed.cell, view)
+    return lock
+
+
+def _required_checks(job: Job) -> tuple[PlannedCheck, ...]:
+    return tuple(check for check in job.checks if check.spec.required)

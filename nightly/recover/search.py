@@ -15,20 +15,21 @@ def first_bad(count: int, test: Callable[[int], Verdict]) -> tuple[int, int]:
     Whatever lies between the two could not be tested.
     """
     good, bad = -1, count - 1
-    skipped: set[int] = set()
-    while untried := [position for position in range(good + 1, bad) if position not in skipped]:
+    skipped: list[int] = []
+    while True:
         # Commits that do not build come in runs, so take the middle of the longest stretch that is still open.
-        walls = sorted({good, bad, *(position for position in skipped if good < position < bad)})
+        walls = sorted([good, bad, *(position for position in skipped if good < position < bad)])
         low, high = max(itertools.pairwise(walls), key=lambda pair: pair[1] - pair[0])
-        position = min(untried, key=lambda candidate: abs(2 * candidate - low - high))
+        if high - low <= 1:
+            return good, bad
+        position = (low + high) // 2
         verdict = test(position)
         if verdict == "skip":
-            skipped.add(position)
+            skipped.append(position)
         elif verdict == "good":
             good = position
         else:
             bad = position
-    return good, bad
 
 
 def to_blame(moved: Sequence[T], test: Callable[[Sequence[T]], Verdict]) -> tuple[list[T], list[T]]:
@@ -37,27 +38,30 @@ def to_blame(moved: Sequence[T], test: Callable[[Sequence[T]], Verdict]) -> tupl
     last, needed = moved[bad], list(moved[:bad])
     if not needed or test([last]) == "bad":
         return [last], []
-    partners, scaffolding = [], []
+    partners, only_to_build = [], []
     for other in list(needed):
         verdict = test([*(name for name in needed if name != other), last])
         if verdict == "bad":
             needed.remove(other)
         elif verdict == "skip" and other in moved[: good + 1]:
-            scaffolding.append(other)
+            only_to_build.append(other)
         else:
             partners.append(other)
-    return [*partners, last], scaffolding
+    return [*partners, last], only_to_build
 
 
-def ever_fewer(
+def shrinking_holds(
     moved: Sequence[T], guesses: Iterable[Iterable[T]], passes: Callable[[frozenset[T]], bool]
 ) -> Iterator[frozenset[T]]:
     """Yields ever smaller sets of inputs whose hold passes. Of the last, none can be let go.
 
     It starts from the first guess that passes, or else from all that moved, and lets inputs go in their order.
     """
-    starts = (frozenset(guess).intersection(moved) for guess in (*guesses, moved))
-    if (held := next(filter(passes, starts), None)) is None:
+    for guess in (*guesses, moved):
+        held = frozenset(guess).intersection(moved)
+        if passes(held):
+            break
+    else:
         return
     yield held
     before = None
@@ -65,8 +69,10 @@ def ever_fewer(
         before = held
         for name in moved:
             if name in held and passes(held - {name}):
-                yield (held := held - {name})
+                held -= {name}
+                yield held
         # Two sources may build only if both move, so that neither can be let go alone.
         for name in moved:
             if name in held and len(held) > 2 and passes(frozenset([name])):
-                yield (held := frozenset([name]))
+                held = frozenset([name])
+                yield held

@@ -16,7 +16,6 @@ from nightly.night.workspace import Workspace
 from nightly.publish.signing import Signer
 from nightly.records.documents import RegistryDocuments
 from nightly.records.store import Store, registry_address
-from nightly.registry.images import RegistryImages
 from nightly.registry.repository import DeletionRefused, Repository
 from nightly.support import process, stop, text
 from nightly.support.errors import NightlyError
@@ -25,9 +24,10 @@ from nightly.support.state import State
 
 TAG = "nightly-doctor"
 _FIRST, _SECOND = b'{"format": 1, "write": 1}', b'{"format": 1, "write": 2}'
+Examination = tuple[str, Callable[[], str]]  # a name, and what says what it found, or raises
 
 
-def try_writing(repository: Repository, moves_tags: bool, is_public: bool) -> str:
+def try_writing(repository: Repository, *, moves_tags: bool, is_public: bool) -> str:
     """Pushes a tiny manifest, tags it and reads it back. Raises where a night would fail, and else returns a remark.
 
     With `moves_tags` the tag is then moved. A repository that `is_public` gets no tag that could not be deleted.
@@ -59,13 +59,6 @@ def _delete(repository: Repository, digests: list[str]) -> str:
     return ""
 
 
-class Examination(NamedTuple):
-    """One thing to try. `run` says what it found, or raises."""
-
-    name: str
-    run: Callable[[], str]
-
-
 class Finding(NamedTuple):
     """What an examination found. The exit code is 0 if all is well."""
 
@@ -76,7 +69,7 @@ class Finding(NamedTuple):
 
 def examine(space: Workspace) -> list[Finding]:
     """Tries the machine and, if its configuration loads, the project."""
-    loaded = _finding(Examination("configuration", lambda: str(space.project and space.store)))
+    loaded = _finding(("configuration", lambda: str(space.project and space.store)))
     if loaded.exit_code:
         return [*stop.in_parallel(_finding, _of_machine(space.state)), loaded]
     project = [*_of_project(space), *_of_builders(space), *_of_publishing(space.project.config, space.store)]
@@ -84,10 +77,11 @@ def examine(space: Workspace) -> list[Finding]:
 
 
 def _finding(examination: Examination) -> Finding:
+    name, run = examination
     try:
-        return Finding(examination.name, examination.run(), 0)
+        return Finding(name, run(), 0)
     except NightlyError as error:
-        return Finding(examination.name, str(error), error.exit_code)
+        return Finding(name, str(error), error.exit_code)
 
 
 def _of_machine(state: State) -> Iterator[Examination]:
@@ -104,15 +98,21 @@ def _of_machine(state: State) -> Iterator[Examination]:
             raise NightlyError(f"cannot write to {existing}: {error.strerror}; choose another --state") from None
         return f"{text.size(shutil.disk_usage(existing).free)} free for {state.folder}"
 
-    yield Examination("git", lambda: process.capture(["git", "--version"])[1])
-    yield Examination("buildx", buildx.version)
-    yield Examination("engine", engine)
-    yield Examination("disk", disk)
+    yield "git", lambda: process.capture(["git", "--version"])[1]
+    yield "buildx", buildx.version
+    yield "engine", engine
+    yield "disk", disk
 
 
 def _of_project(space: Workspace) -> Iterator[Examination]:
     planner, store = space.planner, space.store
     config = planner.project.config
+    gpu_lanes = {name for name, lane in config.lanes.items() if lane.gpus}
+    needs_gpu = []
+    for image in config.images.values():
+        for name, check in (*image.checks.items(), *image.benchmarks.items()):
+            if check.lane in gpu_lanes and check.required and not check.allow_skip:
+                needs_gpu.append(name)
 
     def configuration() -> str:
         cells, images = len(planner.project.cells), len(planner.offline().jobs)
@@ -138,13 +138,11 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
             raise NightlyError("\n".join(lock.errors.values()))
         return f"{text.counted(len(lock.sources), 'source')}, {text.counted(len(lock.bases), 'base')}"
 
-    yield Examination("configuration", configuration)
-    yield Examination("secrets", secrets)
-    yield Examination("upstreams", upstreams)
-    with_gpus = {name for name, lane in config.lanes.items() if lane.gpus}
-    checks = [pair for image in config.images.values() for pair in (*image.checks.items(), *image.benchmarks.items())]
-    if needs_gpu := [name for name, c in checks if c.lane in with_gpus and c.required and not c.allow_skip]:
-        yield Examination("gpus", gpus)
+    yield "configuration", configuration
+    yield "secrets", secrets
+    yield "upstreams", upstreams
+    if needs_gpu:
+        yield "gpus", gpus
 
 
 def _of_builders(space: Workspace) -> Iterator[Examination]:
@@ -171,27 +169,27 @@ def _of_builders(space: Workspace) -> Iterator[Examination]:
 
     names: list[str | None] = [member.name for member in settings.builders if pushes]
     for name in names or [None]:
-        yield Examination("builder", functools.partial(builder, name))
-    yield Examination("platforms", platforms)
+        yield "builder", functools.partial(builder, name)
+    yield "platforms", platforms
 
 
 def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
-    if not (main := store.registry):
-        yield Examination("registry", lambda: "none; images go to the local engine")
+    if not store.registry:
+        yield "registry", lambda: "none; images go to the local engine"
         return
-    moves = {name: bool(image.moving_tags) for name, image in config.images.items()}
-
-    def push(images: RegistryImages, name: str, moves_tags: bool) -> str:
-        return images.name(name) + try_writing(images.repository(name), moves_tags, is_public=name in config.images)
-
-    def mirror(address: str, name: str) -> str:
-        return push(RegistryImages(registry_address(address)), name, moves[name])
-
+    moves_tags = {name: bool(image.moving_tags) for name, image in config.images.items()}
     # A night with moving tags must be able to replace the record of its last good images.
-    own = {f"{store.name}-records": any(moves.values()), f"{store.name}-cache": False}
-    for name, moves_tags in (moves | own).items():
-        yield Examination("push", functools.partial(push, main, name, moves_tags))
+    moves_tags |= {f"{store.name}-records": any(moves_tags.values()), f"{store.name}-cache": False}
+
+    def push(address: str, name: str) -> str:
+        repository = Repository(f"{registry_address(address)}/{name}")
+        return repository.name + try_writing(repository, moves_tags=moves_tags[name], is_public=name in config.images)
+
+    for name in moves_tags:
+        yield "push", functools.partial(push, store.registry.registry, name)
     for address in config.mirrors:
-        yield from (Examination("mirror", functools.partial(mirror, address, name)) for name in config.images)
-    if sign := config.sign:
-        yield Examination("sign", lambda: f"cosign, as {Signer(sign.key).check()}")
+        for name in config.images:
+            yield "mirror", functools.partial(push, address, name)
+    if config.sign:
+        signer = Signer(config.sign.key)
+        yield "sign", lambda: f"cosign, as {signer.check()}"

@@ -1,5 +1,6 @@
 """Reads all records, and works out from them what a prune has to keep."""
 
+import heapq
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -62,41 +63,43 @@ def apply_retention(
     is_withdrawn: Callable[[str | None], bool] = lambda _: False,
 ) -> Retained:
     """Keeps each result that any rule keeps. A scope, such as a pull request's, is kept by its age alone."""
-    days, count = days_kept(keep, scope), 0 if scope else keep.keep_last or 0
-    whole = {run.lock.date for run in runs if run.is_alive(now)}
-    whole |= {run.lock.date for run in runs if days and now - run.lock.time < timedelta(days=days)}
-    every: dict[JobId, set[str]] = defaultdict(set)
+    days = days_kept(keep, scope)
+    count = 0 if scope else keep.keep_last or 0
+    retained = Retained()
+    every: dict[JobId, set[str]] = defaultdict(set)  # each job's nights
     good: dict[JobId, set[str]] = defaultdict(set)
+    whole_nights = set()
     for run in runs:
+        if run.is_alive(now) or (days and now - run.lock.time < timedelta(days=days)):
+            whole_nights.add(run.lock.date)
         for result in run.images:
             every[result.job_id].add(run.lock.date)
             if result.good and not is_withdrawn(result.digest):
                 good[result.job_id].add(run.lock.date)
+    retained.kept_dates |= whole_nights
+
     spared: dict[JobId, set[str]] = defaultdict(set)
-    for job_id in every.keys() - set(retired):
-        spared[job_id] = {*_last(every[job_id], count), *_last(good[job_id], 0 if scope else count or 1)}
-    retained = Retained(kept_dates=set(whole))
-    for last in () if scope else last_good:
-        if last.result.job_id not in retired:
-            retained.kept.append(last.result)
-            spared[last.result.job_id].add(last.date)
-    rules = " and ".join([f"not among the last {count}"] * bool(count) + [f"older than {days} days"] * bool(days))
+    if not scope:
+        for job_id in every.keys() - set(retired):
+            spared[job_id] = {*heapq.nlargest(count, every[job_id]), *heapq.nlargest(count or 1, good[job_id])}
+        for last in last_good:  # a killed run's record may not show it
+            if last.result.job_id not in retired:
+                retained.kept.append(last.result)
+                spared[last.result.job_id].add(last.date)
+
+    rules = [f"not among the last {count}"] if count else []
+    rules += [f"older than {days} days"] if days else []
     for run in runs:
         for result in run.images:
-            if run.lock.date in whole or run.lock.date in spared[result.job_id]:
+            if run.lock.date in whole_nights or run.lock.date in spared[result.job_id]:
                 retained.kept.append(result)
                 retained.kept_dates.add(run.lock.date)
             elif result.job_id in retired:
-                retained.dropped.append(
-                    Dropped(result, f"{result.cell} has been retired for over {keep.retired_days} days")
-                )
+                why = f"{result.cell} has been retired for over {keep.retired_days} days"
+                retained.dropped.append(Dropped(result, why))
             else:
-                retained.dropped.append(Dropped(result, f"night {run.lock.date} is {rules}"))
+                retained.dropped.append(Dropped(result, f"night {run.lock.date} is {' and '.join(rules)}"))
     return retained
-
-
-def _last(dates: set[str], count: int) -> list[str]:
-    return sorted(dates, reverse=True)[:count]
 
 
 class Inventory:
@@ -105,33 +108,39 @@ class Inventory:
     def __init__(self, project: Project, store: Store, keep: Retention) -> None:
         self.project, self.store = project, store
         records = store.records
-        runs = {scope: self._read_runs(scope) for scope in sorted(records.scopes())}
-        everyones = [run for named in runs.values() for run in named.values()]
-        foreign = set(map(id, foreign_runs(project, everyones)))
-        self.foreign = {name: run for named in runs.values() for name, run in named.items() if id(run) in foreign}
-        own = {scope: [run for run in named.values() if id(run) not in foreign] for scope, named in runs.items()}
+        scopes = sorted(records.scopes())
+        runs: dict[str, Record] = {}  # by stored name
+        for scope in scopes:
+            scoped = records.scoped(scope)
+            for night in stop.in_parallel(scoped.named_runs, scoped.dates()):
+                runs |= {in_scope(scope, name): run for name, run in night.items()}
+        foreign_ids = set(map(id, foreign_runs(project, list(runs.values()))))
+        self.foreign: dict[str, Record] = {}
+        own: dict[str, list[Record]] = defaultdict(list)  # by scope
+        for name, run in runs.items():
+            if id(run) in foreign_ids:
+                self.foreign[name] = run
+            else:
+                own[split_scope(name)[0]].append(run)
 
-        configured = project_jobs(project)
-        self.retired = retired_jobs(own[""], configured, keep, now())
+        self.retired = retired_jobs(own[""], project_jobs(project), keep, now())
         last_good = records.all_last_good()
         self.scopes = {
             scope: apply_retention(own[scope], last_good, keep, now(), scope, self.retired, records.is_withdrawn)
-            for scope in runs
+            for scope in scopes
         }
         self.spent_retags = self._keep_retagged()
+        self.has_unreadable_records = False  # of a night that may be kept
         self._mentioned = self._keep_unreadable(keep)
 
+        self.dropped = [dropped for retained in self.scopes.values() for dropped in retained.dropped]
         self.kept = [result for retained in self.scopes.values() for result in retained.kept]
         self.kept += [result for run in self.foreign.values() for result in run.images]
-        self.kept_keys = {key for r in self.kept for key in (r.key, *r.inputs.needs.values()) if key} | self._mentioned
+        self.kept_keys = {result.key for result in self.kept} | self._mentioned
+        self.kept_keys |= {key for result in self.kept for key in result.inputs.needs.values()}
         # A run that is still going can come to use what is not kept, so it is read again before anything is deleted.
-        ended = {name for named in runs.values() for name, run in named.items() if not run.is_alive(now())}
+        ended = {name for name, run in runs.items() if not run.is_alive(now())}
         self.known_runs = ended | set(self.spent_retags) | set(records.unreadable)
-
-    def _read_runs(self, scope: str) -> dict[str, Record]:
-        records = self.store.records.scoped(scope)
-        nights = stop.in_parallel(records.named_runs, records.dates())
-        return {in_scope(scope, name): run for night in nights for name, run in night.items()}
 
     def _keep_retagged(self) -> list[str]:
         """Keeps the images that a promotion's or a rollback's tags still name, and gives the records that name none."""
@@ -151,7 +160,6 @@ class Inventory:
 
     def _keep_unreadable(self, keep: Retention) -> set[str]:
         """Keeps the nights of records that cannot be read, and gives all that looks like a key or digest in them."""
-        self.has_blind_spot = False
         mentioned: set[str] = set()
         for name, data in self.store.records.unreadable.items():
             scope, _ = split_scope(name)
@@ -161,7 +169,7 @@ class Inventory:
                 if not young and (scope or night < min(dates, default="")):
                     continue
                 dates.add(night)
-            self.has_blind_spot = True
+            self.has_unreadable_records = True
             mentioned.update(re.findall(r"(?:sha256:)?[0-9a-f]{32,}", data.decode(errors="replace")))
         return mentioned
 

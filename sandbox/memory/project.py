@@ -78,13 +78,16 @@ class MemoryProject:
         plan = self.planner.plan(locking.carried_over(store.records, lock) if "recover" in self.config else lock)
         work = choosing.work_for(plan, [cell] if cell else {known.name for known in plan.project.cells}, request, None)
         record = run_jobs(store, self.state, work, request.options, Silent(), make_engine=self.engine)
-        context = Context(store, self.state, self.planner, Silent(), self.engine, MemoryUpstreams())
+        upstreams = MemoryUpstreams()
+        context = Context(
+            store, self.state, self.planner, Silent(), self.engine, upstreams.with_commit, upstreams.commits_between
+        )
         return recover(context, request, work, record)
 
     def prune(self, store: Store | None = None, yes: bool = True, **keep: int) -> Pruned:
         """Runs `nightly prune`, with the keys of `retention` as arguments."""
         store, retention = store or self.registry.store(), Retention().model_copy(update=keep)
-        return prune(self.planner.project, store, State(self.folder / "elsewhere"), retention, yes, Silent().say)
+        return prune(self.planner.project, store, State(self.folder / "elsewhere"), retention, Silent().say, yes=yes)
 
 
 def _image(name: str, **inputs: list[str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ def commit_id(source: str, version: int) -> str:
 
 
 class MemoryUpstreams:
-    """`recover.upstreams.Upstreams` without git, pins or patches. A source's URL must end in its name."""
+    """What recovery asks of the upstreams, without git, pins or patches. A source's URL must end in its name."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, dict[str, int]] = defaultdict(dict)

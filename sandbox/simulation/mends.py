@@ -24,7 +24,7 @@ def _lift_every_guard(reuse: Any, decision: Any) -> Any:
 
 WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "prune-notice": lambda: _changing(DoomedImage, "is_used_by", lambda *_: False),
-    "settling": lambda: mock.patch.object(Publisher, "settle", lambda _: None),
+    "settling": lambda: mock.patch.object(Publisher, "reconcile_tags", lambda _: None),
     "force-own-tag": lambda: _changing(JobRun, "_build_order", lambda _, order: replace(order, tag=order.own_tag)),
     "force-layers": lambda: _changing(
         Reuse, "last_forced", lambda _, note: note and note.model_copy(update={"cache_bust": ""})

@@ -13,6 +13,7 @@ from nightly.records.store import Store
 from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
 from nightly.support import retry
 from nightly.support.errors import NightlyError
+from nightly.support.log import collecting_warnings
 from sandbox import programs, registry
 from sandbox.cosign import Cosign
 from sandbox.faults import FaultyRegistry, docker_config
@@ -86,16 +87,15 @@ def test_within_a_registry_blobs_are_mounted(lab, store, proxy, monkeypatch):
 
 
 def test_a_mirror_that_was_down_catches_up_on_what_passed(lab, store, far, pauses):
-    warnings = []
-    with FaultyRegistry(far) as proxy:
+    with FaultyRegistry(far) as proxy, collecting_warnings() as warnings:
         addresses = [f"{proxy.address}/{lab.name}", f"{far}/{lab.name}/healthy"]
         first = push(store, "nightly-key-1", "v-0101", "v")
-        Mirrors(addresses, store, warnings.append).follow("app", ["v-0101", "v"])
+        Mirrors(addresses, store).follow("app", ["v-0101", "v"])
 
         outage = proxy.fail(".", 503)
         second = push(store, "nightly-key-2", "v-0102", "v")
         with retry.budget(300):
-            Mirrors(addresses, store, warnings.append).follow("app", ["v-0102", "v"])
+            Mirrors(addresses, store).follow("app", ["v-0102", "v"])
         assert len(warnings) == 1 and f"the mirror {addresses[0]} is behind" in warnings[0]
         assert len(pauses) == retry.ATTEMPTS - 1
         wanted = {"v-0101": first, "v-0102": second, "v": second}
@@ -107,12 +107,12 @@ def test_a_mirror_that_was_down_catches_up_on_what_passed(lab, store, far, pause
         push(store, "pr-7-v")
         store.records.documents.put("pr-7___lock-0103", b"{}")
         push(store, "by-hand", labels=())
-        Mirrors(addresses, store.scoped("pr-7"), warnings.append).follow("app", ["pr-7-v"])
-        Mirrors(addresses, store, warnings.append).catch_up("app", ["v"])
+        Mirrors(addresses, store.scoped("pr-7")).follow("app", ["pr-7-v"])
+        Mirrors(addresses, store).catch_up("app", ["v"])
         assert (digests(f"{addresses[0]}/app"), len(warnings)) == (wanted, 1)
 
 
-def test_a_mirror_ends_on_the_newer_image_if_the_tag_moves_during_the_copy(lab, store, far):
+def test_a_mirror_ends_on_the_newer_image_if_the_tag_moves_during_the_copy(lab, store, far, caplog):
     push(store, "v")
     newer = []
     with FaultyRegistry(far) as proxy:
@@ -122,25 +122,27 @@ def test_a_mirror_ends_on_the_newer_image_if_the_tag_moves_during_the_copy(lab, 
                 newer.append(push(store, "v"))
 
         proxy.at_random = another_night
-        Mirrors([f"{proxy.address}/{lab.name}"], store, pytest.fail).follow("app", ["v"])
+        Mirrors([f"{proxy.address}/{lab.name}"], store).follow("app", ["v"])
     assert digests(f"{far}/{lab.name}/app") == {"v": newer[0]}
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("bundle", ["true", "false"], ids=["cosign 3", "cosign 2"])
-def test_a_signature_is_made_once_travels_and_is_deleted(lab, store, far, cosign, monkeypatch, bundle):
+def test_a_signature_is_made_once_travels_and_is_deleted(lab, store, far, cosign, monkeypatch, caplog, bundle):
     monkeypatch.setenv("COSIGN_NEW_BUNDLE_FORMAT", bundle)
     app, digest = store.registry.repository("app"), push(store, "v")
     for _ in range(2):
         Signer("env://COSIGN_KEY").sign(app, digest)
-    Mirrors([f"{far}/{lab.name}"], store, pytest.fail).follow("app", ["v"])
+    Mirrors([f"{far}/{lab.name}"], store).follow("app", ["v"])
     assert cosign.signatures(f"{app.name}:v") == cosign.signatures(f"{far}/{lab.name}/app:v") == 1
 
     # A new key signs again. The mirror gains that signature, and keeps one that was made only there.
     rotated, local = Cosign(lab.folder / "rotated", lab.env), Cosign(lab.folder / "local", lab.env)
     Signer(str(lab.folder / "rotated/cosign.key")).sign(app, digest)
     Signer(str(lab.folder / "local/cosign.key")).sign(Repository(f"{far}/{lab.name}/app"), digest)
-    Mirrors([f"{far}/{lab.name}"], store, pytest.fail).follow("app", ["v"])
+    Mirrors([f"{far}/{lab.name}"], store).follow("app", ["v"])
     assert [key.signatures(f"{far}/{lab.name}/app:v") for key in (cosign, rotated, local)] == [1, 1, 1]
+    assert not caplog.records
 
     doomed = signature_digests(app, digest)
     for signature in doomed:

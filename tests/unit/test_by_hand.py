@@ -18,7 +18,7 @@ def rollback(project, cell="v-1", date=None, store=None):
 
 def promoted(project, date, tag, *cells):
     store = project.registry.store()
-    return promote(project.planner.project, store, date, cells, tag, None)
+    return promote(project.planner.project, store, date, cells, template=tag, to=None)
 
 
 def moving(project):

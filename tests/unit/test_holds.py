@@ -1,5 +1,6 @@
 """Holds and the nights' own bisections, on real git repositories and an engine in memory."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -8,10 +9,14 @@ from nightly.build.model import BuildOutcome
 from nightly.config.lock import Lock
 from nightly.night.request import LockChoice
 from nightly.records.record import Failure
+from nightly.recover.bisect import Bisection
+from nightly.recover.context import Context
+from nightly.recover.history import Question, history
 from nightly.report.logs import CellLogs
 from nightly.support.errors import NightlyError, UsageError
 from sandbox import gitserver
 from sandbox.memory import engine as memory_engine
+from sandbox.memory.project import Silent
 from tests.recovering import Recovering, all_good, by_name, holds
 
 
@@ -394,6 +399,56 @@ def test_a_kill_in_mid_recovery_loses_no_build_and_failed_finishes_the_night(lab
     assert all_good(lab.stored()) and not compiled_twice(lab)
     assert by_name(record)["v-1/app"].held["torch"].culprit == culprit
     assert lab.commits_in("child", "v-1") | {"extra": ""} == {"torch": good, "vision": vision, "extra": ""}
+
+
+def bisect(lab):
+    space = lab.space()
+    symptom, nights = history(space.store.records, Question("v-1"))
+    context = Context(space.store, space.state, space.planner, Silent(), lab.engine)
+    return Bisection(context, symptom).blame(nights), [night.lock.date for night in nights]
+
+
+def test_a_bisection_by_hand_goes_back_over_several_bad_nights(lab):
+    one_cell(lab)
+    del lab.config["recover"]
+    lab.night(), lab.night()
+    lab.commit("torch")
+    culprit = lab.commit("torch", add="app.bug")
+    lab.night()
+    lab.commit("torch"), lab.commit("vision")
+    lab.night()
+    blame, dates = bisect(lab)
+    assert (blame.kind, blame.commit.id, dates) == ("commit", culprit, ["26010205", "26010305", "26010405"])
+
+
+def test_a_changed_recipe_is_blamed_if_the_good_commits_fail_with_it(lab):
+    one_cell(lab)
+    del lab.config["recover"]
+    lab.night()
+    lab.commit("torch")
+    lab.write_dockerfile("app", "RUN false\n")
+    lab.engine.compiles = lambda order: False
+    lab.night()
+    blame, _ = bisect(lab)
+    assert (blame.kind, blame.inputs) == ("recipe", ["Dockerfile changed"])
+
+
+def test_a_hold_that_was_stored_without_its_symptom_goes_on(lab):
+    one_cell(lab)
+    lab.config["recover"]["bisect"] = True
+    good = head(lab, "torch")
+    lab.night()
+    culprit = lab.commit("torch", add="app.breaks")
+    lab.night()
+    documents = lab.project.registry.store().records.documents
+    for name in documents.names():
+        documents.put(name, re.sub(rb'"symptom":"[^"]*",', b"", documents.get(name)))
+    assert by_name(lab.stored())["v-1/app"].held["torch"].symptom == ""
+
+    lab.commit("torch")
+    hold = by_name(lab.night())["v-1/app"].held["torch"]
+    assert (hold.commit, hold.since, hold.culprit, len(lab.builds)) == (good, "26010205", culprit, 1)
+    assert hold.symptom == "the build of app failed at [1/1]"
 
 
 def test_the_logs_of_a_held_cell_show_how_the_head_failed(lab):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightly.recover.search import ever_fewer, first_bad, to_blame
+from nightly.recover.search import first_bad, shrinking_holds, to_blame
 
 
 def search(count, culprit, unbuildable=()):
@@ -55,13 +55,13 @@ def test_an_input_that_is_only_needed_to_build_is_not_blamed():
 @pytest.mark.parametrize("broken", [set(some) for size in range(5) for some in itertools.combinations("abcd", size)])
 @pytest.mark.parametrize("guess", ["", "a", "bc", "abcdx"])
 def test_exactly_the_broken_inputs_are_held_whatever_the_guess(broken, guess):
-    assert list(ever_fewer("abcd", [guess], broken.issubset))[-1] == broken
+    assert list(shrinking_holds("abcd", [guess], broken.issubset))[-1] == broken
 
 
 def test_two_inputs_that_only_move_together_are_let_go_together():
-    *_, held = ever_fewer("abc", [], lambda held: "c" in held and ("a" in held) == ("b" in held))
+    *_, held = shrinking_holds("abc", [], lambda held: "c" in held and ("a" in held) == ("b" in held))
     assert held == {"c"}
 
 
 def test_nothing_is_held_if_even_the_old_inputs_fail():
-    assert not list(ever_fewer("ab", ["a"], lambda held: False))
+    assert not list(shrinking_holds("ab", ["a"], lambda held: False))
