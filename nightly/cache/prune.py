@@ -52,7 +52,7 @@ class CachePruner:
         scope_is_over: Callable[[str], bool],
     ) -> None:
         self._project, self._store, self._scope_is_over = project, store, scope_is_over
-        self._blobs = StoredCaches(store.cache_documents, store.scope).blobs
+        self._caches = StoredCaches(store.cache_documents, store.scope)
         self._keys = {}  # each configured job's cache keys
         for cell in project.cells:
             keys = project.lasting_cache_keys(cell)
@@ -76,7 +76,7 @@ class CachePruner:
             if why := self._scope_reason(tag.scope) or self._catalog_reason(tag, stored.catalog):
                 staying.remove(tag)
                 # By digest, so that a catalog which another machine has written since then stays.
-                yield StaleCache(tag.name, why, functools.partial(self._blobs.delete, stored))
+                yield StaleCache(tag.name, why, functools.partial(self._caches.blobs.delete, stored))
         for name in self._names:
             if why := self._other_reason(name):
                 yield StaleCache(name, why, functools.partial(self._store.cache_documents.delete, name))
@@ -86,7 +86,7 @@ class CachePruner:
 
     def _read(self, tag: CacheTag) -> StoredCatalog | None:
         with contextlib.suppress(NightlyError):  # what cannot be read stays
-            return self._blobs.read(tag.name)
+            return self._caches.blobs.read(tag.name)
         return None
 
     def _scope_reason(self, scope: str) -> str:
@@ -151,8 +151,8 @@ class CachePruner:
     def _is_old(self, tag: str) -> bool:
         """An upload's tag lives for seconds, unless its run was killed."""
         with contextlib.suppress(NightlyError, KeyError, ValueError):
-            if isinstance(self._blobs, RegistryBlobs):
-                repository = self._blobs.repository
+            if isinstance(self._caches.blobs, RegistryBlobs):
+                repository = self._caches.blobs.repository
                 config = json.loads(repository.blob(repository.existing(tag).fields["config"]["digest"]))
                 return now() - datetime.fromisoformat(config["created"]) > timedelta(days=1)
         return False
