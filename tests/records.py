@@ -103,12 +103,12 @@ def _cell(rng, day, index, cell, fate, quiet):
         torch = torch.model_copy(update={"status": "failed", "reason": "exit code 1", "failure": failure, "tags": []})
     elif fate == "rejected":
         check = CheckResult(name="imports", status="failed", rejects=True, excerpt="ImportError: libcudnn")
-        torch = torch.updated(checks=[check], status="rejected", tags=[])
+        torch = torch.model_copy(update={"checks": [check], "status": "rejected", "tags": []})
     elif not quiet:
         check = CheckResult(name="imports", status="passed", span=span("cpu", start + seconds, 200, day))
         slow = fate == "slow"
         value = rng.gauss(4 + index / 10, 0.03) * (1.25 if slow else 1)
         ran = span("gpu", start + seconds + 200, 450, day)
         measured = benchmark(value, slow, span=ran, reason="fp16 is 25% slower" if slow else "")
-        torch = torch.updated(checks=[check], benchmarks=[measured])
+        torch = torch.model_copy(update={"checks": [check], "benchmarks": [measured]})
     return [triton, torch, extras if torch.good else result(cell, "extras", "blocked", reason="needs torch")]

@@ -134,14 +134,14 @@ class CacheSync:
         """Works out a save from the folder's last listing. Returns None if it would change nothing."""
         self._refresh()
         old = self._catalog
-        tonight = Catalog(
+        news = Catalog(
             cache_id=self.spec.cache_id,
             image=self.spec.image,
             builds=max(self._build, old.builds),
             cells=self._cells,
             archives=sorted(self._imported),
         )
-        catalog = merge([tonight, old])
+        catalog = merge([news, old])
         imported = catalog.archives != old.archives
         kept, new = self.index.changes(self.spec.max_size, catalog.needed_since(), scratch, also_unused=imported)
         if not (new or old.layers or imported):

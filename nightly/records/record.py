@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime, Field
 
@@ -143,9 +143,6 @@ class Result(Stored):
     stored_log: str | None = None
     inputs: Inputs = Field(default_factory=Inputs)
     finished: AwareDatetime | None = None
-
-    def updated(self, **fields: object) -> Self:
-        return self.model_copy(update=fields)
 
     def end(self, status: Status, reason: str, failure: Failure | None = None) -> None:
         """Sets what became of the image, and why."""

@@ -1,21 +1,28 @@
 """An engine that builds and checks nothing, and does what a test tells it to."""
 
-import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from nightly.build.model import BuildOrder, BuildOutcome
+from nightly.cache.kernels import KernelCaches
+from nightly.check.command import CommandFailed, RunCommand
 from nightly.check.model import CheckOrder
+from nightly.check.runner import CheckRunner, PlatformEngines
 from nightly.config.model import Config
 from nightly.night.engine import Engine
+from nightly.night.request import Options
 from nightly.plan.model import BUILD_LABEL, Build, Job, PlannedCheck
-from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CheckResult, Failure, JobId, Span
+from nightly.plan.tree import Snapshots
+from nightly.records.logs import Logs
+from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CheckResult, Failure, Span
 from nightly.records.store import Store
-from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError
+from nightly.support.state import State
 from nightly.support.text import fingerprint
 from sandbox.memory.registry import MemoryImages
 
@@ -29,10 +36,14 @@ class MemoryEngine:
     built: dict[str, BuildOrder] = field(default_factory=dict)  # by the digest that came of it
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
-    def __call__(self, config: Config, store: Store, *_: object) -> Engine:
-        """The engine as one run sees it. This is a `night.engine.MakeEngine`."""
+    def __call__(
+        self, config: Config, store: Store, state: State, options: Options, snapshots: Snapshots, logs: Logs
+    ) -> Engine:
+        """The engine as one run sees it. This is a `night.engine.MakeEngine`, and its check runner is the real one."""
         assert isinstance(store.images, MemoryImages)
-        return Engine(_Builds(self, store.images), _Checks(self))
+        commands: Any = _Commands(self, KernelCaches(config, store, state, snapshots.folder))
+        engines = PlatformEngines(commands, (), lambda _: [])
+        return Engine(_Builds(self, store.images), CheckRunner(store, commands, engines, logs, chosen_baseline=False))
 
     def new_digest(self, order: BuildOrder) -> str:
         """The digest of a finished build. No two are equal."""
@@ -70,23 +81,26 @@ class _Builds:
 
 
 @dataclass
-class _Checks:
-    engine: MemoryEngine
+class _Commands:
+    """Stands in for `check.command.Commands`, with no containers and no queue in the lanes."""
 
-    def prepare(self, jobs: list[Job], digests: Mapping[JobId, str | None]) -> None:
+    memory: MemoryEngine
+    kernel_caches: KernelCaches
+
+    def engine(self) -> None:
         """There is no engine to reach."""
 
-    def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
-        return [stop.spawn(functools.partial(self._verdict, order, check)) for check in order.job.checks]
+    def prepare(self, check: PlannedCheck) -> None:
+        """There are no files to copy."""
 
-    def _verdict(self, order: CheckOrder, check: PlannedCheck) -> list[CheckResult]:
-        started, passed, required = now(), self.engine.passes(order, check), check.spec.required
-        span = Span(lane=check.spec.lane, started=started, seconds=(now() - started).total_seconds())
-        result = CheckResult(
-            name=check.name,
-            status="passed" if passed else "failed",
-            required=required,
-            rejects=required and not passed,
-            span=span,
-        )
-        return [result]
+    def slot(self, check: PlannedCheck, reference: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def with_caches(self, job: Job, check: PlannedCheck, *_: object) -> AbstractContextManager[RunCommand]:
+        def run(reference: str, out: Path) -> int:
+            order = CheckOrder(job, reference.partition("@")[2], None, lambda _: None)
+            if not self.memory.passes(order, check):
+                raise CommandFailed("exit code 1", 1)
+            return 0
+
+        return nullcontext(run)

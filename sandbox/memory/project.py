@@ -1,6 +1,7 @@
 """A real configuration and planner, on a registry and an engine in memory."""
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 from nightly.config.load import load
 from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Retention
-from nightly.night import choosing, locking
 from nightly.night.request import LockChoice, Options, Request, Selection
-from nightly.night.stages import run_jobs
+from nightly.night.stages import choose_cells, lock_and_plan, run_jobs
+from nightly.night.workspace import Workspace
 from nightly.plan.planner import Planner
 from nightly.records.record import JobId, Record, Result
 from nightly.records.store import Store
@@ -72,17 +73,27 @@ class MemoryProject:
     def run(
         self, lock: Lock, store: Store | None = None, cell: str | None = None, image: str | None = None, **options: Any
     ) -> Record:
-        """Runs `nightly build` from a lock."""
-        request = Request(Selection(images=[image] if image else None), LockChoice(), Options(**options))
-        store = store or self.registry.store()
-        plan = self.planner.plan(locking.carried_over(store.records, lock) if "recover" in self.config else lock)
-        work = choosing.work_for(plan, [cell] if cell else {known.name for known in plan.project.cells}, request, None)
-        record = run_jobs(store, self.state, work, request.options, Silent(), make_engine=self.engine)
-        upstreams = MemoryUpstreams()
+        """Runs `nightly build --lock`."""
+        selection = Selection(cells=[cell] if cell else None, images=[image] if image else None)
+        with tempfile.NamedTemporaryFile("w", dir=self.folder) as file:
+            print(lock.model_dump_json(), file=file, flush=True)
+            (record,) = self.build(Request(selection, LockChoice(file=Path(file.name)), Options(**options)), store)
+        return record
+
+    def build(self, request: Request, store: Store | None = None) -> list[Record]:
+        """Runs `nightly build` as if on a machine of its own, and gives the record of each night that it took up."""
+        space = Workspace(None, self.state.folder)
+        space.store = store or self.registry.store()
+        space.planner, space.project = self.planner, self.planner.project
+        git = MemoryUpstreams()
         context = Context(
-            store, self.state, self.planner, Silent(), self.engine, upstreams.with_commit, upstreams.commits_between
+            space.store, self.state, self.planner, Silent(), self.engine, git.with_commit, git.commits_between
         )
-        return recover(context, request, work, record)
+        records = []
+        for work in lock_and_plan(space, request, choose_cells(space, request)):
+            record = run_jobs(space.store, self.state, work, request.options, Silent(), make_engine=self.engine)
+            records.append(recover(context, request, work, record))
+        return records
 
     def prune(self, store: Store | None = None, yes: bool = True, **keep: int) -> Pruned:
         """Runs `nightly prune`, with the keys of `retention` as arguments."""

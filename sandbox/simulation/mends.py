@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+from nightly.check import runner
 from nightly.night.job import JobRun
 from nightly.night.reuse import Reuse
 from nightly.publish.publisher import Publisher
@@ -29,5 +30,6 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "force-layers": lambda: _changing(
         Reuse, "last_forced", lambda _, note: note and note.model_copy(update={"cache_bust": ""})
     ),
+    "pass-per-check": lambda: mock.patch.object(runner, "_definition", lambda *_: "any"),
     "force-guard": lambda: _changing(Reuse, "decide", _lift_every_guard),
 }

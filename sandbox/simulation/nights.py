@@ -12,6 +12,7 @@ from typing import Any
 from nightly.build.model import BuildOrder
 from nightly.check.model import CheckOrder
 from nightly.config.lock import Lock
+from nightly.night.request import LockChoice, Options, Request, Selection
 from nightly.plan.model import PlannedCheck
 from nightly.records.record import Record
 from nightly.records.store import Store
@@ -40,6 +41,8 @@ class Nights:
         self._project = MemoryProject(folder)
         if self._dice.random() < 0.5:
             self._project.config["recover"] = {"hold": "2d", "bisect": True, "builds": 8}
+        self._project.config["images"]["app"]["checks"]["flaky"] = {"run": ["flaky"], "after": "works", "retries": 1}
+        self._flaked: set[str] = set()
         self._audit = Audit(self._project)
         self._project.engine.compiles, self._project.engine.passes = self._compiles, self._passes
         self._project.registry.now = self.world.now
@@ -82,6 +85,7 @@ class Nights:
         others: list[tuple[str, float, Callable[[Store], object]]] = [
             ("runs", 0.35, self._later_night),
             ("replays", 0.1, self._replay),
+            ("repairs with --failed", 0.15, self._finish_failed),
             ("forced builds", 0.2, self._force),
             ("prunes", 0.5, self._prune),
             ("prunes", 0.1, self._prune),
@@ -120,8 +124,10 @@ class Nights:
                 raise error
 
     def _resume(self, locks: list[Lock]) -> None:
-        """What a user does after a kill or an outage: the same again."""
+        """What a user does after a kill or an outage: perhaps `--failed`, and then the same again."""
         steps: list[Callable[[Store], object]] = [functools.partial(self._run, lock) for lock in locks]
+        if self._dice.random() < 0.5:
+            steps.insert(0, self._finish_failed)
         for step in [*steps, lambda store: any(map(self._audit.names_withdrawn, _CELLS)) and self._roll_back(store)]:
             process = self._start(step, 0)
             self.world.run()
@@ -140,6 +146,14 @@ class Nights:
 
     def _replay(self, store: Store) -> Record | None:
         return self._run(self._dice.choice(self._locks[-6:]), store) if self._locks else None
+
+    def _finish_failed(self, store: Store) -> None:
+        self._audit.run_begins("", set())
+        records = self._project.build(Request(Selection(failed=True), LockChoice(), Options()), store)
+        self.world.check_alive()
+        for record in records:
+            self._audit.run_ended(record)
+            self.tally["images that --failed finished"] += sum(result.status == "built" for result in record.images)
 
     def _force(self, store: Store) -> Record | None:
         if not self._locks:
@@ -196,8 +210,16 @@ class Nights:
     def _passes(self, order: CheckOrder, check: PlannedCheck) -> bool:
         self.world.sleep(self._dice.uniform(0.5, 5))
         built = self._project.engine.built[order.digest]
+        self.tally["checks"] += 1
+        if check.name == "flaky" and order.digest not in self._flaked and self._dice.random() < 0.2:
+            self._flaked.add(order.digest)  # so that its one retry passes
+            return False
+        # Only the last of an image's checks sees the fault, so a pass of another must not count for it.
+        if check is not order.job.checks[-1]:
+            return True
         bad = self._bad_commits.get(built.build.inputs.sources["up"].commit) == order.job.name
-        if passes := not bad and built.log not in self._spoilt:
+        passes = not bad and built.log not in self._spoilt
+        if passes:
             self._audit.passed.add(order.digest)
         return passes
 

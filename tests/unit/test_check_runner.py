@@ -43,7 +43,7 @@ def gpus(project):
             config, state, snapshots, caches, lambda endpoint: containers.others.get(endpoint, containers)
         )
         engines = PlatformEngines(commands, config.build.builders, lambda name: [name] * (name in containers.others))
-        return in_memory(config, store)._replace(
+        return in_memory(config, store, state, options, snapshots, logs)._replace(
             checks=CheckRunner(store, commands, engines, logs, chosen_baseline=False)
         )
 

@@ -76,7 +76,9 @@ def broken_night(project, day):
 def amended(project, record, **fields):
     """Stores the run again with these fields on each result, as recovery does."""
     later = record.updated + timedelta(seconds=1)
-    again = Record(lock=record.lock, images=[result.updated(finished=later, **fields) for result in record.images])
+    again = Record(
+        lock=record.lock, images=[result.model_copy(update={"finished": later, **fields}) for result in record.images]
+    )
     project.registry.store().records.add_run(again)
     return again
 

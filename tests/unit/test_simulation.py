@@ -24,6 +24,7 @@ def test_every_promise_holds_for_200_nights():
         ("settling", "does not follow"),
         ("force-own-tag", "an unchecked forced build took"),
         ("force-layers", "forced build undone"),
+        ("pass-per-check", "did not pass"),
         ("force-guard", "nobody forced that"),
     ],
 )
