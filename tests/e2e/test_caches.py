@@ -3,6 +3,7 @@
 import io
 import random
 import re
+import shutil
 import signal
 import tarfile
 import threading
@@ -213,6 +214,30 @@ def test_a_layer_that_the_registry_has_cut_short_heals_in_one_night(lab, engine)
         record = lab.night()
         assert found(record) == expected
     assert record["warnings"] == []
+
+
+# As buildx's kubernetes driver does, this picks a builder by the path of the context. It gives each new path another.
+PICKS_A_POD = """#!/bin/bash
+if [ "$1 $2" = "buildx build" ]; then
+    [ -s {first} ] || echo "${{@: -1}}" > {first}
+    [ "$(cat {first})" = "${{@: -1}}" ] || export DOCKER_HOST={other}
+fi
+exec {docker} "$@"
+"""
+
+
+def test_a_caches_transfers_reach_the_pod_that_builds(lab, engine, tmp_path):
+    docker, first = shutil.which("docker", path=lab.env["PATH"]), tmp_path / "first-context"
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/docker").write_text(PICKS_A_POD.format(first=first, other=lab.box.engine.host, docker=docker))
+    (tmp_path / "bin/docker").chmod(0o755)
+    lab.env["PATH"] = f"{tmp_path / 'bin'}:{lab.env['PATH']}"
+    lab.up.commit({"build.sh": "touch object"})
+    lab.night()
+    drop_mounts(engine)
+    first.unlink()
+    lab.up.commit({"build.sh": "echo found: *"})
+    assert found(lab.night()) == "object"
 
 
 def test_the_next_cell_does_not_wait_for_a_slow_save(lab, proxy, steps):
