@@ -55,8 +55,8 @@ class BuildCaches:
 
     def namespace(self, build: Build, platform: str) -> str:
         """Returns what keeps these mounts apart from those of other keys, images, scopes and projects."""
-        keys = sorted({build.cache_keys[mount_id] for mount_id in build.mounts[platform]}) or [build.first_cell]
-        key = fingerprint(keys[0] if len(keys) == 1 else keys, 16)
+        keys = [build.cache_keys[mount_id] for mount_id in sorted(build.mounts[platform])] or [build.first_cell]
+        key = fingerprint(keys[0] if len(set(keys)) == 1 else keys, 16)
         return slug(self._store.scope, f"{slug(build.name, platform)}.{key}", self._store.project)
 
     def use(

@@ -77,6 +77,8 @@ class CacheIndex:
                         yield file.path, file.size, mtime, file.checksum, used, number, line, ours, later
 
         self._layers = list(layers)
+        # A deletion that has been stored is over, and another builder may have made the file again.
+        self._sql("DELETE FROM local WHERE listing < :saved")
         self._sql("DELETE FROM stored")
         self._db.executemany("REPLACE INTO stored VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows())
 
@@ -131,7 +133,7 @@ class CacheIndex:
     def note_restored(self, layer: Layer) -> None:
         """Counts as deleted what a restored layer did not bring: it vanished while the layer was packed."""
         self._sql(
-            "INSERT OR IGNORE INTO local SELECT path, 0, 0, '', 0, 0, 0, -1 FROM stored WHERE layer = :layer",
+            "INSERT OR IGNORE INTO local SELECT path, 0, 0, '', 0, 0, 0, :listing - 1 FROM stored WHERE layer = :layer",
             layer=self._layers.index(layer),
         )
 

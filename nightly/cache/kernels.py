@@ -212,8 +212,8 @@ class KernelCaches:
                             member.name = f"{path.strip('/')}/{below_top(member.name)}"
                             _copy((stored, member), upload)
 
-    def keep(self, job: Job, check: PlannedCheck, downloads: Mapping[str, Path]) -> None:
-        """Takes in what a container left in the caches, given a tar file for each path."""
+    def merge(self, job: Job, check: PlannedCheck, downloads: Mapping[str, Path]) -> None:
+        """Takes in what a container left in the caches, given a tar file for each path. `save` stores it."""
         for path, name in self._ids(check).items():
             with self._only_costs_time(f"keep the cache at {path}"):
                 self._cache(job, name).merge(downloads[path])

@@ -43,7 +43,7 @@ class Listing:
     def files(self) -> Iterator[CacheFile]:
         """Yields the mount's files, less ccache's counters, locks and temporary files."""
         checksums = self._checksums()
-        roots = {root.encode() for root in re.findall(r"^(.*?)(?:[0-9a-f]/)+stats:1:", self.counters, re.M)}
+        roots = {root.encode() for root in re.findall(r"^(.*?/)(?:[0-9a-f]/)+stats:1:", self.counters, re.M)}
         with (self._folder / "files").open("rb") as lines:
             for line in lines:
                 mode, size, mtime, inode, links, path = line[:-1].split(b" ", 5)

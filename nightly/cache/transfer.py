@@ -51,7 +51,11 @@ class Transfer:
     def restore(self, mount: Mount, cell: str) -> str:
         """Starts a build: brings the mount up to what is stored, and says what that took."""
         if self._last and self._mount.namespace != mount.namespace:
-            self.save()  # the files reach this build's mount by way of the store
+            # The files reach this build's mount by way of the store.
+            try:
+                self.save()
+            except TRANSFER_ERRORS as error:
+                logger.warning(f"could not hand the cache {mount.id} on to {cell}: {error}")
         with self._sync_lock:
             self._mount, self._cell = mount, cell
             try:

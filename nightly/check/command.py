@@ -138,8 +138,8 @@ class Commands:
         self, job: Job, check: PlannedCheck, reference: str, gpu: str | None, log: Callable[[str], None]
     ) -> Iterator[RunCommand]:
         """Yields what runs the check's command. Its caches are copied in and out once, however often it runs."""
-        folders = [] if self._endpoint else self.kernel_caches.paths(check)
-        if not folders:
+        folders = self.kernel_caches.paths(check)
+        if self._endpoint or not folders:
             yield functools.partial(self._run, check, gpu, log, [], [])
             return
         exits: list[Exit] = []
@@ -155,7 +155,7 @@ class Commands:
                     failure = error
             # What a killed command left may be half written.
             if not any(ended.code is None or ended.out_of_memory for ended in exits):
-                self.kernel_caches.keep(job, check, downloads)
+                self.kernel_caches.merge(job, check, downloads)
         if failure:
             raise failure
 
@@ -173,7 +173,7 @@ class Commands:
 
         spec, lane = check.spec, self._lane(check)
         with self.state.scratch() as scratch:
-            with _tar_with_folders(scratch / "upload.tar", [OUT]) as archive:
+            with _tar_with_folders(scratch / "upload.tar", [OUT, *self.kernel_caches.paths(check)]) as archive:
                 if check.files:
                     archive.add(self._snapshots.of(check.files), "checks", filter=_readable_by_all)
             container = Container(

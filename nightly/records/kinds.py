@@ -1,7 +1,8 @@
 """The table of every kind of stored document. A document's tag is `KIND-ID`, and in a scope `SCOPE___KIND-ID`.
 
-To add a kind, give it a model in notes.py, a row here, and a sample in tests/stored/. `Records.read` and
-`Records.write` then take it, and `nightly prune` deletes it as its row says.
+To add a kind, give it a model in notes.py, a row here and in docs/architecture.md, and a sample in tests/stored/, whose
+README says how. `Records.read` and `Records.write` then take it. `nightly prune` deletes it as its row says, provided
+that its id has the form which that rule names.
 """
 
 import re
@@ -29,13 +30,13 @@ class Format(Enum):
 
 
 class Pruned(Enum):
-    """When `nightly prune` deletes a document. The first four also go when their scope is over."""
+    """When `nightly prune` deletes a document. The first five also go when their scope is over."""
 
     WITH_NIGHT = "when nothing of its night is kept"  # the id must start with the night's date
     WITH_IMAGE = "when its image goes"  # the id must be `digest_id`, a dash and one more word
     WITH_JOB = "when its job is retired"  # the id must be `job_id`
     WITH_SCOPE = "when its scope is over"
-    WITH_CELL = "when its cell is retired"  # the id must be the slug of the cell's name
+    WITH_CELL = "when its cell is retired"  # the id must be `cell_id`
     WITH_TAGS = "when its tags have moved on"
     AFTER_A_WEEK = "after a week"  # the id must start with the hour of writing
     AS_CACHE = "when no later night would use it"  # cache/prune.py decides
@@ -107,6 +108,11 @@ def night_of(name: str) -> str | None:
 def job_id(job: JobId) -> str:
     """The id of a document about one job."""
     return slug(*job)
+
+
+def cell_id(cell: str) -> str:
+    """The id of a document about one cell."""
+    return slug(cell)
 
 
 def digest_id(digest: str) -> str:

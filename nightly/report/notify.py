@@ -18,7 +18,6 @@ from nightly.support import secrets, stop, web
 from nightly.support.errors import NightlyError
 from nightly.support.log import only_warning
 from nightly.support.retry import retrying
-from nightly.support.text import slug
 
 _SLACK_LIMIT = 30_000
 _REASON_WIDTH = 300
@@ -51,7 +50,7 @@ def notify(project: Project, records: Records, record: Record) -> None:
         events: list[Event] = []
         states: dict[str, CellState] = {}
         for cell in cells:
-            told = records.read(kinds.CELL, slug(cell)) or CellState(failing=False, date="")
+            told = records.read(kinds.CELL, kinds.cell_id(cell)) or CellState(failing=False, date="")
             news, state = _news(cell, [newest.get(job_id) for job_id in jobs if job_id.cell == cell], told)
             if news and state.date >= told.date:  # an older night's news is out of date
                 events += news
@@ -59,7 +58,7 @@ def notify(project: Project, records: Records, record: Record) -> None:
         taken = [_post(hook, record.lock.date, events) for hook in project.config.notify if events]
         if any(taken):
             for cell, state in states.items():
-                records.write(kinds.CELL, slug(cell), state)
+                records.write(kinds.CELL, kinds.cell_id(cell), state)
 
 
 def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[list[Event], CellState]:

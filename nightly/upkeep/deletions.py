@@ -20,7 +20,6 @@ from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.reference import tag_of
 from nightly.support.state import State
-from nightly.support.text import slug
 from nightly.upkeep.inventory import Inventory
 
 _OWN_TAG = re.compile(rf"{OWN_TAG_PREFIX}(?P<key>[0-9a-f]{{32}})(-[0-9a-f]{{12}})?(\.(?P<scope>[a-z0-9-]+))?(_.+)?")
@@ -193,7 +192,7 @@ def of_records(inventory: Inventory, gone_digests: set[str]) -> Iterator[Deletio
     gone_images = {kinds.digest_id(digest) for digest in gone_digests}
     retired_jobs = {kinds.job_id(job_id): job_id.cell for job_id in inventory.retired}
     configured = {cell.name for cell in inventory.project.cells}
-    retired_cells = {slug(cell): cell for cell in retired_jobs.values() if cell not in configured}
+    retired_cells = {kinds.cell_id(cell): cell for cell in retired_jobs.values() if cell not in configured}
     shared_nights = {(split_scope(name)[0], run.lock.date) for name, run in inventory.foreign.items()}
 
     def why_it_goes(name: str) -> str:
@@ -201,7 +200,12 @@ def of_records(inventory: Inventory, gone_digests: set[str]) -> Iterator[Deletio
         night = kinds.night_of(name)
         if not kind:
             return ""
-        goes_with_scope = night or kind.pruned in (Pruned.WITH_IMAGE, Pruned.WITH_JOB, Pruned.WITH_SCOPE)
+        goes_with_scope = night or kind.pruned in (
+            Pruned.WITH_IMAGE,
+            Pruned.WITH_JOB,
+            Pruned.WITH_CELL,
+            Pruned.WITH_SCOPE,
+        )
         if goes_with_scope and inventory.scope_is_over(scope):
             return f"the scope {scope} is over"
         match kind.pruned:

@@ -13,7 +13,7 @@ import pytest
 from nightly.build.reproducible import differing_files
 from nightly.cache.archives import best_archive
 from nightly.cache.kernels import KernelCache
-from nightly.cache.mounts import ccache_counts
+from nightly.cache.mounts import Listing, ccache_counts
 from nightly.cache.stored import CacheName, CacheSpec, CacheTag, StoredCaches
 from nightly.cache.sync import CacheSync
 from nightly.records.documents import FolderDocuments
@@ -93,6 +93,15 @@ def test_a_cache_does_not_take_the_last_of_the_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1500))
     with pytest.raises(NightlyError, match=r"it needs 1 kB in .*, where only 1\.5 kB are free"):
         cache.merge(tar(tmp_path / "copy", {"top/kernel": bytes(1000)}))
+
+
+@pytest.mark.parametrize("root", ["./", "./ccache/"])
+def test_ccaches_temporary_files_stay_behind(tmp_path, root):
+    lines = [f"81a4 1 1 1 1 {root}{name}\n" for name in ("tmp/inode-cache-64.v2", "a/b/stats", "ccache.conf")]
+    listed = {"id": "1", "clock": "1", "checksums": "", "counters": f"{root}a/b/stats:1:0\n", "files": "".join(lines)}
+    for name, text in listed.items():
+        (tmp_path / name).write_text(text)
+    assert [file.path.decode() for file in Listing(tmp_path).files()] == [f"{root[2:]}ccache.conf"]
 
 
 def test_ccaches_counters_survive_being_zeroed():

@@ -200,6 +200,13 @@ def test_a_version_that_was_saved_earlier_in_the_run_gives_way_too(tmp_path):
     assert long_run.build([]).files[b"file"].checksum == "newer"
 
 
+def test_a_file_that_was_deleted_earlier_in_the_run_comes_back_if_another_builder_makes_it(tmp_path):
+    long_run = Run(tmp_path).build(["file", "other"], checksum="x").build([], deletes=["file"])
+    Run(tmp_path).build(["file"], checksum="x")
+    assert b"file" in long_run.build([]).files
+    assert stored(tmp_path) == ["file", "other"]
+
+
 def test_a_version_that_a_kept_builder_could_not_save_is_saved_the_next_night(tmp_path):
     kept = {}
     Run(tmp_path, kept).build(["file"], checksum="older")
