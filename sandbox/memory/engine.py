@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,8 @@ from nightly.support.state import State
 from nightly.support.text import fingerprint
 from sandbox.memory.registry import MemoryImages
 
+_order: ContextVar[CheckOrder] = ContextVar("order")
+
 
 @dataclass
 class MemoryEngine:
@@ -43,7 +47,7 @@ class MemoryEngine:
         assert isinstance(store.images, MemoryImages)
         commands: Any = _Commands(self, KernelCaches(config, store, state, snapshots.folder))
         engines = PlatformEngines(commands, (), lambda _: [])
-        return Engine(_Builds(self, store.images), CheckRunner(store, commands, engines, logs, chosen_baseline=False))
+        return Engine(_Builds(self, store.images), _Checks(store, commands, engines, logs, chosen_baseline=False))
 
     def new_digest(self, order: BuildOrder) -> str:
         """The digest of a finished build. No two are equal."""
@@ -80,6 +84,14 @@ class _Builds:
         """There are no caches to upload."""
 
 
+class _Checks(CheckRunner):
+    """Lets the hook `passes` see the order that a command belongs to."""
+
+    def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
+        _order.set(order)  # the threads that start here inherit it
+        return super().start(order)
+
+
 @dataclass
 class _Commands:
     """Stands in for `check.command.Commands`, with no containers and no queue in the lanes."""
@@ -98,8 +110,7 @@ class _Commands:
 
     def with_caches(self, job: Job, check: PlannedCheck, *_: object) -> AbstractContextManager[RunCommand]:
         def run(reference: str, out: Path) -> int:
-            order = CheckOrder(job, reference.partition("@")[2], None, lambda _: None)
-            if not self.memory.passes(order, check):
+            if not self.memory.passes(_order.get(), check):
                 raise CommandFailed("exit code 1", 1)
             return 0
 

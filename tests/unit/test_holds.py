@@ -95,7 +95,7 @@ def test_two_sources_that_break_on_different_days_are_held_and_let_go_each_by_it
     held = by_name(lab.night())["v-1/app"].held
     assert {name: (hold.commit, hold.since, hold.reason) for name, hold in held.items()} == {
         "torch": (torch, "26010205", "the build of app failed at [1/1]: a.cpp:1:1: error"),
-        "vision": (vision, "26010305", "check works of app failed"),
+        "vision": (vision, "26010305", "check works of app failed: exit code 1"),
     }
 
     mended = lab.commit("torch", remove="app.breaks")

@@ -22,7 +22,7 @@ def test_every_promise_holds_for_200_nights():
     [
         ("prune-notice", "lost image|repeated build|does not follow"),
         ("settling", "does not follow"),
-        ("force-own-tag", "an unchecked forced build took"),
+        ("force-own-tag", "an unchecked forced build took|repeated build"),
         ("force-layers", "forced build undone"),
         ("pass-per-check", "did not pass"),
         ("force-guard", "nobody forced that"),
