@@ -131,6 +131,7 @@ def lapack():
 
 
 def main(wanted):
+    sys.stdout = sys.stderr  # in one stream, an error stays the last line, which is taken for the cause
     on_cuda = (cudnn, nccl, cusparselt, cufile, nvshmem, cudss)
     features = {check.__name__: check for check in (cuda, *on_cuda, mpi, lapack)}
     unknown = [name for name in wanted if name not in features]
