@@ -357,7 +357,7 @@ def test_a_base_that_cannot_copy_the_cache_is_refused_before_compiling(lab):
     )
     (image,) = lab.night(code=1)["images"]
     assert re.search(
-        "cannot copy the cache objects .* starts from base, .* take objects out of `caches`", image["error"]
+        "cannot copy the cache objects .* starts from base, .* take objects out of `caches`", image["reason"]
     )
     assert "compiling" not in log(image)
 

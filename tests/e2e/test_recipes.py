@@ -173,7 +173,8 @@ def test_torch_alone_needs_no_other_source(box, night, tmp_path):
     del chosen["images"]["nightly-torch-extras"]
     alone = Shipped(box, tmp_path, additions=("torch-only.yml",))
     alone.override(chosen)
-    record = alone.json("build", "--cell", BASE, "--date", "2026-01-04T06:00:00Z")
+    # In a scope, it leaves alone the layer cache that later tests need.
+    record = alone.json("build", "--scope", "alone", "--cell", BASE, "--date", "2026-01-04T06:00:00Z")
     assert result(record, "nightly-torch-wheel")["status"] == "reused"
     code = "from importlib.util import find_spec; print(*filter(find_spec, ['torch', 'torchvision', 'triton']))"
     assert python(box, result(record, "nightly-torch"), code) == "torch"
@@ -216,9 +217,10 @@ def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_nig
     torch = result(broken_night, "nightly-torch")
     assert torch["status"] == "rejected"
     assert "error: matmul: expected" in Path(torch["checks"][0]["log"]).read_text()
-    # Only matmul.cpp and the file that holds the version change; the .cu file, CMake's probes, vision and audio hit.
+    # Only matmul.cpp and the file that holds the version change, and CMake's two probes always miss.
+    # The .cu file, vision and audio hit.
     caches = [result(broken_night, name)["cache"] for name in WHEELS[1:]]
-    assert [(cache["hits"], cache["misses"]) for cache in caches] == [(3, 2), (2, 0)]
+    assert [(cache["hits"], cache["misses"]) for cache in caches] == [(1, 4), (2, 0)]
 
 
 def test_only_the_layers_of_torch_and_what_is_compiled_against_it_change(night, broken_night):
