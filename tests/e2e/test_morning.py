@@ -70,11 +70,12 @@ def test_diff(morning):
     assert morning.json("diff", "26010205", "26010105")["sources"][0]["commit"] == {"old": new, "new": old}
 
 
-def test_diff_reads_packages_unless_that_is_a_large_download(morning, tmp_path, monkeypatch):
+def test_diff_reads_packages_unless_that_is_a_large_download(morning, tmp_path, monkeypatch, caplog):
     def packages(*options):
+        caplog.clear()
         call = ["diff", "--json", "--registry", morning.registry, *options]
         done = CliRunner().invoke(app, call, env={"DOCKER_CONFIG": str(tmp_path)}, catch_exceptions=False)
-        return [image["packages"] for image in json.loads(done.stdout)["images"]], done.stderr
+        return [image["packages"] for image in json.loads(done.stdout)["images"]], "".join(caplog.messages)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(difference, "_UNASKED_DOWNLOAD", 1000)
