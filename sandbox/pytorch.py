@@ -1,5 +1,6 @@
 """Takes Debian's source of the real pytorch through the shipped recipe. Run it again to go on after an interruption."""
 
+import subprocess
 import time
 from pathlib import Path
 
@@ -34,8 +35,11 @@ for mistake in (lambda: torch.max_pool2d(torch.ones(1, 4, 4), 2, padding=-1), la
 def _upstream(box: Sandbox, base: str) -> Repo:
     repo = box.repo("pytorch")
     if not repo.git("branch", "--list"):
-        options = ["--network=host", f"--build-context=debian=docker-image://{base}", f"--output={repo.path}"]
-        box.docker("buildx", "build", *options, str(_FILES))
+        # As one archive: the export of a folder can hang for ever on this many files.
+        archive = box.folder / "pytorch.tar"
+        options = [f"--build-context=debian=docker-image://{base}", f"--output=type=tar,dest={archive}"]
+        box.docker("buildx", "build", "--network=host", *options, str(_FILES))
+        subprocess.run(["tar", "--extract", "--file", archive], cwd=repo.path, check=True)
         repo.git("add", "--all", "--force")  # pytorch tracks files that it also ignores
         repo.commit({}, "Take pytorch from Debian")
     return repo
