@@ -23,6 +23,8 @@ sources:
     version: <0.0.36
 
 vars:
+  # With no GPU to check on, a night stops before it compiles. no-gpu.yml has it tag untested images instead.
+  allow-untested: false
   version-string: torch${{ sources.pytorch.version }}-vision${{ sources.torchvision.version }}-audio${{ sources.torchaudio.version }}
   # What torch must be built with. The build fails if one is left out.
   features: cuda cudnn nccl cusparselt cufile nvshmem mpi lapack
@@ -75,8 +77,7 @@ caches:
 x-on-gpu: &on-gpu
   files: checks
   lane: gpu
-  # A builder without a GPU still publishes, and shows the skip. Remove this to insist on the GPU.
-  allow-skip: true
+  allow-skip: ${{ vars.allow-untested }}
   timeout: 20m
   caches: [triton, inductor]
   env:

@@ -8,6 +8,8 @@ sources:
     pypi: deepspeed
 
 vars:
+  # With no GPU to check on, a night stops before it compiles. no-gpu.yml has it tag untested images instead.
+  allow-untested: false
   torch: 2.13.0
   # The toolkit must be the CUDA version that the wheel was built for. The wheel brings the run-time libraries.
   devel: nvidia/cuda:13.0.2-devel-ubuntu24.04
@@ -60,7 +62,7 @@ images:
       gpu:
         files: checks
         lane: gpu
-        allow-skip: true
+        allow-skip: ${{ vars.allow-untested }}
         timeout: 20m
         run: python /checks/extras_gpu.py
         after: [load]

@@ -21,7 +21,7 @@ permissions:
   contents: read
   packages: write
 
-# On a pull request nightly works in the scope pr-NUMBER by itself, and leaves real tags and caches alone.
+# On a pull request, or on any branch but the default one, nightly works in a scope, and leaves real tags and caches alone.
 env:
   NIGHTLY_PACKAGE: ${{ vars.NIGHTLY_PACKAGE }}
   NIGHTLY_REGISTRY: ghcr.io/${{ github.repository }}

@@ -13,7 +13,6 @@ from nightly.plan.model import BUILD_LABEL, Build
 from nightly.plan.tree import Snapshots
 from nightly.records.store import Store
 from nightly.resolve.checkout import Checkouts
-from nightly.support import secrets
 from nightly.support.errors import UsageError
 from nightly.support.once import Once
 from nightly.support.state import State
@@ -37,15 +36,8 @@ def load_secrets(settings: BuildSettings) -> None:
             raise UsageError(f"build.ssh: no ssh agent is running; start one, or name a key: {name}=PATH")
         if missing := [path for path in paths.split(",") if path and not Path(path).exists()]:
             raise UsageError(f"build.ssh: there is no {missing[0]}")
-    for name, secret in settings.secrets.items():
-        try:
-            secrets.register(
-                Path(secret.file).read_text(errors="replace") if secret.file else os.environ[secret.env or ""]
-            )
-        except OSError as error:
-            raise UsageError(f"the secret {name}: cannot read {secret.file}: {error.strerror}") from None
-        except KeyError:
-            raise UsageError(f"the secret {name}: set the environment variable {secret.env}") from None
+    for name in settings.secrets:
+        settings.read_secret(name)
 
 
 class BuildInputs:

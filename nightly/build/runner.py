@@ -127,7 +127,7 @@ class BuildRunner:
             if build.key in self._unfinished:
                 self._unfinished[build.key].queued = False
         push = Push(self._config.build, self._store, self._pool, order, tag, log)
-        request = self._with_caches(push.publishing(self._request(order, slot, platform)), build)
+        request = self._with_caches(push.publishing(self._request(order, slot, platform)), order)
         caches = self._caches.use(build, request, log, slot.release_caches)
 
         def on_step(name: str) -> None:
@@ -139,7 +139,7 @@ class BuildRunner:
             push.export_layer_cache(request, error)
             return []
 
-        noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform)))
+        noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform), order.cache_bust))
         try:
             caches.begin()  # while the sources are still being fetched
             request = self._inputs.with_sources(request, build)
@@ -154,10 +154,12 @@ class BuildRunner:
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
 
-    def _with_caches(self, request: buildx.Request, build: Build) -> buildx.Request:
-        flags = [*request.flags, *self._layer_caches.flags(build.cache_name(request.platform), request.builder)]
-        namespace = {"BUILDKIT_CACHE_MOUNT_NS": self._caches.namespace(build, request.platform)}
-        return replace(request, flags=flags, args={**request.args, **(namespace if build.image.caches else {})})
+    def _with_caches(self, request: buildx.Request, order: BuildOrder) -> buildx.Request:
+        build, args = order.build, dict(request.args)
+        flags = self._layer_caches.flags(build.cache_name(request.platform), order.cache_bust, request.builder)
+        if build.image.caches or self._store.is_unreviewed:
+            args["BUILDKIT_CACHE_MOUNT_NS"] = self._caches.namespace(build, request.platform)
+        return replace(request, flags=[*request.flags, *flags], args=args)
 
     def _request(self, order: BuildOrder, slot: Slot, platform: str) -> buildx.Request:
         contexts = self._inputs.contexts(order.build, order.parents)

@@ -21,9 +21,9 @@ class LayerCaches:
         self._store, self._compression = store, compression
         self._overwritten: dict[str, str] = {}  # the tag that each digest had
 
-    def flags(self, name: str, builder: buildx.Builder) -> list[str]:
+    def flags(self, name: str, cache_bust: str, builder: buildx.Builder) -> list[str]:
         """Returns the flags that make a build read and write the layer cache of that name."""
-        references = self._store.layer_caches(name)
+        references = self._store.layer_caches(name, cache_bust)
         flags = [f"--cache-from=type=registry,ref={reference}" for reference in references]
         if references and builder.exports_cache:
             # ECR takes a cache only in the form of an image manifest.
@@ -31,10 +31,10 @@ class LayerCaches:
             flags.append(f"--cache-to=type=registry,ref={references[0]},{form}")
         return flags
 
-    def note_before_build(self, name: str) -> None:
+    def note_before_build(self, name: str, cache_bust: str) -> None:
         """Notes which cache a build is about to overwrite."""
         if repository := self._repository():
-            tag = tag_of(self._store.layer_caches(name)[0])
+            tag = tag_of(self._store.layer_caches(name, cache_bust)[0])
             with contextlib.suppress(NightlyError), retry.budget(0):
                 if digest := repository.digest(tag):
                     self._overwritten[digest] = tag
@@ -52,7 +52,7 @@ class LayerCaches:
             )
 
     def _repository(self) -> Repository | None:
-        return self._store.registry.repository(f"{self._store.name}-cache") if self._store.registry else None
+        return self._store.storage.repository(f"{self._store.name}-cache") if self._store.storage else None
 
 
 def _image_of(tag: str) -> str:

@@ -50,7 +50,10 @@ class CachePruner:
         recorded: Collection[JobId],
         built: Collection[JobId],
         scope_is_over: Callable[[str], bool],
+        spent_forces: Collection[str] = (),
     ) -> None:
+        """`spent_forces` name the forced builds that no kept image has its layers from."""
+        self._spent_forces = spent_forces
         self._project, self._store, self._scope_is_over = project, store, scope_is_over
         self._caches = StoredCaches(store.cache_documents, store.scope)
         self._keys = {}  # each configured job's cache keys
@@ -124,6 +127,8 @@ class CachePruner:
         elif kind is kinds.LAYERS:
             prefix, _, key = document_id.rpartition(".")
             jobs = self._jobs_named_by(CacheName(prefix, key))
+            if jobs and prefix.rpartition("__")[2] in self._spent_forces:
+                return "no kept image comes of its forced build"
         else:
             return ""
         if not jobs:

@@ -16,7 +16,7 @@ from nightly.plan.model import Job, PlannedCheck
 from nightly.plan.tree import Snapshots
 from nightly.registry.session import find_login
 from nightly.support import stop
-from nightly.support.errors import NightlyError
+from nightly.support.errors import CannotRun, Cause, NightlyError
 from nightly.support.files import unpack
 from nightly.support.once import Once
 from nightly.support.reference import Reference
@@ -73,9 +73,9 @@ class Lanes:
 class CommandFailed(Exception):
     """The command ran, and did not pass."""
 
-    def __init__(self, reason: str, exit_code: int | None) -> None:
+    def __init__(self, reason: str, exit_code: int | None, cause: Cause | None = None) -> None:
         super().__init__(reason)
-        self.exit_code = exit_code
+        self.exit_code, self.cause = exit_code, cause
 
 
 class Commands:
@@ -98,6 +98,7 @@ class Commands:
         self._engine: Once[ContainerEngine] = Once(keep_errors=True)  # a missing engine takes half a minute to find out
         self._fetched: Once[None] = Once()
         self._gpus: Once[list[str]] = Once()
+        self._missing_gpu: Once[str | None] = Once()
 
     def engine(self) -> ContainerEngine:
         """The engine, connected on first use."""
@@ -108,9 +109,17 @@ class Commands:
         return Commands(self._config, self.state, self._snapshots, self.kernel_caches, self._connect, endpoint)
 
     def prepare(self, check: PlannedCheck) -> None:
-        """Copies the check's files now, so that later edits do not reach it."""
+        """Reads the check's secrets, and copies its files now, so that later edits do not reach it."""
+        for name in check.spec.secrets:
+            self._config.build.read_secret(name)
         if check.files:
             self._snapshots.of(check.files)
+
+    def require_lane(self, check: PlannedCheck) -> None:
+        """Raises unless there is an engine, with a GPU if the check's lane has any."""
+        engine = self.engine()
+        if self._lane(check).gpus and (missing := self._missing_gpu((), engine.missing_gpu_support)):
+            raise CannotRun(f"no GPU ({missing})")
 
     def fetch(self, reference: str) -> None:
         """Makes sure that the engine has the image."""
@@ -182,6 +191,7 @@ class Commands:
                 timeout=spec.timeout,
                 env={"NIGHTLY_OUT": OUT, **spec.env},
                 upload=scratch / "upload.tar",
+                secrets={name: self._config.build.read_secret(name) for name in spec.secrets},
                 downloads={OUT: scratch / "out.tar"},
                 volumes=volumes,
                 gpu=gpu,
@@ -198,10 +208,12 @@ class Commands:
                 except tarfile.TarError as error:
                     raise NightlyError(f"cannot read $NIGHTLY_OUT: {error}") from None
         if ended.code is None:
-            raise CommandFailed(f"stopped after {duration(spec.timeout)}; raise its `timeout` if it needs longer", None)
+            advice = "raise its `timeout` if it needs longer"
+            raise CommandFailed(f"stopped after {duration(spec.timeout)}; {advice}", None, "timeout")
         if ended.code not in (0, *spec.ok_exit_codes):
-            memory = "killed for lack of memory; give its lane fewer `slots`"
-            raise CommandFailed(memory if ended.out_of_memory else f"exit code {ended.code}", ended.code)
+            if ended.out_of_memory:
+                raise CommandFailed("killed for lack of memory; give its lane fewer `slots`", ended.code, "memory")
+            raise CommandFailed(f"exit code {ended.code}", ended.code)
         return ended.code
 
 

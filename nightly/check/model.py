@@ -20,7 +20,7 @@ class CheckOrder:
 
     job: Job
     digest: str
-    baseline: str | None  # the image that benchmarks are compared with
+    baseline: Callable[[str], str | None]  # gives the image that the benchmark of that name is compared with
     on_step: Callable[[str], None]
 
 
@@ -41,6 +41,9 @@ class ContainerEngine(Protocol):
 
     def fetch(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
         """Makes sure that the engine has the image."""
+
+    def missing_gpu_support(self) -> str | None:
+        """The engine's words if it cannot hand out a GPU."""
 
     def gpus(self, image: str) -> list[str]:
         """The indexes of the engine's GPUs, as a container of this image sees them."""

@@ -32,6 +32,10 @@ from nightly.support.text import fingerprint, printable
 
 # What a processor runs besides its own platform. Nothing is checked under emulation, which is slow and has no GPU.
 _ALSO_RUNS = {"linux/amd64": ("linux/amd64/", "linux/386"), "linux/arm64": ("linux/arm/",)}
+WAYS_OUT = (
+    "Run the night where the check can run, or name such an engine in DOCKER_HOST or build.builders. To tag untested "
+    "images instead, give the check `allow-skip: true`; `-c configurations/no-gpu.yml` does that in the shipped recipes"
+)
 
 
 class PlatformEngine(NamedTuple):
@@ -67,6 +71,12 @@ class PlatformEngines:
         advice = "; ".join(problems) or "add a builder on one to build.builders"
         raise CannotRun(f"no Docker engine runs {platform} ({advice})")
 
+    def require_default(self, platform: str) -> None:
+        """Raises CannotRun unless the default engine's processor runs the platform."""
+        own, wanted = self._default.engine().platform, platform.removesuffix("/v8")
+        if not (own == wanted or wanted.startswith(_ALSO_RUNS.get(own, ()))):
+            raise CannotRun(f"the Docker engine is {own}, and does not run {platform}")
+
     def _candidates(self, wanted: str) -> Iterator[tuple[Commands, PoolMember | None]]:
         yield self._default, None
         for member in self._members:
@@ -76,7 +86,8 @@ class PlatformEngines:
 
 
 _EXCERPT_LINES = 25
-_HARMLESS = ("passed", "skipped", "unchecked")
+_NOT_RUN = ("skipped", "unchecked")
+_HARMLESS = ("passed", *_NOT_RUN)
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,7 @@ class _Target:
 
     commands: Commands
     reference: str
-    baseline: str | None
+    is_native: bool = True  # else the engine would take another platform out of the baseline's index
     platform: str | None = None  # for an image of several
 
 
@@ -93,27 +104,44 @@ class CheckRunner:
     """Runs each check at most once for each image, and not at all where the store remembers a pass."""
 
     def __init__(
-        self, store: Store, commands: Commands, engines: PlatformEngines, logs: Logs, *, chosen_baseline: bool
+        self,
+        store: Store,
+        commands: Commands,
+        engines: PlatformEngines,
+        logs: Logs,
+        *,
+        chosen_baseline: bool,
+        rebaseline: bool = False,
     ) -> None:
-        """With `chosen_baseline`, benchmarks are compared with an image that the user named, so none is remembered."""
+        """With `chosen_baseline`, benchmarks are compared with an image that the user named, so none is remembered.
+
+        With `rebaseline`, they are measured anew, and that is remembered.
+        """
         self._store, self._commands, self._logs = store, commands, logs
-        self._engines, self._chosen_baseline = engines, chosen_baseline
+        self._engines, self._chosen_baseline, self._rebaseline = engines, chosen_baseline, rebaseline
         self._passes: Once[CheckResult | None] = Once()
         self._outcomes: Once[CheckResult] = Once(keep_errors=True)
 
     def prepare(self, jobs: list[Job], digests: Mapping[JobId, str | None]) -> None:
-        """Copies the files of the checks that will run, and reaches the engine if one of them may not be skipped."""
+        """Gets the checks that will run ready, and raises if one that may not be skipped cannot run."""
+        stop.in_parallel(lambda job: self._prepare(job, digests[job.id]), jobs)
 
-        def needs_engine(job: Job) -> bool:
-            digest = digests[job.id]
-            platforms = [None, *_several_platforms(job)]
-            to_run = [c for c in job.checks if not (digest and any(self._remembered(c, digest, p) for p in platforms))]
-            for check in job.checks if len(platforms) > 1 else to_run:
-                self._commands.prepare(check)
-            return any(check.spec.required and not check.spec.allow_skip for check in to_run)
-
-        if any(stop.in_parallel(needs_engine, jobs)):
-            self._commands.engine()
+    def _prepare(self, job: Job, digest: str | None) -> None:
+        platforms: Sequence[str | None] = _several_platforms(job) or [None]
+        for check, platform in itertools.product(job.checks, platforms):
+            if digest and self._remembered(check, digest, platform):
+                continue
+            self._commands.prepare(check)
+            if check.spec.allow_skip or not check.spec.required:
+                continue
+            try:
+                commands = self._engines.for_platform(platform).commands if platform else self._commands
+                if not (digest and commands is self._commands and self._remembered(check, digest, None)):
+                    commands.require_lane(check)
+                if job.build and not platform:
+                    self._engines.require_default(job.build.platforms[0])
+            except CannotRun as error:
+                raise CannotRun(f"the check {check.name} of {job.name} cannot run: {error}\n{WAYS_OUT}") from None
 
     def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
         """Starts all of a job's checks and benchmarks, each as soon as those that it comes after have passed."""
@@ -123,7 +151,13 @@ class CheckRunner:
         def verdict(check: PlannedCheck, platform: str | None) -> CheckResult:
             def decide() -> CheckResult:
                 earlier = [verdict(by_name[name], platform) for name in check.spec.after if name in by_name]
-                return _judged(check, platform, self._outcome(order, check, platform, earlier))
+                outcome = self._outcome(order, check, platform, earlier)
+                if outcome.status in _NOT_RUN:
+                    outcome = self._earlier_failure(check, order.digest, platform, outcome) or outcome
+                outcome = _judged(check, platform, outcome)
+                if check.is_benchmark and outcome.status != "passed":  # so that the next night has the same
+                    outcome.baseline = outcome.baseline or order.baseline(check.name)
+                return outcome
 
             return verdicts((check.is_benchmark, check.name, platform), decide)
 
@@ -156,17 +190,27 @@ class CheckRunner:
         key = order.digest, check.name, check.definition, platform
         return self._outcomes(key, lambda: self._perform(order, check, target))
 
+    def _earlier_failure(
+        self, check: PlannedCheck, digest: str, platform: str | None, skip: CheckResult
+    ) -> CheckResult | None:
+        """A failure outlives a skip, even if the check has been edited since."""
+        failure = self._store.records.failure(digest, _name_id(check, platform))
+        if failure:
+            failure.remembered, failure.span = True, None
+            failure.reason += f", when it last ran in this image; it cannot run now: {skip.reason}"
+        return failure
+
     def _target(self, order: CheckOrder, platform: str | None) -> _Target:
         image, digest, registry = order.job.name, order.digest, self._store.registry
         if not platform:
-            return _Target(self._commands, self._store.images.reference(image, digest), order.baseline)
-        engine, baseline = self._engines.for_platform(platform), order.baseline
+            return _Target(self._commands, self._store.images.reference(image, digest))
+        engine = self._engines.for_platform(platform)
         if registry and not engine.is_native:
-            digest, baseline = registry.platform_digest(image, digest, platform), None
-        return _Target(engine.commands, self._store.images.reference(image, digest), baseline, platform)
+            digest = registry.platform_digest(image, digest, platform)
+        return _Target(engine.commands, self._store.images.reference(image, digest), engine.is_native, platform)
 
     def _remembered(self, check: PlannedCheck, digest: str, platform: str | None) -> CheckResult | None:
-        if check.is_benchmark and self._chosen_baseline:
+        if check.is_benchmark and (self._chosen_baseline or self._rebaseline):
             return None
         key = digest, _definition(check, platform)
         known = self._passes(key, lambda: self._store.records.remembered(*key))
@@ -189,11 +233,11 @@ class CheckRunner:
                     seconds = round(time.monotonic() - clock, 2)
                     outcome.span = Span(lane=check.spec.lane, started=started, seconds=seconds)
         except CannotRun as error:
-            # A builder's engine need not have a GPU, so what it cannot run rejects nothing.
             is_default = target.commands is self._commands
             return CheckResult(name=check.name, status="skipped" if is_default else "unchecked", reason=str(error))
         except CommandFailed as error:
             outcome.status, outcome.reason, outcome.exit_code = "failed", str(error), error.exit_code
+            outcome.cause = error.cause
             outcome.excerpt = _tail(log) if log.exists() else ""
         except (NightlyError, OSError) as error:
             return CheckResult(name=check.name, status="failed", reason=redact(f"could not be run: {error}"))
@@ -216,7 +260,8 @@ class CheckRunner:
             with target.commands.with_caches(order.job, check, target.reference, gpu, write) as run:
                 if isinstance(check.spec, Benchmark):
                     measurement = Measurement(target.commands, check, run, write, self._chosen_baseline)
-                    return measurement.compare(check.spec, target.reference, target.baseline, out)
+                    baseline = order.baseline(check.name) if target.is_native else None
+                    return measurement.compare(check.spec, target.reference, baseline, out)
                 return CheckResult(name=check.name, status="passed", exit_code=run(target.reference, out))
 
         for failures in itertools.count():
@@ -233,10 +278,12 @@ class CheckRunner:
         return outcome
 
     def _remember(self, check: PlannedCheck, digest: str, platform: str | None, outcome: CheckResult) -> None:
-        # A regression that does not reject becomes the next baseline, so it could not be measured again.
-        settled = outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required)
-        if settled and not (check.is_benchmark and self._chosen_baseline):
-            with only_warning("remember a pass"):
+        if check.is_benchmark and self._chosen_baseline:
+            return
+        with only_warning("remember a verdict"):
+            self._store.records.note_verdict(digest, _name_id(check, platform), outcome)
+            # A regression that rejects nothing is not worth measuring again each night.
+            if outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required):
                 self._store.records.remember(digest, _definition(check, platform), outcome)
 
 
@@ -248,11 +295,15 @@ def _definition(check: PlannedCheck, platform: str | None) -> str:
     return fingerprint([check.definition, platform], len(check.definition)) if platform else check.definition
 
 
+def _name_id(check: PlannedCheck, platform: str | None) -> str:
+    return fingerprint([check.is_benchmark, check.name, platform], 16)
+
+
 def _judged(check: PlannedCheck, platform: str | None, outcome: CheckResult) -> CheckResult:
     """Applies `required` and `allow-skip`, in which cells that share an outcome may differ."""
     outcome = outcome.model_copy()
     outcome.name, outcome.platform, outcome.required = check.name, platform, check.spec.required
-    if outcome.status == "skipped" and check.spec.required and not check.spec.allow_skip:
+    if outcome.status in _NOT_RUN and check.spec.required and not check.spec.allow_skip:
         outcome.status = "failed"
         outcome.reason = f"cannot run: {outcome.reason}; `allow-skip: true` lets it be skipped"
     outcome.rejects = check.spec.required and outcome.status not in _HARMLESS

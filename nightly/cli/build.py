@@ -30,12 +30,16 @@ class NightOptions:
     lock_file: o.LockFile = None
     night: o.Night = None
     ref: o.Refs = None
+    publish: o.Publish = False
     date: o.Date = None
     output: o.LockOutput = None
     no_bases: o.NoBases = False
     force: Annotated[bool, Option("--force", help="Build again what exists, and replace its dated tags.")] = False
     jobs: Annotated[int | None, Option("-j", "--jobs", min=1, metavar="N", help="Builds at once.")] = None
     against: Annotated[str | None, Option(metavar="IMAGE", help="Compare benchmarks with this image.")] = None
+    rebaseline: Annotated[bool, Option("--rebaseline", help="Accept these images as their benchmarks' baseline.")] = (
+        False
+    )
     check_reproducible: Annotated[bool, Option("--check-reproducible", help="Build twice and compare.")] = False
     wait: Annotated[bool, Option("--wait", help="Queue behind a run that holds the state folder.")] = False
     supersede: Annotated[bool, Option("--supersede", help="Cancel a run that holds the state folder.")] = False
@@ -48,10 +52,12 @@ class NightOptions:
 
         if self.wait and self.supersede:
             raise UsageError("give either --wait or --supersede")
+        if self.rebaseline and self.against:
+            raise UsageError("give either --rebaseline or --against")
         return Request(
             Selection(self.cell, self.where, self.changed_since, self.image, failed=self.failed, shared=self.shared),
-            LockChoice(self.lock_file, self.night, self.ref, self.date, self.output, output_bases=not self.no_bases),
-            Options(force=self.force, jobs=self.jobs, against=self.against, check_reproducible=self.check_reproducible),
+            LockChoice(self.lock_file, self.night, self.ref, self.date, self.output, not self.no_bases, self.publish),
+            Options(self.force, self.jobs, self.against, self.check_reproducible, self.rebaseline),
         )
 
 

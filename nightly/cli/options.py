@@ -43,6 +43,7 @@ NightCount = Annotated[int, Option(min=1, metavar="N", help="How many nights to 
 LockFile = Annotated[Path | None, Option("--lock", metavar="FILE", help="Use this lock.")]
 Night = Annotated[str | None, Option(metavar="DATE", help="Use that night's lock; DATE is YYMMDDHH.")]
 Refs = Annotated[list[str] | None, Option("--ref", metavar="SOURCE=REF", help="A branch, tag, commit or version.")]
+Publish = Annotated[bool, Option("--publish", help="Let a night with --ref, or from a branch, take the real tags.")]
 Date = Annotated[str | None, Option(metavar="ISO-TIME", help="The night's time. Default: now; no zone means UTC.")]
 LockOutput = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the lock here.")]
 NoBases = Annotated[bool, Option("--no-bases", help="Leave base digests out of the lock; a build looks them up.")]

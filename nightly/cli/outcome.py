@@ -22,7 +22,7 @@ def conclude(space: Space, record: Record, summary: Path | None, *, as_json: boo
         console.out_json(record.model_dump(mode="json"))
     else:
         terminal.print_record(record)
-    all_good = all(result.good for result in record.images)
+    all_good = all(result.ended_well for result in record.images)
     if not all_good:
         options = same_workspace(space, space.store.scope)
         show("\n" + problems.next_steps(record.images, record.lock.date, space.store.records, options))

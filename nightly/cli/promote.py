@@ -19,8 +19,7 @@ def promote(
     """Tag or copy a night's images."""
     from nightly.publish import promote as promoting
 
-    store = space.store.scoped("")  # the real nights, even in a pull request
-    store.set_clock()
+    store = space.real_store()
     promoted = promoting.promote(space.project, store, night, cell or (), template=tag, to=to)
     if as_json:
         console.out_json({"format": 1, "night": night, "images": [one._asdict() for one in promoted]})

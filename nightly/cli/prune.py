@@ -32,8 +32,7 @@ def prune(
     if not (keep.keep_last or keep.keep_days):
         raise UsageError("say what to keep: --keep-last N, --keep-days N, or the same under `retention`")
     with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
-        store = space.store.scoped("")
-        store.set_clock()
+        store = space.real_store(to_write=yes)
         deletions, done = pruning.prune(space.project, store, space.state, keep, console.err, yes=yes)
     if as_json:
         entries = [{"kind": d.kind, "name": d.name, "why": d.why, "deleted": d in done} for d in deletions]

@@ -9,6 +9,7 @@ def resolve(
     space: o.Space,
     *,
     ref: o.Refs = None,
+    publish: o.Publish = False,
     date: o.Date = None,
     output: o.LockOutput = None,
     no_bases: o.NoBases = False,
@@ -19,7 +20,9 @@ def resolve(
     from nightly.night.request import LockChoice
     from nightly.report import github, terminal
 
-    lock = resolve_lock(space, LockChoice(refs=ref, date=date, output=output, output_bases=not no_bases))
+    lock = resolve_lock(
+        space, LockChoice(refs=ref, date=date, output=output, output_bases=not no_bases, publish=publish)
+    )
     github.publish_lock(lock)
     source_errors = lock.source_errors(space.project.config.sources)
     for text in lock.errors.values():

@@ -1,9 +1,14 @@
-from typing import Annotated
+"""`nightly rollback`, and `nightly resume`, which ends the pause that it begins."""
 
-from typer import Option
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
 
 from nightly.cli import options as o
 from nightly.report import console
+
+if TYPE_CHECKING:
+    from nightly.recover.rollback import Move
 
 
 @o.command(example="--cell 'base-*'", without=["scope"])
@@ -14,27 +19,53 @@ def rollback(
     night: Annotated[str | None, Option(metavar="DATE", help="Default: the good night before.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Take a cell's newest images back."""
+    """Take a cell's newest images back, and pause its moving tags."""
     from nightly.recover.rollback import roll_back
+    from nightly.report import notify
 
-    store = space.store.scoped("")  # the real nights, even in a pull request
-    store.set_clock()
-    images, rows = [], []
-    for move in roll_back(space.planner, store, cell, night):
-        restored, withdrawn = move.restored, move.withdrawn
-        images.append(
-            {
-                **restored.result.job_id._asdict(),
-                "night": restored.date,
-                "digest": restored.result.digest,
-                "withdrawn": {"night": withdrawn.date, "digest": withdrawn.result.digest},
-                "tags": move.moved,
-                "removed_tags": move.removed,
-            }
-        )
-        tags = [*move.moved, *(f"{tag} (removed)" for tag in move.removed)]
-        rows.append((*restored.result.job_id, withdrawn.date, restored.date, ", ".join(tags)))
+    store = space.real_store()
+    pauses, moves, shortfalls = roll_back(space.planner, store, cell, night)
+    notify.of_pauses(space.project, store.records, pauses)
     if as_json:
-        console.out_json({"format": 1, "images": images})
+        images = []
+        for move in moves:
+            withdrawn = move.left and {"night": move.left.date, "digest": move.left.result.digest}
+            images.append({**_as_json(move), "withdrawn": withdrawn, "removed_tags": move.removed})
+        console.out_json({"format": 1, "images": images, "warnings": shortfalls})
     else:
-        console.table(("CELL", "IMAGE", "WITHDRAWN", "BACK TO", "TAGS"), rows)
+        console.table(("CELL", "IMAGE", "WITHDRAWN", "BACK TO", "TAGS"), map(_row, moves))
+        console.out("\nThese cells are paused: their moving tags stay until `nightly resume --cell CELL`.")
+    if shortfalls:
+        raise Exit(1)
+
+
+@o.command(example="--cell 'base-*'", without=["scope"])
+def resume(
+    space: o.Space,
+    *,
+    cell: Annotated[list[str], Option("--cell", metavar="GLOB", help="The cells whose pause to end.")],
+    as_json: o.Json = False,
+) -> None:
+    """End a rollback's pause: the moving tags go to the newest good image."""
+    from nightly.recover import rollback as recovering
+    from nightly.report import notify
+
+    store = space.real_store()
+    pauses, moves, shortfalls = recovering.resume(space.planner, store, cell)
+    notify.of_pauses(space.project, store.records, pauses)
+    if as_json:
+        console.out_json({"format": 1, "images": list(map(_as_json, moves)), "warnings": shortfalls})
+    else:
+        console.table(("CELL", "IMAGE", "PAUSED AT", "NOW AT", "TAGS"), map(_row, moves))
+    if shortfalls:
+        raise Exit(1)
+
+
+def _as_json(move: "Move") -> dict[str, object]:
+    result = move.reached.result
+    return {**result.job_id._asdict(), "night": move.reached.date, "digest": result.digest, "tags": result.moving_tags}
+
+
+def _row(move: "Move") -> console.Row:
+    tags = [*move.reached.result.moving_tags, *(f"{tag} (removed)" for tag in move.removed)]
+    return *move.reached.result.job_id, move.left.date if move.left else "", move.reached.date, ", ".join(tags)

@@ -14,6 +14,7 @@ def verdict(
     cell: o.Cells = None,
     where: o.Where = None,
     changed_since: o.ChangedSince = None,
+    publish: o.Publish = False,
     summary: o.Summary = None,
     as_json: o.Json = False,
 ) -> None:
@@ -21,12 +22,13 @@ def verdict(
     from nightly.cli.outcome import conclude
     from nightly.config.lock import Lock
     from nightly.night.choosing import cell_names, jobs_of
-    from nightly.night.request import Selection
+    from nightly.night.request import LockChoice, Selection
     from nightly.night.stages import judge
     from nightly.report import notify
 
     plan = space.planner.plan(Lock.read(lock_file))
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
+    space.take_scope_of(LockChoice(lock_file, publish=publish))
     space.store.set_clock()
     record = judge(plan, jobs, space.store.records)
     notify.notify(space.project, space.store.records, record)

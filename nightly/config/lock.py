@@ -165,11 +165,12 @@ class Lock(Versioned):
     cells: dict[str, CellInputs] = {}
     held: dict[str, Hold] = {}  # in one cell's view: its holds, by source name or base reference
     warnings: list[str] = []  # where something was taken that the user may not expect
+    scope: str = Field("", pattern="^(ref-[0-9a-f]{8})?$")  # of a trial, which --ref makes unless --publish is given
 
     @model_serializer(mode="wrap")
     def _fields_in_use(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields: dict[str, Any] = serialize(self)
-        optional = ("env", "cells", "held", "warnings")
+        optional = ("env", "cells", "held", "warnings", "scope")
         return {name: value for name, value in fields.items() if value or name not in optional}
 
     @model_validator(mode="after")

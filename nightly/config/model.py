@@ -1,5 +1,8 @@
 """What a configuration may say. The descriptions reach editors through the JSON Schema."""
 
+import os
+import re
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -18,8 +21,19 @@ from nightly.config.values import (
     Text,
     git_ref,
 )
+from nightly.support.errors import UsageError
+from nightly.support.secrets import register
 
 DEFAULT_LANE = "default"
+_PIPE = re.compile(r"(?<!\|)\|(?!\|)")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\\.|(?<!\S)#.*""")
+_WITH_PIPEFAIL = (
+    'for shell in sh bash; do "$shell" -o pipefail -c : 2>/dev/null && exec "$shell" -o pipefail -ec "$1"; done; '
+)
+_REFUSAL = (
+    'echo "nightly: no shell in this image has pipefail, so a failure inside a pipeline would pass unseen;" '
+    '"install bash, or write the script without |" >&2; exit 126'
+)
 
 
 class Pin(Section):
@@ -96,6 +110,7 @@ class Check(Section):
     run: Command = Field(description="A string runs in sh and fails at its first failing line. A list runs as it is.")
     files: str | None = Field(None, description="A folder or file that appears at /checks.")
     env: dict[str, Text] = Field({}, description="Environment variables.")
+    secrets: Many[Name] = Field((), description="Those of build.secrets that it gets, as /run/secrets/ID.")
     lane: str = Field(DEFAULT_LANE, description="The lane to run in.")
     after: Many[str] = Field((), description="Checks of this image that must pass first.")
     timeout: Duration = Field(1800, description="Default: 30m.")
@@ -108,7 +123,13 @@ class Check(Section):
     @property
     def command(self) -> tuple[str, ...]:
         """The program and arguments that carry out `run`."""
-        return ("sh", "-ec", self.run) if isinstance(self.run, str) else self.run
+        if not isinstance(self.run, str):
+            return self.run
+        if not _PIPE.search(self.run):
+            return "sh", "-ec", self.run
+        # A `|` in quotes may be a pattern's, so a shell without pipefail is refused only for one outside them.
+        last_resort = _REFUSAL if _PIPE.search(_QUOTED.sub("", self.run)) else 'exec sh -ec "$1"'
+        return "sh", "-c", _WITH_PIPEFAIL + last_resort, "sh", self.run
 
     def as_required(self) -> Self:
         """The same check, but one that has to run and to pass."""
@@ -189,6 +210,18 @@ class BuildSettings(Section):
     compression: Literal["gzip", "zstd"] = Field("gzip", description="How the layers that a build adds are packed.")
     ssh: Many[str] = Field((), description="Agents or keys for RUN --mount=type=ssh, as buildx's --ssh takes them.")
 
+    def read_secret(self, name: str) -> bytes:
+        """A secret's value, which is masked from now on."""
+        secret = self.secrets[name]
+        try:
+            value = Path(secret.file).read_bytes() if secret.file else os.fsencode(os.environ[secret.env or ""])
+        except OSError as error:
+            raise UsageError(f"the secret {name}: cannot read {secret.file}: {error.strerror}") from None
+        except KeyError:
+            raise UsageError(f"the secret {name}: set the environment variable {secret.env}") from None
+        register(value.decode(errors="replace"))
+        return value
+
 
 class Lane(Section):
     """A queue in which checks run, and the CPUs and GPUs that they get."""
@@ -212,6 +245,7 @@ class Retention(Section):
 
     keep_last: Count | None = Field(None, description="Good images to keep for each cell.")
     keep_days: Count | None = Field(None, description="Keep every night younger than this.")
+    in_use: str | None = Field(None, description="A shell command that prints images, by tag or digest, to keep.")
     retired_days: Count | None = Field(None, description="Days until a removed cell's images go too. Default: never.")
 
 
@@ -220,7 +254,7 @@ class Recover(Section):
 
     hold: LongDuration | None = Field(None, description="How long a source may be held at its last good commit.")
     bisect: bool = Field(False, description="Find the commit to blame, once the night has published.")
-    builds: Count = Field(12, description="The most builds that recovery may spend in one night.")
+    builds: Count | None = Field(None, description="The most builds for a night's recovery. Default: its own plus 12.")
 
 
 class Sign(Section):
@@ -252,6 +286,7 @@ class Config(Section):
         description="Starts the names of the record and cache repositories.",
     )
     registry: str | None = Field(None, description="Host and namespace. With none, images go to the local engine.")
+    storage: str | None = Field(None, description="Host and namespace of records and caches. Default: the registry.")
     sources: dict[Name, Source] = Field({}, description="Upstreams that move.")
     vars: dict[Name, Text] = Field({}, description="Named templates.")
     variants: dict[Name, Variant] = Field({}, description="Matrices. With none, there is one cell, `default`.")

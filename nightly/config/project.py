@@ -19,7 +19,7 @@ from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateEr
 from nightly.config.values import explain, git_ref
 from nightly.config.yamlfile import Address, Mistake, Node
 from nightly.support.errors import UsageError
-from nightly.support.secrets import redact
+from nightly.support.secrets import redact, register
 from nightly.support.text import fingerprint
 
 STAND_IN = "1"  # valid as a tag, a ref, a count, a duration and a boolean
@@ -54,7 +54,38 @@ class Project:
         if cell and cell.variant in self.config.variants:
             for key, text in self.config.variants[cell.variant].vars.items():
                 texts[key] = Template(("variants", cell.variant, "vars", key), text)
-        return Names(self.config.sources, texts, lock.for_cell(cell.name) if lock and cell else lock, cell)
+        view = lock.for_cell(cell.name) if lock and cell else lock
+        if view and self.check_variables:
+            view = view.model_copy(update={"env": self.check_variables | view.env})
+        return Names(self.config.sources, texts, view, cell)
+
+    @functools.cached_property
+    def check_variables(self) -> dict[str, str]:
+        """The environment variables that only checks' `env` reads. They decide no tag, so no lock has them."""
+        uses = template.variables(self.templates)
+        for_checks = {name for address, name, _ in uses if self._is_only_for_checks(address)}
+        uses = template.variables(self.templates)
+        for_checks -= {name for address, name, _ in uses if not self._is_only_for_checks(address)}
+        values = {name: os.environ.get(name, "") for name in for_checks}
+        for value in values.values():
+            if len(value) >= template.SHORTEST_SECRET:
+                register(value)
+        return values
+
+    def _is_only_for_checks(self, address: Address, seen: frozenset[Address] = frozenset()) -> bool:
+        """Whether a template is in a check's `env`, or is a var that nothing else uses."""
+        if address[0] == "images":
+            return address[2:3] in (("checks",), ("benchmarks",)) and address[4:5] == ("env",)
+        if address[-2:-1] != ("vars",) or address in seen:
+            return False
+        users = [user for user, name, _ in template.variables(self.templates, "vars") if name == address[-1]]
+        return bool(users) and all(self._is_only_for_checks(user, seen | {address}) for user in users)
+
+    def require_check_variables(self) -> None:
+        """Raises if one of `check_variables` is not set, and has no fallback."""
+        uses = template.variables(self.templates)
+        if mistakes := [m for use in uses if use[1] in self.check_variables for m in _if_unset(*use)]:
+            raise self.error(mistakes)
 
     def images_of(self, cell: Cell) -> list[str]:
         """Gives the names of the images that a cell makes."""
@@ -92,8 +123,9 @@ class Project:
         """Gives the value of each top-level var that is the same in every cell."""
         names, values = self.names(lock, None), {}
         for name in self.config.vars:
-            with contextlib.suppress(NeedsCell, Unresolved, TemplateError):
-                values[name] = redact(names.var(name))
+            if not (self.check_variables and self._is_only_for_checks(("vars", name))):
+                with contextlib.suppress(NeedsCell, Unresolved, TemplateError):
+                    values[name] = redact(names.var(name))
         return values
 
     def with_env(self, lock: Lock) -> Lock:
@@ -102,13 +134,11 @@ class Project:
         result.env = dict(lock.env)
         mistakes = []
         for address, name, optional in template.variables(self.templates):
-            if name in lock.env:
+            if name in lock.env or name in self.check_variables:
                 continue
             result.env[name] = os.environ.get(name, "")
-            if name not in os.environ and not optional:
-                advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"
-                mistakes.append(Mistake(address, f"the environment variable {name} is not set; {advice}"))
-            elif template.holds_secret(self.config, result.env[name]):
+            mistakes += _if_unset(address, name, optional)
+            if template.holds_secret(self.config, result.env[name]):
                 mistakes.append(Mistake(address, template.secret_refusal(name)))
         if mistakes:
             raise self.error(mistakes)
@@ -200,6 +230,13 @@ class Project:
             commit = fingerprint([definitions[link] for link in self._with_pin_holders(name)], 40)
             locked[name] = LockedSource(git=source.git, pypi=source.pypi, commit=commit, version=commit[:5])
         return locked
+
+
+def _if_unset(address: Address, name: str, optional: bool) -> list[Mistake]:
+    if name in os.environ or optional:
+        return []
+    advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"
+    return [Mistake(address, f"the environment variable {name} is not set; {advice}")]
 
 
 def _definition(source: Source, filled_ref: str | None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from nightly.config.yamlfile import MAX_DEPTH, Address, Mistake
 from nightly.support import secrets
 from nightly.support.errors import unknown
 
+SHORTEST_SECRET = 8  # a shorter value, such as `true`, turns up elsewhere by chance
 _SOURCE_PARTS = ("commit", "short", "version")
 _WORKFLOW_ONLY = ("github", "inputs", "needs", "steps", "runner", "job", "strategy")
 _SECRET_NAME = re.compile(
@@ -214,11 +215,11 @@ def _in_matrix(cell: Cell, name: expression.Name) -> Value:
         raise ValueError(f"in variant {cell.variant!r}, {message}") from None
 
 
-def variables(templates: Iterable[Template]) -> Iterator[tuple[Address, str, bool]]:
-    """Yields each use of `env.NAME`: its address, the NAME, and whether it is tested or has a fallback."""
+def variables(templates: Iterable[Template], root: str = "env") -> Iterator[tuple[Address, str, bool]]:
+    """Yields each use of `ROOT.NAME`: its address, the NAME, and whether it is tested or has a fallback."""
     for address, text in templates:
         for found in expression.every_part(text):
-            if isinstance(found, expression.Name) and found.steps[0] == "env" and found.steps[1:]:
+            if isinstance(found, expression.Name) and found.steps[0] == root and found.steps[1:]:
                 yield address, ".".join(found.steps[1:]), found.optional
 
 
@@ -236,8 +237,7 @@ def is_secret(config: Config, name: str) -> bool:
 def holds_secret(config: Config, value: str) -> bool:
     """Says whether a value has a URL's password in it, or the value of a variable that is a secret."""
     others = (text for name, text in os.environ.items() if is_secret(config, name))
-    # A short one, such as `true`, turns up in other values by chance.
-    return secrets.redact(value) != value or any(len(text) >= 8 and text in value for text in others)
+    return secrets.redact(value) != value or any(len(text) >= SHORTEST_SECRET and text in value for text in others)
 
 
 def secret_refusal(name: str) -> str:

@@ -14,6 +14,7 @@ from nightly.config.values import NAME
 from nightly.config.yamlfile import Address, Mistake
 from nightly.support.errors import unknown
 from nightly.support.reference import REPOSITORY, TAG, Reference
+from nightly.support.secrets import has_password
 
 Mistakes = Iterator[Mistake]
 OWN_TAG_PREFIX = "nightly-key-"
@@ -63,6 +64,9 @@ def _image_links(config: Config, name: str, image: Image) -> Mistakes:
             rule = "use lower-case letters, digits and single signs"
             yield Mistake(here, f"BuildKit cannot name a context {context!r}; {rule}")
     yield from _graph("check", {key: check.after for key, check in image.checks.items()}, (*here, "checks"), "after")
+    for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks)):
+        for key, check in group.items():
+            yield from _known("secret", check.secrets, config.build.secrets, (*here, kind, key, "secrets"))
     for key, benchmark in image.benchmarks.items():
         yield from _known("check", benchmark.after, image.checks, (*here, "benchmarks", key, "after"))
 
@@ -119,7 +123,7 @@ def _misspellings(project: Project) -> Mistakes:
     """Yields what filling in would not show: secrets, and wrong names behind a fallback or in a branch not taken."""
     config = project.config
     for address, name, _ in template.variables(project.templates):
-        if template.is_secret(config, name):
+        if template.is_secret(config, name) and name not in project.check_variables:
             yield Mistake(address, template.secret_refusal(name))
     var_names = set(config.vars)
     matrix_keys: set[str] = set()
@@ -195,7 +199,7 @@ def is_context_name(key: str) -> bool:
 
 
 def filled_image(config: Config, name: str, image: Image) -> Mistakes:
-    """Yields what is wrong with an image's tags, bases and lanes once its templates are filled in."""
+    """Yields what is wrong with an image's tags, arguments, bases and lanes once its templates are filled in."""
     for key, tags in (("tags", image.tags), ("moving-tags", image.moving_tags)):
         for index, tag in enumerate(tags):
             if not TAG.fullmatch(tag):
@@ -205,6 +209,13 @@ def filled_image(config: Config, name: str, image: Image) -> Mistakes:
                 yield Mistake(("images", name, key, index), f"tags that start with {OWN_TAG_PREFIX} are nightly's own")
     for tag in set(image.tags) & set(image.moving_tags):
         yield Mistake(("images", name, "moving-tags"), f"{tag!r} is both a dated and a moving tag; keep one")
+    for key, values in (("args", image.args), ("labels", image.labels)):
+        for entry, value in values.items():
+            if has_password(value):
+                mend = "put it in `build.secrets`, and read it with RUN --mount=type=secret"
+                yield Mistake(
+                    ("images", name, key, entry), f"{entry} has a password, which the image would keep; {mend}"
+                )
     for key, reference in image.bases.items():
         try:
             Reference.parse(reference)

@@ -85,13 +85,34 @@ def image_to_export(images: Sequence[Recorded], records: Records, night: str | N
     if len(final) != 1:
         names = ", ".join(found.result.image for found in images)
         raise UsageError(f"the cell has several images; choose one of {names} with --image")
-    date, result, digest = final[0]
-    if not result.good or records.is_withdrawn(digest):
+    date, result, _ = final[0]
+    if not records.stands(result):
         what = f"{result.image} of night {date} was {'withdrawn' if result.good else result.status}"
         if not night:
             raise UsageError(f"{what}, and it has no good night; `--night {date}` exports it all the same")
         logger.warning(what)
-    return final[0]
+    return final[0] if night or result.checks else _last_proven(final[0], records)
+
+
+def _last_proven(image: Recorded, records: Records) -> Recorded:
+    """An image without checks is proven only by those that are built on it, so all of these must have passed."""
+    cell, name = job_id = image.result.job_id
+    for date in reversed([date for date in records.dates() if date <= image.night]):
+        night = records.find_night(date)
+        result = night.find(job_id) if night else None
+        if not (night and result and result.digest):
+            continue
+        proof = {name: result}
+        for other in night.by_cell()[cell]:  # each comes after those that it needs
+            if proof.keys() & other.inputs.needs.keys():
+                proof[other.image] = other
+        if all(map(records.stands, proof.values())):
+            if result.digest != image.digest:
+                logger.warning(f"{name} is taken from night {date}, the last in which all that needs it passed")
+            return Recorded(date, result, result.digest)
+    raise UsageError(
+        f"what is built on {name} has not passed in any night; `--night {image.night}` exports it all the same"
+    )
 
 
 class ImageGone(UsageError):

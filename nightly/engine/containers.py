@@ -5,6 +5,7 @@ Files travel as archives, so the engine may be on another machine.
 
 import atexit
 import contextlib
+import io
 import os
 import re
 import socket
@@ -37,7 +38,9 @@ _PULL_TIMEOUT = 3600
 _PULL_REFUSED = re.compile(r"not found|unknown:|manifest unknown|denied|unauthorized|no basic auth|no space", re.I)
 _OLD_DRIVER = re.compile(r"unsatisfied condition: ((?:cuda|driver)>=?[\d.]*\d)")
 _NO_GPU = re.compile(r"could not select device driver|nvidia-container|CDI|GPU vendor", re.IGNORECASE)
-_NO_GPU_SUPPORT = re.compile(r"could not select device driver|GPU vendor|unresolvable CDI", re.IGNORECASE)
+_NO_GPU_SUPPORT = re.compile(
+    r"could not select device driver|GPU vendor|unresolvable CDI|driver not loaded", re.IGNORECASE
+)
 
 _relays: Once[str] = Once()
 
@@ -144,25 +147,6 @@ def _remove(api: Any, container_id: str) -> None:
         api.remove_container(container_id, force=True, v=True)
 
 
-def missing_gpu_support() -> str | None:
-    """Returns the engine's words if it has no GPU support. It starts an empty image, which fails either way."""
-    api = connect()
-    image = f"nightly-doctor-{uuid.uuid4().hex[:8]}"
-    with explained(), contextlib.ExitStack() as cleanup:
-        api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=image)
-        cleanup.callback(api.remove_image, image)
-        gpus = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
-        host = api.create_host_config(network_mode="none", device_requests=gpus)
-        container = api.create_container(image, ["/nothing"], host_config=host)
-        cleanup.callback(api.remove_container, container, force=True)
-        try:
-            api.start(container)
-        except APIError as error:
-            if _NO_GPU_SUPPORT.search(str(error.explanation)):
-                return str(error.explanation)
-    return None
-
-
 @dataclass(frozen=True)
 class Container:
     """A command to run in an image, with its files and limits."""
@@ -172,6 +156,7 @@ class Container:
     timeout: float
     env: Mapping[str, str] = field(default_factory=dict)
     upload: Path | None = None  # a tar file, unpacked at /
+    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # files for /run/secrets
     downloads: Mapping[str, Path] = field(default_factory=dict)  # folders in the container, to tar files
     volumes: Sequence[str] = ()  # as `Containers.volumes` yields them
     gpu: str | None = None
@@ -186,6 +171,17 @@ class Exit:
 
     code: int | None  # None when it ran out of time
     out_of_memory: bool = False
+
+
+def _secrets_archive(secrets: Mapping[str, bytes]) -> bytes:
+    """It is made in memory, so that a kill leaves no secret in the state folder."""
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        for name, value in secrets.items():
+            member = tarfile.TarInfo(f"run/secrets/{name}")
+            member.size, member.mode = len(value), 0o444  # the image's user may be anyone
+            archive.addfile(member, io.BytesIO(value))
+    return content.getvalue()
 
 
 class Containers:
@@ -232,6 +228,23 @@ class Containers:
         if _PULL_REFUSED.search(error) and not re.search("403 Forbidden|expired", error):
             raise NightlyError(message)
         raise TransientError(message)
+
+    def missing_gpu_support(self) -> str | None:
+        """The engine's words if it cannot hand out a GPU. It starts an empty image, which fails either way."""
+        api, image = self._api, f"nightly-doctor-{uuid.uuid4().hex[:8]}"
+        with explained(), contextlib.ExitStack() as cleanup:
+            api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=image)
+            cleanup.callback(api.remove_image, image)
+            gpus = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
+            host = api.create_host_config(network_mode="none", device_requests=gpus)
+            container = api.create_container(image, ["/nothing"], host_config=host)
+            cleanup.callback(api.remove_container, container, force=True)
+            try:
+                api.start(container)
+            except APIError as error:
+                if _NO_GPU_SUPPORT.search(str(error.explanation)):
+                    return str(error.explanation)
+        return None
 
     def gpus(self, image: str) -> list[str]:
         """The indexes of the engine's GPUs. Only a container can tell, on a remote daemon."""
@@ -309,6 +322,8 @@ class Containers:
         if container.upload:
             with container.upload.open("rb") as archive:
                 self._api.put_archive(container_id, "/", archive)
+        if container.secrets:
+            self._api.put_archive(container_id, "/", _secrets_archive(container.secrets))
         output = self._api.attach(container_id, stream=True)
         try:
             self._api.start(container_id)

@@ -42,5 +42,7 @@ def docker_engine(
     engines = PlatformEngines(commands, config.build.builders, docker_endpoints)
     return Engine(
         BuildRunner(config, store, state, snapshots, options.jobs),
-        CheckRunner(store, commands, engines, logs, chosen_baseline=bool(options.against)),
+        CheckRunner(
+            store, commands, engines, logs, chosen_baseline=bool(options.against), rebaseline=options.rebaseline
+        ),
     )

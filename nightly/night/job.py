@@ -15,10 +15,10 @@ from nightly.night.engine import Engine
 from nightly.night.journal import Journal
 from nightly.night.observer import Observer
 from nightly.night.request import Options
-from nightly.night.reuse import Decision, Reuse
+from nightly.night.reuse import WITHDRAWN, Decision, Reuse
 from nightly.night.scheduler import ReadyJob
 from nightly.plan.model import Build, Job
-from nightly.publish.publisher import WITHDRAWN, Publisher
+from nightly.publish.publisher import Publisher
 from nightly.records.logs import Logs
 from nightly.records.notes import Forced
 from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CacheCounts, CheckResult, Failure
@@ -93,35 +93,46 @@ class JobRun:
 
     def _build_check_and_publish(self) -> None:
         job, ready, result = self._job, self._ready, self._result
-        lacking = [need.image for need in ready.needs if not need.good]
+        lacking = [need.image for need in ready.needs if not need.ended_well]
+        result.paused = self._run.reuse.paused_at(job.cell.name)
         if ready.failed_variants:
             result.end("blocked", f"comes after the variant {ready.failed_variants[0]}, which did not pass")
         elif lacking and not job.error:
             result.end("blocked", f"needs {', '.join(lacking)}, which did not pass")
         elif not job.build:
             result.end("failed", job.error, Failure(cause="input"))
+        elif any(need.status == "paused" for need in ready.needs):
+            self._end_withdrawn()
         else:
             self._order = order = self._build_order(job.build)
             decision = self._reuse_or_build(job.build, order)
-            if result.digest:
+            if result.digest and result.good:
                 self._describe_image(result.digest)
                 self._check(result.digest)
                 self._publish(order, result.digest, decision)
 
     def _reuse_or_build(self, build: Build, order: BuildOrder) -> Decision:
-        self._result.own_tag = order.own_tag
+        self._result.own_tag, self._result.cache_bust = order.own_tag, order.cache_bust
         parents = {name: image.digest for name, image in order.parents.items()}
         decision = self._run.reuse.decide(self._job, build, parents)
         if decision.refused:
             raise NightlyError(decision.reason)
-        if decision.digest:
-            self._result.digest = decision.digest
+        self._result.digest = decision.digest
+        if decision.withdrawn:
+            self._end_withdrawn()
+        elif decision.digest:
             self._result.end("reused", decision.reason)
         elif build.key in self._run.work.left_to_others:
             self._result.end("blocked", "several cells share this image, and `--shared only` has not built it")
         else:
             self._build(order, decision.reason)
         return decision
+
+    def _end_withdrawn(self) -> None:
+        """In a pause, having nothing but the withdrawn image is as expected."""
+        pause = self._run.store.records.pause_now(self._job.cell.name)
+        self._result.paused = pause.night if pause else self._result.paused
+        self._result.end("paused" if self._result.paused else "rejected", WITHDRAWN)
 
     def _build_order(self, build: Build) -> BuildOrder:
         run, forced = self._run, build.key in self._run.work.forced
@@ -184,10 +195,8 @@ class JobRun:
 
     def _check(self, digest: str) -> None:
         run, job = self._run, self._job
-        good = run.reuse.last_good(job.id)
-        baseline = run.work.plan.baseline(run.options.against, job.cell) or (good and good.result.reference) or None
         on_step = functools.partial(run.observer.step, job.id)
-        self._verdicts = run.engine.checks.start(CheckOrder(job, digest, baseline, on_step))
+        self._verdicts = run.engine.checks.start(CheckOrder(job, digest, self._baseline, on_step))
         self._await_verdicts(optional_too=False)
         reasons = []
         for outcome in self._result.outcomes:
@@ -196,6 +205,19 @@ class JobRun:
                 reasons.append(f"{outcome.name} {outcome.status}{where}: {outcome.reason}")
         if reasons:
             self._result.end("rejected", "; ".join(reasons))
+
+    def _baseline(self, benchmark: str) -> str | None:
+        """What a benchmark is compared with: the last good image, or else what that one has yet to be as fast as."""
+        run, job = self._run, self._job
+        good = run.reuse.last_good(job.id)
+        if run.options.against or run.options.rebaseline or not good:
+            return run.work.plan.baseline(run.options.against, job.cell)
+        own_images = run.store.images.reference(job.name, "sha256:")  # and not one that --against named
+        for outcome in good.result.benchmarks:
+            lags = outcome.name == benchmark and outcome.status != "passed"
+            if lags and outcome.baseline and outcome.baseline.startswith(own_images):
+                return outcome.baseline
+        return good.result.reference
 
     def _await_verdicts(self, *, optional_too: bool) -> None:
         checks: list[CheckResult] = []
@@ -209,24 +231,20 @@ class JobRun:
         run, result = self._run, self._result
         built_from = [digest, *(parent.digest for parent in order.parents.values())]
         if result.good and any(map(run.store.records.is_withdrawn_now, built_from)):
-            result.end("rejected", WITHDRAWN)
+            self._end_withdrawn()
         if not result.good:
             return
         if result.key in run.work.forced:
             forced = Forced(cache_bust=order.cache_bust, date=run.work.plan.lock.date, digest=digest, written=now())
             run.publisher.adopt_forced(self._job, order.own_tag, forced)
-        if self._job.id in run.work.supporting:
-            return
-        for tag in run.publisher.publish(self._job, result, digest, replace=decision.replaces_tags):
-            result.tags = [*result.tags, tag.reference]
-            if tag.moves:
-                result.moving_tags = [*result.moving_tags, tag.reference]
+        if self._job.id not in run.work.supporting:
+            run.publisher.publish(self._job, result, digest, replace=decision.replaces_tags)
 
     def _clean_up(self) -> None:
         """Waits for what no tag depends on: mirrors, optional checks, the log, the caches, and a second build."""
         try:
             if self._result.good and self._result.tags:
-                self._run.publisher.mirror(self._job)
+                self._run.publisher.mirror(self._result)
             if self._verdicts and self._result.status != "cancelled":
                 self._await_verdicts(optional_too=True)
             if self._built:

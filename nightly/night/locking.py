@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from nightly.config.lock import Lock
+from nightly.config.lock import Hold, Lock
 from nightly.config.model import Source
 from nightly.config.values import git_ref
 from nightly.night import choosing
@@ -39,11 +39,32 @@ def carried_over(records: Records, lock: Lock) -> Lock:
         heads = {name: source.commit for name, source in recorded.sources.items()}
         heads |= {name: hold.head for name, hold in recorded.held.items() if name in heads}
         if recorded.held and not view.held and heads == {name: source.commit for name, source in view.sources.items()}:
-            sources = {name: recorded.sources[name] for name in recorded.held if name in recorded.sources}
-            bases = {name: recorded.bases[name] for name in recorded.held if name in recorded.bases}
-            update = {"sources": view.sources | sources, "bases": view.bases | bases, "held": recorded.held}
-            lock = lock.with_cell(cell, view.model_copy(update=update))
+            lock = _with_holds_of(recorded, lock, cell, recorded.held)
     return lock
+
+
+def with_standing_holds(records: Records, lock: Lock, cells: Collection[str]) -> Lock:
+    """The lock with the holds of each cell's last good images. --force is for those, and not for a broken head."""
+    held = [good for good in records.all_last_good() if good.result.held and good.result.cell in cells]
+    for good in sorted(held, key=lambda good: good.time):
+        cell, night = good.result.cell, records.find_night(good.date)
+        view = lock.for_cell(cell)
+        if night and good.time < lock.time:
+            heads = view.bases | {name: source.commit for name, source in view.sources.items()}
+            holds = {}
+            for name, hold in night.lock.for_cell(cell).held.items():
+                if name not in view.held:
+                    holds[name] = hold.model_copy(update={"head": heads.get(name, hold.head), "ahead": []})
+            lock = _with_holds_of(night.lock.for_cell(cell), lock, cell, holds)
+    return lock
+
+
+def _with_holds_of(recorded: Lock, lock: Lock, cell: str, holds: Mapping[str, Hold]) -> Lock:
+    view = lock.for_cell(cell).model_copy()
+    view.sources = view.sources | {name: recorded.sources[name] for name in holds if name in recorded.sources}
+    view.bases = view.bases | {name: recorded.bases[name] for name in holds if name in recorded.bases}
+    view.held = {**view.held, **holds}
+    return lock.with_cell(cell, view)
 
 
 def resolve_lock(space: Workspace, choice: LockChoice) -> Lock:
@@ -66,6 +87,7 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
     lock = space.project.with_env(given or Lock.at(_time(choice.date)))
     cell_refs = space.project.cell_refs(lock)
     lock = with_sources(lock, sources, refs, cell_refs)
+    lock.scope = lock.scope or choice.trial
     for warning in (*lock.warnings, *differences_from_configuration(lock, sources, cell_refs)):
         logger.warning(warning)
     if lock.time > now() + timedelta(days=1):
@@ -164,7 +186,7 @@ def starting_points(space: Workspace, request: Request, cells: set[str]) -> list
 
 
 def _unfinished(night: Record) -> set[JobId]:
-    return {result.job_id for result in night.images if not result.good}
+    return {result.job_id for result in night.images if not result.ended_well}
 
 
 def _unfinished_nights(space: Workspace, request: Request, cells: set[str]) -> list[Start]:
@@ -173,7 +195,7 @@ def _unfinished_nights(space: Workspace, request: Request, cells: set[str]) -> l
     locks: dict[str, Lock] = {}
     jobs: dict[str, set[JobId]] = {}
     for job_id, (night, result) in read_latest_results(space.records_of(None), chosen).items():
-        if not result.good:
+        if not result.ended_well:
             locks[night.lock.date] = night.lock
             jobs.setdefault(night.lock.date, set()).add(job_id)
     starts = [Start(request.lock, locks[date], jobs[date]) for date in sorted(locks)]

@@ -1,14 +1,15 @@
 """Finds out, before anything is built, whatever can be known to stop a run."""
 
-import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from nightly.config.project import Project
 from nightly.night.choosing import Work
 from nightly.night.engine import Engine
+from nightly.night.privacy import guard_private_sources, guard_storage
 from nightly.night.request import Options
-from nightly.night.reuse import Preview
+from nightly.night.reuse import Preview, Reuse
 from nightly.plan.model import Plan
+from nightly.publish.wanted import MAIN, History, Tag, wanted
 from nightly.records import kinds
 from nightly.records.record import Record
 from nightly.records.records import Records
@@ -50,13 +51,27 @@ def warn_of_clash(plan: Plan, records: Records) -> None:
             )
 
 
-def warn_of_refs(store: Store, work: Work, refs: Sequence[str] | None) -> None:
-    """Warns that a commit which was picked by hand, and may be unreviewed, is about to become the nightly."""
-    if refs and not store.scope and any(job.moving_tags for job in work.jobs):
-        logger.warning(
-            f"the images of --ref {' '.join(refs)} will take the moving tags if they pass; "
-            "to try a commit without publishing it as the nightly, stop now and add --scope NAME"
-        )
+def warn_of_pauses(work: Work, reuse: Reuse) -> None:
+    """Says which of the run's cells keep their moving tags where a rollback left them."""
+    for cell in dict.fromkeys(job.cell.name for job in work.jobs):
+        if night := reuse.paused_at(cell):
+            logger.warning(
+                f"{cell} is paused: its moving tags stay with night {night} until `nightly resume --cell {cell}`"
+            )
+
+
+def guard_real_tags(store: Store, work: Work) -> None:
+    """Stops a scope whose name, put before one of its tags, spells a tag of the real nights."""
+    if not store.scope:
+        return
+    records = store.records.scoped("")
+    history = History(records.all_last_good(), {}, records.is_withdrawn, list(records.read_all(kinds.RETAG).values()))
+    real = set(wanted(history)[MAIN])
+    real.update(Tag(job.name, tag) for job in work.plan.jobs.values() for tag in (*job.tags, *job.moving_tags))
+    for job in work.jobs:
+        for tag in map(store.public_tag, (*job.tags, *job.moving_tags)):
+            if (job.name, tag) in real:
+                raise UsageError(f"the scope {store.scope} would take the real tag {job.name}:{tag}; rename the scope")
 
 
 def guard_published(store: Store, work: Work, preview: Preview) -> None:
@@ -79,15 +94,18 @@ def guard_published(store: Store, work: Work, preview: Preview) -> None:
 
 def preflight(store: Store, engine: Engine, work: Work, options: Options, preview: Preview) -> None:
     """Tries the sources, builders, push access and engine, each only if the run will need it."""
+    guard_storage(store)
     unresolved = work.plan.lock.source_errors(work.plan.project.config.sources)
     if unresolved and not any(job.build for job in work.jobs):
         raise NightlyError("\n".join(unresolved))
-    jobs = [job for job in work.jobs if preview.results[job.id].status != "failed"]
+    jobs = [job for job in work.jobs if preview.results[job.id].status not in ("failed", "paused")]
     digests = {job.id: preview.results[job.id].digest for job in jobs}
     to_build = [job.build for job in jobs if job.build and (options.check_reproducible or not digests[job.id])]
     if builds := [build for build in dict.fromkeys(to_build) if build.key not in work.left_to_others]:
-        repositories = sorted({job.name for job in jobs} | {f"{store.name}-records"})
-        access = stop.spawn(functools.partial(stop.in_parallel, store.images.check_push_access, repositories))
+        repositories = [(store.images, name) for name in sorted({job.name for job in jobs})]
+        repositories.append((store.storage or store.images, f"{store.name}-records"))
+        access = stop.spawn(lambda: stop.in_parallel(lambda one: one[0].check_push_access(one[1]), repositories))
         engine.builds.prepare(builds)
         stop.result(access)
+        guard_private_sources(store, work.plan.project.config, builds)
     engine.checks.prepare(jobs, digests)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightly.support.errors import UsageError
+from nightly.support.text import fingerprint
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,16 @@ class LockChoice:
     date: str | None = None
     output: Path | None = None
     output_bases: bool = True
+    publish: bool = False  # what is only a trial by default takes the real tags
 
     def __post_init__(self) -> None:
         if self.file and self.night:
             raise UsageError("give either --lock or --night")
+
+    @property
+    def trial(self) -> str:
+        """The scope of a new night with these refs. Their commits may be unreviewed, so it is no real night."""
+        return f"ref-{fingerprint(sorted(self.refs), 8)}" if self.refs and not self.publish else ""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class Options:
     jobs: int | None = None
     against: str | None = None
     check_reproducible: bool = False
+    rebaseline: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,3 +60,8 @@ class Request:
     selection: Selection
     lock: LockChoice
     options: Options
+
+    @property
+    def is_repair(self) -> bool:
+        """Whether it takes up a recorded night, and does not begin a new one."""
+        return bool(self.lock.night or self.selection.failed)

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 from nightly.night.choosing import Work
 from nightly.plan.model import BUILD_LABEL, Build, Job, differences
-from nightly.publish.publisher import WITHDRAWN, tag_is_taken
-from nightly.records.notes import Forced
+from nightly.publish.publisher import tag_is_taken
+from nightly.records.kinds import BISECT_SCOPE
+from nightly.records.notes import Forced, Pause
 from nightly.records.record import JobId, LastGood, Result
 from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.once import Once
+
+WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,12 @@ class Decision:
     digest: str | None = None
     refused: bool = False  # a dated tag names another image
     replaces_tags: bool = False
+    withdrawn: bool = False
 
 
 @dataclass(frozen=True)
 class Preview:
-    """What a run would do. A result's status is `build`, `reuse` or `failed`."""
+    """What a run would do. A result's status is `build`, `reuse`, `paused` or `failed`."""
 
     results: dict[JobId, Result]
     refused: set[JobId]
@@ -41,6 +45,7 @@ class Reuse:
         self._digests: Once[str | None] = Once()
         self._last_good: Once[LastGood | None] = Once()
         self._forced_before: Once[Forced | None] = Once()
+        self._pauses: Once[dict[str, Pause]] = Once()
         self._jobs_by_key: dict[str, list[JobId]] = defaultdict(list)
         for job in work.plan.jobs.values():
             self._jobs_by_key[job.build.key if job.build else ""].append(job.id)
@@ -55,6 +60,9 @@ class Reuse:
                 if found := self._digest(job.name, tag):
                     dated[tag] = found
         digest = None if parents is None else self._existing(job, build, build.own_tag(parents), set(dated.values()))
+        is_withdrawn = parents is not None and self._store.records.is_withdrawn(digest or build.own_tag(parents))
+        if is_withdrawn and self._store.scope != BISECT_SCOPE:  # a bisection has to try withdrawn images too
+            return Decision(WITHDRAWN, digest, withdrawn=True)
         taken = {tag: other for tag, other in dated.items() if other != digest}
         if taken and not self._follows_forced_parent(job, build, parents, set(taken.values())):
             return Decision(tag_is_taken(self._store.public_reference(job.name, min(taken))), refused=True)
@@ -99,6 +107,11 @@ class Reuse:
             return max(notes, key=lambda note: note.written, default=None)
 
         return self._forced_before(build.key, read)
+
+    def paused_at(self, cell: str) -> str | None:
+        """The night that a rollback had paused the cell at when this run began."""
+        pause = self._pauses((), self._store.records.pauses).get(cell)
+        return pause.night if pause else None
 
     def forget_images(self) -> None:
         """Forgets which images exist. Only what is seen after the run's record is stored is safe from a prune."""
@@ -145,14 +158,19 @@ class Reuse:
         if failed or not job.build:
             result.end("failed", job.error or f"needs {', '.join(failed)}, which cannot be built")
             return
+        result.paused = self.paused_at(job.cell.name)
+        if any(need.status == "paused" for need in needs):
+            result.end("paused", WITHDRAWN)
+            return
         parents = {need.image: need.digest for need in needs if need.digest}
         decision = self.decide(job, job.build, parents if len(parents) == len(needs) else None)
         result.digest = decision.digest
         if decision.refused:
             preview.refused.add(job.id)
             result.end("failed", decision.reason)
-        elif self._store.records.is_withdrawn(decision.digest):
-            result.end("failed", WITHDRAWN)
+        elif decision.withdrawn:
+            result.end("paused" if result.paused else "failed", WITHDRAWN)
         else:
-            result.tags = [self._store.public_reference(job.name, tag) for tag in job.tags + job.moving_tags]
+            tags = job.tags if result.paused else job.tags + job.moving_tags
+            result.tags = [self._store.public_reference(job.name, tag) for tag in tags]
             result.end("reuse" if decision.digest else "build", decision.reason)

@@ -64,7 +64,7 @@ def schedule(
 
     def start(job: Job) -> None:
         after = [node for node in waits_for[job.id] if isinstance(node, str)]
-        failed = [name for name in after if not all(verdicts[other].good for other in waits_for[name])]
+        failed = [name for name in after if not all(verdicts[other].ended_well for other in waits_for[name])]
         ready_job = ReadyJob(job, [verdicts[need] for need in job.needs], failed, priority[job.id], Future())
         undecided[ready_job.verdict] = job.id
         threads.append(stop.spawn(functools.partial(_run, run, ready_job)))

@@ -12,7 +12,7 @@ from nightly.night.job import JobRun, Run
 from nightly.night.journal import Journal
 from nightly.night.locking import starting_points
 from nightly.night.observer import Observer
-from nightly.night.preflight import guard_published, preflight, warn_of_clash, warn_of_refs
+from nightly.night.preflight import guard_published, guard_real_tags, preflight, warn_of_clash, warn_of_pauses
 from nightly.night.request import Options, Request
 from nightly.night.reuse import Reuse
 from nightly.night.scheduler import schedule
@@ -20,7 +20,7 @@ from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.plan.tree import Snapshots
 from nightly.publish.publisher import Publisher
-from nightly.publish.reconcile import restore_pruned
+from nightly.publish.rescue import restore_pruned
 from nightly.records.logs import Logs
 from nightly.records.record import Failure, JobId, Record, Result, lane_times, merge
 from nightly.records.records import Records
@@ -40,12 +40,13 @@ def run_night(
     """Runs `nightly build`, and gives its record."""
     if not (cells := choose_cells(space, request)):
         return _nothing_to_do(request, observer)
+    space.project.require_check_variables()
+    space.take_scope_of(request.lock, is_repair=request.is_repair)
     records = []
     with space.state.hold(when_held, observer.say), collecting_warnings() as warnings:
         space.store.set_clock()
         for work in lock_and_plan(space, request, cells):
             observer.say(_headline(work.plan.lock, space.store.scope))
-            warn_of_refs(space.store, work, request.lock.refs)
             record = run_jobs(space.store, space.state, work, request.options, observer)
             records.append(recover(work, record) if recover and not stop.requested() else record)
             if stop.requested():
@@ -57,6 +58,7 @@ def plan_night(space: Workspace, request: Request, observer: Observer) -> Record
     """Runs `nightly plan`, and gives what `build` would do."""
     if not (cells := choose_cells(space, request)):
         return _nothing_to_do(request, observer)
+    space.take_scope_of(request.lock, is_repair=request.is_repair)
     space.store.set_clock()
     works = lock_and_plan(space, request, cells)
     previews = [(work.plan.lock, Reuse(space.store, work).preview()) for work in works]
@@ -79,6 +81,10 @@ def lock_and_plan(space: Workspace, request: Request, cells: set[str]) -> list[W
         lock = locking.lock_sources(space, start.choice, start.lock)
         if not (space.store.scope or request.lock.refs):
             lock = locking.carried_over(space.store.records, lock)
+            if request.options.force and not request.is_repair and space.project.config.recover.hold:
+                lock = locking.with_standing_holds(space.store.records, lock, cells)
+        if not space.store.scope:
+            lock.scope = ""  # it is published, so its replays are real nights too
         plan = locking.plan_from(space, lock, engine_bases=not space.store.in_registry)
         works.append(choosing.work_for(plan, cells, request, start.only, start.amends))
     locking.write_lock(works[-1].plan.lock, request.lock)
@@ -105,14 +111,16 @@ def run_jobs(
         journal = Journal(store.records, work, run_id, warnings)
         reuse, publisher = Reuse(store, work), Publisher(store, work.plan)
 
-        restore_pruned(store)
+        restore_pruned(store, config)
         preview = reuse.preview()
         if recorded:
             guard_published(store, work, preview)
+            guard_real_tags(store, work)
             warn_of_clash(work.plan, store.records)
+            warn_of_pauses(work, reuse)
         with state.scratch() as folder:
             engine = make_engine(config, store, state, options, Snapshots(folder), logs)
-            publisher.prepare()
+            publisher.reconciler.prepare()
             preflight(store, engine, work, options, preview)
             if recorded:
                 journal.open()
@@ -123,30 +131,22 @@ def run_jobs(
                 for job in work.jobs:
                     observer.planned(job.id, job.needs, seconds[job.id] or None)
                 schedule(work.jobs, config.variants, seconds, lambda ready: JobRun(run, ready).run())
-                if recorded:
-                    _catch_up_mirrors(work, reuse, publisher)
             finally:
                 journal.close(state.logs)
                 engine.builds.finish()
         if recorded:
-            _tidy_up(store, publisher)
+            _tidy_up(store, work, publisher)
     return journal.record()
 
 
-def _catch_up_mirrors(work: Work, reuse: Reuse, publisher: Publisher) -> None:
-    with contextlib.suppress(stop.Interrupted):
-        stop.check()
-        publisher.catch_up_mirrors(work.jobs, [good.result for job in work.jobs if (good := reuse.last_good(job.id))])
-
-
-def _tidy_up(store: Store, publisher: Publisher) -> None:
-    """Mends what overlapping nights and prunes did to this run's tags, and bundles the records of finished nights."""
+def _tidy_up(store: Store, work: Work, publisher: Publisher) -> None:
+    """Mends what other runs, prunes and outages did to this run's tags, and bundles the records of finished nights."""
     with contextlib.suppress(stop.Interrupted):
         stop.check()
         with only_warning("make sure that no other machine has undone this run's tags"):
             store.records.refresh()
-            restore_pruned(store)
-            publisher.reconcile_tags()
+            restore_pruned(store, work.plan.project.config)
+            publisher.reconcile({job.cell.name for job in work.jobs})
         with only_warning("bundle the records of earlier nights"):
             stop.in_parallel(store.records.bundle, store.records.dates()[-_BUNDLED_AT_ONCE:-1])
 

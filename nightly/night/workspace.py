@@ -1,6 +1,7 @@
 """From the options that all commands take to a project and its store."""
 
 import functools
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -8,15 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nightly.config import load
+from nightly.config.lock import Lock
 from nightly.config.project import Project
+from nightly.night.request import LockChoice
 from nightly.plan.planner import Planner
-from nightly.records.kinds import SCOPE
+from nightly.records.kinds import BISECT_SCOPE, SCOPE
 from nightly.records.record import Record
 from nightly.records.records import Records
 from nightly.records.store import Store, registry_address
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.log import logger
 from nightly.support.state import State
+from nightly.support.text import fingerprint
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Workspace:
     registry: str | None = None
     no_push: bool = False
     scope: str | None = None
+    publish: bool = False
 
     @functools.cached_property
     def state(self) -> State:
@@ -66,15 +71,39 @@ class Workspace:
         config = self.project.config if self.has_project else None
         name = config.name if config else "nightly"
         written = self.registry or (config and config.registry)
-        scope = self.scope or _pull_request_scope()
+        scope = self.scope or _pull_request_scope() or ("" if self.publish else _branch_scope())
+        if scope == BISECT_SCOPE:
+            raise UsageError(f"the scope {scope} is nightly's own; choose another name")
         if scope and not SCOPE.fullmatch(scope):
             raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
         address = registry_address(written) if written else None
         if address and not local:
-            return Store.of_registry(name, address, scope)
+            storage = registry_address(config.storage) if config and config.storage else None
+            return Store.of_registry(name, address, scope, storage)
         from nightly.engine.images import EngineImages  # the SDK is slow to import
 
         return Store.of_machine(name, EngineImages(), self.state, scope, address)
+
+    def take_scope_of(self, choice: LockChoice, *, is_repair: bool = False) -> None:
+        """Works in a trial's scope, unless there is a scope already or --publish is given."""
+        self.publish = choice.publish
+        trial = Lock.read(choice.file).scope if choice.file else ("" if is_repair else choice.trial)
+        if choice.publish and self.store.scope:
+            raise UsageError(f"--publish does not go with the scope {self.store.scope}")
+        if trial and not (choice.publish or self.store.scope):
+            self.scope, self.store = trial, self.store.scoped(trial)
+            logger.warning(f"--ref makes this a trial, in the scope {trial}; --publish lets it take the real tags")
+
+    def real_store(self, *, to_write: bool = True) -> Store:
+        """The real nights' store, by the registry's clock, for a command that has no scopes."""
+        if to_write and self.store.scope:
+            raise UsageError(
+                f"this run is in the scope {self.store.scope}, and may not change the real tags; "
+                "run the command from the default branch"
+            )
+        store = self.store.scoped("")
+        store.set_clock()
+        return store
 
     def records_of(self, date: str | None) -> Records:
         """The records that hold this night, or any without a date. --no-push can replay one from the registry."""
@@ -92,7 +121,7 @@ class Workspace:
         """The recorded nights, oldest first. Having none is an error."""
         if dates := (records or self.store.records).dates():
             return dates
-        where = f"{self.store.registry.registry}, or you are not logged in there" if self.store.registry else None
+        where = f"{self.store.storage.registry}, or you are not logged in there" if self.store.storage else None
         raise NightlyError(f"no night is recorded in {where or self.state.folder}; `nightly build` runs one")
 
 
@@ -101,3 +130,19 @@ def _pull_request_scope() -> str:
         return ""
     number = re.search(r"(?:pull/|pr-)(\d+)", os.environ.get("GITHUB_REF", ""))
     return f"pr-{number[1]}" if number else "pr"
+
+
+def _branch_scope() -> str:
+    """The scope of a GitHub run from another branch than the default one. A schedule always runs on that."""
+    ref, event = os.environ.get("GITHUB_REF", ""), os.environ.get("GITHUB_EVENT_PATH")
+    if not (event and ref.startswith("refs/heads/")) or os.environ.get("GITHUB_EVENT_NAME") == "schedule":
+        return ""
+    try:
+        default = json.loads(Path(event).read_bytes())["repository"]["default_branch"]
+    except (OSError, ValueError, LookupError, TypeError):
+        raise UsageError(
+            f"GITHUB_EVENT_PATH, {event}, does not name the default branch; give --scope or --publish"
+        ) from None
+    branch = ref.removeprefix("refs/heads/")
+    readable = re.sub("[^a-z0-9]+", "-", branch.lower())[:10].strip("-")
+    return "" if branch == default else f"b-{readable}-{fingerprint(branch, 6)}"

@@ -103,6 +103,10 @@ class _Draft:
         parts += [bool(lane and lane.gpus), spec.timeout, {cache: config.cache(cache).path for cache in spec.caches}]
         if isinstance(spec, Benchmark):
             parts += [spec.rounds, spec.threshold]
+        if spec.secrets:
+            parts.append(sorted(spec.secrets))
+        if spec.required and (config.recover.hold or config.recover.bisect):
+            spec = spec.model_copy(update={"retries": spec.retries or 1})  # a failure by chance must blame no commit
         return PlannedCheck(name, spec, files, fingerprint(parts, 16))
 
     def _build(self, cell: Cell, name: str, recipe: Recipe, names: Names, cache_keys: dict[str, str]) -> Build | None:
@@ -216,8 +220,9 @@ def _hold_labels(held: Mapping[str, Hold]) -> dict[str, str]:
 
 def _hashed_command(check: Check) -> tuple[str, ...]:
     """Gives the command as stored passes name it: with `sh -c` for a single command, where `-e` changes nothing."""
-    if isinstance(check.run, str) and not re.search(r"[;\n]|(^|\W)(eval|source|\.)\s", check.run.strip()):
-        return "sh", "-c", check.run
+    is_plain = check.command == ("sh", "-ec", check.run)
+    if is_plain and not re.search(r"[;\n]|(^|\W)(eval|source|\.)\s", check.command[-1].strip()):
+        return "sh", "-c", check.command[-1]
     return check.command
 
 

@@ -7,12 +7,13 @@ from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.select import choose_cells
-from nightly.publish.mirrors import Mirrors, copy_image
-from nightly.publish.reconcile import announced, require_image
-from nightly.publish.signing import Signer
-from nightly.records.record import Record, Result
+from nightly.publish.reconcile import Reconciler, read_history
+from nightly.publish.rescue import announced
+from nightly.publish.wanted import MAIN, Tag, wanted
+from nightly.records.notes import Retag
+from nightly.records.record import JobId, Record, Result
 from nightly.records.store import Store, registry_address
-from nightly.registry.images import Images, RegistryImages
+from nightly.registry.images import Images
 from nightly.support.errors import UsageError
 from nightly.support.log import logger
 from nightly.support.reference import TAG, tag_of
@@ -33,34 +34,38 @@ def promote(
     """Refuses whatever makes no sense before it changes anything. With `to`, all tags are written there."""
     if not (template or to):
         raise UsageError("say what to do: --tag TEMPLATE, --to REGISTRY, or both")
-    if to and not store.registry:
+    if to and not store.in_registry:
         raise UsageError("--to copies between registries, and these images are in the local engine")
-    elsewhere = RegistryImages(registry_address(to)) if to else None
-    target = elsewhere or store.images
+    registry = registry_address(to) if to else MAIN
+    target = store.elsewhere(registry) if to else store.images
     night = store.records.night(date)
     results = _chosen(night, globs)
-    promoted = []
+    further = _render_tags(project, store, night, results, template) if template else {}
+    retag = Retag(lock=night.lock, to=registry)
     for result in results:
-        tags = [f"{target.name(result.image)}:{tag_of(tag)}" for tag in result.tags] if to else []
-        promoted.append(Promoted(result.cell, result.image, require_image(store, result, date), tags))
-    if template:
-        for one, tag in zip(promoted, _render_tags(project, night, results, template), strict=True):
-            one.tags.append(f"{target.name(one.image)}:{tag}")
+        store.require_image(result, date)
+        repository, promoted = target.name(result.image), result.model_copy()
+        dated = [f"{repository}:{tag_of(tag)}" for tag in result.dated_tags if to]
+        promoted.moving_tags = [f"{repository}:{tag_of(tag)}" for tag in result.moving_tags if to]
+        promoted.tags = [*dated, *promoted.moving_tags]
+        if template:
+            promoted.tags.append(f"{repository}:{further[result.job_id]}")
+        retag.images.append(promoted)
+        retag.dated_tags += dated
 
-    if project.config.sign and store.registry:
-        signer = Signer(project.config.sign.key)
-        for one in promoted:
-            signer.sign(store.registry.repository(one.image), one.digest)
-    if elsewhere and store.registry:
-        _copy(store.registry, elsewhere, results)
-        _write_tags(target, promoted)
-    else:
-        mirrors = Mirrors(project.config.mirrors, store)
-        with announced(store, night.lock, zip(results, [one.tags for one in promoted], strict=True)):
-            _write_tags(target, promoted)
-        for one in promoted:
-            mirrors.follow(one.image, [tag_of(tag) for tag in one.tags])
-    return promoted
+    reconciler = Reconciler(store, project.config)
+    if to:
+        _require_free_tags(target, retag)
+    for result in results:  # all of the images arrive before any tag
+        reconciler.sign(result.image, result.digest or "")
+        if to:
+            reconciler.copy(target, result.image, result.digest or "")
+    with announced(store, project.config, retag):
+        for result in retag.images:
+            for reference in result.tags:
+                reconciler.point(Tag(result.image, tag_of(reference)), result.digest or "", registry)
+    reconciler.reconcile({result.cell for result in results}, registries=[registry])
+    return [Promoted(result.cell, result.image, result.digest or "", result.tags) for result in retag.images]
 
 
 def _chosen(night: Record, globs: Sequence[str]) -> list[Result]:
@@ -77,12 +82,15 @@ def _chosen(night: Record, globs: Sequence[str]) -> list[Result]:
     return [result for result in results if result.good]
 
 
-def _render_tags(project: Project, night: Record, results: list[Result], template: str) -> list[str]:
+def _render_tags(
+    project: Project, store: Store, night: Record, results: list[Result], template: str
+) -> dict[JobId, str]:
     """The tag that --tag gives to each result."""
     cells = {cell.name: cell for cell in project.cells}
-    nights_own = {(result.image, tag_of(tag)) for result in night.images for tag in result.tags}
+    history = read_history(store.records, store.records.all_last_good())
+    nights_own = {tag for tag, want in wanted(history)[MAIN].items() if not want.is_promoted}
     first_with: dict[tuple[str, str], Result] = {}
-    tags = []
+    tags = {}
     for result in results:
         cell = cells.get(result.cell) or Cell(result.cell, result.variant, {})
         try:
@@ -101,22 +109,13 @@ def _render_tags(project: Project, night: Record, results: list[Result], templat
                 f"--tag: {result.image} differs between {first.cell} and {result.cell}, and both would be "
                 f"{tag!r}; put ${{{{ cell }}}} in the tag, or choose one with --cell"
             )
-        tags.append(tag)
+        tags[result.job_id] = tag
     return tags
 
 
-def _copy(source: RegistryImages, target: RegistryImages, results: list[Result]) -> None:
-    """Copies all of the images, or none if one of their dated tags is taken there."""
-    for result in results:
+def _require_free_tags(target: Images, retag: Retag) -> None:
+    for result in retag.images:
         target.check_push_access(result.image)
-        for tag in [tag_of(tag) for tag in result.tags if tag not in result.moving_tags]:
-            if target.digest(result.image, tag) not in (None, result.digest):
-                raise UsageError(f"{target.name(result.image)}:{tag} already names another image, so nothing is copied")
-    for result in results:
-        copy_image(source.repository(result.image), target.repository(result.image), result.digest or "")
-
-
-def _write_tags(images: Images, promoted: list[Promoted]) -> None:
-    for one in promoted:
-        for reference in one.tags:
-            images.tag(one.image, one.digest, tag_of(reference))
+        for reference in set(result.tags) & set(retag.dated_tags):
+            if target.digest(result.image, tag_of(reference)) not in (None, result.digest):
+                raise UsageError(f"{reference} already names another image, so nothing is copied")

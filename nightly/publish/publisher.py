@@ -1,14 +1,12 @@
-"""Gives an image that passed its tags. The digest stays the same."""
+"""Gives a job's image that passed its tags, at once. The digest stays the same."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection
 
 from nightly.plan.model import Job, Plan
-from nightly.publish.mirrors import Mirrors
-from nightly.publish.reconcile import reconcile_tags
-from nightly.publish.signing import Signer
+from nightly.publish.reconcile import Reconciler
+from nightly.publish.wanted import MAIN, History, Tag, last_good, wanted
 from nightly.records import kinds
 from nightly.records.notes import Forced
 from nightly.records.record import JobId, LastGood, Result
@@ -19,15 +17,6 @@ from nightly.support.errors import NightlyError
 from nightly.support.log import logger, only_warning
 from nightly.support.once import Once
 from nightly.support.reference import tag_of
-
-WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
-
-
-class WrittenTag(NamedTuple):
-    """A public tag that now names the image."""
-
-    reference: str
-    moves: bool
 
 
 def tag_is_taken(reference: str) -> str:
@@ -42,21 +31,13 @@ class Publisher:
 
     def __init__(self, store: Store, plan: Plan) -> None:
         self._store, self._lock = store, plan.lock
-        config = plan.project.config
-        # A pull request's image must not carry the project's signature.
-        self._signer = Signer(config.sign.key) if config.sign and store.registry and not store.scope else None
-        self._mirrors = Mirrors(config.mirrors, store)
-        self._written: Once[bool] = Once()  # cells that share an image may share its tags
-        self._claims: dict[JobId, LastGood] = {}
-        self._sharing: dict[tuple[str, str], list[JobId]] = defaultdict(list)  # by image and moving tag
+        self.reconciler = Reconciler(store, plan.project.config)
+        self._written: Once[None] = Once()  # cells that share an image may share its tags
+        self._claims: list[LastGood] = []
+        self._sharing: dict[tuple[str, str], set[JobId]] = defaultdict(set)  # by image and moving tag
         for job in plan.jobs.values():
             for tag in job.moving_tags:
-                self._sharing[job.name, tag].append(job.id)
-
-    def prepare(self) -> None:
-        """Raises if images could not be signed."""
-        if self._signer:
-            self._signer.check()
+                self._sharing[job.name, tag].add(job.id)
 
     def adopt_forced(self, job: Job, own_tag: str, forced: Forced) -> None:
         """Gives a forced build that has passed its key's tag, and has later builds start from its layers."""
@@ -64,84 +45,76 @@ class Publisher:
             self._store.records.write(kinds.FORCED, kinds.job_id(job.id), forced)
         self._store.images.tag(job.name, forced.digest, self._store.own_tags(own_tag)[0])
 
-    def publish(self, job: Job, result: Result, digest: str, *, replace: bool) -> Iterator[WrittenTag]:
+    def publish(self, job: Job, result: Result, digest: str, *, replace: bool) -> None:
         """Signs the image, writes the dated tags, notes the image as the last good one, then moves the moving tags.
 
-        Each tag is yielded as soon as it is written. `replace` lets a dated tag leave another image.
+        The result gets each tag as soon as it is written. `replace` lets a dated tag leave another image.
         """
-        store = self._store
-        if self._signer and store.registry:
-            self._signer.sign(store.registry.repository(job.name), digest)
-        for tag in job.tags:
-            write = functools.partial(self._write_dated, job.name, tag, digest, replace=replace)
-            self._written((job.name, tag, digest), write)
-            yield WrittenTag(store.public_reference(job.name, tag), moves=False)
-        # The note comes before a tag moves, so that even a kill in between leaves older nights no way in.
-        if not self._note_last_good(job, result):
+        self.reconciler.sign(job.name, digest)
+        for reference in self._references(job, job.tags):
+            self._written((reference, digest), functools.partial(self._write_dated, job, reference, digest, replace))
+            result.tags = [*result.tags, reference]
+
+        moving = self._references(job, job.moving_tags)
+        result.withheld_tags = moving
+        claim, history = self._claim(job, result)
+        best = last_good(history).get(job.id)
+        if pause := history.pauses.get(job.cell.name):
+            result.paused = pause.night
+        elif best and best is not claim and moving:
+            logger.warning(f"the moving tags of {job.name} stay with the newer night {best.date}")
+        if best is not claim:
             return
-        for tag in job.moving_tags:
-            if self._written((job.name, tag, digest), functools.partial(self._move, job, tag, digest)):
-                yield WrittenTag(store.public_reference(job.name, tag), moves=True)
-
-    def mirror(self, job: Job) -> None:
-        """Copies a job's tags, and the images that they name, to the mirrors."""
-        self._mirrors.follow(job.name, [*job.tags, *job.moving_tags])
-
-    def catch_up_mirrors(self, jobs: Sequence[Job], earlier: Sequence[Result]) -> None:
-        """Gives the mirrors what they missed while they were down. `earlier` are the jobs' previous good results."""
-        for image in dict.fromkeys(job.name for job in jobs):
-            moving = [tag for job in jobs if job.name == image for tag in job.moving_tags]
-            replaced = [tag_of(tag) for result in earlier if result.image == image for tag in result.tags]
-            self._mirrors.catch_up(image, [*moving, *replaced])
-
-    def reconcile_tags(self) -> None:
-        """Mends whatever another machine's writes made of this run's. Call it once the run's record is stored."""
-        sharing = {other for ids in self._sharing.values() if self._claims.keys() & ids for other in ids}
-        reconcile_tags(self._store, list(self._claims.values()), sharing)
-
-    def _write_dated(self, image: str, tag: str, digest: str, *, replace: bool) -> bool:
-        store = self._store
-        current = store.images.digest(image, store.public_tag(tag))
-        if current != digest:
-            # Another machine can have taken the tag in the hours since the night began.
-            if current and store.guards_dated_tags and not replace:
-                raise NightlyError(tag_is_taken(store.public_reference(image, tag)))
-            store.images.tag(image, digest, store.public_tag(tag))
-        return True
-
-    def _note_last_good(self, job: Job, result: Result) -> bool:
-        """Says whether this is the newest night that has passed for the job."""
-        records, lock = self._store.records, self._lock
-        previous = records.last_good_now(job.id)
-        if previous and self._is_newer(previous):
-            if job.moving_tags:
-                logger.warning(f"the moving tags of {job.name} stay with the newer night {previous.date}")
-            return False
-        if previous and previous.has_wrong_clock:
-            logger.warning(
-                f"night {previous.date} ran on a machine whose clock was ahead, so it does not count as newer"
-            )
-        good = LastGood(date=lock.date, time=lock.time, result=result.model_copy(), written=now())
-        good.spans = result.spans or (previous.spans if previous else [])  # a reused image had no build to time
-        good.result.tags = [self._store.public_reference(job.name, tag) for tag in job.tags]
-        good.result.moving_tags = [self._store.public_reference(job.name, tag) for tag in job.moving_tags]
-        self._claims[job.id] = good
-        if job.moving_tags:  # they must not move without the note
-            records.save_last_good(good)
+        # The note comes before a tag moves, so that even a kill in between leaves older nights no way in.
+        if moving:
+            self._store.records.save_last_good(claim)
         else:
             with only_warning("note the last good image"):
-                records.save_last_good(good)
-        return True
+                self._store.records.save_last_good(claim)
+        tags = wanted(history)[MAIN]
+        for reference in moving:
+            tag = Tag(job.name, tag_of(reference))
+            if tags[tag].digest == digest:  # else a cell that shares it has passed in a newer night
+                self._written((reference, digest), functools.partial(self._move, tag, digest))
+                result.tags, result.moving_tags = [*result.tags, reference], [*result.moving_tags, reference]
+                result.withheld_tags = [other for other in result.withheld_tags if other != reference]
 
-    def _is_newer(self, good: LastGood) -> bool:
-        return good.is_newer_than(self._lock.time) and not self._store.records.is_withdrawn(good.result.digest)
+    def _references(self, job: Job, tags: Collection[str]) -> list[str]:
+        return [self._store.public_reference(job.name, tag) for tag in tags]
 
-    def _move(self, job: Job, tag: str, digest: str) -> bool:
-        """Moves a tag, unless another cell that shares it has passed in a newer night."""
-        store = self._store
-        others = [job_id for job_id in self._sharing[job.name, tag] if job_id != job.id]
-        if any(good and self._is_newer(good) for good in stop.in_parallel(store.records.last_good_now, others)):
-            return False
-        if store.images.digest(job.name, store.public_tag(tag)) != digest:
-            store.images.tag(job.name, digest, store.public_tag(tag))
-        return True
+    def _write_dated(self, job: Job, reference: str, digest: str, replace: bool) -> None:
+        present = self._store.images.digest(job.name, tag_of(reference))
+        if present != digest:
+            # Another machine can have taken the tag in the hours since the night began.
+            if present and self._store.guards_dated_tags and not replace:
+                raise NightlyError(tag_is_taken(reference))
+            self.reconciler.point(Tag(job.name, tag_of(reference)), digest)
+
+    def _move(self, tag: Tag, digest: str) -> None:
+        if self._store.images.digest(*tag) != digest:
+            self.reconciler.point(tag, digest)
+
+    def _claim(self, job: Job, result: Result) -> tuple[LastGood, History]:
+        """The result as a last good one, and as much of the history as decides its moving tags, read afresh."""
+        records = self._store.records
+        rivals = sorted({job.id}.union(*(self._sharing[job.name, tag] for tag in job.moving_tags)))
+        notes = dict(zip(rivals, stop.in_parallel(records.last_good_now, rivals), strict=True))
+        pause = records.pause_now(job.cell.name)
+        claim = LastGood.of(self._lock, result, now())
+        if previous := notes[job.id]:
+            claim.spans = claim.spans or previous.spans  # a reused image had no build to time
+            if previous.has_wrong_clock:
+                logger.warning(
+                    f"night {previous.date} ran on a machine whose clock was ahead, so it does not count as newer"
+                )
+        self._claims.append(claim)
+        known = [claim, *filter(None, notes.values())]
+        return claim, History(known, {pause.cell: pause} if pause else {}, records.is_withdrawn)
+
+    def mirror(self, result: Result) -> None:
+        """Copies a result's tags, and the image that they name, to the mirrors."""
+        self.reconciler.mirror([Tag(result.image, tag_of(reference)) for reference in result.tags])
+
+    def reconcile(self, cells: Collection[str]) -> None:
+        """Mends whatever other machines and outages made of these cells' tags. Call it once the record is stored."""
+        self.reconciler.reconcile(cells, self._claims)

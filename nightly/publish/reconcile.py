@@ -1,172 +1,190 @@
-"""Mends what overlapping runs and prunes do to each other's tags, in a registry that has no locks.
+"""Writes public tags, in every registry. Nothing else does.
 
-A slow write can land after a newer night's. But every run reads again after its own last write, so whichever ends
-last sees both, and `reconcile_tags` corrects the moving tags.
-
-A prune stores a notice before it deletes, and a run stores its record before it looks for images. Each reads the
-other's document again when it ends, so at least one of them sees an overlap, and `restore_pruned` undoes the deletion.
+A registry has no locks, so a slow write can land after a newer one. But each command stores its document first, and
+reads again after its own last write. So whichever ends last sees what both did, and corrects it.
 """
 
 import contextlib
 import functools
-import uuid
-from collections.abc import Collection, Iterable, Iterator
-from datetime import datetime, timedelta
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from nightly.config.lock import Lock
+from nightly.config.model import Config
+from nightly.publish.signing import Signer
+from nightly.publish.wanted import MAIN, History, Rule, Tag, Want, last_good, wanted
 from nightly.records import kinds
-from nightly.records.kinds import in_scope, split_scope
-from nightly.records.notes import DoomedImage, PruneNotice
-from nightly.records.record import JobId, LastGood, Record, Result
+from nightly.records.record import JobId, LastGood
 from nightly.records.records import Records, passes
 from nightly.records.store import Store
-from nightly.support import stop
-from nightly.support.clock import now
-from nightly.support.errors import UsageError
-from nightly.support.log import only_warning
-from nightly.support.reference import tag_of
+from nightly.registry.images import Images
+from nightly.support import retry, stop
+from nightly.support.errors import NightlyError, TransientError
+from nightly.support.log import logger
+from nightly.support.once import Once
 
-NOTICE_LIFE = timedelta(days=7)  # for so long a night takes over from a prune that was killed
 _ROUNDS = 5  # a correction is a write too, and has to be read again
 
 
-def reconcile_tags(store: Store, claims: Collection[LastGood], sharing: Collection[JobId] = ()) -> None:
-    """Points each claim's last good note and moving tags at the newest image that passed and is not withdrawn.
-
-    A claim is a result that this run made the last good one. `sharing` names other jobs with the same moving tags.
-    The store's listing must be newer than the run's last write.
-    """
-    if not claims:
-        return
-    records = store.records
-    job_ids = sorted({*sharing, *(claim.result.job_id for claim in claims)})
-    for _ in range(_ROUNDS):
-        # Only a later night can outrank a claim, but any night can take the place of one that is withdrawn.
-        since = min("" if records.is_withdrawn(claim.result.digest) else claim.date for claim in claims)
-        nights = stop.in_parallel(records.runs, [date for date in records.dates() if date >= since])
-        notes = dict(zip(job_ids, stop.in_parallel(records.last_good_now, job_ids), strict=True))
-        known = [*passes(run for runs in nights for run in runs), *filter(None, notes.values())]
-        good = [candidate for candidate in known if not records.is_withdrawn(candidate.result.digest)]
-        if not any(stop.in_parallel(functools.partial(_correct, store, good, notes), claims)):
-            return
-        records.refresh()
+def read_history(records: Records, known: Sequence[LastGood], since: str = "") -> History:
+    """The known passes with those of the nights since a date. Without a date it is all, with the promotions."""
+    nights = stop.in_parallel(records.runs, [date for date in records.dates() if date >= since])
+    found = passes(run for runs in nights for run in runs)
+    promotions = [] if since else list(records.read_all(kinds.RETAG).values())
+    return History([*known, *found], records.pauses(), records.is_withdrawn, promotions)
 
 
-def _correct(store: Store, good: list[LastGood], notes: dict[JobId, LastGood | None], claim: LastGood) -> bool:
-    """Says whether anything had to be written."""
-    job_id, image = claim.result.job_id, claim.result.image
-    withdrawn = store.records.is_withdrawn(claim.result.digest)
+class Reconciler:
+    """Makes the registries agree with the records. A scope, or --no-push, signs and mirrors nothing."""
 
-    def winner(candidates: Iterable[LastGood]) -> LastGood | None:
-        rivals = [other for other in candidates if withdrawn or other.outranks(claim)]
-        return max(rivals, key=recency, default=None if withdrawn else claim)
+    def __init__(self, store: Store, config: Config) -> None:
+        self._store = store
+        is_real = store.in_registry and not store.scope
+        self._signer = Signer(config.sign.key) if config.sign and is_real else None
+        self._mirrors = [store.elsewhere(address) for address in config.mirrors] if is_real else []
+        self._down: list[Images] = []
+        self._copied: Once[None] = Once()
+        self.removed: set[Tag] = set()  # from the main registry
+        self.shortfalls: list[str] = []  # what is not as it should be; each was a warning too
 
-    wrote = False
-    best, noted = winner(other for other in good if other.result.job_id == job_id), notes[job_id]
-    if best and not (noted and (noted.date, noted.result.digest) == (best.date, best.result.digest)):
-        store.records.save_last_good(best)
-        wrote = True
-    for reference in claim.result.moving_tags:
-        holder = winner(other for other in good if reference in other.result.moving_tags) or best
-        digest = holder.result.digest if holder else None
-        if digest and store.images.digest(image, tag_of(reference)) != digest:
-            store.images.tag(image, digest, tag_of(reference))
-            wrote = True
-    return wrote
+    def prepare(self) -> None:
+        """Raises if images could not be signed."""
+        if self._signer:
+            self._signer.check()
+
+    def sign(self, image: str, digest: str) -> None:
+        """Makes sure that an image is signed, if images are."""
+        if self._signer:
+            self._signer.sign(self._store.images, image, digest)
+
+    def copy(self, target: Images, image: str, digest: str) -> None:
+        """Makes sure that another registry has an image, with its signatures."""
+        work = functools.partial(target.copy_from, self._store.images, image, digest)
+        self._copied((target.name(image), digest), work)
+
+    def point(self, tag: Tag, digest: str, registry: str = MAIN) -> None:
+        """Writes one tag. Its image is signed first."""
+        main = self._store.images
+        target = self._store.elsewhere(registry) if registry else main
+        if not registry or main.digest(tag.image, digest):  # a promoted image may outlive the original
+            self.sign(tag.image, digest)
+            if registry:
+                self.copy(target, tag.image, digest)
+        target.tag(tag.image, digest, tag.name)
+
+    def reconcile(
+        self, cells: Collection[str], claims: Sequence[LastGood] = (), *, registries: Collection[str] | None = ()
+    ) -> None:
+        """Corrects these cells' last good images and tags, and then the mirrors. Its first listing must be fresh.
+
+        `claims` are passes that may not be stored. Promoted tags are corrected in the main registry and in
+        `registries`, where None stands for all. A night names none, since its machine need have no login there.
+        """
+        records = self._store.records
+        for _ in range(_ROUNDS):
+            notes = {good.result.job_id: good for good in records.all_last_good()}
+            known = [*notes.values(), *claims]
+            since = "" if registries != () or self._mirrors else _oldest_that_counts(records, known, cells)
+            history = read_history(records, known, since)
+            tags = wanted(history)
+            corrections = [
+                functools.partial(self._correct, registry, tag, want)
+                for registry in sorted({MAIN, *(tags if registries is None else registries)})
+                for tag, want in tags[registry].items()
+                if want.cell in cells and want.rule is not Rule.NEVER
+            ]
+            wrote = self._note(last_good(history), notes, cells)
+            if not (any(stop.in_parallel(lambda correct: correct(), corrections)) or wrote):
+                break
+            records.refresh()
+        self._down.clear()  # hours may have passed
+        stop.in_parallel(lambda mirror: self._catch_up(mirror, tags[MAIN], cells), self._mirrors)
+
+    def _note(self, best: Mapping[JobId, LastGood], notes: Mapping[JobId, LastGood], cells: Collection[str]) -> bool:
+        """Stores the last good images that differ from their notes, and says whether there were any."""
+        stale = []
+        for job_id, good in best.items():
+            noted = notes.get(job_id)
+            if job_id.cell in cells and not (noted and noted.identity == good.identity):
+                stale.append(good)
+        stop.in_parallel(self._store.records.save_last_good, stale)
+        return bool(stale)
+
+    def _correct(self, registry: str, tag: Tag, want: Want) -> bool:
+        """Says whether the tag had to be written."""
+        target = self._store.elsewhere(registry) if registry else self._store.images
+        reference = f"{target.name(tag.image)}:{tag.name}"
+        with self._falling_short(f"could not correct {reference}"):
+            present = target.digest(tag.image, tag.name)
+            if present == want.digest or (want.rule is Rule.IF_OURS and present not in want.others):
+                return False
+            if want.digest:
+                self.point(tag, want.digest, registry)
+            elif want.is_promoted:  # deployments use it, so it is not removed
+                raise NightlyError("it names a withdrawn image, and has had no other; `nightly promote` a good night")
+            else:
+                target.untag(tag.image, tag.name)
+                self.removed.add(tag)
+            return True
+        return False
+
+    def mirror(self, tags: Sequence[Tag]) -> None:
+        """Makes these tags name, on each mirror, what they now name in the main registry."""
+        stop.in_parallel(lambda mirror: self._follow(mirror, dict.fromkeys(tags, frozenset())), self._mirrors)
+
+    def _catch_up(self, mirror: Images, tags: Mapping[Tag, Want], cells: Collection[str]) -> None:
+        """Follows the tags that can have moved, and then those that the mirror lacks, the newest nights first."""
+        chosen = {tag: want for tag, want in tags.items() if want.cell in cells or want.is_promoted}
+        moved = {tag: want.others for tag, want in chosen.items() if want.rule is not Rule.NEVER or want.others}
+        self._follow(mirror, moved)
+        for image in sorted({tag.image for tag in chosen}):
+            if mirror not in self._down:
+                with self._reaching(mirror, image):
+                    names = set(self._store.images.tags(image)) - set(mirror.tags(image))
+                    lacking = sorted((Tag(image, name) for name in names if Tag(image, name) in tags), reverse=True)
+                    self._follow(mirror, dict.fromkeys(lacking, frozenset()))
+
+    def _follow(self, mirror: Images, tags: Mapping[Tag, Iterable[str]]) -> None:
+        """Each tag comes with the digests that it may be taken away from, if the main registry no longer has it."""
+        for tag, removable in tags.items():
+            if mirror not in self._down:
+                with self._reaching(mirror, tag.image):
+                    self._follow_one(mirror, tag, removable)
+
+    def _follow_one(self, mirror: Images, tag: Tag, removable: Iterable[str]) -> None:
+        """Looks again after each write: another night may have moved the tag, here too, while the image travelled."""
+        for _ in range(_ROUNDS):
+            digest = self._store.images.digest(*tag)
+            if digest and self._signer:
+                self.copy(mirror, tag.image, digest)  # an image that the mirror has may have a new signature
+            present = mirror.digest(*tag)
+            if digest and present != digest:
+                self.copy(mirror, tag.image, digest)
+                mirror.tag(tag.image, digest, tag.name)
+            elif not digest and present and present in removable:
+                mirror.untag(*tag)
+            else:
+                return
+
+    @contextlib.contextmanager
+    def _reaching(self, mirror: Images, image: str) -> Iterator[None]:
+        action = f"the mirror {mirror.name(image)} is behind, and catches up in a later night"
+        with self._falling_short(action), retry.budget(0):  # nothing is lost by giving up
+            try:
+                yield
+            except TransientError:
+                self._down.append(mirror)
+                raise
+
+    @contextlib.contextmanager
+    def _falling_short(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except NightlyError as error:
+            if f"{what}: {error}" not in self.shortfalls:
+                self.shortfalls.append(f"{what}: {error}")
+                logger.warning(self.shortfalls[-1])
 
 
-def recency(good: LastGood) -> tuple[datetime, datetime]:
-    """Sorts results by their nights, and within a night by when they were published."""
-    return good.since, good.written or good.time
-
-
-def unknown_runs(records: Records, known: set[str]) -> dict[str, Record]:
-    """The records of all scopes' runs, rollbacks and promotions whose names are not among the known ones."""
-    found: dict[str, Record] = {}
-    for scope in sorted(records.scopes()):
-        scoped = records.scoped(scope)
-        for kind in (kinds.RUN, kinds.RETAG):
-            names = [name for name in scoped.named(kind) if in_scope(scope, name) not in known]
-            found |= {in_scope(scope, name): run for name, run in scoped.read_all(kind, names).items()}
-    return found
-
-
-def restore_pruned(store: Store) -> None:
-    """Acts on every recent notice in the present listing. As a rule there is none, and this costs no request."""
-    records = store.records.scoped("")
-    oldest = kinds.PRUNE.name(f"{now() - NOTICE_LIFE:%y%m%d%H}")
-    recent = [name for name in records.named(kinds.PRUNE) if name >= oldest]
-    for notice in records.read_all(kinds.PRUNE, recent).values():
-        restore_from_notice(store, notice)
-
-
-def restore_from_notice(store: Store, notice: PruneNotice) -> bool:
-    """Brings back the images and tags that runs unknown to the prune use. Says whether the notice is still needed."""
-    needed = False
-    for name, run in unknown_runs(store.records, notice.known_runs).items():
-        uses = [(result, doomed) for result in run.images for doomed in notice.images if doomed.is_used_by(result)]
-        for result, doomed in uses:
-            reference = store.images.reference(doomed.image, doomed.digest)
-            restored = False
-            with only_warning(f"bring back {reference}, which a prune deleted while it was in use"):
-                if _restore_image(store, doomed, notice.backups.get(reference, []), result):
-                    _restore_moving_tags(store.scoped(split_scope(name)[0]), run, result)
-                restored = True
-            needed |= not restored or run.is_alive(now())
-    return needed
-
-
-def _restore_image(store: Store, doomed: DoomedImage, backups: list[str], result: Result) -> bool:
-    """Restores the image and the tags that do not move, and says whether the image is there."""
-    images, image, digest = store.images, doomed.image, doomed.digest
-    tags = []
-    if result.image == image:  # and not one that is built on it
-        digest = result.digest or digest
-        tags = [tag_of(tag) for tag in result.tags if tag not in result.moving_tags]
-    if digest == doomed.digest:
-        tags += doomed.own_tags
-        if not all(images.digest(image, part) for part in (digest, *images.children(image, digest))):
-            for backup in backups:
-                images.restore(image, backup)
-    elif result.good:  # the key was built again, and may have lost its tag
-        tags += [tag for tag in doomed.own_tags if tag == result.own_tag]
-    if not images.digest(image, digest):
-        return False  # a later prune, which knew of the run, has deleted it
-    for tag in tags:
-        if not images.digest(image, tag):
-            images.tag(image, digest, tag)
-    return True
-
-
-def _restore_moving_tags(store: Store, run: Record, result: Result) -> None:
-    """A newer night may be moving them right now, so they are reconciled like any night's."""
-    if not all(store.images.digest(result.image, tag_of(tag)) for tag in result.moving_tags):
-        store.records.refresh()
-        reconcile_tags(store, [claim for claim in passes([run]) if claim.result.job_id == result.job_id])
-
-
-def require_image(store: Store, result: Result, date: str) -> str:
-    """The digest of a result that passed. One that was pruned or withdrawn is an error."""
-    where = f"{result.image} in {result.cell}"
-    if store.records.is_withdrawn(result.digest):
-        raise UsageError(f"a rollback has withdrawn {where} of night {date}; choose another night")
-    if not (result.good and result.digest):
-        raise UsageError(f"{where} was {result.status} in night {date}; choose a night in which it passed")
-    if not store.images.digest(result.image, result.digest):
-        raise UsageError(f"{where} of night {date} has been pruned; `nightly build --night {date}` builds it again")
-    return result.digest
-
-
-@contextlib.contextmanager
-def announced(store: Store, lock: Lock, new_tags: Iterable[tuple[Result, list[str]]]) -> Iterator[None]:
-    """Stores which references the block will give to these results, so that a prune keeps their images."""
-    retag = Record(lock=lock)
-    for result, references in new_tags:
-        tagged = result.model_copy()
-        tagged.tags = references
-        tagged.moving_tags = [tag for tag in result.moving_tags if tag in references]
-        retag.images.append(tagged)
-    store.records.write(kinds.RETAG, f"{lock.date}-{uuid.uuid4().hex[:8]}", retag)
-    yield
-    store.records.refresh()
-    restore_pruned(store)
+def _oldest_that_counts(records: Records, known: Sequence[LastGood], cells: Collection[str]) -> str:
+    """Only a later night can outrank a known pass, but any night can take the place of one that is withdrawn."""
+    own = [good for good in known if good.result.cell in cells]
+    return min(("" if records.is_withdrawn(good.result.digest) else good.date for good in own), default="")

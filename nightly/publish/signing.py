@@ -1,4 +1,4 @@
-"""Signs a digest with cosign, and finds the signatures that a digest has."""
+"""Signs a digest with cosign."""
 
 import base64
 import functools
@@ -7,16 +7,16 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import NamedTuple
 
-from nightly.registry.repository import Descriptor, Manifest, Repository
-from nightly.support import process, secrets, stop
+from nightly.registry.copying import index_tag, signatures_of
+from nightly.registry.images import Images, RegistryImages
+from nightly.registry.repository import Repository
+from nightly.support import process, secrets
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.once import Once
 from nightly.support.retry import retrying
 from nightly.support.text import fingerprint, printable
 
-SIGNATURE_TAG = re.compile(r"sha256-[0-9a-f]{64}(\.(sig|att|sbom))?")
 _TIMEOUT = 240  # cosign gives up by itself after three minutes
 _ANNOTATION = "nightly.signer"  # in what is signed; tells our signatures from those of another or an older key
 _SIGNATURES = ("application/vnd.dev.cosign.simplesigning", "application/vnd.dev.sigstore.bundle")
@@ -25,43 +25,13 @@ _IDENTITY_VARIABLES = (
     *("ACTIONS_ID_TOKEN_REQUEST_URL", "SIGSTORE_ID_TOKEN", "COSIGN_IDENTITY_TOKEN"),
     *("BUILDKITE_AGENT_ACCESS_TOKEN", "GOOGLE_SERVICE_ACCOUNT_NAME", "SPIFFE_ENDPOINT_SOCKET"),
 )
+_LOG_VARIABLES = ("COSIGN_TLOG_UPLOAD", "COSIGN_SIGNING_CONFIG")
 _IDENTITY_FILE = Path("/var/run/sigstore/cosign/oidc-token")
 # cosign has one exit code for every failure, so only its words tell whether another try can help.
 _TRANSIENT = re.compile(
     r"\b(408|429|50[0234])\b|rate limit|toomanyrequests|BLOB_UNKNOWN|timeout|deadline|no answer|connection re|\bEOF\b",
     re.IGNORECASE,
 )
-
-
-class Signatures(NamedTuple):
-    """All that is attached to one digest."""
-
-    tagged: dict[str, Manifest]  # by tag, as cosign 2 writes them
-    referrers: list[Descriptor]
-    referrer_index: Manifest | None  # under `index_tag`
-
-
-def index_tag(digest: str) -> str:
-    """Returns the tag of the index that lists a digest's referrers."""
-    return digest.replace(":", "-")
-
-
-def signatures_of(repository: Repository, digest: str) -> Signatures:
-    """Looks up what is attached to a digest, in both of cosign's forms."""
-    listed = stop.spawn(lambda: repository.referrers(digest))
-    tags = [index_tag(digest) + ending for ending in ("", ".sig", ".att", ".sbom")]
-    index, *manifests = stop.in_parallel(repository.manifest, tags)
-    tagged = {tag: manifest for tag, manifest in zip(tags[1:], manifests, strict=True) if manifest}
-    referrers = [*(stop.result(listed) or []), *(index.children if index else [])]
-    distinct = {referrer["digest"]: referrer for referrer in referrers}
-    return Signatures(tagged, list(distinct.values()), index)
-
-
-def signature_digests(repository: Repository, digest: str) -> list[str]:
-    """Lists the manifests to delete along with an image, in the order in which a registry lets them go."""
-    found = signatures_of(repository, digest)
-    tagged = [manifest.digest for manifest in (found.referrer_index, *found.tagged.values()) if manifest]
-    return [*tagged, *(referrer["digest"] for referrer in found.referrers)]
 
 
 class Signer:
@@ -76,8 +46,10 @@ class Signer:
         """Raises an error unless cosign is there and can use the key. Returns a short name for the key."""
         return self._names((), self._identify)
 
-    def sign(self, repository: Repository, digest: str) -> None:
-        """Makes sure that the digest has this signer's signature in the repository."""
+    def sign(self, images: Images, image: str, digest: str) -> None:
+        """Makes sure that the digest has this signer's signature in the image's repository."""
+        assert isinstance(images, RegistryImages)
+        repository = images.repository(image)
         attempt = functools.partial(self._sign, repository, digest)
         self._signed((repository.name, digest), lambda: retrying(attempt))
 
@@ -107,12 +79,15 @@ class Signer:
         name = self.check()
         if _is_signed_by(name, repository, digest):
             return
-        command, env = ["cosign", "sign", "--yes", f"--annotations={_ANNOTATION}={name}"], dict(os.environ)
+        command = ["cosign", "sign", "--yes", f"--annotations={_ANNOTATION}={name}"]
+        # A workflow's unset variable arrives empty, and cosign would take it for set.
+        env = {key: value for key, value in os.environ.items() if value or key not in _LOG_VARIABLES}
         if self._key:
             command.append(f"--key={self._key}")
             # The public transparency log is for ever, so a key's owner must ask for it, in cosign's own variables.
-            if not env.keys() & {"COSIGN_TLOG_UPLOAD", "COSIGN_SIGNING_CONFIG"}:
+            if not any(env.get(key, "false").lower() not in ("false", "f", "0") for key in _LOG_VARIABLES):
                 command.append("--tlog-upload=false")
+                env = {key: value for key, value in env.items() if key not in _LOG_VARIABLES}
                 env["COSIGN_USE_SIGNING_CONFIG"] = "false"  # as a flag, cosign 2 would refuse it
         code, output = process.capture([*command, f"{repository.name}@{digest}"], _TIMEOUT, env)
         if code:

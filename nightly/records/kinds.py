@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from nightly.config.lock import Lock, Versioned
 from nightly.records import notes
 from nightly.records.record import JobId, LastGood, Record
-from nightly.support.text import slug
+from nightly.support.text import fingerprint, slug
 
 V = TypeVar("V", bound=Versioned)
 
@@ -66,9 +66,11 @@ SPENT = Kind("spent", Versioned, Format.JSON, Pruned.WITH_NIGHT)
 GOOD = Kind("good", LastGood, Format.JSON, Pruned.WITH_JOB)
 FORCED = Kind("forced", notes.Forced, Format.JSON, Pruned.WITH_JOB)
 PASS = Kind("pass", notes.Pass, Format.JSON, Pruned.WITH_IMAGE)
+FAIL = Kind("fail", notes.Pass, Format.JSON, Pruned.WITH_IMAGE)
 TRIAL = Kind("trial", notes.Trial, Format.JSON, Pruned.WITH_SCOPE)
 CELL = Kind("cell", notes.CellState, Format.JSON, Pruned.WITH_CELL)
-RETAG = Kind("retag", Record, Format.JSON, Pruned.WITH_TAGS)
+PAUSE = Kind("pause", notes.Pause, Format.JSON, Pruned.WITH_CELL)
+RETAG = Kind("retag", notes.Retag, Format.JSON, Pruned.WITH_TAGS)
 PRUNE = Kind("prune", notes.PruneNotice, Format.JSON, Pruned.AFTER_A_WEEK)
 WITHDRAWN = Kind("withdrawn", notes.Withdrawal, Format.JSON, Pruned.NEVER)
 # The cache package reads these four itself. A catalog's JSON, cache.catalog.Catalog, is an annotation of its image.
@@ -116,5 +118,5 @@ def cell_id(cell: str) -> str:
 
 
 def digest_id(digest: str) -> str:
-    """The id of a document about one image."""
-    return digest.removeprefix("sha256:")[:32]
+    """The id of a document about one image, given its digest, or about one build, given its own tag."""
+    return digest.removeprefix("sha256:")[:32] if digest.startswith("sha256:") else fingerprint(digest)

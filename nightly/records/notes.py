@@ -6,14 +6,15 @@ from typing import Literal
 from pydantic import AwareDatetime, ConfigDict
 
 from nightly.config.lock import Lock, Stored, Versioned
-from nightly.records.record import CheckResult, Culprit, JobId, Record, Result
+from nightly.records.record import CheckResult, Culprit, JobId, LastGood, Record, Result
+from nightly.support.errors import Cause
 
 Verdict = Literal["good", "bad", "skip"]
 _ERROR_WIDTH = 300
 
 
 class Pass(Versioned):
-    """A check's passing verdict for one digest."""
+    """A check's verdict for one digest."""
 
     outcome: CheckResult
 
@@ -25,6 +26,8 @@ class CellState(Versioned):
     date: str
     held: list[str] = []
     culprits: list[str] = []
+    untested: bool = False
+    paused: str | None = None  # at that night
 
 
 class Forced(Versioned):
@@ -37,9 +40,33 @@ class Forced(Versioned):
 
 
 class Withdrawal(Versioned):
-    """Says that `nightly rollback` took a digest back."""
+    """Says that `nightly rollback` took a digest or a build back."""
 
     written: AwareDatetime
+
+
+class Pause(Versioned):
+    """A cell's newest rollback. Until it has ended, the cell's moving tags stay with the restored images."""
+
+    cell: str
+    night: str  # that it went back to
+    written: AwareDatetime
+    ended: AwareDatetime | None = None
+    restored: list[LastGood]  # one for each image of the cell
+    left: list[LastGood]  # what those that moved had before
+    withdrawn: list[str]  # digests and own tags
+    commits: list[str] = []  # that only the withdrawn images had
+
+    def restored_for(self, job_id: JobId) -> LastGood | None:
+        """The image that a job stays at."""
+        return next((good for good in self.restored if good.result.job_id == job_id), None)
+
+
+class Retag(Record):
+    """The tags that a promotion or a rollback gives to a night's images."""
+
+    to: str = ""  # the registry that has them, if it is not the main one
+    dated_tags: list[str] = []  # those among them that name their images for good
 
 
 class NightBundle(Versioned):
@@ -83,6 +110,7 @@ class Symptom(Stored):
     status: str = "failed"
     platform: str | None = None  # of the check, if the image has several
     step: str = ""  # where the build failed
+    cause: Cause | None = None  # `memory` or `timeout`, if it failed for lack of that
     error: str = ""  # its words differ from commit to commit, so they do not tell failures apart
     seen: str = ""  # when; verdicts are kept for this failure, and are not trusted for a later one
 

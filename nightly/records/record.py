@@ -1,5 +1,6 @@
 """What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
@@ -10,7 +11,7 @@ from nightly.config.lock import Hold, Lock, LockedSource, Stored, Versioned
 from nightly.support.clock import TOLERANCE, now
 from nightly.support.errors import Cause
 
-Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled", "build", "reuse"]
+Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled", "paused", "build", "reuse"]
 CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled", "unchecked"]
 LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
 REPRODUCIBLE = "reproducible"  # the name of the check that --check-reproducible adds
@@ -75,6 +76,7 @@ class CheckResult(Stored):
     reason: str = ""
     excerpt: str = ""
     exit_code: int | None = None
+    cause: Cause | None = None  # `memory` or `timeout`, if it failed for lack of that
     span: Span | None = None
     log: str | None = None
     stored_log: str | None = None
@@ -132,7 +134,10 @@ class Result(Stored):
     variant: str = ""
     reference: str | None = None  # by digest
     moving_tags: list[str] = []  # those among `tags` that move
+    withheld_tags: list[str] = []  # its moving tags that stayed with another image, as in a pause
+    paused: str | None = None  # the night that a rollback has paused its cell at
     own_tag: str | None = None
+    cache_bust: str = ""  # names the forced build whose layers it started from
     size: int | None = None
     pull: int | None = None  # the bytes that a machine with the last good image must fetch
     failure: Failure | None = None
@@ -157,6 +162,22 @@ class Result(Stored):
     def good(self) -> bool:
         """Whether the image passed and was published."""
         return self.status in ("built", "reused")
+
+    @property
+    def ended_well(self) -> bool:
+        """Whether nothing is wrong: the image is good, or its cell is paused and has nothing new to build."""
+        return self.good or self.status == "paused"
+
+    @property
+    def dated_tags(self) -> list[str]:
+        """Those among `tags` that do not move."""
+        return [tag for tag in self.tags if tag not in self.moving_tags]
+
+    @property
+    def untested(self) -> list[CheckResult]:
+        """The required checks that did not run, which `allow-skip` let pass."""
+        skipped = [outcome for outcome in self.outcomes if outcome.status in ("skipped", "unchecked")]
+        return [outcome for outcome in skipped if outcome.required and self.good]
 
     @property
     def outcomes(self) -> list[CheckResult]:
@@ -200,20 +221,33 @@ class LastGood(Versioned):
     spans: list[Span] = []
     written: AwareDatetime | None = None
 
+    @classmethod
+    def of(cls, lock: Lock, result: Result, written: datetime | None) -> "LastGood":
+        """A night's result that passed. Its `tags` are the dated ones, and it has all the moving tags due to it."""
+        result = result.model_copy()
+        result.tags, result.moving_tags = result.dated_tags, [*result.moving_tags, *result.withheld_tags]
+        result.withheld_tags, result.paused = [], None
+        return cls(date=lock.date, time=lock.time, result=result, spans=result.spans, written=written)
+
+    @property
+    def identity(self) -> tuple[str, str | None]:
+        """Equal for two copies of one night's image."""
+        return self.date, self.result.digest
+
     @property
     def since(self) -> datetime:
         """The night's time, or the time of writing if --date lay in the future."""
         return min(self.time, self.written or self.time)
 
-    def is_newer_than(self, time: datetime) -> bool:
-        """Whether this night outranks one of that time. A mistyped year does not outrank the real nights."""
-        return (self.time if time > now() else self.since) > time and not self.has_wrong_clock
-
     def outranks(self, other: "LastGood") -> bool:
         """Whether this is of a newer night than the other, or of the same night and published later."""
+        if self.has_wrong_clock != other.has_wrong_clock:
+            return other.has_wrong_clock
         if self.time == other.time:
             return (self.written or self.time) > (other.written or other.time)
-        return self.is_newer_than(other.time)
+        if min(self.time, other.time) > now():
+            return self.time > other.time
+        return self.since > other.since  # so a mistyped year does not outrank the real nights
 
     @property
     def has_wrong_clock(self) -> bool:
@@ -221,9 +255,14 @@ class LastGood(Versioned):
         return bool(self.written and self.written > now() + 10 * TOLERANCE)
 
 
+def newest(candidates: Iterable[LastGood]) -> LastGood:
+    """The one that outranks the others, or of equals the first."""
+    return functools.reduce(lambda best, other: other if other.outranks(best) else best, candidates)
+
+
 def cell_status(results: Iterable[Result]) -> Status:
     """The worst status among a cell's images."""
-    order: list[Status] = ["failed", "rejected", "blocked", "cancelled", "build", "built", "reuse", "reused"]
+    order: list[Status] = ["failed", "rejected", "blocked", "cancelled", "paused", "build", "built", "reuse", "reused"]
     return min((result.status for result in results), key=order.index)
 
 

@@ -15,7 +15,7 @@ from nightly.config.lock import Lock, Versioned
 from nightly.records import kinds
 from nightly.records.documents import Documents
 from nightly.records.kinds import Kind, in_scope, split_scope
-from nightly.records.notes import Forced, NightBundle, Pass, Withdrawal
+from nightly.records.notes import Forced, NightBundle, Pass, Pause, Withdrawal
 from nightly.records.record import CheckResult, JobId, LastGood, Record, Result, merge
 from nightly.support import stop
 from nightly.support.clock import now
@@ -193,8 +193,25 @@ class Records:
         notes = [self._read_listed(kinds.FORCED, kinds.job_id(job_id), scope) for scope in {self.scope, ""}]
         return max(filter(None, notes), key=lambda note: note.written, default=None)
 
+    def stands(self, result: Result) -> bool:
+        """The one rule for what may be published, exported, held at or built on: it passed, and is not withdrawn."""
+        return result.good and bool(result.digest) and not self.is_withdrawn(result.digest)
+
+    def pauses(self) -> dict[str, Pause]:
+        """The pauses that have not ended, by cell. A scope has none."""
+        return {pause.cell: pause for pause in self.read_all(kinds.PAUSE).values() if not pause.ended}
+
+    def pause_now(self, cell: str) -> Pause | None:
+        """A cell's pause, unless it has ended, read afresh."""
+        pause = self.read(kinds.PAUSE, kinds.cell_id(cell))
+        return pause if pause and not pause.ended else None
+
+    def save_pause(self, pause: Pause) -> None:
+        """Replaces a cell's pause."""
+        self.write(kinds.PAUSE, kinds.cell_id(pause.cell), pause)
+
     def is_withdrawn(self, digest: str | None) -> bool:
-        """Whether a rollback had taken this digest back when the documents were listed."""
+        """Whether a rollback had taken this digest, or own tag, back when the documents were listed."""
         return bool(digest and kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self.names)
 
     def is_withdrawn_now(self, digest: str) -> bool:
@@ -202,8 +219,9 @@ class Records:
         return self.documents.get(kinds.WITHDRAWN.name(kinds.digest_id(digest))) is not None
 
     def withdraw(self, digest: str) -> None:
-        """Takes a digest back, for every cell and scope."""
-        self.scoped("").write(kinds.WITHDRAWN, kinds.digest_id(digest), Withdrawal(written=now()))
+        """Takes a digest or an own tag back, for every cell and scope."""
+        if not self.is_withdrawn(digest):
+            self.scoped("").write(kinds.WITHDRAWN, kinds.digest_id(digest), Withdrawal(written=now()))
 
     def remembered(self, digest: str, definition: str) -> CheckResult | None:
         """The verdict of a check that this digest has passed before."""
@@ -214,6 +232,17 @@ class Records:
     def remember(self, digest: str, definition: str, outcome: CheckResult) -> None:
         """Notes that a digest has passed a check."""
         self.write(kinds.PASS, f"{kinds.digest_id(digest)}-{definition}", Pass(outcome=outcome))
+
+    def failure(self, digest: str, check: str) -> CheckResult | None:
+        """The verdict of a check that this digest has failed, and has not passed since."""
+        fail_id = f"{kinds.digest_id(digest)}-{check}"
+        found = self.read(kinds.FAIL, fail_id) or self._read_listed(kinds.FAIL, fail_id, "")
+        return found.outcome if found and found.outcome.status != "passed" else None
+
+    def note_verdict(self, digest: str, check: str, outcome: CheckResult) -> None:
+        """Notes a failure, or the pass that ends one."""
+        if outcome.status != "passed" or self.failure(digest, check):
+            self.write(kinds.FAIL, f"{kinds.digest_id(digest)}-{check}", Pass(outcome=outcome))
 
     def save_log(self, log_id: str, log: Path) -> str:
         """Stores a log, or of a long one its start and its end, and returns its stored name."""
@@ -264,7 +293,7 @@ def read_latest_results(records: Records, job_ids: Collection[JobId]) -> dict[Jo
 def passes(runs: Iterable[Record]) -> list[LastGood]:
     """Every result of these runs that passed, each as it would be noted as the last good one."""
     return [
-        LastGood(date=run.lock.date, time=run.lock.time, result=result, spans=result.spans, written=result.finished)
+        LastGood.of(run.lock, result, result.finished)
         for run in runs
         for result in run.images
         if result.good and result.digest

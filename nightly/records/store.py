@@ -8,10 +8,12 @@ from typing import Self
 from nightly.records import kinds
 from nightly.records.documents import Documents, FolderDocuments, RegistryDocuments
 from nightly.records.kinds import in_scope
+from nightly.records.record import Result
 from nightly.records.records import Records
 from nightly.registry.images import Images, RegistryImages
 from nightly.support import clock
 from nightly.support.errors import UsageError
+from nightly.support.once import Once
 from nightly.support.reference import TAG, Reference
 from nightly.support.state import State
 from nightly.support.text import fingerprint
@@ -42,20 +44,24 @@ class Store:
         caches: Documents,
         scope: str,
         in_registry: bool,
+        storage: RegistryImages | None = None,
     ) -> None:
         self.name, self.scope, self.in_registry = name, scope, in_registry
         self.project = f"{home}/{name}"  # tells projects apart on a builder
         self.images = images
         self.registry = images if isinstance(images, RegistryImages) else None
+        self.storage = storage  # the namespace of the records and caches
         self.records = Records(records, scope)
         self.cache_documents = caches
+        self._elsewhere: Once[Images] = Once()
 
     @classmethod
-    def of_registry(cls, name: str, address: str, scope: str = "") -> Self:
-        """The store in a registry."""
+    def of_registry(cls, name: str, address: str, scope: str = "", storage_address: str | None = None) -> Self:
+        """The store in a registry. Its records and caches may have a namespace of their own."""
         images = RegistryImages(address)
-        records, caches = (RegistryDocuments(images.repository(f"{name}-{kind}")) for kind in ("records", "cache"))
-        return cls(name, address, images, records, caches, scope, in_registry=True)
+        storage = RegistryImages(storage_address) if storage_address else images
+        records, caches = (RegistryDocuments(storage.repository(f"{name}-{kind}")) for kind in ("records", "cache"))
+        return cls(name, address, images, records, caches, scope, in_registry=True, storage=storage)
 
     @classmethod
     def of_machine(
@@ -77,9 +83,24 @@ class Store:
         other.records = self.records.scoped(scope)
         return other
 
+    def elsewhere(self, address: str) -> Images:
+        """The project's images in another registry: a mirror, or one that is promoted to."""
+        return self._elsewhere(address, lambda: RegistryImages(registry_address(address)))
+
+    def require_image(self, result: Result, date: str) -> str:
+        """The digest of a result that stands. Any other, or one that was pruned, is an error."""
+        where = f"{result.image} in {result.cell}"
+        if not (result.digest and self.records.stands(result)):
+            if self.records.is_withdrawn(result.digest):
+                raise UsageError(f"a rollback has withdrawn {where} of night {date}; choose another night")
+            raise UsageError(f"{where} was {result.status} in night {date}; choose a night in which it passed")
+        if not self.images.digest(result.image, result.digest):
+            raise UsageError(f"{where} of night {date} has been pruned; `nightly build --night {date}` builds it again")
+        return result.digest
+
     def registry_time(self) -> datetime | None:
         """The time by the registry's clock, if there is one that tells it."""
-        return self.registry.repository(f"{self.name}-records").now() if self.registry else None
+        return self.storage.repository(f"{self.name}-records").now() if self.storage else None
 
     def set_clock(self) -> None:
         """Goes by the registry's time from here on, if this machine's clock is far from it."""
@@ -91,6 +112,11 @@ class Store:
     def guards_dated_tags(self) -> bool:
         """Whether a dated tag names its image for good, as only a real night's in a registry does."""
         return self.in_registry and not self.scope
+
+    @property
+    def is_unreviewed(self) -> bool:
+        """Whether it builds what nobody may have reviewed. A bisection builds only commits that a night could take."""
+        return self.scope not in ("", kinds.BISECT_SCOPE)
 
     def public_tag(self, tag: str) -> str:
         """A configured tag as this scope writes it."""
@@ -105,9 +131,15 @@ class Store:
         """The tags under which to look for a build. The first is where this scope writes it."""
         return [f"{own_tag}.{self.scope}", own_tag] if self.scope else [own_tag]
 
-    def layer_caches(self, cache_name: str) -> list[str]:
-        """The layer caches for BuildKit to read. The first is where this scope writes."""
-        if not self.registry:
+    def layer_caches(self, cache_name: str, cache_bust: str = "") -> list[str]:
+        """The layer caches for BuildKit to read. The first is where this scope writes.
+
+        Each forced build begins one of its own, so that the layers from before it are there for a rollback.
+        """
+        if not self.storage:
             return []
-        tags = dict.fromkeys([in_scope(self.scope, kinds.LAYERS.name(cache_name)), kinds.LAYERS.name(cache_name)])
-        return [f"{self.registry.name(f'{self.name}-cache')}:{tag}" for tag in tags]
+        image, _, cell = cache_name.rpartition(".")
+        names = [kinds.LAYERS.name(f"{image}__{cache_bust}.{cell}")] if cache_bust else []
+        names.append(kinds.LAYERS.name(cache_name))
+        tags = dict.fromkeys([in_scope(self.scope, names[0]), *names])
+        return [f"{self.storage.name(f'{self.name}-cache')}:{tag}" for tag in tags]

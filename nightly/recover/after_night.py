@@ -17,6 +17,8 @@ from nightly.recover.trials import Budget
 from nightly.support import stop
 from nightly.support.log import collecting_warnings, logger, only_warning
 
+_TO_SEARCH = 12  # builds
+
 
 def after_night(space: Workspace, request: Request, observer: Observer, work: Work, record: Record) -> Record:
     """Recovers a run of `nightly build`. This is what `run_night` takes as `recover`."""
@@ -29,11 +31,15 @@ def recover(context: Context, request: Request, work: Work, record: Record) -> R
     # A run that asks for certain commits gets those, or their failure.
     is_replay = request.lock.night and not request.selection.failed
     may_recover = not (context.store.scope or request.lock.refs or is_replay or request.options.force)
-    failing = may_recover and (settings.hold or settings.bisect) and not all(result.good for result in record.images)
+    failing = (
+        may_recover and (settings.hold or settings.bisect) and not all(result.ended_well for result in record.images)
+    )
     if not (failing or any(result.held for result in record.images)):
         return record
 
-    budget = Budget(context.store.records, record.lock.date, settings.builds)
+    # A hold may have to build every image once more.
+    builds = settings.builds or len({job.build.key for job in work.plan.jobs.values() if job.build}) + _TO_SEARCH
+    budget = Budget(context.store.records, record.lock.date, builds)
     with collecting_warnings() as warnings, contextlib.suppress(stop.Interrupted):
         run = CurrentRun(context, work, record, warnings)
         with only_warning("finish the holds"):
@@ -45,8 +51,8 @@ def recover(context: Context, request: Request, work: Work, record: Record) -> R
             run.save()  # a bisection takes hours
             # The cells' own jobs wait for `--shared only`, so it leaves the bisection to them.
             if may_recover and settings.bisect and request.selection.shared != "only":
-                reserved = min(_unfinished_cells(run), settings.builds // 2) if request.selection.shared else 0
-                bisect_open_cases(run, replace(budget, limit=settings.builds - reserved))
+                reserved = min(_unfinished_cells(run), builds // 2) if request.selection.shared else 0
+                bisect_open_cases(run, replace(budget, limit=builds - reserved))
             name_culprits(run)
             run.save()
     return run.record()

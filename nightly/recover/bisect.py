@@ -17,7 +17,7 @@ from nightly.records.kinds import BISECT_SCOPE
 from nightly.records.notes import Symptom, Trial, Verdict
 from nightly.records.record import Culprit, Inputs, Result
 from nightly.recover.context import Context, position_of, with_holds
-from nightly.recover.history import NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
+from nightly.recover.history import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
 from nightly.recover.search import first_bad, to_blame
 from nightly.recover.trials import Budget, Trials, run_again, trial_work
 from nightly.resolve.upstream import Commit
@@ -265,7 +265,7 @@ def _judge(symptom: Symptom, result: Result) -> Trial:
         trial.step = step_number(result.failure)
         if result.digest:
             trial.verdict = "good"
-        elif result.status == "failed":
+        elif result.failure and (result.failure.cause not in LACKS or result.failure.cause == symptom.cause):
             trial.verdict = "bad"
         return trial
     outcome = symptom.outcome(result)
@@ -274,6 +274,8 @@ def _judge(symptom: Symptom, result: Result) -> Trial:
     if outcome.status in ("failed", "unchecked") and not outcome.span:
         raise NightlyError(f"bisect stopped: {outcome.name} {outcome.reason}")
     trial.reference = result.reference
+    if outcome.cause not in (None, symptom.cause):
+        return trial
     if outcome.status == symptom.status:
         trial.verdict = "bad"
     elif outcome.status != "failed":

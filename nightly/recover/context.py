@@ -132,7 +132,7 @@ class CurrentRun:
     def last_good(self, job_id: JobId) -> PastResult | None:
         """The job's last good result and its lock. None if it has none, or only a later one, or a withdrawn one."""
         good = self.records.last_good(job_id)
-        if not good or good.time >= self.lock.time or self.records.is_withdrawn(good.result.digest):
+        if not good or good.time >= self.lock.time or not self.records.stands(good.result):
             return None
         lock = lock_behind(good.result, self._runs_of(good.date))
         if not lock:

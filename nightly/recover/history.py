@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from nightly.config.lock import Lock
 from nightly.records.notes import Symptom
-from nightly.records.record import Failure, Record, Result
+from nightly.records.record import CheckResult, Failure, Record, Result
 from nightly.records.records import Records
 from nightly.support.errors import UsageError
 
 NOT_THE_CODE = ("network", "disk", "login", "builder", "input")
+LACKS = ("memory", "timeout")  # a trial that ends so blames its commit only if that is the failure in question
 
 
 class PastResult(NamedTuple):
@@ -38,7 +39,8 @@ def symptoms(result: Result) -> Iterator[Symptom]:
     """Yields each failure in a result that code could cause, even one that did not reject the image."""
     job_id, seen = result.job_id, str(result.finished)
     if result.failure and result.failure.cause not in NOT_THE_CODE and result.key and not result.digest:
-        yield Symptom(job_id=job_id, step=step_number(result.failure), error=result.reason, seen=seen)
+        cause = result.failure.cause if result.failure.cause in LACKS else None
+        yield Symptom(job_id=job_id, step=step_number(result.failure), cause=cause, error=result.reason, seen=seen)
     for is_benchmark, outcomes in ((False, result.checks), (True, result.benchmarks)):
         for outcome in sorted(outcomes, key=lambda outcome: not outcome.rejects):
             if outcome.status in ("failed", "regressed"):
@@ -48,9 +50,16 @@ def symptoms(result: Result) -> Iterator[Symptom]:
                     is_benchmark=is_benchmark,
                     status=outcome.status,
                     platform=outcome.platform,
-                    error=outcome.reason,
+                    cause=outcome.cause,
+                    error=_error_of(outcome),
                     seen=seen,
                 )
+
+
+def _error_of(outcome: CheckResult) -> str:
+    """An exit code says little, so the last line of the output goes with it."""
+    last_line = outcome.excerpt.strip().rpartition("\n")[2]
+    return f"{outcome.reason}, {last_line}" if last_line else outcome.reason
 
 
 def fault_of_the_code(result: Result) -> Symptom | None:

@@ -11,6 +11,7 @@ from nightly.config.lock import Hold, Lock
 from nightly.night.choosing import Work
 from nightly.night.request import Options
 from nightly.plan.model import Job, Plan, PlannedCheck
+from nightly.records import kinds
 from nightly.records.notes import Case, Symptom, Trial
 from nightly.records.record import JobId, Result
 from nightly.recover.context import Context, CurrentRun, position_of, with_holds
@@ -106,10 +107,12 @@ class HoldSearch:
     def views(self, names: Collection[str]) -> list[Lock]:
         """The locks that hold these inputs: at later commits that a bisection cleared, then at the last good ones."""
         last_good = later = self._mover.rewind(self.view, self.good.lock, names)
+        pause = self._context.store.records.read(kinds.PAUSE, kinds.cell_id(self.failed.cell))
+        withdrawn = pause.commits if pause else []
         for name in names:
             if hold := self.good.lock.held.get(name):
                 case = load_case(self._context.store.records, case_of_hold(name, hold.commit, hold.symptom, self.view))
-                if case and case.last_good.get(name) not in (None, hold.commit):
+                if case and case.last_good.get(name) not in (None, hold.commit, *withdrawn):
                     later = self._mover.at_commit(later, name, case.last_good[name])
         views = [later, last_good] if later != last_good else [last_good]
         return [self._note_holds(view, names, {}) for view in views]
@@ -154,6 +157,7 @@ class Holding:
 
     def __init__(self, run: CurrentRun, options: Options, budget: Budget) -> None:
         self._run, self._context, self._options = run, run.context, options
+        self._budget = budget
         self._settings = run.context.planner.project.config.recover
         self._trials = Trials(run.context, run.context.store.scope, budget)
         self._first_lock = run.lock  # trials start from this, whatever other cells have held since
@@ -216,7 +220,7 @@ class Holding:
                 return found
             why = search.why_not()
         except OutOfBuilds:
-            why = f"tonight's {self._settings.builds} builds for recovery do not cover it; `recover.builds` allows more"
+            why = f"tonight's {self._budget.limit} builds for recovery do not cover it; `recover.builds` allows more"
         except NightlyError as error:
             why = f"the search stopped: {error}"
         cells = ", ".join(other.failed.cell for other in speaks_for)
@@ -278,7 +282,10 @@ class Holding:
         for job_id in symptoms:
             failed = next((result for result in record.by_cell()[job_id.cell] if not result.good), None)
             symptom = fault_of_the_code(failed) if failed else None
-            if failed and not symptom and not self._run.records.is_withdrawn(failed.digest):
+            if symptom and symptom.cause not in (None, symptoms[job_id].cause):
+                symptom = None  # it ran out of memory or time, which says nothing of its commits
+            records = self._run.records
+            if failed and not symptom and not records.is_withdrawn(failed.digest or failed.own_tag):
                 faults.append(f"{failed.image} {failed.status}: {failed.reason}")
             else:
                 self._trials.remember(self._trial_name(plan.jobs[job_id]), Trial(passed=not failed, symptom=symptom))

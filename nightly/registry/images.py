@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Protocol
 
+from nightly.registry.copying import copy_image
 from nightly.registry.repository import DOCKER_LIST, DOCKER_MANIFEST, OCI_INDEX, Descriptor, Manifest, Repository
 from nightly.support.errors import NightlyError
 
@@ -54,6 +55,10 @@ class Images(Protocol):
     def check_push_access(self, image: str) -> None:
         """Raises if the repository would refuse a push."""
         return
+
+    def copy_from(self, source: "Images", image: str, digest: str) -> None:
+        """Takes an image from another registry, with its signatures and without a tag."""
+        raise NightlyError("the engine takes no copies")
 
     def untag(self, image: str, tag: str) -> None:
         """Drops one tag, and keeps the image under its others."""
@@ -146,6 +151,10 @@ class RegistryImages:
 
     def check_push_access(self, image: str) -> None:
         self.repository(image).check_push_access()
+
+    def copy_from(self, source: Images, image: str, digest: str) -> None:
+        assert isinstance(source, RegistryImages)
+        copy_image(source.repository(image), self.repository(image), digest)
 
     def untag(self, image: str, tag: str) -> None:
         self.repository(image).untag(tag)

@@ -64,8 +64,8 @@ def find_login(host: str) -> Login | None:
 class Session:
     """The connection to one registry host, which logs in when the registry asks for it."""
 
-    def __init__(self, host: str) -> None:
-        self.host = host
+    def __init__(self, host: str, *, anonymous: bool = False) -> None:
+        self.host, self._anonymous = host, anonymous
         scheme = "http" if is_loopback(host) else "https"
         self.root = f"{scheme}://{'registry-1.docker.io' if host == HUB else host}"
         self._authorization: dict[tuple[str, ...], str] = {}  # by scopes
@@ -144,7 +144,7 @@ class Session:
 
     def _authorize(self, challenge: str, scopes: tuple[str, ...]) -> str:
         """Answers a challenge with the value of an Authorization header."""
-        login = find_login(self.host)
+        login = None if self._anonymous else find_login(self.host)
         refused = LoginRefused(f"{self.host} refused the login; run `docker login {self.host}`")
         if not challenge.lower().startswith("bearer"):
             if not login:

@@ -19,7 +19,7 @@ Row = Sequence[str]
 _COLOURS = {
     **dict.fromkeys(("built", "reused", "reuse", "passed", "ok"), "green"),
     **dict.fromkeys(("failed", "rejected", "regressed", "stale", "withdrawn"), "red"),
-    **dict.fromkeys(("blocked", "cancelled", "skipped", "build", "held", "built, held", "reused, held"), "yellow"),
+    **dict.fromkeys(("blocked", "cancelled", "skipped", "build", "held", "paused", "untested"), "yellow"),
 }
 
 
@@ -99,7 +99,8 @@ def table(header: Row, rows: Iterable[Row], *, skip_empty_columns: bool = False)
 def _styled(value: str, title: str) -> str:
     if value == title:
         return typer.style(value, bold=True)
-    return typer.style(value, fg=_COLOURS[value]) if value in _COLOURS else value
+    colour = _COLOURS.get(value.rpartition(", ")[2] if value.startswith(("built, ", "reused, ")) else value)
+    return typer.style(value, fg=colour) if colour else value
 
 
 def tables(rows_by_header: Mapping[Row, Sequence[Row]], *, skip_empty_columns: bool = False) -> None:

@@ -10,7 +10,7 @@ from nightly.contents.layers import ImageGone
 from nightly.contents.packages import PackageChange, changed_packages, unread_bytes
 from nightly.night.workspace import Workspace
 from nightly.plan.select import choose_cells
-from nightly.records.record import JobId, Record, Result
+from nightly.records.record import JobId, Record
 from nightly.records.records import Latest, Records, latest_results, read_latest_results
 from nightly.report import console, recent
 from nightly.report.problems import IsWithdrawn, cell_list, short_id
@@ -67,7 +67,7 @@ def _last_good(records: Records, after: Side, cells: Collection[str] | None) -> 
     nights: list[Record] = []
     for night in islice(_nights_back(records, [date for date in earlier if date <= end]), recent.RECENT_NIGHTS):
         nights.insert(0, night)
-        if after.results.keys() <= {result.job_id for result in night.images if _stands(result, records)}:
+        if after.results.keys() <= {result.job_id for result in night.images if records.stands(result)}:
             break
     if not nights:
         raise UsageError(f"no night before {after.lock.date} has a record to read, so there is nothing to compare")
@@ -83,11 +83,7 @@ def _last_good(records: Records, after: Side, cells: Collection[str] | None) -> 
 
 
 def _failing(side: Side, records: Records) -> list[JobId]:
-    return [job_id for job_id, latest in side.results.items() if not _stands(latest.result, records)]
-
-
-def _stands(result: Result, records: Records) -> bool:
-    return result.good and not records.is_withdrawn(result.digest)
+    return [job_id for job_id, latest in side.results.items() if not records.stands(latest.result)]
 
 
 def _nights_back(records: Records, dates: list[str]) -> Iterator[Record]:
@@ -138,7 +134,7 @@ def difference(
         if digests["old"] != digests["new"]:
             bases.append({"base": base, "digest": digests})
     nights = {"old": old.lock.date, "new": new.lock.date}
-    sources = _moved_sources(old.lock, new.lock)
+    sources = _moved_sources(old, new)
     return {"format": 1, **nights, "sources": sources, "bases": bases, "images": images, "benchmarks": benchmarks}
 
 
@@ -159,12 +155,12 @@ def _medians(latest: Latest | None) -> dict[tuple[str, str | None, str, str], fl
     return {(run.name, run.platform, metric.name, metric.unit): metric.value for run in runs for metric in run.metrics}
 
 
-def _moved_sources(old: Lock, new: Lock) -> list[dict[str, Any]]:
+def _moved_sources(old: Side, new: Side) -> list[dict[str, Any]]:
     def facts(source: LockedSource | None) -> dict[str, object]:
         return {"commit": source.commit, "version": source.version, "patches": source.patch_label} if source else {}
 
     moved = []
-    for name, sources in _pairs(_without_holds(old), _without_holds(new)).items():
+    for name, sources in _pairs(_published(old), _published(new)).items():
         before, after = sources.values()
         if not (before and after) or (before.commit, before.patch_label) != (after.commit, after.patch_label):
             link = compare_url(before, after) if before and after else None
@@ -172,14 +168,20 @@ def _moved_sources(old: Lock, new: Lock) -> list[dict[str, Any]]:
     return moved
 
 
-def _without_holds(lock: Lock) -> dict[str, LockedSource]:
-    """The lock's sources, less the entries that only held cells take. A hold shows with its images."""
+def _published(side: Side) -> dict[str, LockedSource]:
+    """The lock's sources as the images have them. A head that every cell holds back is in none."""
+    lock = side.lock
     held: set[str] = set()
     free: set[str] = set()
     for cell in lock.cells.values():
         for name, key in cell.sources.items():
             (held if name in cell.held else free).add(key)
-    return {key: source for key, source in lock.sources.items() if key in free or key not in held}
+    sources = {key: source for key, source in lock.sources.items() if key in free or key not in held}
+    for name in list(sources):
+        users = [latest.result for latest in side.results.values() if name in latest.result.inputs.sources]
+        if users and all(name in result.held for result in users):
+            sources[name] = users[0].inputs.sources[name]
+    return sources
 
 
 def print_difference(found: dict[str, Any]) -> None:

@@ -93,8 +93,8 @@ def record_markdown(record: Record) -> Iterator[str]:
         yield f"\n**{_escape(problem.title)}**{link}\n{_fenced(details)}"
     plain_rows = terminal.result_rows(record, reason_width=300)
     rows = []
-    for result in sorted(record.images, key=lambda result: result.good):
-        mark = "✅" if result.good and not result.held else "⚠️"
+    for result in sorted(record.images, key=lambda result: (result.good, not terminal.remarks(result))):
+        mark = "✅" if result.good and not terminal.remarks(result) else "⚠️"
         if result.status in ("failed", "rejected"):
             mark = "❌"
         cell, image, status, *rest = map(_escape, plain_rows[result.job_id])

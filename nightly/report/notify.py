@@ -1,4 +1,4 @@
-"""Tells webhooks when a cell starts failing or recovers, when a hold begins or ends, and of each new culprit."""
+"""Tells webhooks when a cell starts failing or recovers, and of holds, culprits, untested images and rollbacks."""
 
 import html
 import os
@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from nightly.config.lock import Lock
 from nightly.config.model import Webhook
 from nightly.config.project import Project
 from nightly.plan.select import project_jobs
 from nightly.records import kinds
-from nightly.records.notes import CellState
+from nightly.records.notes import CellState, Pause
 from nightly.records.record import Record, Result
 from nightly.records.records import Latest, Records, read_latest_results
 from nightly.report.problems import cell_list, check_name, culprit_lines, hold_event
 from nightly.support import secrets, stop, web
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError
 from nightly.support.log import only_warning
 from nightly.support.retry import retrying
@@ -28,7 +30,7 @@ class Event:
     """One piece of news about a cell."""
 
     cell: str
-    kind: Literal["failing", "recovered", "held", "released", "culprit"]
+    kind: Literal["failing", "recovered", "held", "released", "culprit", "untested", "rolled-back", "resumed"]
     text: str  # follows the cell's name in a chat message
     results: Sequence[Result] = ()
     details: dict[str, Any] = field(default_factory=dict)
@@ -52,13 +54,37 @@ def notify(project: Project, records: Records, record: Record) -> None:
         for cell in cells:
             told = records.read(kinds.CELL, kinds.cell_id(cell)) or CellState(failing=False, date="")
             news, state = _news(cell, [newest.get(job_id) for job_id in jobs if job_id.cell == cell], told)
-            if news and state.date >= told.date:  # an older night's news is out of date
+            if state.date < told.date:  # an older night's news is out of date
+                continue
+            if news:
                 events += news
                 states[cell] = state
-        taken = [_post(hook, record.lock.date, events) for hook in project.config.notify if events]
-        if any(taken):
-            for cell, state in states.items():
+            elif told.untested and not state.untested:  # no news, but the next skip is
                 records.write(kinds.CELL, kinds.cell_id(cell), state)
+        _tell(project, records, record.lock.date, events, states)
+
+
+def of_pauses(project: Project, records: Records, pauses: Sequence[Pause]) -> None:
+    """Posts each rollback or resume, unless the webhooks know of it."""
+    if not project.config.notify:
+        return
+    with only_warning("notify"):
+        events, states = [], {}
+        for pause in pauses:
+            state = records.read(kinds.CELL, kinds.cell_id(pause.cell)) or CellState(failing=False, date="")
+            night = None if pause.ended else pause.night
+            if state.paused != night:
+                text = f"is rolled back to night {night}, and paused until `nightly resume`" if night else "is resumed"
+                events.append(Event(pause.cell, "rolled-back" if night else "resumed", text, details={"night": night}))
+                states[pause.cell] = state.model_copy(update={"paused": night})
+        _tell(project, records, Lock.at(now()).date, events, states)
+
+
+def _tell(project: Project, records: Records, date: str, events: list[Event], states: dict[str, CellState]) -> None:
+    taken = [_post(hook, date, events) for hook in project.config.notify if events]
+    if any(taken):
+        for cell, state in states.items():
+            records.write(kinds.CELL, kinds.cell_id(cell), state)
 
 
 def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[list[Event], CellState]:
@@ -83,6 +109,10 @@ def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[
         holds = [f"{name} {hold_event(hold)}: {hold.reason[:_REASON_WIDTH]}" for name, hold in held.items()]
         details = {"held": {name: hold.model_dump(mode="json") for name, hold in held.items()}}
         events.append(Event(cell, "held", f"has passed, but {'; '.join(holds)}", on_holds, details))
+    untested = [f"{check_name(check)} of {result.image}" for result in results for check in result.untested]
+    if untested and not told.untested:
+        text = f"is tagged untested, without running {', '.join(untested)}"
+        events.append(Event(cell, "untested", text, [r for r in results if r.untested], {"untested": untested}))
     released = [name for name in told.held if name not in held]
     if all_good and released:
         events.append(Event(cell, "released", f"no longer holds {', '.join(released)}", details={"released": released}))
@@ -98,6 +128,8 @@ def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[
         date=max((latest.night.lock.date for latest in known), default=""),
         held=sorted(held if all_good else {*held, *told.held}),
         culprits=sorted(culprits if all_good and not held else {*culprits, *told.culprits}),
+        untested=bool(untested) or (told.untested and not all_good),
+        paused=told.paused,
     )
 
 

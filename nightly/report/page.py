@@ -35,6 +35,7 @@ _MARKS = {
     "failed": ("✕", "failed to build"),
     "rejected": ("▼", "rejected by a check"),
     "withdrawn": ("↶", "withdrawn by a rollback"),
+    "paused": ("‖", "paused by a rollback, with nothing new"),
     "blocked": ("⊘", "blocked"),
     "cancelled": ("…", "not finished"),
 }

@@ -199,7 +199,7 @@ def next_steps(results: Sequence[Result], date: str | None, records: Records, op
         steps["to find the commit that broke it"] = ["bisect", "--cell", to_bisect.cell, "--image", to_bisect.image]
     elif any(result.status == "cancelled" for result in results):
         steps["to finish the night"] = ["build", "--failed"]
-    elif not all(result.good for result in results):
+    elif not all(result.ended_well for result in results):
         steps["to try again, once the cause is mended"] = ["build", "--failed"]
     return "\n".join(f"{why}:\n  nightly {shlex.join([*words, *night, *options])}" for why, words in steps.items())
 

@@ -10,6 +10,7 @@ from nightly.records.record import LastGood, Result, cell_status
 from nightly.records.records import Latest, Records, latest_results, read_latest_results
 from nightly.report import console, recent
 from nightly.report.problems import check_name, culprit_lines, find_problems, next_steps
+from nightly.report.terminal import remarks
 from nightly.support.clock import now
 from nightly.support.text import duration
 
@@ -28,10 +29,11 @@ class CellRow(NamedTuple):
 
     cell: str
     nights: dict[str, str]  # each night's status
-    shown: dict[str, str]  # the same for the table, with `held` or `withdrawn` in place of a good status
+    shown: dict[str, str]  # the same for the table, with a word such as `held` in place of a good status
     images: list[ImageRow]
     age: float | None  # of the stalest image, in seconds; None if one has never passed
     stale: bool
+    paused: str | None  # at that night
 
 
 class Grid(NamedTuple):
@@ -55,7 +57,7 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
     if len(records.dates()) > count:  # a job's newest result may lie behind the nights that are shown
         newest |= read_latest_results(records, set(jobs) - newest.keys())
 
-    standing = [good for good in records.all_last_good() if not records.is_withdrawn(good.result.digest)]
+    standing = [good for good in records.all_last_good() if records.stands(good.result)]
     last_good = {good.result.job_id: good for good in standing}
     images: dict[str, list[ImageRow]] = {}
     ended = []
@@ -66,10 +68,11 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
         if latest and (latest.result.status != "cancelled" or not latest.night.is_alive(now())):
             ended.append(latest.result)
 
-    rows = {}
+    rows, pauses = {}, records.pauses()
     for cell, own in images.items():
         age = _age(own)
-        rows[cell] = CellRow(cell, {}, {}, own, age, stale=max_age is not None and (age is None or age > max_age))
+        stale = max_age is not None and (age is None or age > max_age)
+        rows[cell] = CellRow(cell, {}, {}, own, age, stale, pauses[cell].night if cell in pauses else None)
     for night in nights:
         for cell, results in night.by_cell().items():
             if cell in rows:
@@ -86,7 +89,7 @@ def _remark(results: list[Result], records: Records) -> str:
         return ""
     if any(records.is_withdrawn(result.digest) for result in results):
         return "withdrawn"
-    return "held" if any(result.held for result in results) else ""
+    return ", ".join(dict.fromkeys(word for result in results for word in remarks(result)))
 
 
 def _age(images: list[ImageRow]) -> float | None:
@@ -102,10 +105,11 @@ def as_json(found: Grid, warnings: list[str]) -> dict[str, Any]:
         for image in row.images:
             if image.last_good:
                 facts = image.last_good.result.model_dump(include={"image", "reference", "tags", "pull", "held"})
-                last_good.append({"date": image.last_good.date, **facts})
+                untested = list(map(check_name, image.last_good.result.untested))
+                last_good.append({"date": image.last_good.date, **facts, "untested": untested})
             if image.newest:
                 images.append(_image_json(image, image.newest))
-        age = {"age_seconds": row.age, "stale": row.stale}
+        age = {"age_seconds": row.age, "stale": row.stale, "paused": row.paused}
         cells.append({"cell": row.cell, "nights": row.nights, "last_good": last_good, **age, "images": images})
     return {"format": 1, "nights": found.dates, "cells": cells, "warnings": warnings}
 
@@ -140,5 +144,11 @@ def print_grid(found: Grid, records: Records, options: Sequence[str]) -> None:
 
     problems = find_problems(found.ended, records.is_withdrawn)
     titles = ["\n  ".join([problem.title, *culprit_lines(problem.culprit)]) for problem in problems]
+    for row in found.rows:
+        if row.paused:
+            titles.append(f"{row.cell} is paused at night {row.paused}; `nightly resume --cell {row.cell}` ends that")
+        for image in row.images:
+            if image.last_good and (checks := ", ".join(map(check_name, image.last_good.result.untested))):
+                titles.append(f"{image.image} in {row.cell} is untested: it was tagged without running {checks}")
     for paragraph in filter(None, ["\n".join(titles), next_steps(found.ended, None, records, options)]):
         console.out(f"\n{paragraph}")

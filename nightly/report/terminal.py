@@ -30,8 +30,14 @@ def result_rows(record: Record, reason_width: int) -> dict[JobId, console.Row]:
     return {result.job_id: _row(result, reasons[result.job_id][:reason_width]) for result in record.images}
 
 
+def remarks(result: Result) -> list[str]:
+    """What a reader must know about an image that passed."""
+    facts = {"held": result.held, "untested": result.untested, "paused": result.paused}
+    return [word for word, fact in facts.items() if fact and result.good]
+
+
 def _row(result: Result, reason: str) -> console.Row:
-    status = f"{result.status}, held" if result.good and result.held else result.status
+    status = ", ".join([result.status, *remarks(result)])
     time = duration(result.seconds) if result.seconds else ""
     hits = f"{result.cache.hits}/{result.cache.hits + result.cache.misses} hits" if result.cache else ""
     pull = ""
@@ -39,10 +45,10 @@ def _row(result: Result, reason: str) -> console.Row:
         pull = f"{size(result.pull)} of {size(result.size)}" if result.size else size(result.pull)
     verdicts = []
     for check in result.outcomes:
-        remarks = [f"{check.junit.tests} tests"] if check.junit else []
+        extras = [f"{check.junit.tests} tests"] if check.junit else []
         if check.flaky:
-            remarks.append("flaky")
-        verdicts.append(f"{check_name(check)} {check.status}" + (f" ({', '.join(remarks)})" if remarks else ""))
+            extras.append("flaky")
+        verdicts.append(f"{check_name(check)} {check.status}" + (f" ({', '.join(extras)})" if extras else ""))
     return result.cell, result.image, status, time, hits, pull, ", ".join(verdicts), reason
 
 
@@ -83,6 +89,8 @@ def headline(record: Record) -> str:
     counts = Counter(result.status for result in record.images)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "nothing to do"
     held = dict.fromkeys(name for result in record.images for name in result.held)
+    if untested := sum(bool(result.untested) for result in record.images):
+        tally += f"; {untested} untested"
     return f"{record.lock.date}: {tally}" + (f"; held: {', '.join(held)}" if held else "")
 
 

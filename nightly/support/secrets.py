@@ -5,7 +5,11 @@ import threading
 from collections.abc import Callable
 from urllib.parse import unquote
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]+@")
+from nightly.support.text import printable
+
+# People paste a password with a `/` in it as it is. After a port number, the `@` belongs to the path.
+_PASSWORD = r"[^/\s:@\[]*:(?!\d*/)\S*?@(?=[^@/\s]*(?:[/\s]|$))"
+_USERINFO = re.compile(rf"(?<=://)(?:[^/\s]+@|{_PASSWORD})")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 # Masking anything shorter would shred the logs, and show the value by what goes missing.
 SHORTEST = 4
@@ -36,10 +40,22 @@ def without_credentials(url: str) -> str:
     return url.replace(found[0], "", 1)
 
 
+def has_password(text: str) -> bool:
+    """Whether the text has a URL with a login in it. An ssh user name is none, nor is a variable that a shell fills."""
+    for scheme, rest in re.findall(r"(\w+)://(\S*)", text):
+        login = _USERINFO.match(f"://{rest}", 3)
+        if login and "$" not in login[0] and (scheme != "ssh" or ":" in login[0]):
+            return True
+    return False
+
+
 def redact(text: str) -> str:
     """Returns the text with each registered secret, and the login of any URL, replaced by `***`."""
     with _lock:
         known = list(_known)
+    # Colour codes may stand inside a secret, and would be dropped later on.
+    if (plain := printable(text)) != text and (masked := redact(plain)) != plain:
+        return masked
     for secret in known:
         text = text.replace(secret, "***")
     return _USERINFO.sub("***@", text) if "://" in text else text

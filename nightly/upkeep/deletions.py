@@ -10,11 +10,11 @@ from typing import Literal
 
 from nightly.cache.prune import CachePruner
 from nightly.config.validate import OWN_TAG_PREFIX
-from nightly.publish.reconcile import NOTICE_LIFE
-from nightly.publish.signing import SIGNATURE_TAG, index_tag, signature_digests
+from nightly.publish.rescue import NOTICE_LIFE
 from nightly.records import kinds
 from nightly.records.kinds import BISECT_SCOPE, Pruned, split_scope
 from nightly.records.notes import DoomedImage
+from nightly.registry.copying import SIGNATURE_TAG, index_tag, signature_digests
 from nightly.registry.repository import placeholder
 from nightly.support import stop
 from nightly.support.clock import now
@@ -45,7 +45,7 @@ class ImagePruner:
         """Unless `exact`, a repository with many tags is judged by its records, and not by a request for each tag."""
         self._inventory, self._image, self._images = inventory, image, inventory.store.images
         self._dropped_keys: dict[str | None, set[str]] = defaultdict(set)  # by digest
-        for result, _ in inventory.dropped:
+        for result, _, _ in inventory.dropped:
             if result.image == image:
                 self._dropped_keys[result.digest].update(filter(None, [result.key]))
         tags = self._images.tags(image)
@@ -61,8 +61,7 @@ class ImagePruner:
             found = {tag: tag for tag in tags if _OWN_TAG.fullmatch(tag)}  # an unknown one stands for itself
             for result in (*(one.result for one in self._inventory.dropped), *self._inventory.kept):
                 if result.image == self._image and result.digest:
-                    dated = [tag_of(tag) for tag in result.tags if tag not in result.moving_tags]
-                    found |= dict.fromkeys([*dated, result.own_tag or ""], result.digest)
+                    found |= dict.fromkeys([*map(tag_of, result.dated_tags), result.own_tag or ""], result.digest)
         unknown = [tag for tag in tags if tag not in found]
         found.update(zip(unknown, self._look_up(unknown), strict=True))
         return {tag: digest for tag in tags if (digest := found[tag])}
@@ -129,7 +128,7 @@ class ImagePruner:
         kept_tags = {tag for result in inventory.kept for tag in result.tags}
         doomed: dict[str, str] = {}
         for scope, retained in inventory.scopes.items():
-            for result, why in retained.dropped:
+            for result, why, _ in retained.dropped:
                 if result.image != self._image:
                     continue
                 references = set(result.tags) - kept_tags
@@ -181,7 +180,9 @@ def of_caches(inventory: Inventory, state: State) -> Iterator[Deletion]:
     own += [dropped.result for dropped in inventory.dropped]
     recorded = {result.job_id for result in own} | set(inventory.retired)
     built = {result.job_id for result in own if result.digest or result.spans}
-    pruner = CachePruner(inventory.project, inventory.store, recorded, built, inventory.scope_is_over)
+    forces = {result.cache_bust for result in own} - {result.cache_bust for result in inventory.kept}
+    forces -= {forced.cache_bust for forced in inventory.store.records.read_all(kinds.FORCED).values()}
+    pruner = CachePruner(inventory.project, inventory.store, recorded, built, inventory.scope_is_over, forces)
     for cache in pruner.stale(state):
         yield Deletion("cache", cache.name, cache.why, cache.delete)
 

@@ -1,5 +1,6 @@
 """Tries each thing that a night depends on."""
 
+import contextlib
 import functools
 import shutil
 import tempfile
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from nightly.build.inputs import load_secrets
 from nightly.build.pool import Pool
+from nightly.check.runner import WAYS_OUT
 from nightly.config.model import Config
 from nightly.engine import buildx
 from nightly.night import locking
@@ -18,7 +20,7 @@ from nightly.records.documents import RegistryDocuments
 from nightly.records.store import Store, registry_address
 from nightly.registry.repository import DeletionRefused, Repository
 from nightly.support import process, stop, text
-from nightly.support.errors import NightlyError
+from nightly.support.errors import NightlyError, UsageError
 from nightly.support.once import Once
 from nightly.support.state import State
 
@@ -109,10 +111,10 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
     config = planner.project.config
     gpu_lanes = {name for name, lane in config.lanes.items() if lane.gpus}
     needs_gpu = []
-    for image in config.images.values():
-        for name, check in (*image.checks.items(), *image.benchmarks.items()):
-            if check.lane in gpu_lanes and check.required and not check.allow_skip:
-                needs_gpu.append(name)
+    with contextlib.suppress(UsageError):  # which `configuration` reports
+        for check in (check for job in planner.offline().jobs.values() for check in job.checks):
+            if check.spec.lane in gpu_lanes and check.spec.required and not check.spec.allow_skip:
+                needs_gpu.append(check.name)
 
     def configuration() -> str:
         cells, images = len(planner.project.cells), len(planner.offline().jobs)
@@ -123,13 +125,10 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
         return ", ".join(config.build.secrets) or "none are configured"
 
     def gpus() -> str:
-        from nightly.engine.containers import missing_gpu_support
+        from nightly.engine.containers import Containers
 
-        if missing := missing_gpu_support():
-            raise NightlyError(
-                f"the check {needs_gpu[0]} needs a GPU, and the engine says: {missing}\n"
-                "Install the NVIDIA Container Toolkit, or give the check `allow-skip`"
-            )
+        if missing := Containers("doctor").missing_gpu_support():
+            raise NightlyError(f"the check {needs_gpu[0]} needs a GPU, and the engine says: {missing}\n{WAYS_OUT}")
         return "the engine can hand out GPUs"
 
     def upstreams() -> str:
@@ -186,7 +185,8 @@ def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
         return repository.name + try_writing(repository, moves_tags=moves_tags[name], is_public=name in config.images)
 
     for name in moves_tags:
-        yield "push", functools.partial(push, store.registry.registry, name)
+        home = store.registry if name in config.images else store.storage or store.registry
+        yield "push", functools.partial(push, home.registry, name)
     for address in config.mirrors:
         for name in config.images:
             yield "mirror", functools.partial(push, address, name)

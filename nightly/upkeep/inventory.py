@@ -8,19 +8,23 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from nightly.config.model import Retention
+from nightly.config.model import Check, Retention
 from nightly.config.project import Project
 from nightly.night.preflight import foreign_runs
 from nightly.plan.select import project_jobs
+from nightly.publish.wanted import History, Tag, wanted
 from nightly.records import kinds
 from nightly.records.kinds import in_scope, split_scope
-from nightly.records.record import PRESUMED_DEAD, JobId, LastGood, Record, Result
+from nightly.records.notes import Retag
+from nightly.records.record import PRESUMED_DEAD, CheckResult, JobId, LastGood, Record, Result
 from nightly.records.store import Store
-from nightly.support import stop
+from nightly.support import process, stop
 from nightly.support.clock import now
-from nightly.support.reference import tag_of
+from nightly.support.errors import NightlyError
+from nightly.support.reference import DIGEST, tag_of
 
 SCOPE_DAYS = 7
+_IN_USE_TIMEOUT = 600
 
 
 class Dropped(NamedTuple):
@@ -28,6 +32,7 @@ class Dropped(NamedTuple):
 
     result: Result
     why: str
+    date: str
 
 
 @dataclass
@@ -96,10 +101,24 @@ def apply_retention(
                 retained.kept_dates.add(run.lock.date)
             elif result.job_id in retired:
                 why = f"{result.cell} has been retired for over {keep.retired_days} days"
-                retained.dropped.append(Dropped(result, why))
+                retained.dropped.append(Dropped(result, why, run.lock.date))
             else:
-                retained.dropped.append(Dropped(result, f"night {run.lock.date} is {' and '.join(rules)}"))
+                why = f"night {run.lock.date} is {' and '.join(rules)}"
+                retained.dropped.append(Dropped(result, why, run.lock.date))
     return retained
+
+
+def _lagging(result: Result) -> list[CheckResult]:
+    return [outcome for outcome in result.benchmarks if outcome.status != "passed"]
+
+
+def _images_in_use(command: str) -> set[str]:
+    """The words that `retention.in-use` prints. Any failure, in a pipeline too, is an error."""
+    code, output = process.capture(Check(run=command).command, _IN_USE_TIMEOUT)
+    if code:
+        said = output.rpartition("\n")[2]
+        raise NightlyError(f"retention.in-use ended with {code}, so nothing is deleted" + (f": {said}" if said else ""))
+    return set(re.findall(r"[\w.:/@-]+", output))
 
 
 class Inventory:
@@ -129,6 +148,8 @@ class Inventory:
             scope: apply_retention(own[scope], last_good, keep, now(), scope, self.retired, records.is_withdrawn)
             for scope in scopes
         }
+        self._keep_what_recovery_needs(last_good)
+        self._keep_in_use(keep, list(runs.values()))
         self.spent_retags = self._keep_retagged()
         self.has_unreadable_records = False  # of a night that may be kept
         self._mentioned = self._keep_unreadable(keep)
@@ -142,20 +163,80 @@ class Inventory:
         ended = {name for name, run in runs.items() if not run.is_alive(now())}
         self.known_runs = ended | set(self.spent_retags) | set(records.unreadable)
 
-    def _keep_retagged(self) -> list[str]:
-        """Keeps the images that a promotion's or a rollback's tags still name, and gives the records that name none."""
-        records, images, spent = self.store.records, self.store.images, []
+    def _spare(self, is_needed: Callable[[Dropped], bool]) -> None:
+        """Keeps those of the dropped results that are needed, and their nights' records."""
+        for retained in self.scopes.values():
+            dropped, retained.dropped = retained.dropped, []
+            for one in dropped:
+                if is_needed(one):
+                    retained.kept.append(one.result)
+                    retained.kept_dates.add(one.date)
+                else:
+                    retained.dropped.append(one)
 
-        def still_named(result: Result) -> bool:
+    def _keep_what_recovery_needs(self, last_good: Sequence[LastGood]) -> None:
+        """Keeps what a pause stays at, and both ends of each hold and of each open bisection."""
+        records, real = self.store.records, self.scopes[""]
+        restored = [good for pause in records.pauses().values() for good in pause.restored]
+        real.kept += [good.result for good in restored]
+        ends = {(good.result.cell, good.date) for good in restored}
+        for good in last_good:
+            for hold in good.result.held.values():
+                before = [
+                    one.date for one in real.dropped if one.result.job_id == good.result.job_id and one.result.good
+                ]
+                last_free = max((date for date in before if date < hold.since), default="")
+                ends |= {(good.result.cell, hold.since), (good.result.cell, last_free)}
+        cases = [name for name in records.named(kinds.CASE) if kinds.night_of(name) in real.kept_dates]
+        for case in records.read_all(kinds.CASE, cases).values():
+            if not case.culprit:
+                ends |= {(case.symptom.job_id.cell, lock.date) for lock in (case.good, case.bad)}
+        self._spare(lambda one: (one.result.cell, one.date) in ends)
+
+    def _keep_in_use(self, keep: Retention, runs: Sequence[Record]) -> None:
+        """Keeps the bases of kept locks, the baselines of benchmarks that lag, and what `in-use` prints."""
+        dates = {date for retained in self.scopes.values() for date in retained.kept_dates}
+        named: set[str] = set()
+        for run in (*(run for run in runs if run.lock.date in dates), *self.foreign.values()):
+            for bases in (run.lock.bases, *(cell.bases for cell in run.lock.cells.values())):
+                named.update(bases.values())
+            named.update(outcome.baseline or "" for result in run.images for outcome in _lagging(result))
+        running = _images_in_use(keep.in_use) if keep.in_use else set()
+        digests = set(DIGEST.findall(" ".join(named | running)))
+        # The host and the namespace do not count, since a cluster may pull from a mirror.
+        tags = {reference.partition("@")[0].rpartition("/")[2] for reference in running}
+
+        def is_in_use(one: Dropped) -> bool:
+            result = one.result
+            if result.digest in digests or tags.intersection(tag.rpartition("/")[2] for tag in result.dated_tags):
+                return True
+            # A node may name the part of an index that it pulled.
+            parts = self.store.images.children(result.image, result.digest) if running and result.digest else []
+            return bool(digests.intersection(parts))
+
+        self._spare(is_in_use)
+
+    def _keep_retagged(self) -> list[str]:
+        """Keeps the images that a promotion's or a rollback's tags still name, and gives the records that can go."""
+        records, images, real = self.store.records, self.store.images, self.scopes[""]
+        retags = records.read_all(kinds.RETAG)
+        tags = wanted(History([], {}, records.is_withdrawn, list(retags.values())))
+
+        def is_named(result: Result) -> bool:
             return any(images.digest(result.image, tag_of(tag)) == result.digest for tag in result.tags)
 
-        for name, retag in records.read_all(kinds.RETAG).items():
+        def is_wanted_elsewhere(retag: Retag) -> bool:
+            moving = [(r, tag) for r in retag.images for tag in r.tags if tag not in retag.dated_tags]
+            return any(tags[retag.to][Tag(r.image, tag_of(tag))].digest == r.digest for r, tag in moving)
+
+        spent = []
+        for name, retag in retags.items():
             young = now() - retag.updated < PRESUMED_DEAD  # its tags may be yet to come
-            if kept := [result for result in retag.images if young or still_named(result)]:
-                self.scopes[""].kept += kept
-                self.scopes[""].kept_dates.add(retag.lock.date)
-            else:
-                spent.append(name)
+            if kept := [result for result in retag.images if young or (not retag.to and is_named(result))]:
+                real.kept += kept
+                real.kept_dates.add(retag.lock.date)
+            elif retag.lock.date not in real.kept_dates and not (retag.to and is_wanted_elsewhere(retag)):
+                spent.append(name)  # until then, a rollback can go back to it
         return spent
 
     def _keep_unreadable(self, keep: Retention) -> set[str]:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from nightly.config.model import Retention
+from nightly.config.model import Config, Retention
 from nightly.config.project import Project
-from nightly.publish.reconcile import restore_from_notice, restore_pruned, unknown_runs
+from nightly.publish.rescue import restore_from_notice, restore_pruned, unknown_runs
 from nightly.records import kinds
 from nightly.records.notes import PruneNotice
 from nightly.records.record import Result
@@ -37,7 +37,7 @@ def prune(
 ) -> Pruned:
     """Lists the deletions, and with `yes` makes them. Records come last, since they show which tags are nightly's."""
     if yes:
-        restore_pruned(store)
+        restore_pruned(store, project.config)
     inventory = Inventory(project, store, keep)
     notice = PruneNotice(known_runs=inventory.known_runs, images=[], backups={})
     deletions: list[Deletion] = []
@@ -49,14 +49,14 @@ def prune(
         notice.backups |= pruner.backups
     notice.images = list(dict.fromkeys(doomed for deletion in deletions for doomed in deletion.images))
     deletions += [*of_caches(inventory, state), *of_records(inventory, gone_digests), *of_logs(inventory, state)]
-    return _Deleter(store, notice, say).delete(deletions) if yes else Pruned(deletions, set())
+    return _Deleter(store, project.config, notice, say).delete(deletions) if yes else Pruned(deletions, set())
 
 
 class _Deleter:
     """Deletes in order. After a failure the records stay, since they alone show that what is left is nightly's."""
 
-    def __init__(self, store: Store, notice: PruneNotice, say: Callable[[str], None]) -> None:
-        self._store, self._notice, self._say = store, notice, say
+    def __init__(self, store: Store, config: Config, notice: PruneNotice, say: Callable[[str], None]) -> None:
+        self._store, self._config, self._notice, self._say = store, config, notice, say
         self._done: set[Deletion] = set()
         self._called_off: set[Deletion] = set()  # since a run that the listing did not know of uses them
         self._failed = False
@@ -75,7 +75,7 @@ class _Deleter:
         if notice_name:
             with only_warning("look for nights that ran meanwhile; the next night or prune will"):
                 records.refresh()
-                still_needed = restore_from_notice(self._store, self._notice)
+                still_needed = restore_from_notice(self._store, self._config, self._notice)
                 if not still_needed and not self._gave_up:
                     records.documents.delete(notice_name)
         if copies := [copy for deletion in self._done for copy in deletion.engine_copies]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from nightly.build.model import BuildOrder, BuildOutcome
@@ -18,12 +19,13 @@ from nightly.config.model import Config
 from nightly.night.engine import Engine
 from nightly.night.request import Options
 from nightly.plan.model import BUILD_LABEL, Build, Job, PlannedCheck
+from nightly.plan.recipe import native_platform
 from nightly.plan.tree import Snapshots
 from nightly.records.logs import Logs
 from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CheckResult, Failure, Span
 from nightly.records.store import Store
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError
+from nightly.support.errors import CannotRun, NightlyError
 from nightly.support.state import State
 from nightly.support.text import fingerprint
 from sandbox.memory.registry import MemoryImages
@@ -37,6 +39,7 @@ class MemoryEngine:
 
     compiles: Callable[[BuildOrder], bool] = lambda order: True
     passes: Callable[[CheckOrder, PlannedCheck], bool] = lambda order, check: True
+    can_run: Callable[[PlannedCheck], bool] = lambda check: True
     built: dict[str, BuildOrder] = field(default_factory=dict)  # by the digest that came of it
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
@@ -99,13 +102,18 @@ class _Commands:
     memory: MemoryEngine
     kernel_caches: KernelCaches
 
-    def engine(self) -> None:
-        """There is no engine to reach."""
+    def engine(self) -> SimpleNamespace:
+        return SimpleNamespace(platform=native_platform())
 
     def prepare(self, check: PlannedCheck) -> None:
         """There are no files to copy."""
 
+    def require_lane(self, check: PlannedCheck) -> None:
+        if not self.memory.can_run(check):
+            raise CannotRun("no GPU")
+
     def slot(self, check: PlannedCheck, reference: str) -> AbstractContextManager[None]:
+        self.require_lane(check)
         return nullcontext()
 
     def with_caches(self, job: Job, check: PlannedCheck, *_: object) -> AbstractContextManager[RunCommand]:

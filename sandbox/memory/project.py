@@ -85,6 +85,7 @@ class MemoryProject:
         space = Workspace(None, self.state.folder)
         space.store = store or self.registry.store()
         space.planner, space.project = self.planner, self.planner.project
+        space.take_scope_of(request.lock, is_repair=request.is_repair)
         git = MemoryUpstreams()
         context = Context(
             space.store, self.state, self.planner, Silent(), self.engine, git.with_commit, git.commits_between
@@ -95,7 +96,7 @@ class MemoryProject:
             records.append(recover(context, request, work, record))
         return records
 
-    def prune(self, store: Store | None = None, yes: bool = True, **keep: int) -> Pruned:
+    def prune(self, store: Store | None = None, yes: bool = True, **keep: object) -> Pruned:
         """Runs `nightly prune`, with the keys of `retention` as arguments."""
         store, retention = store or self.registry.store(), Retention().model_copy(update=keep)
         return prune(self.planner.project, store, State(self.folder / "elsewhere"), retention, Silent().say, yes=yes)

@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from nightly.records.store import Store
+from nightly.registry.images import Images
 from nightly.support.errors import NightlyError
 
 ADDRESS = "registry.invalid/ml"
@@ -24,6 +25,13 @@ class MemoryRegistry:
     documents: dict[str, dict[str, bytes]] = field(default_factory=lambda: defaultdict(dict))
     on_tag: Callable[[str, str, str], None] = lambda image, tag, digest: None  # just before it is written
     now: Callable[[], datetime | None] = lambda: None
+    address: str = ADDRESS
+    signed: set[str] = field(default_factory=set)  # digests
+    others: dict[str, "MemoryRegistry"] = field(default_factory=dict)
+
+    def other(self, address: str) -> "MemoryRegistry":
+        """A mirror, or a registry to promote to."""
+        return self.others.setdefault(address, MemoryRegistry(address=address))
 
     def store(self, network: Network = lambda *_: None, scope: str = "") -> Store:
         """The store as one process sees it."""
@@ -35,6 +43,28 @@ class _Store(Store):
     def registry_time(self) -> datetime | None:
         assert isinstance(self.images, MemoryImages)
         return self.images.registry.now()
+
+    def elsewhere(self, address: str) -> "MemoryImages":
+        """Its requests name their repositories as ADDRESS/IMAGE."""
+        images = self.images
+        assert isinstance(images, MemoryImages)
+        return MemoryImages(
+            images.registry.other(address), lambda method, image, tag: images.network(method, f"{address}/{image}", tag)
+        )
+
+
+class MemorySigner:
+    """Stands in for `publish.signing.Signer`."""
+
+    def __init__(self, key: str | None) -> None: ...
+
+    def check(self) -> None:
+        """There is no key to try."""
+
+    def sign(self, images: "MemoryImages", image: str, digest: str) -> None:
+        if digest not in images.registry.signed:
+            images.network("PUT", image, "signature")
+            images.registry.signed.add(digest)
 
 
 @dataclass
@@ -52,7 +82,7 @@ class MemoryImages:
         self.registry.tags[image][tag] = digest
 
     def name(self, image: str) -> str:
-        return f"{ADDRESS}/{image}"
+        return f"{self.registry.address}/{image}"
 
     def digest(self, image: str, tag: str) -> str | None:
         self.network("HEAD", image, tag)
@@ -95,6 +125,13 @@ class MemoryImages:
 
     def check_push_access(self, image: str) -> None:
         self.network("POST", image, "")
+
+    def copy_from(self, source: Images, image: str, digest: str) -> None:
+        assert isinstance(source, MemoryImages)
+        labels = source.labels(image, digest)
+        self.network("PUT", image, digest)
+        self.registry.labels[image][digest] = labels
+        self.registry.signed |= source.registry.signed & {digest}
 
     def untag(self, image: str, tag: str) -> None:
         self.network("DELETE", image, tag)

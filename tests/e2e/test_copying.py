@@ -5,9 +5,9 @@ import os
 import tracemalloc
 
 import pytest
+from nightly.publish.mirrors import Mirrors, copy_image
 
 from nightly.plan.model import BUILD_LABEL
-from nightly.publish.mirrors import Mirrors, copy_image
 from nightly.publish.signing import Signer, signature_digests
 from nightly.records.store import Store
 from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository

@@ -1,0 +1,105 @@
+"""Brings back what a prune has deleted while a run that it did not know of came to use it.
+
+A prune stores a notice before it deletes, and a run stores its record before it looks for images. Each reads the
+other's document again when it ends, so at least one of them sees an overlap, and `restore_pruned` undoes the deletion.
+"""
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+from nightly.config.model import Config
+from nightly.publish.reconcile import Reconciler
+from nightly.publish.wanted import Tag
+from nightly.records import kinds
+from nightly.records.kinds import Kind, in_scope, split_scope
+from nightly.records.notes import DoomedImage, PruneNotice, Retag
+from nightly.records.record import Record, Result
+from nightly.records.records import Records
+from nightly.records.store import Store
+from nightly.support.clock import now
+from nightly.support.log import only_warning
+from nightly.support.reference import tag_of
+
+NOTICE_LIFE = timedelta(days=7)  # for so long a night takes over from a prune that was killed
+
+
+def unknown_runs(records: Records, known: set[str]) -> dict[str, Record]:
+    """The records of all scopes' runs, rollbacks and promotions whose names are not among the known ones."""
+    found: dict[str, Record] = {}
+    for scope in sorted(records.scopes()):
+        scoped = records.scoped(scope)
+        with_results: list[Kind[Any]] = [kinds.RUN, kinds.RETAG]
+        for kind in with_results:
+            names = [name for name in scoped.named(kind) if in_scope(scope, name) not in known]
+            found |= {in_scope(scope, name): run for name, run in scoped.read_all(kind, names).items()}
+    return found
+
+
+def restore_pruned(store: Store, config: Config) -> None:
+    """Acts on every recent notice in the present listing. As a rule there is none, and this costs no request."""
+    records = store.records.scoped("")
+    oldest = kinds.PRUNE.name(f"{now() - NOTICE_LIFE:%y%m%d%H}")
+    recent = [name for name in records.named(kinds.PRUNE) if name >= oldest]
+    for notice in records.read_all(kinds.PRUNE, recent).values():
+        restore_from_notice(store, config, notice)
+
+
+def restore_from_notice(store: Store, config: Config, notice: PruneNotice) -> bool:
+    """Brings back the images and tags that runs unknown to the prune use. Says whether the notice is still needed."""
+    needed = False
+    for name, run in unknown_runs(store.records, notice.known_runs).items():
+        uses = [(result, doomed) for result in run.images for doomed in notice.images if doomed.is_used_by(result)]
+        for result, doomed in uses:
+            reference = store.images.reference(doomed.image, doomed.digest)
+            restored = False
+            with only_warning(f"bring back {reference}, which a prune deleted while it was in use"):
+                if _restore_image(store, doomed, notice.backups.get(reference, []), result):
+                    _restore_tags(store.scoped(split_scope(name)[0]), config, run, result)
+                restored = True
+            needed |= not restored or run.is_alive(now())
+    return needed
+
+
+def _restore_image(store: Store, doomed: DoomedImage, backups: list[str], result: Result) -> bool:
+    """Restores the image and its own tags, and says whether the result's tags can name it."""
+    images, image = store.images, doomed.image
+    digest = (result.image == image and result.digest) or doomed.digest
+    own_tags: Sequence[str] = ()
+    if digest == doomed.digest:
+        own_tags = doomed.own_tags
+        if not all(images.digest(image, part) for part in (digest, *images.children(image, digest))):
+            for backup in backups:
+                images.restore(image, backup)
+    elif result.good:  # the key was built again, and may have lost its tag
+        own_tags = [tag for tag in doomed.own_tags if tag == result.own_tag]
+    if not images.digest(image, digest):
+        return False  # a later prune, which knew of the run, has deleted it
+    for tag in own_tags:
+        if not images.digest(image, tag):
+            images.tag(image, digest, tag)
+    return result.image == image and result.good  # and it is not one that is built on the image
+
+
+def _restore_tags(store: Store, config: Config, run: Record, result: Result) -> None:
+    """A newer night may be moving the tags right now, so they are reconciled like any night's."""
+    if isinstance(run, Retag) and run.to:
+        return  # its tags are in another registry
+    missing = [tag for tag in result.tags if not store.images.digest(result.image, tag_of(tag))]
+    if missing:
+        reconciler = Reconciler(store, config)
+        for reference in set(missing) - set(result.moving_tags):
+            reconciler.point(Tag(result.image, tag_of(reference)), result.digest or "")
+        store.records.refresh()
+        reconciler.reconcile([result.cell])
+
+
+@contextlib.contextmanager
+def announced(store: Store, config: Config, retag: Retag) -> Iterator[None]:
+    """Stores which tags the block will give to which images, so that a prune keeps those."""
+    store.records.write(kinds.RETAG, f"{retag.lock.date}-{uuid.uuid4().hex[:8]}", retag)
+    yield
+    store.records.refresh()
+    restore_pruned(store, config)
