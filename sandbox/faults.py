@@ -48,6 +48,8 @@ class FaultyRegistry:
     """The most tags in one answer."""
     immutable: str | None = None
     """A pattern for the tags that cannot be written twice."""
+    public: str | None = None
+    """A pattern for the repositories that anyone may read."""
     refuses_deletion = False
     tells_digests = True
     clock_ahead = 0.0
@@ -145,6 +147,8 @@ class FaultyRegistry:
     def _turned_away(self, request: Request, repository: str) -> Answer | None:
         given, error = request.headers.get("Authorization", ""), ""
         if not self.auth or (self.auth == "basic" and given == f"Basic {self.login}"):
+            return None
+        if self.public and re.search(self.public, repository) and request.method in ("GET", "HEAD"):
             return None
         with self._lock:
             if (token := given.removeprefix("Bearer ")) in self._tokens:

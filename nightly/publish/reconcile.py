@@ -116,10 +116,11 @@ class Reconciler:
             present = target.digest(tag.image, tag.name)
             if present == want.digest or (want.rule is Rule.IF_OURS and present not in want.others):
                 return False
+            if want.is_promoted and not (want.digest and target.digest(tag.image, want.digest)):
+                # Deployments use it, so it is not removed.
+                raise NightlyError("it names a withdrawn image, and no earlier one is left; `nightly promote` another")
             if want.digest:
                 self.point(tag, want.digest, registry)
-            elif want.is_promoted:  # deployments use it, so it is not removed
-                raise NightlyError("it names a withdrawn image, and has had no other; `nightly promote` a good night")
             else:
                 target.untag(tag.image, tag.name)
                 self.removed.add(tag)

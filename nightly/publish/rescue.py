@@ -56,8 +56,9 @@ def restore_from_notice(store: Store, config: Config, notice: PruneNotice) -> bo
             reference = store.images.reference(doomed.image, doomed.digest)
             restored = False
             with only_warning(f"bring back {reference}, which a prune deleted while it was in use"):
-                if _restore_image(store, doomed, notice.backups.get(reference, []), result):
-                    _restore_tags(store.scoped(split_scope(name)[0]), config, run, result)
+                scoped = store.scoped(split_scope(name)[0])
+                if _restore_image(scoped, doomed, notice.backups.get(reference, []), result):
+                    _restore_tags(scoped, config, run, result)
                 restored = True
             needed |= not restored or run.is_alive(now())
     return needed
@@ -74,7 +75,7 @@ def _restore_image(store: Store, doomed: DoomedImage, backups: list[str], result
             for backup in backups:
                 images.restore(image, backup)
     elif result.good:  # the key was built again, and may have lost its tag
-        own_tags = [tag for tag in doomed.own_tags if tag == result.own_tag]
+        own_tags = [tag for tag in doomed.own_tags if tag == store.own_tags(result.own_tag or "")[0]]
     if not images.digest(image, digest):
         return False  # a later prune, which knew of the run, has deleted it
     for tag in own_tags:

@@ -58,8 +58,8 @@ def symptoms(result: Result) -> Iterator[Symptom]:
 
 def _error_of(outcome: CheckResult) -> str:
     """An exit code says little, so the last line of the output goes with it."""
-    last_line = outcome.excerpt.strip().rpartition("\n")[2]
-    return f"{outcome.reason}, {last_line}" if last_line else outcome.reason
+    lines = [line for line in outcome.excerpt.splitlines() if line.strip() and not line.startswith("nightly: ")]
+    return ", ".join([outcome.reason, *lines[-1:]])
 
 
 def fault_of_the_code(result: Result) -> Symptom | None:

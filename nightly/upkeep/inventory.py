@@ -227,7 +227,8 @@ class Inventory:
 
         def is_wanted_elsewhere(retag: Retag) -> bool:
             moving = [(r, tag) for r in retag.images for tag in r.tags if tag not in retag.dated_tags]
-            return any(tags[retag.to][Tag(r.image, tag_of(tag))].digest == r.digest for r, tag in moving)
+            there = {(tag, want.digest) for tag, want in tags[retag.to].items()}
+            return any((Tag(r.image, tag_of(tag)), r.digest) in there for r, tag in moving)
 
         spent = []
         for name, retag in retags.items():

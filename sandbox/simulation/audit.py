@@ -2,16 +2,25 @@
 
 import contextvars
 import copy
+import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nightly.build.model import BuildOrder
 from nightly.records import kinds
 from nightly.records.kinds import BISECT_SCOPE
 from nightly.records.record import JobId, Record
+from nightly.recover.rollback import Outcome
 from sandbox.memory.project import MemoryProject
+from sandbox.memory.registry import MemoryRegistry
 
 KEEP_LAST = 2
+CELLS = ("v-1", "v-2")
+IMAGES = ("app", "child")
+MIRROR, PRODUCTION = "mirror.invalid/ml", "production.invalid/ml"
+_SCOPED = ("try-", "ref-")  # how the tags of the simulation's scopes start
 
 
 @dataclass
@@ -37,7 +46,16 @@ class Audit:
         self._forced: dict[str, set[str]] = defaultdict(set)  # by night, the images that a user forced
         self._cache_busts: dict[JobId, str] = {}
         self._key_holders: dict[str, str] = {}
+        self.failed: set[str] = set()  # as a run has told its user
+        self.unreviewed: set[str] = set()  # commits
+        self.signs = False
+        self.paused: dict[JobId, str | None] = {}  # at the digests that a rollback reported
+        self.promoted: dict[tuple[str, str, str], str] = {}  # by registry, image and tag; the newest, if it is known
+        self.warned = ""
+        self._withdrawn_builds: set[str] = set()
         self._registry.on_tag = self._on_tag
+        for other in map(self._registry.other, (MIRROR, PRODUCTION)):
+            other.on_tag = functools.partial(self._judge_public, other)
 
     def run_begins(self, date: str, forced_images: set[str]) -> None:
         """Call it in the run's own thread."""
@@ -53,17 +71,31 @@ class Audit:
             if result.good and result.tags:
                 self._promised[result.job_id].add(record.lock.date)
 
+    def rolled_back(self, roll_back: Callable[[], Outcome]) -> None:
+        """Takes what a rollback tells its user."""
+        self._cache_busts.clear()  # it may take a forced build back
+        for pause in roll_back().pauses:
+            self.paused |= {good.result.job_id: good.result.digest for good in pause.restored}
+
+    def night_ended(self) -> None:
+        """Notes the builds that have only withdrawn images by now."""
+        built = [(digest, order.own_tag) for digest, order in self._engine.built.items()]
+        others = {own_tag for digest, own_tag in built if not self._is_withdrawn(digest)}
+        self._withdrawn_builds = {own_tag for digest, own_tag in built if self._is_withdrawn(digest)} - others
+
     def force_stands(self, record: Record) -> None:
         """Takes a forced run that nothing overlapped or disturbed."""
         for result in record.images:
-            if result.good and result.reason == "forced":
+            if result.good and result.reason == "forced" and not self._is_withdrawn(result.digest or ""):
                 self._cache_busts[result.job_id] = self._engine.built[result.digest or ""].cache_bust
 
     def build_begins(self, order: BuildOrder) -> None:
         """Judges a build that nobody forced."""
         intent, name = self._intent.get(), order.build.name
-        if self.is_forced(order) or f".{BISECT_SCOPE}_forced" in order.tag:  # a bisection confirms its good end
+        if self.is_forced(order) or f".{BISECT_SCOPE}" in order.tag:  # a bisection confirms its good end
             return
+        if order.own_tag in self._withdrawn_builds:
+            self.broken.append(f"a withdrawn image came back: {name} {order.own_tag}")
         if order.own_tag in intent.finished:
             self.broken.append(f"repeated build: {name} {order.own_tag}")
         if intent.cache_busts.get(JobId(order.build.first_cell, name), order.cache_bust) != order.cache_bust:
@@ -79,16 +111,29 @@ class Audit:
             ):
                 self.broken.append(f"lost image: an unchecked forced build took {image}:{tag}")
             return
-        if digest not in self.passed:
-            self.broken.append(f"wrong tag: {image}:{tag} names an image that did not pass")
+        self._judge_public(self._registry, image, tag, digest)
         cell, date = tag[:3], tag[4:]
-        if date:
+        if cell in CELLS and date.isdigit():
+            if digest in self.failed and date > max(self._tagged[JobId(cell, image)], default=""):
+                self.broken.append(f"wrong tag: {image}:{tag} names an image that failed a check")
             # Two runs of one hour can both find a tag free, so only one that was there at the start counts.
             before = self._intent.get(Intent()).tags.get(image, {}).get(tag, digest)
             may_change = self._forced[date] & {image, "app"}  # a child follows its parent
             if before != digest and self._registry.tags[image].get(tag) == before and not may_change:
                 self.broken.append(f"wrong tag: {image}:{tag} was moved, and nobody forced that")
             self._tagged[JobId(cell, image)][date].append(digest)
+
+    def _judge_public(self, registry: MemoryRegistry, image: str, tag: str, digest: str) -> None:
+        where, order = f"wrong tag: {registry.address}/{image}:{tag}", self._engine.built[digest]
+        if digest not in self.passed:
+            self.broken.append(f"{where} names an image that did not pass")
+        if registry is self._registry and tag.startswith(_SCOPED):
+            return
+        is_scoped = "." in order.tag or tag.startswith(_SCOPED)
+        if is_scoped or order.build.inputs.sources["up"].commit in self.unreviewed:
+            self.broken.append(f"{where} belongs to a scope")
+        if self.signs and digest not in registry.signed:
+            self.broken.append(f"{where} names an unsigned image")
 
     def _is_withdrawn(self, digest: str) -> bool:
         return kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self._registry.documents["nightly-records"]
@@ -99,16 +144,13 @@ class Audit:
         newest = self._tagged[job_id][date][-1]
         return [newest] if date in self._promised[job_id] and not self._is_withdrawn(newest) else []
 
-    def names_withdrawn(self, cell: str) -> bool:
-        """Whether one of the cell's moving tags names a withdrawn image."""
-        return any(self._is_withdrawn(self._registry.tags[image].get(cell, "")) for image in ("app", "child"))
-
     def is_forced(self, order: BuildOrder) -> bool:
         """Whether the calling run was asked to force this build."""
         return order.build.name in self._intent.get().forced_images
 
     def all_is_quiet(self) -> None:
         """Judges the registry once every run has ended."""
+        self._judge_promotions()
         for job_id, nights in self._tagged.items():
             tags = self._registry.tags[job_id.image]
             for date in set(sorted(nights)[-KEEP_LAST:]) & self._promised[job_id]:
@@ -116,8 +158,33 @@ class Audit:
                     map(self._is_withdrawn, nights[date])
                 ):
                     self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
+            if self._is_withdrawn(tags.get(job_id.cell, "")):
+                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} names a withdrawn image")
+            if job_id in self.paused:
+                if tags.get(job_id.cell) != self.paused[job_id]:
+                    self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} has left its pause")
+                continue
             standing = {date: {d for d in nights[date] if not self._is_withdrawn(d)} for date in nights}
             kept = (date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags)
             floor = max((date for date in kept if standing[date] == set(nights[date])), default=None)
             if floor and not any(tags.get(job_id.cell) in standing[date] for date in standing if date >= floor):
                 self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")
+
+    def _judge_promotions(self) -> None:
+        for registry in (self._registry, self._registry.other(PRODUCTION)):
+            for image, cell, ending in itertools.product(IMAGES, CELLS, ("", "-stable")):
+                tag = cell + ending
+                reference, digest = f"{registry.address}/{image}:{tag}", registry.tags[image].get(tag, "")
+                newest = self.promoted.get((registry.address, image, tag))
+                if newest and not self._is_withdrawn(newest) and digest != newest:
+                    self.broken.append(f"wrong tag: {reference} is not the newest promotion")
+                if self._is_withdrawn(digest) and f"{reference}:" not in self.warned:
+                    self.broken.append(f"wrong tag: {reference} names a withdrawn image, and nobody was told")
+
+    def mirror_is_current(self) -> None:
+        """Judges the mirror, once it has been up for a whole night."""
+        for image in IMAGES:
+            for tag, digest in self._registry.tags[image].items():
+                is_public = not tag.startswith(("nightly-key-", *_SCOPED))
+                if is_public and self._registry.other(MIRROR).tags[image].get(tag) != digest:
+                    self.broken.append(f"wrong tag: the mirror's {image}:{tag} differs")

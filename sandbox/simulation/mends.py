@@ -9,8 +9,13 @@ from unittest import mock
 from nightly.check import runner
 from nightly.night.job import JobRun
 from nightly.night.reuse import Reuse
+from nightly.night.workspace import Workspace
+from nightly.publish import wanted
 from nightly.publish.publisher import Publisher
+from nightly.publish.reconcile import Reconciler
 from nightly.records.notes import DoomedImage
+from nightly.records.records import Records
+from nightly.recover.rollback import _Rollback
 
 
 def _changing(owner: type, method: str, change: Callable[[Any, Any], Any]) -> AbstractContextManager[Any]:
@@ -23,13 +28,24 @@ def _lift_every_guard(reuse: Any, decision: Any) -> Any:
     return replace(decision, refused=False, replaces_tags=True) if reuse._work.forced else decision
 
 
+def _without_builds(_: Any, pause: Any) -> Any:
+    return pause.model_copy(update={"withdrawn": [name for name in pause.withdrawn if name.startswith("sha256:")]})
+
+
 WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "prune-notice": lambda: _changing(DoomedImage, "is_used_by", lambda *_: False),
-    "settling": lambda: mock.patch.object(Publisher, "reconcile_tags", lambda _: None),
+    "settling": lambda: mock.patch.object(Publisher, "reconcile", lambda *_: None),
     "force-own-tag": lambda: _changing(JobRun, "_build_order", lambda _, order: replace(order, tag=order.own_tag)),
     "force-layers": lambda: _changing(
         Reuse, "last_forced", lambda _, note: note and note.model_copy(update={"cache_bust": ""})
     ),
     "pass-per-check": lambda: mock.patch.object(runner, "_definition", lambda *_: "any"),
     "force-guard": lambda: _changing(Reuse, "decide", _lift_every_guard),
+    "pause": lambda: mock.patch.multiple(Records, pauses=lambda _: {}, pause_now=lambda *_: None),
+    "withdrawn-build": lambda: _changing(_Rollback, "_pause", _without_builds),
+    "lasting-failure": lambda: mock.patch.object(Records, "failure", lambda *_: None),
+    "ref-scope": lambda: mock.patch.object(Workspace, "take_scope_of", lambda *_, **__: None),
+    "signing": lambda: mock.patch.object(Reconciler, "sign", lambda *_: None),
+    "mirror-catch-up": lambda: mock.patch.object(Reconciler, "_catch_up", lambda *_: None),
+    "promotions-follow": lambda: mock.patch.object(wanted, "_promoted_tags", lambda _: ()),
 }

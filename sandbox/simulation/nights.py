@@ -14,18 +14,20 @@ from nightly.check.model import CheckOrder
 from nightly.config.lock import Lock
 from nightly.night.request import LockChoice, Options, Request, Selection
 from nightly.plan.model import PlannedCheck
+from nightly.publish.promote import promote
 from nightly.records.record import Record
 from nightly.records.store import Store
-from nightly.recover.rollback import roll_back
+from nightly.recover.rollback import resume, roll_back
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError, TransientError, UsageError
+from nightly.support.log import collecting_warnings
+from nightly.support.reference import tag_of
 from sandbox.memory.project import MemoryProject
 from sandbox.memory.upstreams import commit_id
-from sandbox.simulation.audit import KEEP_LAST, Audit
+from sandbox.simulation.audit import CELLS, KEEP_LAST, MIRROR, PRODUCTION, Audit
 from sandbox.simulation.world import Killed, Process, World
 
 _DAY = 86400
-_CELLS = ("v-1", "v-2")
 
 
 class Broken(Exception):
@@ -41,23 +43,33 @@ class Nights:
         self._project = MemoryProject(folder)
         if self._dice.random() < 0.5:
             self._project.config["recover"] = {"hold": "2d", "bisect": True, "builds": 8}
-        self._project.config["images"]["app"]["checks"]["flaky"] = {"run": ["flaky"], "after": "works", "retries": 1}
+        checks = self._project.config["images"]["app"]["checks"]
+        checks["gpu"] = {"run": ["gpu"], "allow-skip": True}
+        checks["flaky"] = {"run": ["flaky"], "after": "works", "retries": 1}
+        if self._dice.random() < 0.5:
+            self._project.config["mirrors"] = [MIRROR]
         self._flaked: set[str] = set()
         self._audit = Audit(self._project)
         self._project.engine.compiles, self._project.engine.passes = self._compiles, self._passes
+        self._project.engine.can_run = lambda check: self._has_gpu or check.name != "gpu"
+        self._audit.signs = self._dice.random() < 0.5
+        if self._audit.signs:
+            self._project.config["sign"] = {"key": "cosign.key"}
         self._project.registry.now = self.world.now
         self._version = self._newest_version = 1
         self._bad_commits: dict[str, str] = {}  # and what fails with each
-        self._spoilt: set[Path] = set()  # the logs of forced builds that downloaded from a broken mirror
+        self._spoilt: set[Path] = set()  # the logs of forced builds that downloaded from a broken package index
         self._locks: list[Lock] = []
+        self._ran: set[str] = set()  # the cells whose runs have ended tonight
         self._outage = (0.0, 0.0)
-        self._mirror_is_broken = self._calm = self._disturbed = False
+        self._index_is_broken = self._mirror_is_down = self._has_gpu = self._calm = self._disturbed = False
+        self._by_hand: list[Callable[[Store], object]] = []  # to be said again if the night is disturbed
 
     def play(self, day: int) -> None:
         """Plays one night to its end, resumes what was cut short, and raises Broken if a promise was not kept."""
         self.world.seconds = day * _DAY + 5 * 3600
         self._calm = self._disturbed = False
-        first = len(self._locks)
+        self._by_hand, first = [], len(self._locks)
         processes = self._start_the_night()
         self.world.run()
         self._calm = True
@@ -69,6 +81,10 @@ class Nights:
         ):
             self._audit.force_stands(forced)
         self._audit.all_is_quiet()
+        if "mirrors" in self._project.config and not self._mirror_is_down and self._ran == set(CELLS):
+            self._audit.mirror_is_current()
+            self.tally["nights with the mirror compared"] += 1
+        self._audit.night_ended()
         self.tally["nights"] += 1
         if self._audit.broken:
             raise Broken(self._audit.broken[0])
@@ -77,8 +93,10 @@ class Nights:
         dice = self._dice
         begins = self.world.seconds + dice.uniform(0, 150)
         self._outage = (begins, begins + dice.choice((2, 20, 120))) if dice.random() < 0.1 else (0, 0)
-        self._mirror_is_broken = dice.random() < 0.4
-        cells = dice.choice([[None], [None], _CELLS])
+        self._index_is_broken = dice.random() < 0.4
+        self._mirror_is_down, self._has_gpu = dice.random() < 0.15, dice.random() < 0.7
+        self._ran.clear()
+        cells = dice.choice([[None], [None], CELLS])
         actions: list[tuple[str, Callable[[Store], object]]] = [
             *(("runs", functools.partial(self._night, len(self._locks), cell)) for cell in cells)
         ]
@@ -89,12 +107,19 @@ class Nights:
             ("forced builds", 0.2, self._force),
             ("prunes", 0.5, self._prune),
             ("prunes", 0.1, self._prune),
-            ("rollbacks", 0.05, self._roll_back),
+            ("runs in a scope", 0.1, self._scope),
+            ("runs with --ref", 0.1, self._ref),
+            ("promotions", 0.2, self._promotion()),
+            ("resumes", 0.3, self._resumption())
+            if self._audit.paused and dice.random() < 0.8
+            else ("rollbacks", 0.1, self._rollback()),
         ]
         delays = [dice.uniform(0, 30) for _ in actions]
         for name, chance, action in others:
             if dice.random() < chance:
                 actions.append((name, action))
+                if name in ("promotions", "resumes", "rollbacks"):
+                    self._by_hand.append(action)
                 delays.append(dice.uniform(0, 30) if name == "prunes" else dice.uniform(31, 100))
         return [(name, self._start(action, delay)) for (name, action), delay in zip(actions, delays, strict=True)]
 
@@ -109,7 +134,11 @@ class Nights:
         def run() -> object:
             store = self._project.registry.store(self._network)
             store.set_clock()
-            return action(store)
+            with collecting_warnings() as warnings:
+                try:
+                    return action(store)
+                finally:
+                    self._audit.warned += "".join(warning for warning in warnings if "`nightly promote`" in warning)
 
         return self.world.start(process, delay, run)
 
@@ -128,7 +157,7 @@ class Nights:
         steps: list[Callable[[Store], object]] = [functools.partial(self._run, lock) for lock in locks]
         if self._dice.random() < 0.5:
             steps.insert(0, self._finish_failed)
-        for step in [*steps, lambda store: any(map(self._audit.names_withdrawn, _CELLS)) and self._roll_back(store)]:
+        for step in [*self._by_hand, *steps]:
             process = self._start(step, 0)
             self.world.run()
             self._collect([("resumed runs", process)])
@@ -142,7 +171,7 @@ class Nights:
 
     def _later_night(self, store: Store) -> Record:
         self._locks.append(self._project.lock(now() + timedelta(hours=1), {"up": self._move_upstream()}))
-        return self._run(self._locks[-1], store, cell=self._dice.choice((None, *_CELLS)))
+        return self._run(self._locks[-1], store, cell=self._dice.choice((None, *CELLS)))
 
     def _replay(self, store: Store) -> Record | None:
         return self._run(self._dice.choice(self._locks[-6:]), store) if self._locks else None
@@ -161,14 +190,54 @@ class Nights:
         lock, image = self._locks[-1], self._dice.choice(("app", "child", None))
         if image == "child" and self._dice.random() < 0.5:  # with a newer commit, which must not reach the parent's tag
             lock = self._project.lock(lock.time, {"up": self._new_commit()})
-        return self._run(lock, store, cell=self._dice.choice((None, *_CELLS)), image=image, force=True)
+        return self._run(lock, store, cell=self._dice.choice((None, *CELLS)), image=image, force=True)
 
     def _prune(self, store: Store) -> object:
         return self._project.prune(store, keep_last=KEEP_LAST)
 
-    def _roll_back(self, store: Store) -> object:
-        cells = [cell for cell in _CELLS if self._audit.names_withdrawn(cell)] or [self._dice.choice(_CELLS)]
-        return roll_back(self._project.planner, store, cells, None)
+    def _scope(self, store: Store) -> Record:
+        """A pull request, with the head or with a commit of its own."""
+        version = self._unreviewed_commit() if self._dice.random() < 0.5 else self._version
+        self._audit.run_begins("", set())
+        return self._project.run(self._project.lock(now(), {"up": version}), store.scoped("try"))
+
+    def _ref(self, store: Store) -> Record:
+        lock = self._project.lock(now() + timedelta(hours=2), {"up": self._unreviewed_commit()})
+        lock.scope = LockChoice(refs=["up=refs/pull/7/head"]).trial
+        self._audit.run_begins("", set())
+        return self._project.run(lock, store)
+
+    def _unreviewed_commit(self) -> int:
+        version = 1000 + len(self._audit.unreviewed)
+        self._audit.unreviewed.add(commit_id("up", version))
+        return version
+
+    # Each of these three is chosen once, so that it can be said again.
+
+    def _rollback(self) -> Callable[[Store], object]:
+        cell = self._dice.choice(CELLS)
+        return lambda store: self._audit.rolled_back(lambda: roll_back(self._project.planner, store, [cell], None))
+
+    def _resumption(self) -> Callable[[Store], object]:
+        cell = self._dice.choice(sorted(self._audit.paused)).cell
+
+        def act(store: Store) -> None:
+            resume(self._project.planner, store, [cell])
+            self._audit.paused = {job_id: at for job_id, at in self._audit.paused.items() if job_id.cell != cell}
+
+        return act
+
+    def _promotion(self) -> Callable[[Store], object]:
+        date = self._dice.choice(self._locks[-3:]).date if self._locks else ""
+        template, to = self._dice.choice([("${{ cell }}-stable", None), (None, PRODUCTION)])
+        address = to or self._project.registry.address
+
+        def act(store: Store) -> None:
+            self._audit.promoted = {key: at for key, at in self._audit.promoted.items() if key[0] != address}
+            for one in promote(self._project.planner.project, store, date, (), template=template, to=to):
+                self._audit.promoted |= {(address, one.image, tag_of(tag)): one.digest for tag in one.tags}
+
+        return act
 
     def _run(self, lock: Lock, store: Store, force: bool = False, **choice: Any) -> Record:
         forced = {choice["image"]} if choice.get("image") else {"app", "child"}
@@ -176,6 +245,13 @@ class Nights:
         record = self._project.run(lock, store, force=force, **choice)
         self.world.check_alive()
         self._audit.run_ended(record)
+        self._ran.update(result.cell for result in record.images)
+        for result in record.images:
+            verdict = next((check for check in result.checks if check.name == "gpu"), None)
+            if verdict and verdict.status == "failed" and not self._disturbed:
+                self._audit.failed.add(result.digest or "")
+        self.tally["untested images"] += sum(bool(result.untested) for result in record.images)
+        self.tally["images in a pause"] += sum(bool(result.paused) for result in record.images)
         self.tally["held images"] += sum(bool(result.held and result.good) for result in record.images)
         return record
 
@@ -194,14 +270,14 @@ class Nights:
         fault = self._bad_commits.get(commit_id("up", self._newest_version - 1))
         if self._dice.random() < (0.5 if fault else 0.15):  # a head that is broken often stays so
             self._bad_commits[commit_id("up", self._newest_version)] = fault or self._dice.choice(
-                ("build", "app", "child")
+                ("build", "app", "child", "gpu")
             )
         return self._newest_version
 
     def _compiles(self, order: BuildOrder) -> bool:
         self._audit.build_begins(order)
         self.tally["builds"] += 1
-        if self._mirror_is_broken and self._audit.is_forced(order):
+        if self._index_is_broken and self._audit.is_forced(order):
             self._spoilt.add(order.log)
         self.world.sleep(self._dice.uniform(2, 25))
         self.world.check_alive()
@@ -211,6 +287,8 @@ class Nights:
         self.world.sleep(self._dice.uniform(0.5, 5))
         built = self._project.engine.built[order.digest]
         self.tally["checks"] += 1
+        if check.name == "gpu":
+            return self._bad_commits.get(built.build.inputs.sources["up"].commit) != "gpu"
         if check.name == "flaky" and order.digest not in self._flaked and self._dice.random() < 0.2:
             self._flaked.add(order.digest)  # so that its one retry passes
             return False
@@ -225,9 +303,11 @@ class Nights:
 
     def _network(self, method: str, repository: str, tag: str) -> None:
         """A write that is under way when its process is killed still lands."""
-        contested = tag in _CELLS or (method == "DELETE" and tag.startswith("sha256:"))
+        contested = tag in CELLS or (method == "DELETE" and tag.startswith("sha256:"))
         slow = not self._calm and method in ("PUT", "DELETE") and self._dice.random() < (0.2 if contested else 0.02)
         self.world.sleep(self._dice.uniform(5, 90) if slow else self._dice.uniform(0.01, 0.3))
+        if self._mirror_is_down and repository.startswith(MIRROR):
+            raise TransientError("the mirror answered HTTP 503")
         if self._outage[0] <= self.world.seconds < self._outage[1] and not self._calm:
             self._disturbed = True
             self.tally["requests lost to outages"] += 1

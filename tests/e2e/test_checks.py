@@ -94,25 +94,32 @@ def test_every_way_that_a_check_can_end(lab):
         "absent": {"run": ["no-such-program"], "required": False},
         "later": {"run": "true", "after": "hangs", "required": False},
         "gpu": {"run": "true", "lane": "gpu", "allow-skip": True},
+        "piped": {"run": "false | tee /log", "required": False},
+        "secret": {"run": "cat /run/secrets/hub; echo $OTHER; test ! -e /run/secrets/unasked", "secrets": "hub"},
     }
+    lab.app["checks"]["secret"]["env"] = {"OTHER": "${{ env.GH_PAT }}"}
+    lab.config["build"]["secrets"] = {"hub": {"env": "HUB"}, "unasked": {"env": "HUB"}}
+    lab.env |= {"HUB": "hunter2-of-the-hub\n", "GH_PAT": "ghp-of-the-check"}
     record = lab.night()
     found = outcomes(record["images"][0])
+    assert Path(found["secret"]["log"]).read_text() == "***\n***\n" and "env" not in record["lock"]
     assert {name: outcome["status"] for name, outcome in found.items()} == {
-        **dict.fromkeys(["empty", "limits"], "passed"),
-        **dict.fromkeys(["hangs", "absent"], "failed"),
+        **dict.fromkeys(["empty", "limits", "secret"], "passed"),
+        **dict.fromkeys(["hangs", "absent", "piped"], "failed"),
         "later": "blocked",
         "gpu": "skipped",
     }
     assert "raise its `timeout`" in found["hangs"]["reason"]
-    assert found["absent"]["exit_code"] == 127
+    assert (found["absent"]["exit_code"], found["piped"]["exit_code"]) == (127, 1)
     quota, *_, weight = Path(found["limits"]["log"]).read_text().split()
     assert (quota, int(weight) <= 2) == ("50000", True)
     assert {"default", "slow"} <= set(record["lanes"])
 
     lab.app["checks"] = {"gpu": {"run": "true", "lane": "gpu"}, "cpu": {"run": "true"}}
-    (image,) = lab.night(code=1)["images"]
-    assert (image["status"], outcomes(image)["cpu"]["status"]) == ("rejected", "passed")
-    assert "cannot run: no GPU" in image["reason"]
+    lab.up.commit({"version.txt": "2.0"})
+    tags = lab.tags("app")
+    assert "the check gpu of app cannot run: no GPU" in lab.run("build", code=3).stderr
+    assert lab.tags("app") == tags
     assert lab.box.docker("ps", "--all", "--quiet", "--filter", "label=nightly.owner") == ""
 
 
@@ -188,6 +195,21 @@ def test_a_benchmark_alternates_with_the_last_good_image(lab):
     lab.up.commit({"build.sh": "echo 125 > /cost"})
     (metric,) = lab.night("--against", slow["reference"])["images"][0]["benchmarks"][0]["metrics"]
     assert (metric["baseline"], metric["value"], metric["regressed"]) == (130, 125, False)
+
+
+def test_a_regressed_image_is_no_baseline_until_it_is_accepted(lab):
+    lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\n")
+    result = '[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /version.txt)}]'
+    lab.app["benchmarks"] = {"speed": {"run": f'echo "{result}" > $NIGHTLY_OUT/benchmark.json', "rounds": 2}}
+
+    def night(cost, *options):
+        lab.up.commit({"version.txt": cost})
+        (benchmark,) = lab.night(*options)["images"][0]["benchmarks"]
+        lab.run("prune", "--keep-last", 1, "--yes")
+        return benchmark["status"], benchmark["metrics"][0]["baseline"]
+
+    assert [night(cost) for cost in ("100", "140", "141")] == [("passed", None), *[("regressed", 100)] * 2]
+    assert (night("142", "--rebaseline"), night("143")) == (("passed", None), ("passed", 142))
 
 
 def test_check_reproducible_names_the_files_that_differ(lab):

@@ -23,6 +23,10 @@ def test_each_platform_runs_on_its_builders_engine_or_is_unchecked(lab):
     ]
     with Engine(lab.folder / "second") as second:
         lab.box.container_builder(lab.name, second)
+        assert "no Docker engine runs linux/s390x" in lab.run("build", code=3).stderr
+        assert lab.tags("app") == []
+        for check in lab.app["checks"].values():
+            check["allow-skip"] = True
         [app] = lab.night(code=1)["images"]
     assert (app["reason"], lab.public_tags("app")) == ("picky failed on linux/386: exit code 1", [])
     says = {check["platform"]: check for check in app["checks"] if check["name"] == "says"}

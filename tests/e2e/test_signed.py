@@ -1,5 +1,7 @@
 """Nights with `sign` and `mirrors`, with the real cosign and a second registry."""
 
+import pytest
+
 from nightly.registry.repository import Repository
 from sandbox import registry
 from sandbox.cosign import Cosign
@@ -53,3 +55,17 @@ def test_an_image_that_cannot_be_signed_gets_no_tag(lab, proxy, steps):
     refusal.times = 0
     lab.run("build", "--failed")
     assert (steps.ran, lab.public_tags("app")[1:]) == (["1"], ["v-1", "v-1-26010105"])
+
+
+@pytest.mark.parametrize("log", ["", "false"])
+def test_a_rollback_signs_what_it_goes_back_to_and_asks_no_public_log(lab, log):
+    cosign = Cosign(lab.folder / "cosign", lab.env)
+    lab.env = cosign.env
+    unsigned = lab.night()["images"][0]["reference"]
+    lab.up.commit({"version.txt": "2.0\n"})
+    lab.night()
+    lab.config["sign"] = {"key": "env://COSIGN_KEY"}
+    # If cosign did turn to the public log, it would fail on this proxy, which nobody listens on.
+    closed = {"HTTPS_PROXY": "http://127.0.0.1:1", "COSIGN_TLOG_UPLOAD": log, "COSIGN_SIGNING_CONFIG": ""}
+    lab.run("rollback", "--cell", "v-1", env=closed)
+    assert cosign.signatures(unsigned) == 1

@@ -24,6 +24,9 @@ class GpuEngine:
     def fetch(self, reference, login):
         """It has every image."""
 
+    def missing_gpu_support(self):
+        """It has that."""
+
     def gpus(self, image):
         return ["0", "1"]
 
@@ -131,24 +134,38 @@ def by_platform(project, day):
     return app.status, {check.platform: check.status + " before" * check.remembered for check in app.checks}
 
 
-def test_a_platform_is_unchecked_until_it_has_an_engine(project, gpus, arm):
+def test_a_platform_that_may_be_skipped_is_unchecked_until_it_has_an_engine(project, gpus, arm):
+    project.config["images"]["app"]["checks"]["cuda"]["allow-skip"] = True
     del gpus.others["arm"]
     assert by_platform(project, 1) == ("built", {"linux/amd64": "passed", "linux/arm64": "unchecked"})
     gpus.others["arm"], arm.exit_code = arm, lambda container: 1
     assert by_platform(project, 2) == ("rejected", {"linux/amd64": "passed before", "linux/arm64": "failed"})
-    arm.exit_code = lambda container: 0
+    del gpus.others["arm"]
+    assert by_platform(project, 2) == ("rejected", {"linux/amd64": "passed before", "linux/arm64": "failed before"})
+    gpus.others["arm"], arm.exit_code = arm, lambda container: 0
     assert by_platform(project, 3) == ("reused", {"linux/amd64": "passed before", "linux/arm64": "passed"})
     assert by_platform(project, 4) == ("reused", {"linux/amd64": "passed before", "linux/arm64": "passed before"})
     assert (len(gpus.ran), len(arm.ran)) == (1, 2)
 
 
-def test_a_builders_engine_needs_no_gpu(project, arm):
+def test_a_gpu_that_turns_out_to_be_missing_on_one_platform_rejects_the_image(project, arm):
     arm.gpus = Mock(side_effect=CannotRun("no GPU"))
-    assert by_platform(project, 1) == ("built", {"linux/amd64": "passed", "linux/arm64": "unchecked"})
+    assert by_platform(project, 1) == ("rejected", {"linux/amd64": "passed", "linux/arm64": "failed"})
 
 
-def test_an_image_that_no_engine_can_run_is_not_tagged(project, gpus, arm):
-    gpus.platform = arm.platform = "linux/s390x"
-    gpus.fetch = Mock(side_effect=CannotRun("this engine cannot run the image's platform"))
-    verdicts = {None: "failed", "linux/amd64": "unchecked", "linux/arm64": "unchecked"}
-    assert by_platform(project, 1) == ("rejected", verdicts)
+@pytest.mark.parametrize(
+    ("platforms", "has_gpu", "words"),
+    [
+        (["linux/amd64", "linux/s390x"], True, "no Docker engine runs linux/s390x"),
+        (["linux/s390x"], True, "does not run linux/s390x"),
+        (["linux/amd64", "linux/arm64"], False, "no GPU"),
+    ],
+)
+def test_a_required_check_that_cannot_run_stops_the_night_before_it_compiles(
+    project, gpus, arm, platforms, has_gpu, words
+):
+    project.config["images"]["app"]["platforms"] = platforms
+    arm.missing_gpu_support = lambda: None if has_gpu else "could not select device driver"
+    with pytest.raises(CannotRun, match=rf"(?s)the check cuda of app cannot run: .*{words}.*no-gpu\.yml"):
+        night(project, 1)
+    assert not gpus.in_memory.built

@@ -6,12 +6,15 @@ from collections import Counter
 import pytest
 
 from nightly.build.model import BuildOutcome
+from nightly.check.command import CommandFailed
 from nightly.config.lock import Lock
 from nightly.night.request import LockChoice
-from nightly.records.record import Failure
+from nightly.records.record import CheckResult, Failure, Result
 from nightly.recover.bisect import Bisection
 from nightly.recover.context import Context
-from nightly.recover.history import Question, history
+from nightly.recover.history import Question, history, symptoms
+from nightly.recover.rollback import resume, roll_back
+from nightly.report.difference import choose_sides, difference
 from nightly.report.logs import CellLogs
 from nightly.support.errors import NightlyError, UsageError
 from sandbox import gitserver
@@ -457,6 +460,99 @@ def test_the_logs_of_a_held_cell_show_how_the_head_failed(lab):
     assert all_good(lab.night())
     logs = CellLogs.find(lab.project.registry.store().records, "v-1", None, None).read(failed_only=True)
     assert [log.title for log in logs] == ["before the hold, app: failed"]
+
+
+def test_a_check_that_fails_once_by_chance_holds_nothing(lab):
+    one_cell(lab)
+    lab.night()
+    lab.commit("torch")
+    verdicts = iter([False])
+    lab.engine.passes = lambda order, check: next(verdicts, True)
+    record = lab.night()
+    assert all_good(record) and not holds(record) and by_name(record)["v-1/app"].checks[0].flaky
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("breaks", "memory"), ("breaks", "timeout"), ("bug", "timeout")])
+def test_a_trial_that_runs_out_of_memory_or_time_is_stepped_round(lab, monkeypatch, fault, cause):
+    one_cell(lab)
+    lab.config["recover"] = {"bisect": True}
+    lab.night()
+    starved = [lab.commit("torch") for _ in range(5)][1:4]
+    culprit = lab.commit("torch", add=f"app.{fault}")
+    build, passes = memory_engine._Builds.build, lab.engine.passes
+
+    def building(self, order):
+        if fault == "breaks" and order.build.inputs.sources["torch"].commit in starved:
+            return BuildOutcome(error="killed", failure=Failure(cause=cause, step="[1/1] RUN"))
+        return build(self, order)
+
+    def checking(order, check):
+        if order.job.build.inputs.sources["torch"].commit in starved:
+            raise CommandFailed("stopped", None, cause)
+        return passes(order, check)
+
+    monkeypatch.setattr(memory_engine._Builds, "build", building)
+    lab.engine.passes = checking
+    assert by_name(lab.night())["v-1/app"].culprit.commit == culprit
+
+
+def test_the_default_budget_holds_every_cell_of_a_large_matrix(lab):
+    lab.config["variants"]["v"]["matrix"]["n"] = list(range(1, 15))
+    lab.night()
+    lab.commit("torch", add="app.breaks"), lab.commit("vision")
+    assert all_good(lab.night())
+
+
+def test_force_during_a_hold_builds_the_held_commit(lab):
+    one_cell(lab)
+    good = head(lab, "torch")
+    lab.night()
+    lab.commit("torch", add="app.breaks")
+    lab.night()
+    newest = lab.commit("torch")
+    app = by_name(lab.night(force=True))["v-1/app"]
+    assert (app.reason, app.held["torch"].head, app.held["torch"].since) == ("forced", newest, "26010205")
+    assert lab.commits_in("app", "v-1")["torch"] == good
+
+
+def test_a_prune_during_a_hold_leaves_the_ends_to_bisect_between(lab):
+    one_cell(lab)
+    lab.night()
+    culprit = lab.commit("torch", add="app.bug")
+    for _ in range(3):
+        lab.commit("vision"), lab.night(), lab.project.prune(keep_last=1)
+    space = lab.space()
+    assert space.store.records.dates() == ["26010105", "26010205", "26010405"]
+    symptom, nights = history(space.store.records, Question("v-1", bad_night="26010205"))
+    context = Context(space.store, space.state, space.planner, Silent(), lab.engine)
+    assert Bisection(context, symptom).blame(nights).commit.id == culprit
+
+
+def test_after_a_rollback_a_broken_head_is_held_at_a_commit_that_was_not_withdrawn(lab):
+    one_cell(lab)
+    lab.config["recover"]["bisect"] = True
+    lab.config["images"]["app"]["labels"] = {"night": "${{ date }}"}
+    good = head(lab, "torch")
+    lab.night()
+    lab.commit("torch"), lab.night()
+    for undo in (roll_back, lambda *given: resume(*given[:3])):
+        undo(lab.project.planner, lab.project.registry.store(), ["v-1"], None)
+    lab.commit("torch", add="app.breaks")
+    assert [holds(lab.night()) for _ in range(2)] == [{"torch": good}] * 2
+
+
+def test_a_diff_tells_the_commits_that_were_published(lab):
+    lab.night()
+    lab.commit("torch", add="app.breaks"), lab.commit("vision")
+    lab.night()
+    sides = choose_sides(lab.space(), "26010105", None, ())
+    assert [moved["source"] for moved in difference(*sides, {}, lambda digest: False)["sources"]] == ["vision"]
+
+
+def test_a_holds_reason_has_what_the_check_said_last():
+    failed = CheckResult(name="gpu", status="failed", reason="exit code 1", excerpt="Traceback\nValueError: nan\n")
+    (symptom,) = symptoms(Result(cell="v-1", image="app", checks=[failed]))
+    assert symptom.with_error == "check gpu of app failed: exit code 1, ValueError: nan"
 
 
 def test_a_hold_without_a_unit_is_not_taken_for_seconds(lab):

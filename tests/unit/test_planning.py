@@ -173,7 +173,9 @@ def test_settings_that_cannot_change_an_image_or_a_verdict_change_no_key(job):
         ('x=$(false)\necho "$x"', False),
         ("for n in 1 0; do test $n = 0; done", False),
         ("test -e /\n", True),
-        ("false || true | cat", True),
+        ("false || true", True),
+        ("false | tee /dev/null", False),
+        ('x="$(false | cat)"', False),
     ],
 )
 def test_a_pass_from_before_sh_e_counts_only_for_a_single_command(job, script, stays_remembered):
@@ -181,7 +183,7 @@ def test_a_pass_from_before_sh_e_counts_only_for_a_single_command(job, script, s
     assert subprocess.run(old_rule, capture_output=True).returncode == 0
     checks = {"old": {"run": old_rule}, "new": {"run": script}, "filled": {"run": "${{ vars.script }}"}}
     old, new, filled = job(top={"vars": {"script": script}}, checks=checks).checks
-    assert new.spec.command == filled.spec.command == ("sh", "-ec", script)
+    assert new.spec.command == filled.spec.command
     assert (subprocess.run(new.spec.command, capture_output=True).returncode == 0) == stays_remembered
     assert (old.definition == new.definition, filled.definition) == (stays_remembered, new.definition)
 

@@ -44,7 +44,7 @@ def test_either_rule_keeps_and_the_reason_names_both():
     runs = [run(age, a="built") for age in (1, 2, 3, 9)]
     assert kept(runs, last=1, days=3) == {"a1", "a2"}
     assert kept(runs, last=3, days=2) == {"a1", "a2", "a3"}
-    [(_, why)] = retained(runs, last=3, days=2).dropped
+    [(_, why, _)] = retained(runs, last=3, days=2).dropped
     assert why == "night 26062112 is not among the last 3 and older than 2 days"
 
 

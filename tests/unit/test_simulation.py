@@ -21,11 +21,18 @@ def test_every_promise_holds_for_200_nights():
     ("mend", "words"),
     [
         ("prune-notice", "lost image|repeated build|does not follow"),
-        ("settling", "does not follow"),
+        ("settling", "does not follow|the mirror's|its pause"),
         ("force-own-tag", "an unchecked forced build took|repeated build"),
         ("force-layers", "forced build undone"),
         ("pass-per-check", "did not pass"),
         ("force-guard", "nobody forced that"),
+        ("pause", "has left its pause"),
+        ("withdrawn-build", "came back"),
+        ("lasting-failure", "failed a check"),
+        ("ref-scope", "belongs to a scope"),
+        ("signing", "unsigned"),
+        ("mirror-catch-up", "the mirror's"),
+        ("promotions-follow", "nobody was told"),
     ],
 )
 def test_without_a_mend_a_promise_breaks(mend, words):

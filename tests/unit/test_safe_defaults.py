@@ -1,0 +1,153 @@
+"""The side doors to a public tag: skipped checks, scopes, baselines, exports and prunes."""
+
+import json
+
+import pytest
+
+from nightly.config.model import Check
+from nightly.contents.layers import image_to_export, recorded_images
+from nightly.night.request import LockChoice
+from nightly.night.workspace import Workspace
+from nightly.records import kinds
+from nightly.report import github, notify, status
+from nightly.support.errors import NightlyError, UsageError
+from nightly.support.process import capture
+from tests.nights import lock, night, public_tags, statuses
+
+MIRROR = "mirror.invalid/ml"
+
+
+@pytest.fixture
+def skippable(project):
+    """`app` has a check that may be skipped, and there is no GPU for it."""
+    project.config["images"]["app"]["checks"]["gpu"] = {"run": ["gpu"], "allow-skip": True}
+    project.engine.can_run = lambda check: check.name != "gpu"
+
+
+def test_a_failure_outlives_a_skip_until_the_check_passes(project, skippable):
+    no_gpu = project.engine.can_run
+    project.engine.can_run, project.engine.passes = lambda check: True, lambda order, check: check.name != "gpu"
+    assert night(project, 1)["v-1/app"].status == "rejected"
+
+    project.engine.can_run = no_gpu
+    project.config["images"]["app"]["checks"]["gpu"]["timeout"] = "1h"
+    assert "it cannot run now: no GPU" in night(project, 2, version=1)["v-1/app"].reason
+    assert public_tags(project, "app") == {}
+
+    project.engine.can_run, project.engine.passes = lambda check: True, lambda order, check: True
+    night(project, 3, version=1)
+    project.engine.can_run = no_gpu
+    project.config["images"]["app"]["checks"]["gpu"]["timeout"] = "2h"
+    assert night(project, 4, version=1)["v-1/app"].status == "reused"
+
+
+def test_an_allowed_skip_is_called_untested_everywhere(project, skippable, monkeypatch):
+    posted = []
+    monkeypatch.setattr(notify, "_post", lambda hook, date, events: posted.extend(events) or True)
+    project.config["notify"] = [{"url": "http://hook.invalid"}]
+    for day in (1, 2):
+        record = project.run(lock(project, day), cell="v-1")
+        notify.notify(project.planner.project, project.registry.store().records, record)
+    assert [(event.kind, event.details) for event in posted] == [("untested", {"untested": ["gpu of app"]})]
+    assert "⚠️ built, untested" in "".join(github.record_markdown(record))
+    grid = status.grid(project.registry.store().records, project.planner.project, ["v-1"], 1, None)
+    assert grid.rows[0].shown == {"26010205": "untested"}
+    assert status.as_json(grid, [])["cells"][0]["last_good"][0]["untested"] == ["gpu"]
+
+
+@pytest.mark.parametrize(("script", "code"), [("true | true", 126), ("echo 'a|b' # c|d", 0), ("false || true", 0)])
+def test_a_pipeline_is_refused_where_no_shell_has_pipefail(tmp_path, script, code):
+    (tmp_path / "sh").write_text('#!/bin/sh\n[ "$1" = -o ] && exit 2\nexec /bin/sh "$@"\n')
+    (tmp_path / "sh").chmod(0o755)
+    ended, said = capture(Check(run=script).command, 30, {"PATH": str(tmp_path)})
+    assert (ended, "has pipefail" in said) == (code, bool(code))
+
+
+def test_a_scope_cannot_spell_a_real_tag(project):
+    project.config["variants"]["v"] = {"matrix": {"n": ["x", "try-x"]}, "cell": "${{ matrix.n }}"}
+    with pytest.raises(UsageError, match="the scope try would take the real tag app:try-x"):
+        night(project, 1, store=project.registry.store(scope="try"), cell="x")
+    assert not project.engine.built
+
+
+def test_a_scopes_tags_that_outlive_its_records_reach_no_mirror(project):
+    night(project, 1, store=project.registry.store(scope="try"))
+    project.registry.documents["nightly-records"].clear()
+    project.config["mirrors"] = [MIRROR]
+    night(project, 2)
+    assert sorted(project.registry.other(MIRROR).tags["app"]) == ["v-1", "v-1-26010205", "v-2", "v-2-26010205"]
+
+
+def test_a_lock_that_was_made_with_ref_is_a_trial(project):
+    first, trial = night(project, 1), lock(project, 2)
+    trial.scope = LockChoice(refs=["up=refs/pull/7/head"]).trial
+    (result,) = project.run(trial, cell="v-1", image="app").images
+    assert public_tags(project, "app")[f"{trial.scope}-v-1"] == result.digest
+    assert public_tags(project, "app")["v-1"] == first["v-1/app"].digest
+    assert project.registry.store().records.last_good(result.job_id).date == "26010105"
+    assert LockChoice(refs=["up=v1"], publish=True).trial == ""
+
+
+@pytest.mark.parametrize(
+    ("event", "ref", "publish", "scope"),
+    [
+        ("workflow_dispatch", "refs/heads/main", False, ""),
+        ("workflow_dispatch", "refs/heads/try", False, "b-try-"),
+        ("push", "refs/heads/Feature/a_very/long-name", False, "b-feature-a-"),
+        ("push", "refs/heads/try", True, ""),
+        ("schedule", "refs/heads/trunk", False, ""),
+    ],
+)
+def test_a_github_run_from_another_branch_has_a_scope(project, tmp_path, monkeypatch, event, ref, publish, scope):
+    (tmp_path / "event.json").write_text(json.dumps({"repository": {"default_branch": "main"}}))
+    for name, value in {"EVENT_NAME": event, "REF": ref, "EVENT_PATH": str(tmp_path / "event.json")}.items():
+        monkeypatch.setenv(f"GITHUB_{name}", value)
+    space = Workspace(None, tmp_path, registry="registry.invalid/ml")
+    space.take_scope_of(LockChoice(publish=publish))
+    assert space.store.scope[:-6] == scope
+    if scope:
+        with pytest.raises(UsageError, match="may not change the real tags"):
+            space.real_store()
+
+
+def test_an_image_without_checks_is_exported_from_the_last_night_that_proved_it(project):
+    del project.config["images"]["app"]["checks"]
+    first = night(project, 1)
+    project.engine.passes = lambda order, check: False
+    assert statuses(night(project, 2, cell="v-1")) == {"v-1/app": "built", "v-1/child": "rejected"}
+    records = project.registry.store().records
+    images = recorded_images(records, records.dates(), "v-1", None, "app")
+    assert image_to_export(images, records, None).digest == first["v-1/app"].digest
+
+
+def test_prune_keeps_what_a_kept_lock_names_as_a_base(project):
+    first, second = night(project, 1), night(project, 2)
+    third = lock(project, 3)
+    third.bases = {"registry.invalid/ml/app:v-1-26010105": first["v-1/app"].digest}
+    project.run(third)
+    project.prune(keep_last=1)
+    assert public_tags(project, "app")["v-1-26010105"] == first["v-1/app"].digest
+    assert second["v-1/app"].digest not in project.registry.labels["app"]
+
+
+def test_prune_keeps_what_in_use_prints_and_deletes_nothing_if_that_fails(project):
+    first, second, _ = (night(project, day) for day in (1, 2, 3))
+    before = public_tags(project, "app")
+    with pytest.raises(NightlyError, match="nothing is deleted: no cluster"):
+        project.prune(keep_last=1, in_use="(echo no cluster >&2; false) | sort")
+    assert public_tags(project, "app") == before
+
+    project.prune(keep_last=1, in_use=f"echo {MIRROR}/app:v-1-26010105 docker-pullable://{second['v-2/app'].reference}")
+    assert before.keys() - public_tags(project, "app").keys() == {"v-2-26010105", "v-1-26010205"}
+    project.prune(keep_last=1, in_use="true")
+    assert first["v-1/app"].digest not in project.registry.labels["app"]
+
+
+def test_the_layer_cache_of_a_forced_build_goes_with_the_last_image_that_came_of_it(project):
+    build = project.planner.offline().jobs["v-1", "app"].build
+    image, _, cell = build.cache_name("linux/amd64").rpartition(".")
+    busts = [night(project, day, force=True)["v-1/app"].cache_bust for day in (1, 2)]
+    tags = [kinds.LAYERS.name(f"{image}__{bust}.{cell}") for bust in busts]
+    project.registry.documents["nightly-cache"] = dict.fromkeys(tags, b"{}")
+    project.prune(keep_last=1)
+    assert list(project.registry.documents["nightly-cache"]) == tags[1:]
