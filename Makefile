@@ -5,10 +5,13 @@ READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test lint demo example pytorch kernel-caches nvidia-packages bench chaos simulation browser
+.PHONY: test test-slow lint demo example pytorch kernel-caches nvidia-packages bench chaos simulation browser
 
 test: $(READY) browser
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow" $(TESTS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow $(TESTS)
 
 lint: $(READY) $(ACTIONLINT)
 	$(BIN)/ruff check .

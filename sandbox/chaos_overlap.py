@@ -70,7 +70,7 @@ class Overlap:
             version = self.project.move_upstream()
         self._versions.append(version)
         self.project.expect(f"{when:%y%m%d%H}", version)
-        return ["build", "--date", when.isoformat(), "--ref", f"up={self.project.commits[version]}"]
+        return ["build", "--date", when.isoformat(), "--ref", f"up={self.project.commits[version]}", "--publish"]
 
     def _at_once(self, commands: dict[str, list[str]]) -> dict[str, int]:
         with contextlib.ExitStack() as stack:

@@ -31,7 +31,7 @@ class Shipped:
     @property
     def env(self) -> dict[str, str]:
         """An environment in which a plain `nightly` finds the sandbox, the files and the state."""
-        files = [ROOT / "configurations" / name for name in (self.configuration, *self.additions)]
+        files = [ROOT / "configurations" / name for name in (self.configuration, *self.additions, "no-gpu.yml")]
         files.append(self.folder / "override.yml")
         return {name: value for name, value in self.box.env.items() if not name.startswith(("NIGHTLY_", "GITHUB_"))} | {
             "NIGHTLY_CONFIG": os.pathsep.join(map(str, files)),

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from nightly.support.text import printable
 
 # People paste a password with a `/` in it as it is. After a port number, the `@` belongs to the path.
-_PASSWORD = r"[^/\s:@\[]*:(?!\d*/)\S*?@(?=[^@/\s]*(?:[/\s]|$))"
+_PASSWORD = r"[^/\s:@\[]*:(?!\d+/)\S*?@(?=[^@/\s]*(?:[/\s]|$))"
 _USERINFO = re.compile(rf"(?<=://)(?:[^/\s]+@|{_PASSWORD})")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 # Masking anything shorter would shred the logs, and show the value by what goes missing.

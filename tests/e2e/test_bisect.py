@@ -78,6 +78,7 @@ def test_a_culprit_next_to_what_does_not_build_is_a_range(lab):
     assert (found["kind"], found["commit"], found["candidates"]) == ("range", None, suspects)
 
 
+@pytest.mark.slow
 def test_a_benchmark_regression(lab):
     report = """echo "[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /version.txt)}]" """
     lab.app["benchmarks"] = {"speed": {"run": report + "> $NIGHTLY_OUT/benchmark.json", "rounds": 6}}
@@ -217,7 +218,7 @@ def test_a_commit_that_reaches_the_dockerfile_only_as_an_argument(lab):
     fine, culprit, later = harmless(lab.up, 3)
     # The recipe stands for one that clones the commit itself.
     lab.write("app/Dockerfile", f"FROM base\nARG COMMIT\nRUN test $COMMIT = {good} -o $COMMIT = {fine}\n")
-    lab.night("--ref", f"up={good}")
+    lab.night("--ref", f"up={good}", "--publish")
     lab.night(code=1)
     found = bisect(lab)
     assert (found["kind"], found["commit"]) == ("commit", culprit) and later != culprit

@@ -95,7 +95,7 @@ def test_torch_compiles_while_triton_does(night):
 def test_another_repositorys_commit_recompiles_no_torch(box, nightly, night, source):
     branch(upstreams.repository(box, source), "newer", {"NEWS": "Something happened.\n"})
     nightly.override(settings(box))
-    plan = nightly.json("plan", "--cell", BASE, "--ref", f"{source}=newer")
+    plan = nightly.json("plan", "--cell", BASE, "--ref", f"{source}=newer", "--publish")
     same = {name for name in WHEELS if result(plan, name)["key"] == result(night, name)["key"]}
     assert same == set(WHEELS) - {"nightly-triton" if source == "triton" else "nightly-domain-wheels"}
 
@@ -180,6 +180,7 @@ def test_torch_alone_needs_no_other_source(box, night, tmp_path):
     assert python(box, result(record, "nightly-torch"), code) == "torch"
 
 
+@pytest.mark.slow
 def test_a_base_with_other_flags_and_paths_compiles_nothing_again(box, nightly, night, tmp_path):
     chosen = settings(box)
     # What MPI and UCC add to pytorch's commands on the bases of the nccl variant.
@@ -194,6 +195,7 @@ def test_a_base_with_other_flags_and_paths_compiles_nothing_again(box, nightly, 
     assert (cache["hits"], cache["misses"]) == (3, 2)
 
 
+@pytest.mark.slow
 def test_two_builds_give_the_same_files(box, nightly, night):
     nightly.override(settings(box))
     record = nightly.json("build", "--cell", BASE, "--check-reproducible", "--date", "2026-01-06T05:00:00Z")
@@ -210,7 +212,7 @@ def broken_night(box, nightly, night):
     pytorch.git("switch", "main")
     nightly.override(settings(box))
     box.engine.wipe()
-    return nightly.json("build", "--cell", BASE, "--ref", "pytorch=broken", "--date", "2026-01-07T05:00:00Z", expect=1)
+    return nightly.json("build", "--cell", BASE, "--ref", "pytorch=broken", "--publish", "--date", "2026-01-07T05:00:00Z", expect=1)
 
 
 def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_night):

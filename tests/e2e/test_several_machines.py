@@ -63,7 +63,7 @@ def test_a_night_that_reuses_an_image_while_its_deletion_is_under_way_keeps_it(l
     pruning = lab.start("prune", "--keep-last", 1, "--yes", "--state", "elsewhere")
     assert deleting.wait(90)
     lab.config["registry"] = f"{lab.box.registry}/{lab.name}"
-    assert statuses(lab.night("--ref", f"up={first}")) == {"v-1/app": "reused"}
+    assert statuses(lab.night("--ref", f"up={first}", "--publish")) == {"v-1/app": "reused"}
     go_on.set()
     assert pruning.wait(90) == 0, pruning.stderr.read()
     assert lab.digest("app", "v-1") == lab.digest("app", "v-1-26010305") == digest

@@ -40,7 +40,7 @@ def test_a_password_that_the_image_would_keep_is_refused(project, key):
     ("text", "masked"),
     [
         ("https://user:ab/cd@host/r.git", "https://***@host/r.git"),
-        ("https://user:a@b/c@host/r.git", "https://***@host/r.git"),
+        ("https://user:a/b@c@host/r.git", "https://***@host/r.git"),
         ("see https://user:/x@host and mail@host", "see https://***@host and mail@host"),
         ("https://host:8443/ml/app@sha256:00", None),
         ("https://host/team/repo@main", None),

@@ -17,6 +17,7 @@ def test_every_promise_holds_for_200_nights():
     assert (done.returncode, done.stdout.split()[:2]) == (0, ["200", "nights"]), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mend", "words"),
     [
