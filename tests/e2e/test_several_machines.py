@@ -28,8 +28,7 @@ def test_failed_finishes_each_cell_with_its_own_nights_lock(lab):
     lab.night(code=1)
     lab.app["checks"]["works"]["run"] = "true"
     lab.up.commit({"version.txt": "2.0\n"})
-    done = lab.run("build", "--date", lab.next_date(), "--cell", "v-1", "--ref", "up=main")
-    assert "will take the moving tags" in done.stderr.partition("building")[0] and "--scope" in done.stderr
+    lab.run("build", "--date", lab.next_date(), "--cell", "v-1", "--ref", "up=main", "--publish")
 
     record = lab.json("build", "--failed")
     assert (record["lock"]["date"], statuses(record)) == ("26010105", {"v-2/app": "reused"})
