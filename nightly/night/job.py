@@ -213,7 +213,9 @@ class JobRun:
         if run.options.against or run.options.rebaseline or not good:
             return run.work.plan.baseline(run.options.against, job.cell)
         own_images = run.store.images.reference(job.name, "sha256:")  # and not one that --against named
-        for outcome in good.result.benchmarks:
+        # The note of a last good image is older than its optional benchmarks.
+        night = run.store.records.find_night(good.date)
+        for outcome in ((night and night.find(job.id)) or good.result).benchmarks:
             lags = outcome.name == benchmark and outcome.status != "passed"
             if lags and outcome.baseline and outcome.baseline.startswith(own_images):
                 return outcome.baseline

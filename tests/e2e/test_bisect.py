@@ -1,6 +1,8 @@
 import shlex
 import signal
 
+import pytest
+
 from sandbox.httpd import Answer, serve
 from tests.lab import wait_until
 

@@ -1,15 +1,19 @@
-"""Copies, mirrors and signatures, between real registries and with the real cosign. No image is built."""
+"""Copies, mirrors and signatures, between real registries and with the real cosign."""
 
 import json
 import os
 import tracemalloc
 
 import pytest
-from nightly.publish.mirrors import Mirrors, copy_image
 
+from nightly.config.model import Config
 from nightly.plan.model import BUILD_LABEL
-from nightly.publish.signing import Signer, signature_digests
+from nightly.publish.reconcile import Reconciler
+from nightly.publish.signing import Signer
+from nightly.publish.wanted import Tag
 from nightly.records.store import Store
+from nightly.registry.copying import copy_image, signature_digests
+from nightly.registry.images import RegistryImages
 from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
 from nightly.support import retry
 from nightly.support.errors import NightlyError
@@ -58,6 +62,10 @@ def push(store, *tags, content=None, labels=(BUILD_LABEL,), architecture="amd64"
     return manifest.digest
 
 
+def mirror(store, addresses, *tags, **settings):
+    Reconciler(store, Config(mirrors=addresses, **settings)).mirror([Tag("app", tag) for tag in tags])
+
+
 def digests(name):
     repository = Repository(name)
     return {tag: repository.digest(tag) for tag in repository.tags()}
@@ -86,30 +94,27 @@ def test_within_a_registry_blobs_are_mounted(lab, store, proxy, monkeypatch):
     assert proxy.count("(GET|PUT) .*/blobs/") == 0 and proxy.count("/token.*scope=.*released.*scope=.*app")
 
 
-def test_a_mirror_that_was_down_catches_up_on_what_passed(lab, store, far, pauses):
+def test_a_mirror_that_is_down_holds_up_neither_the_night_nor_another_mirror(lab, store, far, pauses):
     with FaultyRegistry(far) as proxy, collecting_warnings() as warnings:
         addresses = [f"{proxy.address}/{lab.name}", f"{far}/{lab.name}/healthy"]
-        first = push(store, "nightly-key-1", "v-0101", "v")
-        Mirrors(addresses, store).follow("app", ["v-0101", "v"])
-
-        outage = proxy.fail(".", 503)
-        second = push(store, "nightly-key-2", "v-0102", "v")
+        proxy.fail(".", 503)
+        digest = push(store, "v-0102", "v")
         with retry.budget(300):
-            Mirrors(addresses, store).follow("app", ["v-0102", "v"])
-        assert len(warnings) == 1 and f"the mirror {addresses[0]} is behind" in warnings[0]
-        assert len(pauses) == retry.ATTEMPTS - 1
-        wanted = {"v-0101": first, "v-0102": second, "v": second}
-        assert digests(f"{addresses[1]}/app") == wanted
+            mirror(store, addresses, "v-0102", "v")
+    assert len(warnings) == 1 and f"the mirror {addresses[0]}/app is behind" in warnings[0]
+    assert len(pauses) == retry.ATTEMPTS - 1
+    assert digests(f"{addresses[1]}/app") == {"v-0102": digest, "v": digest}
 
-        # The next night's image is rejected, a pull request has built one, and someone has pushed their own.
-        outage.times = 0
-        push(store, "nightly-key-3")
-        push(store, "pr-7-v")
-        store.records.documents.put("pr-7___lock-0103", b"{}")
-        push(store, "by-hand", labels=())
-        Mirrors(addresses, store.scoped("pr-7")).follow("app", ["pr-7-v"])
-        Mirrors(addresses, store).catch_up("app", ["v"])
-        assert (digests(f"{addresses[0]}/app"), len(warnings)) == (wanted, 1)
+
+def test_a_new_mirror_catches_up_on_what_passed_in_real_nights(lab, store, far):
+    passed = lab.night()["images"][0]["digest"]
+    lab.night("--scope", "pr-7")
+    push(store, "by-hand", labels=())
+    lab.config["mirrors"] = [f"{far}/{lab.name}"]
+    lab.app["checks"] = {"works": {"run": "false"}}
+    lab.up.commit({"version.txt": "2.0"})
+    lab.night(code=1)
+    assert digests(f"{far}/{lab.name}/app") == {"v-1-26010105": passed, "v-1": passed}
 
 
 def test_a_mirror_ends_on_the_newer_image_if_the_tag_moves_during_the_copy(lab, store, far, caplog):
@@ -122,7 +127,7 @@ def test_a_mirror_ends_on_the_newer_image_if_the_tag_moves_during_the_copy(lab, 
                 newer.append(push(store, "v"))
 
         proxy.at_random = another_night
-        Mirrors([f"{proxy.address}/{lab.name}"], store).follow("app", ["v"])
+        mirror(store, [f"{proxy.address}/{lab.name}"], "v")
     assert digests(f"{far}/{lab.name}/app") == {"v": newer[0]}
     assert not caplog.records
 
@@ -132,15 +137,15 @@ def test_a_signature_is_made_once_travels_and_is_deleted(lab, store, far, cosign
     monkeypatch.setenv("COSIGN_NEW_BUNDLE_FORMAT", bundle)
     app, digest = store.registry.repository("app"), push(store, "v")
     for _ in range(2):
-        Signer("env://COSIGN_KEY").sign(app, digest)
-    Mirrors([f"{far}/{lab.name}"], store).follow("app", ["v"])
+        Signer("env://COSIGN_KEY").sign(store.images, "app", digest)
+    mirror(store, [f"{far}/{lab.name}"], "v", sign={"key": "env://COSIGN_KEY"})
     assert cosign.signatures(f"{app.name}:v") == cosign.signatures(f"{far}/{lab.name}/app:v") == 1
 
     # A new key signs again. The mirror gains that signature, and keeps one that was made only there.
     rotated, local = Cosign(lab.folder / "rotated", lab.env), Cosign(lab.folder / "local", lab.env)
-    Signer(str(lab.folder / "rotated/cosign.key")).sign(app, digest)
-    Signer(str(lab.folder / "local/cosign.key")).sign(Repository(f"{far}/{lab.name}/app"), digest)
-    Mirrors([f"{far}/{lab.name}"], store).follow("app", ["v"])
+    Signer(str(lab.folder / "rotated/cosign.key")).sign(store.images, "app", digest)
+    Signer(str(lab.folder / "local/cosign.key")).sign(RegistryImages(f"{far}/{lab.name}"), "app", digest)
+    mirror(store, [f"{far}/{lab.name}"], "v", sign={"key": "env://COSIGN_KEY"})
     assert [key.signatures(f"{far}/{lab.name}/app:v") for key in (cosign, rotated, local)] == [1, 1, 1]
     assert not caplog.records
 
@@ -153,7 +158,7 @@ def test_a_signature_is_made_once_travels_and_is_deleted(lab, store, far, cosign
 
 def test_signatures_travel_from_a_registry_that_lists_referrers_itself(lab, store, far, cosign):
     app, digest = store.registry.repository("app"), push(store, "v")
-    Signer("env://COSIGN_KEY").sign(app, digest)
+    Signer("env://COSIGN_KEY").sign(store.images, "app", digest)
     index = app.existing(digest.replace(":", "-"))
     app.delete(index.digest)
     with FaultyRegistry(lab.box.registry) as proxy:

@@ -1,5 +1,7 @@
 """A private source stays out of a registry that anyone can read."""
 
+from dataclasses import replace
+
 from sandbox import githttp, httpd
 from sandbox.faults import docker_config
 
@@ -8,8 +10,7 @@ def test_a_private_source_needs_a_private_place_for_its_layers(lab, proxy):
     def respond(request):
         if "/private/" in request.path and not request.headers.get("Authorization"):
             return httpd.Answer(401, b"", {"WWW-Authenticate": 'Basic realm="git"'})
-        request.path = request.path.replace("/private/", "/")
-        return githttp.respond(lab.up.path.parent, request)
+        return githttp.respond(lab.up.path.parent, replace(request, path=request.path.replace("/private/", "/")))
 
     proxy.auth, proxy.public = "basic", f"^{lab.name}/(?!inside/)"
     lab.env = docker_config(lab.folder / "docker", lab.env, {"auths": {proxy.address: {"auth": proxy.login}}})

@@ -212,7 +212,9 @@ def broken_night(box, nightly, night):
     pytorch.git("switch", "main")
     nightly.override(settings(box))
     box.engine.wipe()
-    return nightly.json("build", "--cell", BASE, "--ref", "pytorch=broken", "--publish", "--date", "2026-01-07T05:00:00Z", expect=1)
+    return nightly.json(
+        "build", "--cell", BASE, "--ref", "pytorch=broken", "--publish", "--date", "2026-01-07T05:00:00Z", expect=1
+    )
 
 
 def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_night):
