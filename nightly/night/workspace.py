@@ -72,8 +72,6 @@ class Workspace:
         name = config.name if config else "nightly"
         written = self.registry or (config and config.registry)
         scope = self.scope or _pull_request_scope() or ("" if self.publish else _branch_scope())
-        if scope == BISECT_SCOPE:
-            raise UsageError(f"the scope {scope} is nightly's own; choose another name")
         if scope and not SCOPE.fullmatch(scope):
             raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
         address = registry_address(written) if written else None
@@ -88,6 +86,9 @@ class Workspace:
         """Works in a trial's scope, unless there is a scope already or --publish is given."""
         self.publish = choice.publish
         trial = Lock.read(choice.file).scope if choice.file else ("" if is_repair else choice.trial)
+        # That scope shares its layers with the real nights, so it takes no commit that a night could not.
+        if self.store.scope == BISECT_SCOPE and (choice.refs or trial or not choice.file):
+            raise UsageError(f"the scope {BISECT_SCOPE} is for the locks that `nightly bisect` writes; choose another")
         if choice.publish and self.store.scope:
             raise UsageError(f"--publish does not go with the scope {self.store.scope}")
         if trial and not (choice.publish or self.store.scope):

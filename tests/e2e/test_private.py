@@ -13,7 +13,7 @@ def test_a_private_source_needs_a_private_place_for_its_layers(lab, proxy):
         return githttp.respond(lab.up.path.parent, replace(request, path=request.path.replace("/private/", "/")))
 
     proxy.auth, proxy.public = "basic", f"^{lab.name}/(?!inside/)"
-    lab.env = docker_config(lab.folder / "docker", lab.env, {"auths": {proxy.address: {"auth": proxy.login}}})
+    lab.env |= docker_config(lab.folder / "docker", lab.env, {"auths": {proxy.address: {"auth": proxy.login}}})
     with httpd.serve(respond) as host:
         lab.config["sources"]["up"]["git"] = f"http://me:hunter2-of-git@{host}/private/{lab.up.path.name}"
         assert "set `storage`" in lab.run("build", code=2).stderr
