@@ -60,7 +60,9 @@ def torch_compile(device="cpu"):
 
     for dtype in TYPES:
         x = torch.rand(64, 64, device=device, dtype=dtype)
-        assert_close(torch.compile(function, fullgraph=True)(x), function(x))
+        # Compiled code keeps float32 between the operations, where eager code rounds to float16 after each.
+        tolerance = {"rtol": 1e-2, "atol": 1e-5} if dtype == torch.float16 else {}
+        assert_close(torch.compile(function, fullgraph=True)(x), function(x), **tolerance)
 
 
 def autotuned_network(device="cpu"):
