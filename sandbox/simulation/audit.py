@@ -4,6 +4,7 @@ import contextvars
 import copy
 import functools
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from nightly.records import kinds
 from nightly.records.kinds import BISECT_SCOPE
 from nightly.records.record import JobId, Record
 from nightly.recover.rollback import Outcome
+from nightly.support.reference import tag_of
 from sandbox.memory.project import MemoryProject
 from sandbox.memory.registry import MemoryRegistry
 
@@ -181,10 +183,20 @@ class Audit:
                 if self._is_withdrawn(digest) and f"{reference}:" not in self.warned:
                     self.broken.append(f"wrong tag: {reference} names a withdrawn image, and nobody was told")
 
-    def mirror_is_current(self) -> None:
-        """Judges the mirror, once it has been up for a whole night."""
+    def mirror_is_current(self) -> int:
+        """Judges the mirror, once it has been up for a whole night. Returns how many dated tags no record knows."""
+        records = self._registry.store().records
+        results = [result for date in records.dates() for run in records.runs(date) for result in run.images]
+        recorded = {(result.image, tag_of(tag)) for result in results for tag in result.tags}
+        strays = 0
         for image in IMAGES:
             for tag, digest in self._registry.tags[image].items():
-                is_public = not tag.startswith(("nightly-key-", *_SCOPED))
-                if is_public and self._registry.other(MIRROR).tags[image].get(tag) != digest:
+                mirrored = self._registry.other(MIRROR).tags[image].get(tag)
+                if tag.startswith(("nightly-key-", *_SCOPED)) or mirrored == digest:
+                    continue
+                # A kill between a dated tag and its record leaves one. Its image has passed, as `_on_tag` has seen.
+                if not mirrored and re.search(r"-\d{8}$", tag) and (image, tag) not in recorded:
+                    strays += 1
+                else:
                     self.broken.append(f"wrong tag: the mirror's {image}:{tag} differs")
+        return strays

@@ -82,7 +82,7 @@ class Nights:
             self._audit.force_stands(forced)
         self._audit.all_is_quiet()
         if "mirrors" in self._project.config and not self._mirror_is_down and self._ran == set(CELLS):
-            self._audit.mirror_is_current()
+            self.tally["of those, with a dated tag in no record"] += bool(self._audit.mirror_is_current())
             self.tally["nights with the mirror compared"] += 1
         self._audit.night_ended()
         self.tally["nights"] += 1
@@ -154,6 +154,7 @@ class Nights:
 
     def _resume(self, locks: list[Lock]) -> None:
         """What a user does after a kill or an outage: perhaps `--failed`, and then the same again."""
+        self._ran.clear()  # a run that met an outage has only warned of its mirror
         steps: list[Callable[[Store], object]] = [functools.partial(self._run, lock) for lock in locks]
         if self._dice.random() < 0.5:
             steps.insert(0, self._finish_failed)
