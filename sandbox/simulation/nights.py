@@ -82,7 +82,9 @@ class Nights:
             self._audit.force_stands(forced)
         self._audit.all_is_quiet()
         if "mirrors" in self._project.config and not self._mirror_is_down and self._ran == set(CELLS):
-            self.tally["of those, with a dated tag in no record"] += bool(self._audit.mirror_is_current())
+            strays = self.world.start(Process(), 0, self._audit.mirror_is_current)
+            self.world.run()
+            self.tally["nights with a dated tag that is in no record and no mirror"] += bool(strays.result())
             self.tally["nights with the mirror compared"] += 1
         self._audit.night_ended()
         self.tally["nights"] += 1
