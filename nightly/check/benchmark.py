@@ -11,12 +11,14 @@ from statistics import NormalDist, median
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from nightly.check.command import CommandFailed, Commands, RunCommand
+from nightly.check.command import RunCommand, allocated
+from nightly.check.model import ClusterFault, CommandFailed, Lane, PullFailed, Task
 from nightly.config.model import Benchmark
-from nightly.plan.model import PlannedCheck
 from nightly.records.record import CheckResult, Metric, TestCounts
 from nightly.support.errors import NightlyError
+from nightly.support.log import logger
 from nightly.support.secrets import redact
+from nightly.support.state import State
 from nightly.support.text import printable
 
 FALSE_ALARMS = 0.01  # for a whole benchmark, however many metrics it has
@@ -109,6 +111,9 @@ def junit_counts(folder: Path) -> TestCounts | None:
             root = ElementTree.parse(path).getroot()
         except (ElementTree.ParseError, OSError):
             continue
+        except (ValueError, LookupError) as error:  # an encoding that the parser lacks
+            logger.warning(f"the tests in {path} are not counted: {error}; write it as UTF-8")
+            continue
         if root.tag in ("testsuite", "testsuites"):
             found = found or TestCounts()
             for case in root.iter("testcase"):
@@ -149,47 +154,65 @@ def _reading(entry: dict[str, Any]) -> tuple[str, Reading]:
     return name, Reading(entry["value"], unit, entry.get("higher_is_better") is True)
 
 
+class _BaselineFailed(Exception):
+    """The benchmark does not run in the older image."""
+
+
 @dataclass(frozen=True)
 class Measurement:
-    """One benchmark that has its lane to itself."""
+    """One try of a benchmark. Both images run in one allocation, and so on the same GPUs."""
 
-    commands: Commands
-    check: PlannedCheck
-    run: RunCommand
-    log: Callable[[str], None]
+    lane: Lane
+    task: Task
+    spec: Benchmark
+    state: State
     needs_baseline: bool  # the user named the baseline, so doing without it is an error
 
-    def compare(self, spec: Benchmark, reference: str, baseline: str | None, out: Path) -> CheckResult:
+    def compare(self, reference: str, baseline: str | None, out: Path) -> CheckResult:
         """Measures both images, and says whether the new one has regressed."""
-        outcome = CheckResult(name=self.check.name, status="passed")
-        outcome.baseline = baseline if baseline != reference else None
-        outcome.reason = "" if outcome.baseline else "no earlier image to compare with"
+        reason = "no earlier image to compare with"
+        if baseline and baseline != reference:
+            try:
+                return self._measure(reference, baseline, out)
+            except (_BaselineFailed, PullFailed) as error:
+                if isinstance(error, PullFailed) and error.image == reference:
+                    raise
+                if self.needs_baseline:
+                    raise NightlyError(f"in {baseline}: {error}") from None
+                reason = f"not compared, since in the last good image: {error}"
+        outcome = self._measure(reference, None, out)
+        outcome.reason = reason
+        return outcome
 
-        def old_round() -> Round:
-            if outcome.baseline:
+    def _measure(self, reference: str, baseline: str | None, out: Path) -> CheckResult:
+        spec, outcome = self.spec, CheckResult(name="", status="passed", baseline=baseline)
+        images = [baseline, reference] * spec.rounds * MAX_BATCHES if baseline else [reference] * spec.rounds
+        with allocated(self.lane, self.task, images) as run:
+
+            def old_round() -> Round:
+                if not baseline:
+                    return {}
                 try:
-                    self.commands.fetch(outcome.baseline)
-                    with self.commands.state.scratch() as folder:
-                        return self._round(outcome.baseline, folder / "out")
+                    with self.state.scratch() as folder:
+                        return self._round(run, baseline, folder / "out")
+                except ClusterFault:
+                    raise
                 except (CommandFailed, NightlyError) as error:
-                    if self.needs_baseline:
-                        raise NightlyError(f"in {outcome.baseline}: {error}") from None
-                    outcome.baseline, outcome.reason = None, f"not compared, since in the last good image: {error}"
-            return {}
+                    raise _BaselineFailed(str(error)) from None
 
-        outcome.metrics, outcome.rounds = compare(
-            lambda: self._round(reference, out), old_round, spec.rounds, spec.threshold
-        )
+            outcome.metrics, outcome.rounds = compare(
+                lambda: self._round(run, reference, out), old_round, spec.rounds, spec.threshold
+            )
         if slower := [f"{m.name} {m.slowdown:.0%} worse" for m in outcome.metrics if m.regressed]:
             outcome.status, outcome.reason = "regressed", ", ".join(slower)
         elif in_doubt(outcome.metrics, spec.threshold):
             outcome.reason = "over the threshold, but not significant; more `rounds` would tell"
         return outcome
 
-    def _round(self, image: str, out: Path) -> Round:
-        self.log(f"nightly: round in {image}\n")
+    def _round(self, run: RunCommand, image: str, out: Path) -> Round:
+        self.task.log(f"nightly: round in {image}\n")
         shutil.rmtree(out, ignore_errors=True)
-        code = self.run(image, out)
+        code = run(out)
         try:
             return readings(out)
         except ValueError as error:

@@ -1,231 +1,98 @@
-"""Runs one check's or benchmark's command in a container, with its files, caches, lane and GPU."""
+"""Hands one check's or benchmark's command to its lane, with its files, secrets and caches, and judges how it ended."""
 
 import contextlib
 import functools
-import tarfile
-import threading
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nightly.cache.kernels import KernelCaches
-from nightly.check.model import ContainerEngine
-from nightly.config.model import Config, Lane
+from nightly.check.cluster import ClusterLane
+from nightly.check.kubernetes import Kubernetes
+from nightly.check.model import CommandFailed, Lane, Task
+from nightly.check.slurm import Slurm
+from nightly.config.model import Check, Config
+from nightly.engine.model import Exit
 from nightly.plan.model import Job, PlannedCheck
 from nightly.plan.tree import Snapshots
-from nightly.registry.session import find_login
-from nightly.support import stop
-from nightly.support.errors import CannotRun, Cause, NightlyError
-from nightly.support.files import unpack
+from nightly.records.store import Store
 from nightly.support.once import Once
-from nightly.support.reference import Reference
 from nightly.support.state import State
-from nightly.support.text import duration
+from nightly.support.text import duration, fingerprint
 
-if TYPE_CHECKING:
-    from nightly.engine.containers import Exit
-
-DEFAULT_SLOTS = 2
-OUT = "/nightly-out"
-# Takes an image and the folder for $NIGHTLY_OUT. It returns the exit code of a pass, and else raises CommandFailed.
-RunCommand = Callable[[str, Path], int]
+# Runs the next round, given the folder for $NIGHTLY_OUT. It returns the exit code of a pass, or raises CommandFailed.
+RunCommand = Callable[[Path], int]
 
 
-class Lanes:
-    """Serves each lane's checks in their order. A GPU serves one check at a time, even if two lanes name it."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._queues: dict[str, deque[object]] = defaultdict(deque)
-        self._used: dict[str, int] = defaultdict(int)
-        self._busy_gpus: set[str | None] = set()
-
-    @contextlib.contextmanager
-    def hold(self, lane: str, slots: int | None, gpus: Sequence[str], *, alone: bool) -> Iterator[str | None]:
-        """Waits for a slot, or for all of the lane's if `alone`, and yields the GPU to use."""
-        slots = slots or len(gpus) or DEFAULT_SLOTS
-        taken = slots if alone else 1
-        queue, ticket = self._queues[lane], object()
-        with self._changed:
-            queue.append(ticket)
-            try:
-                while True:
-                    stop.check()
-                    gpu = next((gpu for gpu in gpus if gpu not in self._busy_gpus), None)
-                    if queue[0] is ticket and self._used[lane] + taken <= slots and (gpu or not gpus):
-                        break
-                    self._changed.wait(stop.TICK * 5)
-            finally:
-                queue.remove(ticket)
-                self._changed.notify_all()
-            self._used[lane] += taken
-            self._busy_gpus.add(gpu)
-        try:
-            yield gpu
-        finally:
-            with self._changed:
-                self._used[lane] -= taken
-                self._busy_gpus.discard(gpu)
-                self._changed.notify_all()
-
-
-class CommandFailed(Exception):
-    """The command ran, and did not pass."""
-
-    def __init__(self, reason: str, exit_code: int | None, cause: Cause | None = None) -> None:
-        super().__init__(reason)
-        self.exit_code, self.cause = exit_code, cause
+def cluster_lane(config: Config, name: str, store: Store, state: State) -> Lane | None:
+    """The lane of that name, unless it is a local one."""
+    lane = config.lane(name)
+    if lane.kubernetes:
+        return ClusterLane(Kubernetes(lane.kubernetes), config, state, in_registry=store.in_registry)
+    if lane.slurm:
+        return ClusterLane(Slurm(lane.slurm, state.folder / "slurm"), config, state, in_registry=store.in_registry)
+    return None
 
 
 class Commands:
-    """Runs the commands of checks and benchmarks. It reaches the engine only when one has to run."""
+    """Runs the commands of one run's checks and benchmarks."""
 
-    def __init__(
-        self,
-        config: Config,
-        state: State,
-        snapshots: Snapshots,
-        kernel_caches: KernelCaches,
-        connect: Callable[[str | None], ContainerEngine],
-        endpoint: str | None = None,
-    ) -> None:
-        """`connect` reaches the engine at an endpoint, or the default one for None."""
-        self._endpoint = endpoint
-        self._config, self._snapshots, self._connect = config, snapshots, connect
-        self.state, self.kernel_caches = state, kernel_caches
-        self._lanes = Lanes()
-        self._engine: Once[ContainerEngine] = Once(keep_errors=True)  # a missing engine takes half a minute to find out
-        self._fetched: Once[None] = Once()
-        self._gpus: Once[list[str]] = Once()
-        self._missing_gpu: Once[str | None] = Once()
+    def __init__(self, config: Config, store: Store, state: State, snapshots: Snapshots) -> None:
+        self._config, self._store, self._snapshots = config, store, snapshots
+        self.state = state
+        self.kernel_caches = KernelCaches(config, store, state, snapshots.folder)
+        self._clusters: Once[Lane | None] = Once()
 
-    def engine(self) -> ContainerEngine:
-        """The engine, connected on first use."""
-        return self._engine((), lambda: self._connect(self._endpoint))
-
-    def on_engine(self, endpoint: str) -> "Commands":
-        """The same on another engine, with lanes of its own. Caches start empty there: its processor is another."""
-        return Commands(self._config, self.state, self._snapshots, self.kernel_caches, self._connect, endpoint)
+    def cluster_of(self, check: PlannedCheck) -> Lane | None:
+        """The check's lane, if that is on a cluster."""
+        name = check.spec.lane
+        return self._clusters(name, lambda: cluster_lane(self._config, name, self._store, self.state))
 
     def prepare(self, check: PlannedCheck) -> None:
-        """Reads the check's secrets, and copies its files now, so that later edits do not reach it."""
+        """Reads the check's secrets and its lane's template, and copies its files, so later edits do not reach it."""
+        self.cluster_of(check)
         for name in check.spec.secrets:
             self._config.build.read_secret(name)
         if check.files:
             self._snapshots.of(check.files)
 
-    def require_lane(self, check: PlannedCheck) -> None:
-        """Raises unless there is an engine, with a GPU if the check's lane has any."""
-        engine = self.engine()
-        if self._lane(check).gpus and (missing := self._missing_gpu((), engine.missing_gpu_support)):
-            raise CannotRun(f"no GPU ({missing})")
+    def task(self, job: Job, check: PlannedCheck, platform: str, log: Callable[[str], None]) -> Task:
+        """The check as a task that has no rounds yet."""
+        return Task(
+            name=fingerprint([self._store.project, self._store.scope, check.name, check.definition, platform]),
+            spec=check.spec,
+            images=(),
+            platform=platform,
+            log=log,
+            files=self._snapshots.of(check.files) if check.files else None,
+            secrets={name: self._config.build.read_secret(name) for name in check.spec.secrets},
+            caches=self.kernel_caches.paths(check),
+            restore_caches=functools.partial(self.kernel_caches.restore, job, check),
+            merge_caches=functools.partial(self.kernel_caches.merge, job, check),
+        )
 
-    def fetch(self, reference: str) -> None:
-        """Makes sure that the engine has the image."""
 
-        def login() -> dict[str, str]:
-            found = find_login(Reference.parse(reference).host)
-            return dict(zip(("username", "password", "identitytoken"), found or (), strict=False))
+@contextlib.contextmanager
+def allocated(lane: Lane, task: Task, images: Sequence[str]) -> Iterator[RunCommand]:
+    """Yields what runs the task's command in each of these images in turn, on the same nodes and GPUs."""
+    failure = None
+    with lane.allocate(replace(task, name=fingerprint([task.name, images], 16), images=images)) as run_round:
+        try:
+            yield lambda out: _judged(task.spec, run_round(out))
+        except CommandFailed as error:  # what it compiled is worth keeping all the same
+            failure = error
+    if failure:
+        raise failure
 
-        self._fetched(reference, lambda: self.engine().fetch(reference, login))
 
-    @contextlib.contextmanager
-    def slot(self, check: PlannedCheck, reference: str) -> Iterator[str | None]:
-        """Waits for a slot in the check's lane, and yields its GPU."""
-        lane = self._lane(check)
-        self.fetch(reference)
-        gpus = self._gpus((), lambda: self.engine().gpus(reference)) if "all" in lane.gpus else lane.gpus
-        with self._lanes.hold(check.spec.lane, lane.slots, gpus, alone=check.is_benchmark) as gpu:
-            yield gpu
-
-    def _lane(self, check: PlannedCheck) -> Lane:
-        return self._config.lanes.get(check.spec.lane) or Lane()
-
-    @contextlib.contextmanager
-    def with_caches(
-        self, job: Job, check: PlannedCheck, reference: str, gpu: str | None, log: Callable[[str], None]
-    ) -> Iterator[RunCommand]:
-        """Yields what runs the check's command. Its caches are copied in and out once, however often it runs."""
-        folders = self.kernel_caches.paths(check)
-        if self._endpoint or not folders:
-            yield functools.partial(self._run, check, gpu, log, [], [])
-            return
-        exits: list[Exit] = []
-        failure = None
-        with self.state.scratch() as scratch:
-            downloads = {folder: scratch / f"{index}.tar" for index, folder in enumerate(folders)}
-            with _tar_with_folders(scratch / "upload.tar", folders) as archive:
-                self.kernel_caches.restore(job, check, archive)
-            with self.engine().volumes(reference, scratch / "upload.tar", downloads) as volumes:
-                try:
-                    yield functools.partial(self._run, check, gpu, log, volumes, exits)
-                except CommandFailed as error:  # what it compiled is worth keeping all the same
-                    failure = error
-            # What a killed command left may be half written.
-            if not any(ended.code is None or ended.out_of_memory for ended in exits):
-                self.kernel_caches.merge(job, check, downloads)
-        if failure:
-            raise failure
-
-    def _run(
-        self,
-        check: PlannedCheck,
-        gpu: str | None,
-        log: Callable[[str], None],
-        volumes: list[str],
-        exits: list["Exit"],
-        reference: str,
-        out: Path,
-    ) -> int:
-        from nightly.engine.containers import Container  # the SDK is slow to import
-
-        spec, lane = check.spec, self._lane(check)
-        with self.state.scratch() as scratch:
-            with _tar_with_folders(scratch / "upload.tar", [OUT, *self.kernel_caches.paths(check)]) as archive:
-                if check.files:
-                    archive.add(self._snapshots.of(check.files), "checks", filter=_readable_by_all)
-            container = Container(
-                image=reference,
-                command=spec.command,
-                timeout=spec.timeout,
-                env={"NIGHTLY_OUT": OUT, **spec.env},
-                upload=scratch / "upload.tar",
-                secrets={name: self._config.build.read_secret(name) for name in spec.secrets},
-                downloads={OUT: scratch / "out.tar"},
-                volumes=volumes,
-                gpu=gpu,
-                cpus=lane.cpus,
-                low_priority=lane.low_priority,
-                network=self._config.build.network,
-            )
-            ended = self.engine().run(container, log)
-            exits.append(ended)
-            if (scratch / "out.tar").exists():
-                try:
-                    with tarfile.open(scratch / "out.tar") as archive:
-                        unpack(archive, out)
-                except tarfile.TarError as error:
-                    raise NightlyError(f"cannot read $NIGHTLY_OUT: {error}") from None
-        if ended.code is None:
-            advice = "raise its `timeout` if it needs longer"
-            raise CommandFailed(f"stopped after {duration(spec.timeout)}; {advice}", None, "timeout")
-        if ended.code not in (0, *spec.ok_exit_codes):
-            if ended.out_of_memory:
-                raise CommandFailed("killed for lack of memory; give its lane fewer `slots`", ended.code, "memory")
-            raise CommandFailed(f"exit code {ended.code}", ended.code)
+def _judged(spec: Check, ended: Exit) -> int:
+    where = "" if ended.node is None else f" on node {ended.node}"
+    if ended.code is None:
+        advice = "raise its `timeout` if it needs longer"
+        raise CommandFailed(f"stopped after {duration(spec.timeout)}; {advice}", None, "timeout")
+    if ended.code in (0, *spec.ok_exit_codes):
         return ended.code
-
-
-def _tar_with_folders(path: Path, folders: Sequence[str]) -> tarfile.TarFile:
-    archive = tarfile.open(path, "w")  # noqa: SIM115
-    for folder in folders:
-        member = tarfile.TarInfo(folder.strip("/"))
-        member.type, member.mode = tarfile.DIRTYPE, 0o777  # the image's user may be anyone
-        archive.addfile(member)
-    return archive
-
-
-def _readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.mode |= 0o055 if member.mode & 0o100 else 0o044
-    return member
+    if ended.out_of_memory:
+        advice = "give its lane fewer `slots`, or on a cluster more memory"
+        raise CommandFailed(f"killed for lack of memory{where}; {advice}", ended.code, "memory")
+    raise CommandFailed(f"exit code {ended.code}{where}", ended.code)

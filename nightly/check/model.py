@@ -1,17 +1,19 @@
-"""What checking an image is asked for, and what it needs of an engine."""
+"""What checking an image is asked for, and what it needs of a lane."""
 
-from collections.abc import Callable, Mapping
+import tarfile
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from nightly.check.files import CHECKS
+from nightly.config.model import Check
+from nightly.engine.model import Exit
 from nightly.plan.model import Job
 from nightly.records.record import CheckResult, JobId
-
-if TYPE_CHECKING:
-    from nightly.engine.containers import Container, Exit
+from nightly.support.errors import CannotRun, Cause
 
 
 @dataclass(frozen=True)
@@ -34,22 +36,64 @@ class Checks(Protocol):
         """Starts the job's checks and benchmarks. Each, in the job's order, gets a verdict for each platform."""
 
 
-class ContainerEngine(Protocol):
-    """What runs commands in images."""
+@dataclass(frozen=True)
+class Task:
+    """One try of a check or a benchmark, as a lane gets it."""
 
-    platform: str  # its own, such as linux/amd64
+    name: str  # the same in any run that makes this very try
+    spec: Check
+    images: Sequence[str]  # the one of each round, in turn; a check has one round
+    platform: str
+    log: Callable[[str], None]
+    on_wait: Callable[[str], None] = lambda reason: None
+    on_start: Callable[[], None] = lambda: None
+    files: Path | None = None
+    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    caches: Sequence[str] = ()  # folders in the container
+    restore_caches: Callable[[tarfile.TarFile], None] = lambda archive: None
+    merge_caches: Callable[[Mapping[str, Path]], None] = lambda downloads: None  # given a tar file of each
+    is_probe: bool = False  # it does not wait for room in a quota
 
-    def fetch(self, reference: str, login: Callable[[], Mapping[str, str]]) -> None:
-        """Makes sure that the engine has the image."""
+    @property
+    def folders(self) -> list[str]:
+        """The folders in the container that we fill."""
+        return [*([CHECKS] if self.files else []), *self.caches]
 
-    def missing_gpu_support(self) -> str | None:
-        """The engine's words if it cannot hand out a GPU."""
 
-    def gpus(self, image: str) -> list[str]:
-        """The indexes of the engine's GPUs, as a container of this image sees them."""
+# Runs a task's next round, and leaves its $NIGHTLY_OUT in the folder. No round follows one that has failed.
+RunRound = Callable[[Path], Exit]
 
-    def volumes(self, image: str, upload: Path, downloads: Mapping[str, Path]) -> AbstractContextManager[list[str]]:
-        """Keeps folders for several containers: filled from one tar file, and in the end written to one each."""
 
-    def run(self, container: "Container", log: Callable[[str], object]) -> "Exit":
-        """Runs a container to its end, and removes it."""
+class Lane(Protocol):
+    """Where checks run: a Docker engine, Kubernetes or Slurm."""
+
+    def require(self, spec: Check, platform: str) -> None:
+        """Raises CannotRun if it is plain without an image that the check cannot run here."""
+
+    def allocate(self, task: Task) -> AbstractContextManager[RunRound]:
+        """Waits for the nodes and GPUs, which all the rounds then share. The caches are copied in and out once."""
+
+
+class CommandFailed(Exception):
+    """The command ran, and did not pass."""
+
+    def __init__(self, reason: str, exit_code: int | None, cause: Cause | None = None) -> None:
+        super().__init__(reason)
+        self.exit_code, self.cause = exit_code, cause
+
+
+class ClusterFault(CannotRun):
+    """The cluster lost a job, which says nothing about the image. Another try may work."""
+
+
+class PullFailed(ClusterFault):
+    """A node could not pull the image."""
+
+    def __init__(self, image: str, said: str, mend: str = "") -> None:
+        super().__init__(f"cannot pull {image}: {said}" + (f"; {mend}" if mend else ""))
+        self.image, self.said = image, said
+
+
+def node_variables(nodes: int, node: int, leader: str) -> dict[str, str]:
+    """What tells a check on which node it runs, and where node 0 is."""
+    return {"NIGHTLY_NODES": str(nodes), "NIGHTLY_NODE": str(node), "NIGHTLY_LEADER": leader}

@@ -7,18 +7,20 @@ import re
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 from nightly.check import benchmark
 from nightly.check.benchmark import Measurement
-from nightly.check.command import CommandFailed, Commands
-from nightly.check.model import CheckOrder
-from nightly.config.model import Benchmark, PoolMember
+from nightly.check.command import Commands, allocated
+from nightly.check.local import PlatformEngines
+from nightly.check.model import CheckOrder, ClusterFault, CommandFailed, Lane, Task
+from nightly.config.model import Benchmark
 from nightly.plan.model import Job, PlannedCheck
+from nightly.plan.recipe import native_platform
 from nightly.records.logs import Logs
 from nightly.records.record import CheckResult, JobId, Span
 from nightly.records.store import Store
@@ -30,61 +32,11 @@ from nightly.support.once import Once
 from nightly.support.secrets import redact
 from nightly.support.text import fingerprint, printable
 
-# What a processor runs besides its own platform. Nothing is checked under emulation, which is slow and has no GPU.
-_ALSO_RUNS = {"linux/amd64": ("linux/amd64/", "linux/386"), "linux/arm64": ("linux/arm/",)}
 WAYS_OUT = (
-    "Run the night where the check can run, or name such an engine in DOCKER_HOST or build.builders. To tag untested "
-    "images instead, give the check `allow-skip: true`; `-c configurations/no-gpu.yml` does that in the shipped recipes"
+    "Give the check a lane on a cluster, or name an engine that can run it in DOCKER_HOST or build.builders. To tag "
+    "untested images instead, give it `allow-skip: true`; `-c configurations/no-gpu.yml` does that in the shipped recipes"
 )
-
-
-class PlatformEngine(NamedTuple):
-    """An engine that can run a platform."""
-
-    commands: Commands
-    is_native: bool  # it would choose this platform from an index by itself
-
-
-class PlatformEngines:
-    """The default engine, and the Docker engines behind the pool's builders."""
-
-    def __init__(
-        self, default: Commands, members: Sequence[PoolMember], endpoints_of: Callable[[str], list[str]]
-    ) -> None:
-        """`endpoints_of` lists the Docker engines that a builder runs on."""
-        self._default, self._members, self._endpoints_of = default, members, endpoints_of
-        self._endpoints: Once[list[str]] = Once()
-        self._commands: Once[Commands] = Once()
-
-    def for_platform(self, platform: str) -> PlatformEngine:
-        """Returns the first engine that runs the platform, and raises CannotRun if there is none."""
-        wanted, problems = platform.removesuffix("/v8"), []
-        for commands, member in self._candidates(wanted):
-            try:
-                own = commands.engine().platform
-            except NightlyError as error:
-                problems.append(f"{member.name if member else 'this machine'}: {error}")
-                continue
-            listed = member is not None and platform in member.platforms
-            if own == wanted or (listed and wanted.startswith(_ALSO_RUNS.get(own, ()))):
-                return PlatformEngine(commands, is_native=own == wanted)
-        advice = "; ".join(problems) or "add a builder on one to build.builders"
-        raise CannotRun(f"no Docker engine runs {platform} ({advice})")
-
-    def require_default(self, platform: str) -> None:
-        """Raises CannotRun unless the default engine's processor runs the platform."""
-        own, wanted = self._default.engine().platform, platform.removesuffix("/v8")
-        if not (own == wanted or wanted.startswith(_ALSO_RUNS.get(own, ()))):
-            raise CannotRun(f"the Docker engine is {own}, and does not run {platform}")
-
-    def _candidates(self, wanted: str) -> Iterator[tuple[Commands, PoolMember | None]]:
-        yield self._default, None
-        for member in self._members:
-            if not member.platforms or wanted in (listed.removesuffix("/v8") for listed in member.platforms):
-                for endpoint in self._endpoints(member.name, functools.partial(self._endpoints_of, member.name)):
-                    yield self._commands(endpoint, functools.partial(self._default.on_engine, endpoint)), member
-
-
+_PAUSES_AFTER_FAULTS = (3, 15)  # seconds; a cluster's third fault means that the check cannot run
 _EXCERPT_LINES = 25
 _NOT_RUN = ("skipped", "unchecked")
 _HARMLESS = ("passed", *_NOT_RUN)
@@ -92,9 +44,9 @@ _HARMLESS = ("passed", *_NOT_RUN)
 
 @dataclass(frozen=True)
 class _Target:
-    """What a check runs in, and on which engine."""
+    """What a check runs in, and where."""
 
-    commands: Commands
+    lane: Lane
     reference: str
     is_native: bool = True  # else the engine would take another platform out of the baseline's index
     platform: str | None = None  # for an image of several
@@ -135,11 +87,9 @@ class CheckRunner:
             if check.spec.allow_skip or not check.spec.required:
                 continue
             try:
-                commands = self._engines.for_platform(platform).commands if platform else self._commands
-                if not (digest and commands is self._commands and self._remembered(check, digest, None)):
-                    commands.require_lane(check)
-                if job.build and not platform:
-                    self._engines.require_default(job.build.platforms[0])
+                lane, _ = self._lane(check, platform)
+                if not (digest and lane is self._engines.default and self._remembered(check, digest, None)):
+                    lane.require(check.spec, platform or _first_platform(job))
             except CannotRun as error:
                 raise CannotRun(f"the check {check.name} of {job.name} cannot run: {error}\n{WAYS_OUT}") from None
 
@@ -176,11 +126,11 @@ class CheckRunner:
         if known := self._remembered(check, order.digest, platform):
             return known
         try:
-            target = self._target(order, platform)
+            target = self._target(order, check, platform)
         except CannotRun as error:
             return CheckResult(name=check.name, status="unchecked", reason=str(error))
         # A pass that names no platform was on the default engine.
-        if target.commands is self._commands and (known := self._remembered(check, order.digest, None)):
+        if target.lane is self._engines.default and (known := self._remembered(check, order.digest, None)):
             return known
         if broken := [other.name for other in earlier if other.status not in _HARMLESS]:
             return CheckResult(name=check.name, status="blocked", reason=f"{broken[0]} did not pass")
@@ -200,14 +150,18 @@ class CheckRunner:
             failure.reason += f", when it last ran in this image; it cannot run now: {skip.reason}"
         return failure
 
-    def _target(self, order: CheckOrder, platform: str | None) -> _Target:
+    def _lane(self, check: PlannedCheck, platform: str | None) -> tuple[Lane, bool]:
+        """Where a check runs, and whether that place would choose the platform from an index by itself."""
+        if cluster := self._commands.cluster_of(check):
+            return cluster, True
+        return self._engines.for_platform(platform) if platform else (self._engines.default, True)
+
+    def _target(self, order: CheckOrder, check: PlannedCheck, platform: str | None) -> _Target:
         image, digest, registry = order.job.name, order.digest, self._store.registry
-        if not platform:
-            return _Target(self._commands, self._store.images.reference(image, digest))
-        engine = self._engines.for_platform(platform)
-        if registry and not engine.is_native:
+        lane, is_native = self._lane(check, platform)
+        if platform and registry and not is_native:
             digest = registry.platform_digest(image, digest, platform)
-        return _Target(engine.commands, self._store.images.reference(image, digest), engine.is_native, platform)
+        return _Target(lane, self._store.images.reference(image, digest), is_native, platform)
 
     def _remembered(self, check: PlannedCheck, digest: str, platform: str | None) -> CheckResult | None:
         if check.is_benchmark and (self._chosen_baseline or self._rebaseline):
@@ -223,18 +177,26 @@ class CheckRunner:
         title = f"{kind} {check.name}" + (f" on {target.platform}" if target.platform else "")
         log, out = (self._logs.path(job.id, re.sub("[ /]", "-", title) + ending) for ending in (".log", ""))
         outcome = CheckResult(name=check.name, status="passed")
+        starts: list[tuple[datetime, float]] = []
+
+        def on_start() -> None:
+            order.on_step(title)
+            starts.append((now(), time.monotonic()))
+
         try:
-            with target.commands.slot(check, target.reference) as gpu:
-                order.on_step(title)
-                started, clock = now(), time.monotonic()
-                try:
-                    outcome = self._with_retries(order, check, target, gpu, log, out)
-                finally:
-                    seconds = round(time.monotonic() - clock, 2)
-                    outcome.span = Span(lane=check.spec.lane, started=started, seconds=seconds)
+            write = functools.partial(self._logs.append, log)
+            task = self._commands.task(job, check, target.platform or _first_platform(job), write)
+            task = replace(task, on_start=on_start, on_wait=lambda why: order.on_step(f"{title} is queued: {why}"))
+            try:
+                outcome = self._with_retries(order, check, target, task, out)
+            finally:
+                started, clock = starts[0] if starts else (now(), time.monotonic())
+                outcome.span = Span(lane=check.spec.lane, started=started, seconds=round(time.monotonic() - clock, 2))
         except CannotRun as error:
-            is_default = target.commands is self._commands
-            return CheckResult(name=check.name, status="skipped" if is_default else "unchecked", reason=str(error))
+            is_default = not target.platform or target.lane is self._engines.default
+            return CheckResult(
+                name=check.name, status="skipped" if is_default else "unchecked", reason=redact(str(error))
+            )
         except CommandFailed as error:
             outcome.status, outcome.reason, outcome.exit_code = "failed", str(error), error.exit_code
             outcome.cause = error.cause
@@ -251,28 +213,38 @@ class CheckRunner:
         return outcome
 
     def _with_retries(
-        self, order: CheckOrder, check: PlannedCheck, target: _Target, gpu: str | None, log: Path, out: Path
+        self, order: CheckOrder, check: PlannedCheck, target: _Target, task: Task, out: Path
     ) -> CheckResult:
-        write = functools.partial(self._logs.append, log)
-        write("")
+        task.log("")
 
         def one_try() -> CheckResult:
-            with target.commands.with_caches(order.job, check, target.reference, gpu, write) as run:
-                if isinstance(check.spec, Benchmark):
-                    measurement = Measurement(target.commands, check, run, write, self._chosen_baseline)
-                    baseline = order.baseline(check.name) if target.is_native else None
-                    return measurement.compare(check.spec, target.reference, baseline, out)
-                return CheckResult(name=check.name, status="passed", exit_code=run(target.reference, out))
+            if isinstance(check.spec, Benchmark):
+                measurement = Measurement(target.lane, task, check.spec, self._commands.state, self._chosen_baseline)
+                return measurement.compare(
+                    target.reference, order.baseline(check.name) if target.is_native else None, out
+                )
+            with allocated(target.lane, task, [target.reference]) as run:
+                outcome = CheckResult(name=check.name, status="passed", exit_code=run(out))
+            return outcome
 
-        for failures in itertools.count():
+        failures, pauses = 0, list(_PAUSES_AFTER_FAULTS)
+        while True:
             try:
                 outcome = one_try()
                 break
             except CommandFailed as error:
                 if failures >= check.spec.retries:
                     raise
-                write(f"nightly: try {failures + 1} failed ({error}); trying again\n")
-                shutil.rmtree(out, ignore_errors=True)  # its JUnit files would count against a later pass
+                failures += 1
+                task.log(f"nightly: try {failures} failed ({error}); trying again\n")
+            except ClusterFault as error:
+                if not pauses:
+                    raise
+                task.log(redact(f"nightly: the cluster's fault ({error}); trying again\n"))
+                task.on_wait(redact(f"trying again, since {error}"))
+                stop.sleep(pauses.pop(0))
+            shutil.rmtree(out, ignore_errors=True)  # its JUnit files would count against a later pass
+        outcome.name = check.name
         if failures and outcome.status == "passed":
             outcome.flaky, outcome.reason = True, f"flaky: passed on try {failures + 1}"
         return outcome
@@ -285,6 +257,10 @@ class CheckRunner:
             # A regression that rejects nothing is not worth measuring again each night.
             if outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required):
                 self._store.records.remember(digest, _definition(check, platform), outcome)
+
+
+def _first_platform(job: Job) -> str:
+    return job.build.platforms[0] if job.build else native_platform()
 
 
 def _several_platforms(job: Job) -> tuple[str, ...]:

@@ -27,9 +27,10 @@ _PATHS = (
     *("images.*.context", "images.*.contexts.*", "images.*.dockerfile"),
     *(f"{check}.files" for check in _CHECKS),
     *("sources.*.patches", "sources.*.patches.file", "build.secrets.*.file"),
+    *("lanes.*.kubernetes.template", "lanes.*.slurm.folder"),
 )
 # These are not plain text once they are read, so a template in one is read only after it is filled in.
-DEFERRED_CHECK_KEYS = ("timeout", "required", "allow-skip", "retries", "rounds")
+DEFERRED_CHECK_KEYS = ("timeout", "required", "allow-skip", "retries", "rounds", "nodes", "gpus")
 _DEFERRED = ("images.*.timeout", *(f"{check}.{key}" for check in _CHECKS for key in DEFERRED_CHECK_KEYS))
 _TEMPLATES = (
     *_DEFERRED,

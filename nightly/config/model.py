@@ -112,6 +112,8 @@ class Check(Section):
     env: dict[str, Text] = Field({}, description="Environment variables.")
     secrets: Many[Name] = Field((), description="Those of build.secrets that it gets, as /run/secrets/ID.")
     lane: str = Field(DEFAULT_LANE, description="The lane to run in.")
+    nodes: Count = Field(1, description="On how many nodes of a cluster the command runs at once.")
+    gpus: int | None = Field(None, ge=0, description="On each node. Default: 1 in a lane that has GPUs.")
     after: Many[str] = Field((), description="Checks of this image that must pass first.")
     timeout: Duration = Field(1800, description="Default: 30m.")
     required: bool = Field(True, description="Whether a failure rejects the image.")
@@ -223,13 +225,51 @@ class BuildSettings(Section):
         return value
 
 
+class Kubernetes(Section):
+    """Where a lane's Jobs go, and what they are made from."""
+
+    context: str | None = Field(None, description="Of the kubeconfig. Default: the current one.")
+    namespace: str | None = Field(None, description="Default: the template's, else the context's.")
+    template: str | None = Field(None, description="A file with a Job, whose first container the check takes over.")
+
+
+class Slurm(Section):
+    """How a lane's batch jobs are submitted and run."""
+
+    options: Many[str] = Field((), description="For sbatch, one word each, such as --partition=h100.")
+    runtime: Literal["apptainer", "pyxis"] = Field("apptainer", description="What runs the image.")
+    folder: str | None = Field(None, description="One that the nodes share with nightly. Default: in the state folder.")
+
+
 class Lane(Section):
     """A queue in which checks run, and the CPUs and GPUs that they get."""
 
-    slots: Count | None = Field(None, description="Checks at once. Default: one for each GPU, else 2.")
-    gpus: Many[Text] = Field((), description="`all`, or GPU indexes or UUIDs. A check gets one to itself.")
+    slots: Count | None = Field(
+        None, description="Checks at once. Default: one for each GPU, else 2; on a cluster, all."
+    )
+    gpus: Many[Text] = Field((), description="`all`, or GPU indexes or UUIDs. A check gets its GPUs to itself.")
     cpus: float | None = Field(None, gt=0, description="The most cores that a check may use.")
     low_priority: bool = Field(False, description="Give way to other containers when cores are short.")
+    kubernetes: Kubernetes | None = Field(None, description="Run each check as a Job. `{}` takes the defaults.")
+    slurm: Slurm | None = Field(None, description="Run each check as a batch job. `{}` takes the defaults.")
+    queue_timeout: Duration = Field(7200, description="The longest wait for a place on a cluster. Default: 2h.")
+
+    @property
+    def is_cluster(self) -> bool:
+        """Whether its checks run on Kubernetes or Slurm."""
+        return bool(self.kubernetes or self.slurm)
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.kubernetes and self.slurm:
+            raise ValueError("give either kubernetes or slurm")
+        if self.is_cluster and (self.cpus or self.low_priority):
+            raise ValueError("on a cluster, cores and priority go into the `template` or the `options`")
+        if self.is_cluster and set(self.gpus) - {"all"}:
+            raise ValueError("a cluster chooses the GPUs, so write `gpus: all` here, and their number in the check")
+        if "queue_timeout" in self.model_fields_set and not self.is_cluster:
+            raise ValueError("queue-timeout needs `kubernetes` or `slurm`; write `kubernetes: {}` for the defaults")
+        return self
 
 
 class Cache(Section):
@@ -303,3 +343,11 @@ class Config(Section):
     def cache(self, name: str) -> Cache:
         """Gives the settings of a cache, or the defaults if it has none."""
         return self.caches.get(name) or Cache()
+
+    def lane(self, name: str) -> Lane:
+        """Gives the settings of a lane, or the defaults if it has none."""
+        return self.lanes.get(name) or Lane()
+
+    def gpus_of(self, check: Check) -> int:
+        """Gives the number of GPUs that a check gets on each node."""
+        return int(bool(self.lane(check.lane).gpus)) if check.gpus is None else check.gpus

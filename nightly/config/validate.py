@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from nightly.config import expression, matrix, template
-from nightly.config.model import DEFAULT_LANE, Config, Image
+from nightly.config.model import DEFAULT_LANE, Check, Config, Image
 from nightly.config.project import Project
 from nightly.config.template import Cell, Names, NeedsCell, TemplateError
 from nightly.config.values import NAME
@@ -226,3 +226,19 @@ def filled_image(config: Config, name: str, image: Image) -> Mistakes:
     for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks)):
         for key, check in group.items():
             yield from _known("lane", [check.lane], {DEFAULT_LANE, *config.lanes}, ("images", name, kind, key, "lane"))
+            yield from _fits_its_lane(config, check, ("images", name, kind, key))
+
+
+def _fits_its_lane(config: Config, check: Check, here: Address) -> Mistakes:
+    lane = config.lane(check.lane)
+    if lane.is_cluster:
+        for variable in check.env:
+            if not (variable.isidentifier() and variable.isascii()):
+                yield Mistake((*here, "env", variable), "on a cluster, a variable's name is letters, digits and `_`")
+        return
+    if check.nodes > 1:
+        yield Mistake(
+            (*here, "nodes"), f"several nodes take a lane with `kubernetes` or `slurm`; {check.lane} has neither"
+        )
+    if check.gpus and "all" not in lane.gpus and check.gpus > len(lane.gpus):
+        yield Mistake((*here, "gpus"), f"the lane {check.lane} has {len(lane.gpus)} GPUs; list more under its `gpus`")

@@ -5,7 +5,6 @@ Files travel as archives, so the engine may be on another machine.
 
 import atexit
 import contextlib
-import io
 import os
 import re
 import socket
@@ -15,7 +14,6 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +23,10 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
 from docker.utils import parse_repository_tag
 
+from nightly.engine.model import Container, Exit
 from nightly.support import process, stop, web
 from nightly.support.errors import CannotRun, NightlyError, TransientError
+from nightly.support.files import tar_of
 from nightly.support.once import Once
 from nightly.support.retry import retrying
 from nightly.support.secrets import Lines
@@ -39,7 +39,7 @@ _PULL_REFUSED = re.compile(r"not found|unknown:|manifest unknown|denied|unauthor
 _OLD_DRIVER = re.compile(r"unsatisfied condition: ((?:cuda|driver)>=?[\d.]*\d)")
 _NO_GPU = re.compile(r"could not select device driver|nvidia-container|CDI|GPU vendor", re.IGNORECASE)
 _NO_GPU_SUPPORT = re.compile(
-    r"could not select device driver|GPU vendor|unresolvable CDI|driver not loaded", re.IGNORECASE
+    r"could not select device driver|GPU vendor|unresolvable CDI|driver not loaded|unknown device", re.IGNORECASE
 )
 
 _relays: Once[str] = Once()
@@ -147,43 +147,6 @@ def _remove(api: Any, container_id: str) -> None:
         api.remove_container(container_id, force=True, v=True)
 
 
-@dataclass(frozen=True)
-class Container:
-    """A command to run in an image, with its files and limits."""
-
-    image: str
-    command: Sequence[str]
-    timeout: float
-    env: Mapping[str, str] = field(default_factory=dict)
-    upload: Path | None = None  # a tar file, unpacked at /
-    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # files for /run/secrets
-    downloads: Mapping[str, Path] = field(default_factory=dict)  # folders in the container, to tar files
-    volumes: Sequence[str] = ()  # as `Containers.volumes` yields them
-    gpu: str | None = None
-    cpus: float | None = None
-    low_priority: bool = False
-    network: str = "default"
-
-
-@dataclass(frozen=True)
-class Exit:
-    """How a container ended."""
-
-    code: int | None  # None when it ran out of time
-    out_of_memory: bool = False
-
-
-def _secrets_archive(secrets: Mapping[str, bytes]) -> bytes:
-    """It is made in memory, so that a kill leaves no secret in the state folder."""
-    content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w") as archive:
-        for name, value in secrets.items():
-            member = tarfile.TarInfo(f"run/secrets/{name}")
-            member.size, member.mode = len(value), 0o444  # the image's user may be anyone
-            archive.addfile(member, io.BytesIO(value))
-    return content.getvalue()
-
-
 class Containers:
     """Runs containers on one engine, by default the one that the environment names."""
 
@@ -229,13 +192,13 @@ class Containers:
             raise NightlyError(message)
         raise TransientError(message)
 
-    def missing_gpu_support(self) -> str | None:
-        """The engine's words if it cannot hand out a GPU. It starts an empty image, which fails either way."""
+    def missing_gpu_support(self, count: int) -> str | None:
+        """The engine's words if it cannot hand out that many GPUs. It starts an empty image, which fails either way."""
         api, image = self._api, f"nightly-doctor-{uuid.uuid4().hex[:8]}"
         with explained(), contextlib.ExitStack() as cleanup:
             api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=image)
             cleanup.callback(api.remove_image, image)
-            gpus = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
+            gpus = [DeviceRequest(count=count, capabilities=[["gpu"]])]
             host = api.create_host_config(network_mode="none", device_requests=gpus)
             container = api.create_container(image, ["/nothing"], host_config=host)
             cleanup.callback(api.remove_container, container, force=True)
@@ -249,7 +212,7 @@ class Containers:
     def gpus(self, image: str) -> list[str]:
         """The indexes of the engine's GPUs. Only a container can tell, on a remote daemon."""
         output: list[str] = []
-        self.run(Container(image, ["nvidia-smi", "-L"], 120, gpu="all"), output.append)
+        self.run(Container(image, ["nvidia-smi", "-L"], 120, gpus=["all"]), output.append)
         if found := re.findall(r"^GPU (\d+):", "".join(output), re.MULTILINE):
             return found
         raise CannotRun("no GPU")
@@ -296,17 +259,17 @@ class Containers:
 
     def _create(self, container: Container) -> str:
         stop.check()
-        devices = {"count": -1} if container.gpu == "all" else {"device_ids": [container.gpu]}
+        devices = {"count": -1} if "all" in container.gpus else {"device_ids": list(container.gpus)}
         host = self._api.create_host_config(
             network_mode=container.network,
             binds=list(container.volumes),
             shm_size="2g",  # NCCL and data loaders fail on Docker's 64 MB
             nano_cpus=int(min(container.cpus, self._api.info()["NCPU"]) * 1e9) if container.cpus else None,
             cpu_shares=2 if container.low_priority else None,
-            device_requests=[DeviceRequest(capabilities=[["gpu"]], **devices)] if container.gpu else None,
+            device_requests=[DeviceRequest(capabilities=[["gpu"]], **devices)] if container.gpus else None,
         )
         # CUDA images ask for every GPU, and an engine whose default runtime is nvidia grants that.
-        env = {} if container.gpu else {"NVIDIA_VISIBLE_DEVICES": "void"}
+        env = {} if container.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
         env.update(container.env)
         created = self._api.create_container(
             container.image,
@@ -323,16 +286,17 @@ class Containers:
             with container.upload.open("rb") as archive:
                 self._api.put_archive(container_id, "/", archive)
         if container.secrets:
-            self._api.put_archive(container_id, "/", _secrets_archive(container.secrets))
+            secrets = {f"run/secrets/{name}": value for name, value in container.secrets.items()}
+            self._api.put_archive(container_id, "/", tar_of(secrets, 0o444))  # the image's user may be anyone
         output = self._api.attach(container_id, stream=True)
         try:
             self._api.start(container_id)
         except APIError as error:
             said = str(error.explanation)
             needed = _OLD_DRIVER.search(said)
-            if container.gpu and needed:
+            if container.gpus and needed:
                 raise CannotRun(f"the NVIDIA driver is too old for this image, which needs {needed[1]}") from None
-            if container.gpu and _NO_GPU.search(said):
+            if container.gpus and _NO_GPU.search(said):
                 raise CannotRun(f"no GPU ({said})") from None
             if re.search("executable file not found|no such file", said):
                 lines.feed(f"{container.command[0]}: not found in the image\n".encode())

@@ -97,14 +97,16 @@ class _Draft:
     def _check(self, kind: str, name: str, spec: Check) -> PlannedCheck:
         config = self.plan.project.config
         files = self.reader.tree(spec.files, (kind, name, "files")) if spec.files else None
-        lane = config.lanes.get(spec.lane)
+        gpus = config.gpus_of(spec)
         # Passes are stored under this hash, so any change to the list makes every check run again.
         parts: list[object] = [kind, _hashed_command(spec), spec.env, files and files.hash, sorted(spec.ok_exit_codes)]
-        parts += [bool(lane and lane.gpus), spec.timeout, {cache: config.cache(cache).path for cache in spec.caches}]
+        parts += [bool(gpus), spec.timeout, {cache: config.cache(cache).path for cache in spec.caches}]
         if isinstance(spec, Benchmark):
             parts += [spec.rounds, spec.threshold]
         if spec.secrets:
             parts.append(sorted(spec.secrets))
+        if spec.nodes > 1 or gpus > 1:
+            parts.append({"nodes": spec.nodes, "gpus": gpus})
         if spec.required and (config.recover.hold or config.recover.bisect):
             spec = spec.model_copy(update={"retries": spec.retries or 1})  # a failure by chance must blame no commit
         return PlannedCheck(name, spec, files, fingerprint(parts, 16))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from nightly.registry.copying import copy_image
 from nightly.registry.repository import DOCKER_LIST, DOCKER_MANIFEST, OCI_INDEX, Descriptor, Manifest, Repository
@@ -101,13 +101,16 @@ class RegistryImages:
                 return self._first_platform(image, child["digest"])
         return manifest
 
-    def labels(self, image: str, digest: str) -> dict[str, str]:
+    def settings(self, image: str, digest: str) -> dict[str, Any]:
+        """An image's labels, working directory and the like, under the names that `docker inspect` shows."""
         manifest = self._first_platform(image, digest)
         try:
-            config = json.loads(self.repository(image).blob(manifest.fields["config"]["digest"]))
-            return dict(config["config"]["Labels"])
+            return dict(json.loads(self.repository(image).blob(manifest.fields["config"]["digest"]))["config"])
         except (ValueError, KeyError, TypeError):
             return {}
+
+    def labels(self, image: str, digest: str) -> dict[str, str]:
+        return dict(self.settings(image, digest).get("Labels") or {})
 
     def size(self, image: str, digest: str) -> int:
         return sum(layer["size"] for layer in self._first_platform(image, digest).layers)

@@ -1,11 +1,12 @@
 """Writing files safely."""
 
 import contextlib
+import io
 import os
 import shutil
 import tarfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 
@@ -30,6 +31,17 @@ def write_atomic(path: Path, text: str) -> None:
         return
     with replacing(path.resolve()) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def tar_of(files: Mapping[str, bytes], mode: int) -> bytes:
+    """Returns an archive of these files. It is made in memory, so that a kill leaves no secret on the disk."""
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        for name, value in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode, member.mtime = len(value), mode, 1  # GNU tar warns of a time of 0
+            archive.addfile(member, io.BytesIO(value))
+    return content.getvalue()
 
 
 def below_top(name: str) -> PurePosixPath | None:

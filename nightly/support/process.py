@@ -7,12 +7,13 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from nightly.support import stop
-from nightly.support.errors import NightlyError
+from nightly.support.errors import CannotRun, NightlyError
 
 Sink = Callable[[bytes], object]
+TIMED_OUT = 124
 
 
 def follow(process: "subprocess.Popen[bytes]", timeout: float, sinks: Mapping[IO[bytes] | None, Sink]) -> int:
@@ -66,15 +67,64 @@ def stream(command: Sequence[str], sink: Sink, timeout: float, env: Mapping[str,
             start_new_session=True,
         )
     except FileNotFoundError:
-        raise NightlyError(f"{command[0]} is not on PATH; install it, or under cron set PATH") from None
+        raise NightlyError(_not_on_path(command)) from None
     return follow(process, timeout, {process.stdout: sink})
 
 
 def capture(command: Sequence[str], timeout: float = 60, env: Mapping[str, str] | None = None) -> tuple[int, str]:
-    """Runs a short command and returns its exit code and output. Running out of time is exit code 124."""
+    """Runs a short command and returns its exit code and output. Running out of time is TIMED_OUT."""
     chunks: list[bytes] = []
     try:
         code = stream(command, chunks.append, timeout, env)
     except TimeoutError:
-        return 124, f"{' '.join(command[:3])} gave no answer in {timeout:.0f} s"
+        return TIMED_OUT, f"{' '.join(command[:3])} gave no answer in {timeout:.0f} s"
     return code, b"".join(chunks).decode(errors="replace").strip()
+
+
+class Done(NamedTuple):
+    """How a command ended, and what it wrote."""
+
+    code: int
+    out: bytes
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        """The last line of its errors."""
+        return self.err.rpartition("\n")[2] or f"exit code {self.code}"
+
+
+def run(
+    command: Sequence[str],
+    *,
+    stdin: bytes | IO[bytes] = b"",
+    stdout: IO[bytes] | None = None,
+    timeout: float = 120,
+    env: Mapping[str, str] | None = None,
+) -> Done:
+    """Runs a command that takes an input, or whose output is data. Running out of time is TIMED_OUT."""
+    stop.check()
+    data = stdin if isinstance(stdin, bytes) else None
+    source = subprocess.PIPE if isinstance(stdin, bytes) else stdin
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=source,
+            stdout=stdout or subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise CannotRun(_not_on_path(command)) from None
+    try:
+        out, err = stop.result(stop.spawn(lambda: process.communicate(data)), timeout)
+    except TimeoutError:
+        return Done(TIMED_OUT, b"", f"{command[0]} gave no answer in {timeout:.0f} s")
+    finally:
+        _end(process)
+    return Done(process.returncode, out or b"", err.decode(errors="replace").strip())
+
+
+def _not_on_path(command: Sequence[str]) -> str:
+    return f"{command[0]} is not on PATH; install it, or under cron set PATH"

@@ -6,19 +6,19 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from nightly.build.model import BuildOrder, BuildOutcome
-from nightly.cache.kernels import KernelCaches
-from nightly.check.command import CommandFailed, RunCommand
-from nightly.check.model import CheckOrder
-from nightly.check.runner import CheckRunner, PlatformEngines
-from nightly.config.model import Config
+from nightly.check.command import Commands
+from nightly.check.local import PlatformEngines
+from nightly.check.model import CheckOrder, RunRound, Task
+from nightly.check.runner import CheckRunner
+from nightly.config.model import Check, Config
+from nightly.engine.model import Exit
 from nightly.night.engine import Engine
 from nightly.night.request import Options
-from nightly.plan.model import BUILD_LABEL, Build, Job, PlannedCheck
+from nightly.plan.model import BUILD_LABEL, Build, PlannedCheck
 from nightly.plan.recipe import native_platform
 from nightly.plan.tree import Snapshots
 from nightly.records.logs import Logs
@@ -39,7 +39,7 @@ class MemoryEngine:
 
     compiles: Callable[[BuildOrder], bool] = lambda order: True
     passes: Callable[[CheckOrder, PlannedCheck], bool] = lambda order, check: True
-    can_run: Callable[[PlannedCheck], bool] = lambda check: True
+    can_run: Callable[[Check], bool] = lambda check: True
     built: dict[str, BuildOrder] = field(default_factory=dict)  # by the digest that came of it
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
@@ -48,8 +48,8 @@ class MemoryEngine:
     ) -> Engine:
         """The engine as one run sees it. This is a `night.engine.MakeEngine`, and its check runner is the real one."""
         assert isinstance(store.images, MemoryImages)
-        commands: Any = _Commands(self, KernelCaches(config, store, state, snapshots.folder))
-        engines = PlatformEngines(commands, (), lambda _: [])
+        lanes: Any = _Lanes(self)
+        commands, engines = Commands(config, store, state, snapshots), PlatformEngines(lanes, (), lambda _: [])
         return Engine(_Builds(self, store.images), _Checks(store, commands, engines, logs, chosen_baseline=False))
 
     def new_digest(self, order: BuildOrder) -> str:
@@ -96,30 +96,21 @@ class _Checks(CheckRunner):
 
 
 @dataclass
-class _Commands:
-    """Stands in for `check.command.Commands`, with no containers and no queue in the lanes."""
+class _Lanes:
+    """Stands in for `check.local.DockerLanes`, with no containers and no queue."""
 
     memory: MemoryEngine
-    kernel_caches: KernelCaches
 
     def engine(self) -> SimpleNamespace:
         return SimpleNamespace(platform=native_platform())
 
-    def prepare(self, check: PlannedCheck) -> None:
-        """There are no files to copy."""
-
-    def require_lane(self, check: PlannedCheck) -> None:
-        if not self.memory.can_run(check):
+    def require(self, spec: Check, platform: str) -> None:
+        if not self.memory.can_run(spec):
             raise CannotRun("no GPU")
 
-    def slot(self, check: PlannedCheck, reference: str) -> AbstractContextManager[None]:
-        self.require_lane(check)
-        return nullcontext()
-
-    def with_caches(self, job: Job, check: PlannedCheck, *_: object) -> AbstractContextManager[RunCommand]:
-        def run(reference: str, out: Path) -> int:
-            if not self.memory.passes(_order.get(), check):
-                raise CommandFailed("exit code 1", 1)
-            return 0
-
-        return nullcontext(run)
+    def allocate(self, task: Task) -> AbstractContextManager[RunRound]:
+        self.require(task.spec, task.platform)
+        task.on_start()
+        order = _order.get()
+        check = next(check for check in order.job.checks if check.spec is task.spec)
+        return nullcontext(lambda out: Exit(0 if self.memory.passes(order, check) else 1))

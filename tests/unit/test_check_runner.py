@@ -8,10 +8,11 @@ from unittest.mock import Mock
 import pytest
 from docker.errors import APIError
 
-from nightly.cache.kernels import KernelCaches
 from nightly.check.command import Commands
-from nightly.check.runner import CheckRunner, PlatformEngines
-from nightly.engine.containers import Container, Containers, Exit
+from nightly.check.local import DockerLanes, PlatformEngines
+from nightly.check.runner import CheckRunner
+from nightly.engine.containers import Containers
+from nightly.engine.model import Container, Exit
 from nightly.support.errors import CannotRun
 from tests.nights import night, statuses
 
@@ -24,7 +25,7 @@ class GpuEngine:
     def fetch(self, reference, login):
         """It has every image."""
 
-    def missing_gpu_support(self):
+    def missing_gpu_support(self, count):
         """It has that."""
 
     def gpus(self, image):
@@ -41,11 +42,9 @@ def gpus(project):
     containers, in_memory = GpuEngine(), project.engine
 
     def engine(config, store, state, options, snapshots, logs):
-        caches = KernelCaches(config, store, state, snapshots.folder)
-        commands = Commands(
-            config, state, snapshots, caches, lambda endpoint: containers.others.get(endpoint, containers)
-        )
-        engines = PlatformEngines(commands, config.build.builders, lambda name: [name] * (name in containers.others))
+        commands = Commands(config, store, state, snapshots)
+        lanes = DockerLanes(config, state, lambda endpoint: containers.others.get(endpoint, containers))
+        engines = PlatformEngines(lanes, config.build.builders, lambda name: [name] * (name in containers.others))
         return in_memory(config, store, state, options, snapshots, logs)._replace(
             checks=CheckRunner(store, commands, engines, logs, chosen_baseline=False)
         )
@@ -61,9 +60,20 @@ def test_each_check_gets_a_gpu_of_its_own_and_a_pass_is_remembered(project, gpus
     both_running = threading.Barrier(2, timeout=30)
     gpus.exit_code = lambda container: both_running.wait() * 0
     assert [result.checks[0].status for result in night(project, 1).values()] == ["passed", "passed"]
-    assert sorted(container.gpu for container in gpus.ran) == ["0", "1"]
+    assert sorted(container.gpus for container in gpus.ran) == [["0"], ["1"]]
     assert [result.checks[0].remembered for result in night(project, 2, version=1).values()] == [True, True]
     assert len(gpus.ran) == 2
+
+
+def test_a_check_gets_as_many_gpus_as_it_asks_for_and_a_pass_on_fewer_does_not_count(project, gpus):
+    night(project, 1, cell="v-1")
+    check = project.config["images"]["app"]["checks"]["cuda"]
+    check["gpus"] = 2
+    night(project, 2, version=1, cell="v-1")
+    assert [container.gpus for container in gpus.ran] == [["0"], ["0", "1"]]
+    check["gpus"] = 3
+    outcome = night(project, 3, version=1, cell="v-1")["v-1/app"].checks[0]
+    assert (outcome.status, outcome.reason) == ("skipped", "it needs 3 GPUs, and the engine has 2")
 
 
 def test_with_a_gpu_allow_skip_excuses_no_failure(project, gpus):
@@ -96,7 +106,7 @@ def test_a_driver_that_is_too_old_is_not_taken_for_a_missing_gpu(monkeypatch):
     api.create_container.return_value, api.start.side_effect = {"Id": "1"}, APIError("", explanation=said)
     monkeypatch.setattr("nightly.engine.containers.connect", lambda _: api)
     with pytest.raises(CannotRun, match=r"^the NVIDIA driver is too old for this image, which needs cuda>=13\.2$"):
-        Containers("test").run(Container("image", ["true"], 60, gpu="0"), print)
+        Containers("test").run(Container("image", ["true"], 60, gpus=["0"]), print)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +175,7 @@ def test_a_required_check_that_cannot_run_stops_the_night_before_it_compiles(
     project, gpus, arm, platforms, has_gpu, words
 ):
     project.config["images"]["app"]["platforms"] = platforms
-    arm.missing_gpu_support = lambda: None if has_gpu else "could not select device driver"
+    arm.missing_gpu_support = lambda count: None if has_gpu else "could not select device driver"
     with pytest.raises(CannotRun, match=rf"(?s)the check cuda of app cannot run: .*{words}.*no-gpu\.yml"):
         night(project, 1)
     assert not gpus.in_memory.built

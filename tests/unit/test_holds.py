@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from nightly.build.model import BuildOutcome
-from nightly.check.command import CommandFailed
+from nightly.check.model import CommandFailed
 from nightly.config.lock import Lock
 from nightly.night.request import LockChoice
 from nightly.records.record import CheckResult, Failure, Result

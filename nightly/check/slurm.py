@@ -1,0 +1,193 @@
+"""Submits a check's batch job to Slurm. Its files lie in a folder that the nodes share with this machine."""
+
+import math
+import os
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+from nightly.check.cluster import LEASE, Request, Status
+from nightly.check.model import ClusterFault, PullFailed
+from nightly.config import model
+from nightly.plan.recipe import native_platform
+from nightly.registry.images import RegistryImages
+from nightly.registry.session import find_login
+from nightly.support import process, retry
+from nightly.support.errors import CannotRun, TransientError
+from nightly.support.reference import Reference, is_loopback
+from nightly.support.secrets import redact
+from nightly.support.text import printable
+
+_SCRIPT = Path(__file__).with_name("batch.sh")
+_WAITING = ("PENDING", "CONFIGURING")
+# sbatch tells the kind of an error only in words. These pass by themselves.
+_PASSING = ("SubmitJob", "temporarily", "Unable to contact", "timed out")
+# sbatch hands its environment to the job, and ours may have secrets in it.
+_PASSED_ON = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER")
+_PASSED_ON_PREFIXES = ("SBATCH_", "APPTAINER_", "ENROOT_", "SSL_CERT_")
+
+
+def _environment() -> dict[str, str]:
+    passed = {}
+    for name, value in os.environ.items():
+        if name in _PASSED_ON or name.startswith(_PASSED_ON_PREFIXES) or name.lower().endswith("_proxy"):
+            passed[name] = value
+    return passed
+
+
+def _slurm(*command: str) -> str:
+    done = process.run(command, env=_environment())
+    if done.code:
+        passes = done.code == process.TIMED_OUT or any(words in done.err for words in _PASSING)
+        raise (TransientError if passes else CannotRun)(f"Slurm says: {' '.join(done.err.split())}")
+    return done.out.decode(errors="replace").strip()
+
+
+class Slurm:
+    """A `check.cluster.Cluster`."""
+
+    def __init__(self, settings: model.Slurm, default_folder: Path) -> None:
+        self.settings = settings
+        self.folder = Path(settings.folder or default_folder).absolute()
+
+    def require(self, request: Request) -> None:
+        if request.task.platform.removesuffix("/v8") != native_platform():
+            raise CannotRun(f"Slurm's nodes are taken to be {native_platform()}, as this machine is")
+        if set(str(self.folder)) & set(",:%"):
+            raise CannotRun(f"a container cannot mount {self.folder}; choose a `folder` without `,`, `:` and `%`")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise CannotRun(f"cannot write to {self.folder}: {error.strerror}; choose another `folder`") from None
+        try:
+            _slurm(*self.sbatch(request), "--test-only", "--wrap=true")
+        except TransientError:  # a full queue may have room later, but a cluster that is out of reach should be known
+            try:
+                retry.retrying(lambda: _slurm("squeue", "--me"))
+            except TransientError as error:
+                raise CannotRun(str(error)) from None
+
+    def sbatch(self, request: Request) -> list[str]:
+        """The start of the command that submits a job. The user's options come last, and so win."""
+        spec = request.task.spec
+        options = [
+            f"--nodes={spec.nodes}",
+            "--ntasks-per-node=1",
+            *([f"--gres=gpu:{request.gpus}"] if request.gpus else []),
+            "--no-requeue",
+            f"--deadline=now+{round(request.queue_timeout) + request.longest_run + LEASE}seconds",
+        ]
+        if not any(option.startswith(("--time", "-t")) for option in self.settings.options):
+            # With a range, the job fits a partition whose limit is lower than the worst case.
+            least = math.ceil((spec.timeout + LEASE) / 60)
+            options += [f"--time={math.ceil(request.longest_run / 60)}", f"--time-min={least}"]
+        return ["sbatch", *options, *self.settings.options]
+
+    def job(self, request: Request) -> "SlurmJob":
+        return SlurmJob(self, request)
+
+
+class SlurmJob:
+    """A `check.cluster.ClusterJob`."""
+
+    private_mode = 0o400
+
+    def __init__(self, cluster: Slurm, request: Request) -> None:
+        self._cluster, self._request = cluster, request
+        self._name = f"nightly-{request.task.name}"
+        self._images = list(dict.fromkeys(request.task.images))
+        self._id = ""
+        self._folder: Path | None = None
+
+    def submit(self) -> str:
+        alive = f"--states={','.join(_WAITING)},RUNNING"
+        for row in _slurm("squeue", "--me", "--noheader", alive, f"--name={self._name}", "--format=%A %Z").splitlines():
+            job_id, _, path = row.strip().partition(" ")
+            if Path(path, "nodes").is_dir():
+                self._id, self._folder = job_id, Path(path)
+                return f"taking up the job {job_id}"
+        self._folder = folder = self._folder or self._make_folder()
+        task, runtime = self._request.task, self._cluster.settings.runtime
+        shared = [*task.folders, *(["/run/secrets"] if task.secrets else [])]
+        mounts = [f"{folder}/nodes:/nightly", *(f"{folder}/nodes/0{path}:{path}" for path in shared)]
+        own = ["--parsable", f"--job-name={self._name}", f"--chdir={folder}", f"--output={folder}/log", "--export=ALL"]
+        arguments = [runtime, ",".join(mounts), self._request.gpus, LEASE, *map(self._images.index, task.images)]
+        said = _slurm(*self._cluster.sbatch(self._request), *own, str(_SCRIPT), *map(str, arguments))
+        self._id = said.splitlines()[-1].partition(";")[0]
+        return f"submitted the job {self._id}"
+
+    def _make_folder(self) -> Path:
+        """Only this user can open it."""
+        self._folder = folder = Path(tempfile.mkdtemp(prefix=f"{self._name}-", dir=self._cluster.folder))
+        for node in range(self._request.task.spec.nodes):
+            (folder / "nodes" / str(node)).mkdir(parents=True)
+        for number, image in enumerate(self._images):
+            reference = Reference.parse(image)
+            # enroot takes a digest in the place of a tag.
+            names = {
+                "apptainer": f"docker://{image}",
+                "pyxis": f"{reference.host}#{reference.repository}:{reference.digest}",
+            }
+            (folder / f"image-{number}").write_text(f"{names[self._cluster.settings.runtime]}\n{_workdir(reference)}\n")
+            (folder / f"login-{number}").touch(0o600)
+            if self._cluster.settings.runtime == "apptainer":
+                (folder / f"login-{number}").write_text(_apptainer_login(reference.host))
+        return folder
+
+    def status(self) -> Status:
+        assert self._folder
+        try:
+            row = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self._id}", "--format=%T %r")
+        except CannotRun:  # Slurm forgets a job some minutes after its end
+            row = ""
+        state, _, reason = row.partition(" ")
+        if state in _WAITING:
+            return Status(reason=f"{state.lower()} in Slurm: {reason}")
+        if state == "RUNNING":
+            hosts = self._folder / "hosts"
+            return Status(leader=hosts.read_text().split()[0] if hosts in self._folder.iterdir() else "")
+        if state == "OUT_OF_MEMORY":
+            return Status(killed_node=0)
+        if (self._folder / "pull-failed").exists():
+            raise PullFailed(self._images[int((self._folder / "pull-failed").read_text())], self._last_words())
+        raise ClusterFault(f"the job {self._id} is {state or 'gone'}: {self._last_words()}")
+
+    def _last_words(self) -> str:
+        assert self._folder
+        try:
+            lines = (self._folder / "log").read_text(errors="replace").splitlines()
+        except OSError:
+            return (
+                f"it left no log; if it ran, its nodes do not share {self._cluster.folder}, so choose another `folder`"
+            )
+        return redact(printable(" ".join(lines[-4:]))) or "it said nothing"
+
+    def shell(self, node: int) -> list[str]:
+        return ["sh", "-c", 'cd "$0" && exec "$@"', f"{self._folder}/nodes/{node}"]
+
+    def cancel(self) -> None:
+        try:
+            if self._id:
+                _slurm("scancel", "--quiet", self._id)
+        finally:
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _workdir(image: Reference) -> str:
+    """Apptainer does not heed an image's WORKDIR."""
+    images = RegistryImages(image.host)
+    if not images.digest(image.repository, image.digest):
+        return "/"  # the pull fails, and says why
+    return str(images.settings(image.repository, image.digest).get("WorkingDir") or "/")
+
+
+def _apptainer_login(host: str) -> str:
+    """Shell that has Apptainer pull as Docker would."""
+    variables = {"APPTAINER_NO_HTTPS": "1"} if is_loopback(host) else {}
+    login = find_login(host)
+    if login and login.password:
+        variables |= {"APPTAINER_DOCKER_USERNAME": login.username, "APPTAINER_DOCKER_PASSWORD": login.password}
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
