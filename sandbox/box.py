@@ -18,6 +18,8 @@ class Sandbox:
     engine: Engine
     registry: str
     """Host and port."""
+    git: str
+    """The git server's URL."""
     env: dict[str, str]
     """The whole environment for a subprocess that should use the sandbox."""
 
@@ -33,7 +35,7 @@ class Sandbox:
                 raise SandboxError(f"another sandbox is running in {self.folder}") from None
             self.engine = stack.enter_context(Engine(self.folder / "engine"))
             self.registry = stack.enter_context(registry.serve(self.folder / "registry"))
-            self._git = stack.enter_context(gitserver.serve(self.folder / "git"))
+            self.git = stack.enter_context(gitserver.serve(self.folder / "git"))
             self.env = dict(self.engine.env)
             self._stack = stack.pop_all()
         return self
@@ -47,7 +49,7 @@ class Sandbox:
 
     def repo(self, name: str) -> Repo:
         """Create or reopen a repository on the git server."""
-        repo = Repo(self.folder / "git" / name, f"{self._git}/{name}")
+        repo = Repo(self.folder / "git" / name, f"{self.git}/{name}")
         if not (repo.path / ".git").exists():
             repo.create()
         return repo

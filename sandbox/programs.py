@@ -17,18 +17,24 @@ def find(name: str) -> Path:
     """Return the path of cosign or crane: from PATH, else from conda-forge, else out of its makers' image."""
     if found := shutil.which(name):
         return Path(found)
-    prefix = CACHE / f"conda-{name}"
-    program = prefix / "bin" / name
-    if not shutil.which("micromamba"):
-        if sys.platform != "linux":
-            raise SandboxError(f"this needs {name}; install it, or install micromamba, which then fetches it")
-        return containers.copied_out(_IMAGES[name], f"/ko-app/{name}")
+    if shutil.which("micromamba"):
+        return from_conda(name) / name
+    if sys.platform != "linux":
+        raise SandboxError(f"this needs {name}; install it, or install micromamba, which then fetches it")
+    return containers.copied_out(_IMAGES[name], f"/ko-app/{name}")
+
+
+def from_conda(*packages: str) -> Path:
+    """Return the folder that has the programs of these packages of conda-forge."""
+    prefix = CACHE / f"conda-{packages[0].replace('=', '-')}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{prefix}.lock"):
-        if not program.exists():
-            print(f"sandbox: fetching {name} from conda-forge", file=sys.stderr)
-            run("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge", name)
-    return program
+        if not (prefix / "complete").exists():
+            print(f"sandbox: fetching {', '.join(packages)} from conda-forge", file=sys.stderr)
+            shutil.rmtree(prefix, ignore_errors=True)
+            run("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge", *packages)
+            (prefix / "complete").touch()
+    return prefix / "bin"
 
 
 def git_lfs() -> Path:

@@ -5,6 +5,8 @@ import pytest
 
 from nightly.support import stop
 from sandbox import Sandbox
+from sandbox import kubernetes as kubernetes_cluster
+from sandbox import slurm as slurm_cluster
 from sandbox.faults import FaultyRegistry
 from sandbox.steps import counting
 from tests.lab import Lab
@@ -22,6 +24,18 @@ def box(tmp_path_factory, _no_outer_settings):
     """One engine, registry and git server for each pytest process. With no engine to be had, this fails."""
     with Sandbox(tmp_path_factory.mktemp("box")) as sandbox:
         yield sandbox
+
+
+@pytest.fixture(scope="module")
+def kubernetes(box, tmp_path_factory):
+    with kubernetes_cluster.serve(tmp_path_factory.mktemp("kubernetes"), box) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def slurm(box, tmp_path_factory):
+    with slurm_cluster.serve(tmp_path_factory.mktemp("slurm"), box) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -70,6 +70,7 @@ class Lab:
             "images": {"app": self.app},
             "build": {"network": "none"},
         }
+        self.prefix, self.program = [], [sys.executable, "-m", "nightly"]
         self._days = itertools.count()
         self._processes = []
 
@@ -95,7 +96,7 @@ class Lab:
     def start(self, *arguments, env=None, **options):
         self.save()
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, **options}
-        command = [sys.executable, "-m", "nightly", *map(str, arguments)]
+        command = [*self.prefix, *self.program, *map(str, arguments)]
         self._processes.append(subprocess.Popen(command, env=self.env | (env or {}), text=True, **options))
         return self._processes[-1]
 

@@ -30,7 +30,7 @@ def cluster_lane(config: Config, name: str, store: Store, state: State) -> Lane 
     if lane.kubernetes:
         return ClusterLane(Kubernetes(lane.kubernetes), config, state, in_registry=store.in_registry)
     if lane.slurm:
-        return ClusterLane(Slurm(lane.slurm, state.folder / "slurm"), config, state, in_registry=store.in_registry)
+        return ClusterLane(Slurm(lane.slurm, state.slurm), config, state, in_registry=store.in_registry)
     return None
 
 

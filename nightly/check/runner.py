@@ -34,7 +34,7 @@ from nightly.support.text import fingerprint, printable
 
 WAYS_OUT = (
     "Give the check a lane on a cluster, or name an engine that can run it in DOCKER_HOST or build.builders. To tag "
-    "untested images instead, give it `allow-skip: true`; `-c configurations/no-gpu.yml` does that in the shipped recipes"
+    "untested images instead, give it `allow-skip: true`; for the shipped ones, add `-c configurations/no-gpu.yml`"
 )
 _PAUSES_AFTER_FAULTS = (3, 15)  # seconds; a cluster's third fault means that the check cannot run
 _EXCERPT_LINES = 25
@@ -224,8 +224,7 @@ class CheckRunner:
                     target.reference, order.baseline(check.name) if target.is_native else None, out
                 )
             with allocated(target.lane, task, [target.reference]) as run:
-                outcome = CheckResult(name=check.name, status="passed", exit_code=run(out))
-            return outcome
+                return CheckResult(name=check.name, status="passed", exit_code=run(out))
 
         failures, pauses = 0, list(_PAUSES_AFTER_FAULTS)
         while True:

@@ -29,13 +29,13 @@ class Engine(NamedTuple):
 MakeEngine = Callable[[Config, Store, State, Options, Snapshots, Logs], Engine]
 
 
-def docker_lanes(config: Config, state: State, owner: str = "") -> DockerLanes:
-    """The local lanes. Their first use removes the containers that the owner, by default the state folder, has left."""
+def docker_lanes(config: Config, state: State) -> DockerLanes:
+    """The local lanes. Their first use removes the containers that a killed run with this state folder left."""
 
     def connect(endpoint: str | None) -> ContainerEngine:
         from nightly.engine.containers import Containers  # the SDK is slow to import
 
-        return Containers(owner or state.owner, endpoint)
+        return Containers(state.owner, endpoint)
 
     return DockerLanes(config, state, connect)
 

@@ -28,6 +28,7 @@ class State:
         self.logs = folder / "logs"
         self.sources = folder / "sources"
         self.cache_indexes = folder / "cache-indexes"  # copies of the stored caches' indexes
+        self.slurm = folder / "slurm"  # the jobs' files, for a lane that names no folder
         self.work = folder / "work"  # scratch space
         # Marks this folder's containers, so that a later run can remove what a killed one left.
         self.owner = fingerprint([socket.gethostname(), str(folder)], 16)

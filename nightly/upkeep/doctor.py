@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from nightly.build.inputs import load_secrets
 from nightly.build.pool import Pool
-from nightly.check.runner import WAYS_OUT
 from nightly.config.model import Config
 from nightly.engine import buildx
 from nightly.night import locking
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
+from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.publish.signing import Signer
 from nightly.records.documents import RegistryDocuments
 from nightly.records.store import Store, registry_address
@@ -23,6 +23,7 @@ from nightly.support import process, stop, text
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.once import Once
 from nightly.support.state import State
+from nightly.upkeep import lanes
 
 TAG = "nightly-doctor"
 _FIRST, _SECOND = b'{"format": 1, "write": 1}', b'{"format": 1, "write": 2}'
@@ -73,9 +74,23 @@ def examine(space: Workspace) -> list[Finding]:
     """Tries the machine and, if its configuration loads, the project."""
     loaded = _finding(("configuration", lambda: str(space.project and space.store)))
     if loaded.exit_code:
-        return [*stop.in_parallel(_finding, _of_machine(space.state)), loaded]
-    project = [*_of_project(space), *_of_builders(space), *_of_publishing(space.project.config, space.store)]
-    return stop.in_parallel(_finding, [*_of_machine(space.state), *project])
+        return [*stop.in_parallel(_finding, _of_machine(space.state, needs_engine=True)), loaded]
+    config, store = space.project.config, space.store
+    plans: Once[Plan] = Once(keep_errors=True)
+
+    def plan() -> Plan:
+        lock = functools.partial(locking.lock_sources, space, LockChoice(), None)
+        return plans((), lambda: locking.plan_from(space, lock(), not store.in_registry))
+
+    checks: list[tuple[Job, PlannedCheck]] = []
+    with contextlib.suppress(UsageError):  # which `configuration` reports
+        checks = [(job, check) for job in space.planner.offline().jobs.values() for check in job.checks]
+    all_on_clusters = bool(checks) and all(config.lane(check.spec.lane).is_cluster for _, check in checks)
+    machine = _of_machine(space.state, needs_engine=not (all_on_clusters and store.in_registry))
+    project = [*_of_project(space, plan), *_of_builders(space), *_of_publishing(config, store)]
+    findings = stop.in_parallel(_finding, [*machine, *project])
+    # The lanes pull from the repositories, which the first write may have made.
+    return findings + stop.in_parallel(_finding, lanes.examinations(space, checks, plan))
 
 
 def _finding(examination: Examination) -> Finding:
@@ -86,7 +101,7 @@ def _finding(examination: Examination) -> Finding:
         return Finding(name, str(error), error.exit_code)
 
 
-def _of_machine(state: State) -> Iterator[Examination]:
+def _of_machine(state: State, *, needs_engine: bool) -> Iterator[Examination]:
     def engine() -> str:
         from nightly.engine.containers import Containers
 
@@ -102,19 +117,14 @@ def _of_machine(state: State) -> Iterator[Examination]:
 
     yield "git", lambda: process.capture(["git", "--version"])[1]
     yield "buildx", buildx.version
-    yield "engine", engine
+    if needs_engine:
+        yield "engine", engine
     yield "disk", disk
 
 
-def _of_project(space: Workspace) -> Iterator[Examination]:
-    planner, store = space.planner, space.store
+def _of_project(space: Workspace, plan: Callable[[], Plan]) -> Iterator[Examination]:
+    planner = space.planner
     config = planner.project.config
-    gpu_lanes = {name for name, lane in config.lanes.items() if lane.gpus}
-    needs_gpu = []
-    with contextlib.suppress(UsageError):  # which `configuration` reports
-        for check in (check for job in planner.offline().jobs.values() for check in job.checks):
-            if check.spec.lane in gpu_lanes and check.spec.required and not check.spec.allow_skip:
-                needs_gpu.append(check.name)
 
     def configuration() -> str:
         cells, images = len(planner.project.cells), len(planner.offline().jobs)
@@ -124,15 +134,8 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
         load_secrets(config.build)
         return ", ".join(config.build.secrets) or "none are configured"
 
-    def gpus() -> str:
-        from nightly.engine.containers import Containers
-
-        if missing := Containers("doctor").missing_gpu_support():
-            raise NightlyError(f"the check {needs_gpu[0]} needs a GPU, and the engine says: {missing}\n{WAYS_OUT}")
-        return "the engine can hand out GPUs"
-
     def upstreams() -> str:
-        lock = locking.plan_from(space, locking.lock_sources(space, LockChoice(), None), not store.in_registry).lock
+        lock = plan().lock
         if lock.errors:
             raise NightlyError("\n".join(lock.errors.values()))
         return f"{text.counted(len(lock.sources), 'source')}, {text.counted(len(lock.bases), 'base')}"
@@ -140,8 +143,6 @@ def _of_project(space: Workspace) -> Iterator[Examination]:
     yield "configuration", configuration
     yield "secrets", secrets
     yield "upstreams", upstreams
-    if needs_gpu:
-        yield "gpus", gpus
 
 
 def _of_builders(space: Workspace) -> Iterator[Examination]:

@@ -51,7 +51,7 @@ class Nights:
         self._flaked: set[str] = set()
         self._audit = Audit(self._project)
         self._project.engine.compiles, self._project.engine.passes = self._compiles, self._passes
-        self._project.engine.can_run = lambda check: self._has_gpu or check.name != "gpu"
+        self._project.engine.can_run = lambda check: self._has_gpu or check.run != ("gpu",)
         self._audit.signs = self._dice.random() < 0.5
         if self._audit.signs:
             self._project.config["sign"] = {"key": "cosign.key"}

@@ -21,7 +21,7 @@ MIRROR = "mirror.invalid/ml"
 def skippable(project):
     """`app` has a check that may be skipped, and there is no GPU for it."""
     project.config["images"]["app"]["checks"]["gpu"] = {"run": ["gpu"], "allow-skip": True}
-    project.engine.can_run = lambda check: check.name != "gpu"
+    project.engine.can_run = lambda check: check.run != ("gpu",)
 
 
 def test_a_failure_outlives_a_skip_until_the_check_passes(project, skippable):

@@ -3,7 +3,7 @@ import time
 
 from nightly.build import pool
 from nightly.build.pool import UnfinishedBuild, WaitingBuild, share
-from nightly.check.command import Lanes
+from nightly.check.slots import Slots
 from nightly.night.scheduler import longest_paths
 from nightly.support.stop import in_parallel
 
@@ -56,12 +56,13 @@ def test_what_waits_for_a_later_turn_takes_no_share_of_the_builder():
 
 def occupy(requests):
     """Runs all at once, and gives every set of holders that there was."""
-    lanes, holding, seen, lock = Lanes(), {}, [], threading.Lock()
+    lanes, holding, seen, lock = Slots(), {}, [], threading.Lock()
 
     def hold(numbered):
-        with lanes.hold(*numbered[1][:3], alone=numbered[1][3]) as gpu:
+        lane, slots, gpus, alone = numbered[1]
+        with lanes.hold(lane, slots, gpus, len(gpus[:1]), alone=alone) as chosen:
             with lock:
-                holding[numbered[0]] = (numbered[1], gpu)
+                holding[numbered[0]] = (numbered[1], next(iter(chosen), None))
                 seen.append(list(holding.values()))
             time.sleep(0.1)
             with lock:
