@@ -18,7 +18,7 @@ lint: $(READY) $(ACTIONLINT)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	git ls-files 'dockerfiles/*Dockerfile' | xargs $(BIN)/hadolint
+	git ls-files '*/Dockerfile' ':!sandbox' ':!tests' | xargs $(BIN)/hadolint
 	git ls-files '*.sh' dockerfiles/common/ccache .ci/run | xargs $(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR
 	$(ACTIONLINT) -shellcheck $(BIN)/shellcheck workflows/nightly.yml
 

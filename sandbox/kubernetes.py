@@ -116,7 +116,12 @@ def _start_control_plane(inside: Namespace) -> None:
     options = [
         *("--etcd-servers=http://127.0.0.1:2379", "--secure-port=443", f"--advertise-address={GATEWAY}"),
         *("--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", "--service-cluster-ip-range=10.221.0.0/24"),
-        *("--authorization-mode=RBAC", "--token-auth-file=tokens", "--kubelet-preferred-address-types=InternalIP"),
+        *(
+            "--allow-privileged",
+            "--authorization-mode=RBAC",
+            "--token-auth-file=tokens",
+            "--kubelet-preferred-address-types=InternalIP",
+        ),
         *(f"--service-account-{key}" for key in ("issuer=sandbox", "key-file=tls.key", "signing-key-file=tls.key")),
     ]
     inside.start("apiserver", f"kube-apiserver {' '.join(options)}")

@@ -52,7 +52,8 @@ def serve(folder: Path, box: Sandbox) -> Iterator[Slurm]:
         (folder / "etc/slurm/gres.conf").write_text("Name=gpu File=/run/gpu[0-3]\n")
         hosts = {"localhost": "127.0.0.1", **_HOSTS}
         (folder / "etc/hosts").write_text("".join(f"{address} {name}\n" for name, address in hosts.items()))
-        (folder / "usr/sbin/slurmstepd").symlink_to("slurmstepd-wlm")
+        for daemon in ("slurmctld", "slurmd", "slurmstepd"):  # each acts by the name that it is called by
+            (folder / "usr/sbin" / daemon).symlink_to(f"{daemon}-wlm")
         # Slurm has its paths compiled in. It names a GPU to a job only if that has a device file.
         inside.sh(f"""
             mount -t overlay none -o lowerdir={folder}/usr:{packages}/usr:/usr /usr
@@ -64,9 +65,9 @@ def serve(folder: Path, box: Sandbox) -> Iterator[Slurm]:
         """)
         inside.start("munged", "munged --foreground --key-file=/run/munge/key --seed-file=/run/munge/seed")
         inside.wait_until("munge --no-input")
-        inside.start("slurmctld", "slurmctld-wlm -D")
+        inside.start("slurmctld", "slurmctld -D")
         for node in ("node0", "node1"):
-            inside.start(node, f"unshare --uts sh -c 'hostname {node}; exec slurmd-wlm -D -N {node}'")
+            inside.start(node, f"unshare --uts sh -c 'hostname {node}; exec slurmd -D -N {node}'")
         inside.wait_until("test $(sinfo --noheader --Node --states=idle --responding | grep -c 'idle *$') = 2")
         inside.let_in(box.registry)
 

@@ -1,18 +1,20 @@
 """The builders of a run, and their slots."""
 
 import contextlib
+import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nightly.config import model
 from nightly.engine import buildx
 from nightly.support import stop
 from nightly.support.errors import NightlyError
-from nightly.support.log import logger
+from nightly.support.log import logger, only_warning
+from nightly.support.once import Once
 
 DEFAULT_JOBS = 2
 # Builds that become ready together should compete by priority, not by which thread came first.
@@ -95,22 +97,27 @@ class Pool:
     def __init__(self, settings: model.BuildSettings, jobs: int | None, *, pushes: bool) -> None:
         """Reaches every builder. One that does not answer is left out, as long as another does."""
         members = settings.builders if pushes else ()
-        self.limit = jobs or settings.jobs or sum(member.slots for member in members) or DEFAULT_JOBS
         self.builders: dict[str, buildx.Builder] = {}
         self.slots: dict[str, int] = {}
+        self.problems: dict[str, str] = {}  # why each member was left out
         self._platforms: dict[str, Collection[str]] = {}
+        self._members: dict[str, model.PoolMember | None] = {}  # of each builder; None stands for the current one
+        self._free: dict[str, int] = {}
+        self._jobs = jobs or settings.jobs
+        self._settings = tempfile.TemporaryDirectory(prefix="nightly-buildx-")
+        self._dead: set[str] = set()
+        self._dropped: Once[None] = Once()
         version = stop.spawn(buildx.version)
         try:
             if members:
                 self._add_members(members)
             else:
-                builder = buildx.inspect(None if pushes else buildx.engine_builder())
-                self._add(builder, self.limit, ())  # with no choice, any platform: a recipe may cross-compile
+                self._add(None, buildx.reach(None if pushes else buildx.engine_builder(), self._settings.name))
         finally:
             stop.result(version)  # a missing buildx explains any other error
-        self._free = dict(self.slots)
+        self.limit = self._jobs or sum(self.slots.values())
         self._running = 0
-        self._waiting: dict[WaitingBuild, Future[str]] = {}
+        self._waiting: dict[WaitingBuild, Future[buildx.Builder]] = {}
         self._cache_holders: dict[WaitingBuild, str] = {}
         self._lock = threading.Lock()
         for builder in self.builders.values():
@@ -121,26 +128,30 @@ class Pool:
                     "store, or run `docker buildx create --use`"
                 )
 
-    def _add(self, builder: buildx.Builder, slots: int, platforms: Collection[str]) -> None:
-        self.builders[builder.name] = builder
-        self.slots[builder.name] = min(slots, self.limit)
-        self._platforms[builder.name] = platforms
+    def _add(self, member: model.PoolMember | None, builders: Iterable[buildx.Builder]) -> None:
+        slots = member.slots if member else self._jobs or DEFAULT_JOBS
+        for builder in builders:
+            if builder.name not in self._members:
+                self._members[builder.name] = member
+                self.slots[builder.name] = self._free[builder.name] = min(slots, self._jobs or slots)
+                # With no choice, any platform: a recipe may cross-compile.
+                self._platforms[builder.name] = (member.platforms or builder.platforms[:1]) if member else ()
+                self.builders[builder.name] = builder
 
     def _add_members(self, members: Collection[model.PoolMember]) -> None:
-        def reach(member: model.PoolMember) -> buildx.Builder | NightlyError:
+        def reach(member: model.PoolMember) -> list[buildx.Builder]:
             try:
-                return buildx.inspect(member.name)
+                return buildx.reach(member.name, self._settings.name)
             except NightlyError as error:
-                return error
+                self.problems[member.name] = str(error)
+                return []
 
-        answers = stop.in_parallel(reach, members)
-        if all(isinstance(answer, NightlyError) for answer in answers):
-            raise NightlyError("\n".join(map(str, answers)))
-        for member, answer in zip(members, answers, strict=True):
-            if isinstance(answer, NightlyError):
-                logger.warning(str(answer).partition("\n")[0])
-            else:
-                self._add(answer, member.slots, member.platforms or answer.platforms[:1])
+        for member, builders in zip(members, stop.in_parallel(reach, members), strict=True):
+            self._add(member, builders)
+        if not self.builders:
+            raise NightlyError("\n".join(self.problems.values()))
+        for problem in self.problems.values():
+            logger.warning(problem.partition("\n")[0])
 
     def able(self, platform: str) -> list[str]:
         """The builders that can build the platform. Having none is an error."""
@@ -160,16 +171,15 @@ class Pool:
         on_wait: Callable[[], None] = lambda: None,
     ) -> Iterator[Slot]:
         """Waits for a free slot on a builder where the build may have its caches, by preference a warm one."""
-        granted: Future[str] = Future()
+        granted: Future[buildx.Builder] = Future()
         with self._lock:
             build = WaitingBuild(priority, self.able(platform), warm, frozenset(caches))
-            known = dict(self.builders)
             self._waiting[build] = granted
         stop.sleep(_GATHER)
         self._dispatch()
         if not granted.done():
             on_wait()
-        name = stop.result(granted)
+        builder = stop.result(granted)
 
         def release_caches() -> None:
             with self._lock:
@@ -177,36 +187,49 @@ class Pool:
             self._dispatch()
 
         try:
-            yield Slot(known[name], release_caches)
+            yield Slot(builder, release_caches)
         finally:
             with self._lock:
                 self._running -= 1
-                self._free[name] += 1
+                self._free[builder.name] += 1
             release_caches()
 
     def _dispatch(self) -> None:
         with self._lock:
-            free = {name: self._free[name] for name in self.builders}
+            free = {name: self._free[name] for name in self.builders if name not in self._dead}
             grants = assign(list(self._waiting), free, self.limit - self._running, self._cache_holders)
             for build, name in grants.items():
                 self._running += 1
                 self._free[name] -= 1
                 self._cache_holders[build] = name
-                self._waiting.pop(build).set_result(name)
+                self._waiting.pop(build).set_result(self.builders[name])
 
     def drop_if_dead(self, builder: buildx.Builder) -> bool:
         """Takes a builder out of the pool if it no longer answers, and says whether it did."""
-        try:
-            buildx.inspect(builder.name, timeout=30)
+        if builder.name not in self._dead and not buildx.is_dead(builder):
             return False
-        except NightlyError:
-            with self._lock:
-                self.builders.pop(builder.name, None)
-                for build in list(self._waiting):
-                    if self.builders.keys().isdisjoint(build.able):
-                        error = NoBuilder(f"the builder {builder.name} died, and none is left")
-                        self._waiting.pop(build).set_exception(error)
-            return True
+        self._dead.add(builder.name)
+        self._dropped(builder.name, lambda: self._drop(builder))
+        return True
+
+    def _drop(self, builder: buildx.Builder) -> None:
+        """Kubernetes starts another pod, or this one again, which then takes its place."""
+        member, successors = self._members[builder.name], []
+        if builder.pod:
+            with only_warning(f"replace the builder {builder.name}"):
+                successors = buildx.reach(builder.name.partition("/")[0], self._settings.name)
+        with self._lock:
+            self.builders.pop(builder.name)
+            self._add(
+                member, [replace(one, name=f"{one.name}+") if one.name == builder.name else one for one in successors]
+            )
+            for build in list(self._waiting):
+                if builder.name in build.able:
+                    build.able = [*build.able, *(name for name in self.builders if self._members[name] is member)]
+                if self.builders.keys().isdisjoint(build.able):
+                    error = NoBuilder(f"the builder {builder.name} died, and none is left")
+                    self._waiting.pop(build).set_exception(error)
+        self._dispatch()
 
 
 def _refuse_what_it_cannot_make(builder: buildx.Builder, settings: model.BuildSettings, *, pushes: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import shlex
 import threading
 import time
@@ -31,6 +32,7 @@ from nightly.support.once import Once
 from nightly.support.secrets import redact
 from nightly.support.state import State
 
+_MOST_DEATHS = 3  # pods are replaced, so a build that kills its builder would go on for ever
 _CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
 
 
@@ -105,12 +107,16 @@ class BuildRunner:
         caches = self._caches.of(order.build, platform)
         step = "waiting for a builder and its turn with the cache" if caches else "waiting for a builder"
         waiting = functools.partial(order.on_wait, step)
-        while True:
+        for deaths in itertools.count(1):
             try:
                 with self._pool.slot(platform, order.priority, order.last_builders, caches, waiting) as slot:
                     self._on_builder(order, outcome, slot, platform, tag)
                 break
             except BuilderDied as death:
+                if deaths >= _MOST_DEATHS:
+                    raise NoBuilder(
+                        f"{deaths} builders died during this build, last {death}; do they lack memory?"
+                    ) from None
                 logger.warning(f"the builder {death} died; its builds go to another, if there is one")
         with _retry_budget_for(outcome):
             if digest := self._store.images.digest(order.build.name, tag):
@@ -145,7 +151,7 @@ class BuildRunner:
             request = self._inputs.with_sources(request, build)
             stop.result(noted)
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
-            if error := push.run(request, Watcher(on_step, caches.step_ended)):
+            if error := push.run(request, Watcher(on_step, caches.step_ended, caches.step_began)):
                 outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
         finally:
             caches.close()

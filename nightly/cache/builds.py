@@ -30,6 +30,7 @@ from nightly.support.text import fingerprint, slug
 
 # A running build's caches are saved after the first wait, and then after twice as long each time.
 _FIRST_SAVE, _LONGEST_BETWEEN_SAVES = 15.0, 300.0
+_WORTH_A_LOOK = 4  # seconds; a step that ends sooner has lost little without its cache
 # A cold compile costs more than this wait for a registry.
 _RESTORE_BUDGET = 30
 # Kubernetes kills a pod 30 s after its SIGTERM.
@@ -117,6 +118,24 @@ class CacheUse:
             with stop.shielded():
                 self.saved = stop.spawn(self._save_until_ended)
 
+    def step_began(self, step: str) -> None:
+        """Until a step mounts a cache, nothing keeps BuildKit from dropping it. So it is looked at again then."""
+
+        def look() -> None:
+            if not wait([self._ended], _WORTH_A_LOOK).done:
+                for transfer, mount in self._transfers.items():
+                    if mount.id in mounted and not mount.written.exclusive:
+                        with self._only_a_warning("restore", mount):
+                            self._restore_if_dropped(transfer, mount)
+
+        if mounted := _caches_mounted_by(step):
+            stop.spawn(look)
+
+    def _restore_if_dropped(self, transfer: Transfer, mount: Mount) -> None:
+        if said := transfer.restore_if_dropped():
+            self._restored.discard(transfer)  # what came back cannot be told from what the build has used
+            self._say(mount, said)
+
     def step_ended(self, step: str, ran: bool) -> None:
         """Takes a step that has ended well. With the last one that mounts a cache, the use ends."""
         for cache_id in _caches_mounted_by(step) & self._steps.keys():
@@ -156,7 +175,7 @@ class CacheUse:
                 if mount.written.exclusive:  # it cannot be read while the build has it
                     continue
                 try:
-                    transfer.list_mount()
+                    self._restore_if_dropped(transfer, mount)
                     self._say(mount, transfer.save())
                 except TRANSFER_ERRORS as error:
                     self._say(mount, f"not saved for now: {error}")

@@ -160,7 +160,7 @@ class Mount:
         request = buildx.Request(
             builder=self.request.builder,
             platform=self.request.platform,
-            context=self.request.context,  # the kubernetes driver picks a pod by this path
+            context=folder,  # no step reads it
             dockerfile=folder / "Dockerfile",
             output=output,
             timeout=_TIMEOUT,
@@ -176,8 +176,8 @@ def remove_leftovers(builder: buildx.Builder, repository: str | None) -> None:
     ours = _MARK + (f"|pulled from {re.escape(repository)}@" if repository else "")
 
     def records(kind: str) -> list[str]:
-        command = ["docker", "buildx", "du", f"--builder={builder.name}", "--verbose", f"--filter=type={kind}"]
-        return process.capture(command)[1].split("\n\n")
+        command = ["docker", "buildx", "du", builder.option, "--verbose", f"--filter=type={kind}"]
+        return process.capture(command, env=builder.environment)[1].split("\n\n")
 
     ids = []
     for record in itertools.chain(*stop.in_parallel(records, ("regular", "source.local"))):
@@ -186,7 +186,7 @@ def remove_leftovers(builder: buildx.Builder, repository: str | None) -> None:
             ids.append(fields["ID"])
     if ids:
         only_these = f"--filter=id={'|'.join(ids)}"
-        process.capture(["docker", "buildx", "prune", f"--builder={builder.name}", "--force", only_these])
+        process.capture(["docker", "buildx", "prune", builder.option, "--force", only_these], env=builder.environment)
 
 
 def _write_lists(folder: Path, paths: Mapping[str, Iterable[bytes]], end: bytes) -> str:

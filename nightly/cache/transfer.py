@@ -75,6 +75,17 @@ class Transfer:
         with self._sync_lock, retry.budget(0):
             _retrying(attempt)
 
+    def restore_if_dropped(self) -> str | None:
+        """Lists the mount during a build, and fills it again if BuildKit's garbage collection has taken it."""
+        with self._sync_lock:
+            self.list_mount()
+            listed = self._last
+            if not (self._start and listed) or self._start.mount_id == listed.mount_id:
+                return None
+            said = _retrying(self._try_restore)
+            self._start = listed
+            return f"BuildKit had dropped the mount; {said}"
+
     def end_build(self, *, full: bool) -> CacheCounts | None:
         """Ends a build, which is `full` if it ran all its steps on the whole cache. Returns ccache's counts."""
         with self._sync_lock:

@@ -9,6 +9,7 @@ from nightly.report import console
 from nightly.support.errors import UsageError
 
 _PACKAGE = Path(__file__).parent.parent
+_RECIPES = ("configurations", "dockerfiles", "kubernetes")
 _WORKFLOW = Path(".github/workflows/nightly.yml")
 
 
@@ -27,7 +28,7 @@ def init(
     only_lacks_workflow = github and is_set_up and not force
     files: dict[Path, Path] = {}  # from where each one comes
     if not only_lacks_workflow:
-        for path in sorted([*shipped.glob("configurations/**/*"), *shipped.glob("dockerfiles/**/*")]):
+        for path in sorted(path for part in _RECIPES for path in shipped.glob(f"{part}/**/*")):
             if path.is_file() and "__pycache__" not in path.parts:
                 files[folder / path.relative_to(shipped)] = path
     if github:

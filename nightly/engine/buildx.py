@@ -4,18 +4,23 @@ import csv
 import io
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nightly.engine import pods
+from nightly.engine.pods import Pod
 from nightly.engine.progress import Diagnosis, Progress, Watcher
-from nightly.support import process
+from nightly.support import process, stop
 from nightly.support.errors import NightlyError
 from nightly.support.secrets import Lines
 from nightly.support.text import duration
 
 MIN_BUILDX = (0, 12)
 MIN_BUILDKIT = (0, 12)
+_START_TIMEOUT = 180
+_BETWEEN_LOOKS_AT_A_POD = 15
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,26 @@ class Builder:
     version: str
     platforms: tuple[str, ...]  # its own first
     exports_cache: bool
+    pod: Pod | None = None  # if it is one of a Kubernetes builder's
+    settings: str = ""  # the folder in which buildx knows of it, if that is not the user's
+
+    @property
+    def option(self) -> str:
+        """Chooses it on buildx's command line, in its environment."""
+        return f"--builder={_handle(self.pod) if self.pod else self.name}"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For a call of buildx."""
+        return _environment(self.pod, self.settings) if self.pod else dict(os.environ)
+
+
+def _handle(pod: Pod) -> str:
+    return f"pod-{pod.name}"
+
+
+def _environment(pod: Pod, settings: str) -> dict[str, str]:
+    return {**os.environ, **pod.kubectl.variables, "BUILDX_CONFIG": settings}
 
 
 class BuildFailed(Exception):
@@ -59,13 +84,55 @@ def engine_builder() -> str:
     return "default" if code else output.splitlines()[-1]
 
 
-def inspect(name: str | None, timeout: float = 180) -> Builder:
-    """Describes a builder, or else the current one, and starts it if need be."""
-    code, output = process.capture(["docker", "buildx", "inspect", "--bootstrap", *([name] if name else [])], timeout)
+def reach(name: str | None, settings: str) -> list[Builder]:
+    """Starts a builder, or else the current one. On Kubernetes it gives each pod, noted in the folder `settings`."""
+    answer = _inspect(name, _START_TIMEOUT)
+    deployments = pods.deployments(answer[1])
+    if not deployments:
+        return [_described(name, *answer)]
+    name = re.findall(r"^Name: +(\S+)", answer[1], re.MULTILINE)[0]
+    refusal = re.search(
+        r"^(?:ERROR|Error): +(.*(?:forbidden|connection refused|error while calling).*)", answer[1], re.M
+    )
+
+    def as_builder(pod: Pod) -> Builder:
+        env = _environment(pod, settings)
+        # It fails if the pod is known already.
+        process.capture(
+            ["docker", "buildx", "create", f"--name={_handle(pod)}", "--driver=remote", pod.address], env=env
+        )
+        found = _described(f"{name}/{pod.name}", *_inspect(_handle(pod), 60, env))
+        return replace(found, name=f"{name}/{pod.name}", pod=pod, settings=settings)
+
+    try:
+        if refusal:
+            raise NightlyError(refusal[1])
+        ready = [pod for deployment in deployments for pod in deployment.ready_pods()]
+    except NightlyError as error:
+        raise NightlyError(f"the builder {name} cannot be reached: {error}") from None
+    return stop.in_parallel(as_builder, ready)
+
+
+def is_dead(builder: Builder) -> bool:
+    """Whether a builder no longer answers."""
+    if builder.pod:
+        return builder.pod.is_gone() or not _is_running(*_inspect(_handle(builder.pod), 30, builder.environment))
+    return not _is_running(*_inspect(builder.name, 30))
+
+
+def _inspect(name: str | None, timeout: float, env: Mapping[str, str] | None = None) -> tuple[int, str]:
+    return process.capture(["docker", "buildx", "inspect", "--bootstrap", *([name] if name else [])], timeout, env)
+
+
+def _is_running(code: int, output: str) -> bool:
+    return not code and re.findall(r"^Status: +(.*)$", output, re.MULTILINE)[:1] == ["running"]
+
+
+def _described(name: str | None, code: int, output: str) -> Builder:
     fields: dict[str, str] = {}
     for key, value in re.findall(r"^(\w[\w ]*): +(.*)$", output, re.MULTILINE):
         fields.setdefault(key.lower(), value)  # the nodes follow the builder, and repeat its keys
-    if code or fields.get("status") != "running":
+    if not _is_running(code, output):
         why = fields.get("error") or output.rpartition("\n")[2]
         raise NightlyError(
             f"the builder {name or 'in use'} cannot be reached: {why}\n"
@@ -112,7 +179,7 @@ class Request:
 
     def command(self) -> list[str]:
         """The command line."""
-        command = ["docker", "buildx", "build", "--progress=plain", f"--builder={self.builder.name}"]
+        command = ["docker", "buildx", "build", "--progress=plain", self.builder.option]
         command += [f"--platform={self.platform}", f"--file={self.dockerfile}", f"--output={self.output}"]
         for flag, values in (("build-context", self.contexts), ("build-arg", self.args), ("label", self.labels)):
             command += [f"--{flag}={name}={value}" for name, value in values.items()]
@@ -135,21 +202,31 @@ def forget_pushed(builder: Builder, name: str) -> None:
 
 def build(request: Request, log: Callable[[str], object] = lambda _: None, watcher: Watcher | None = None) -> Progress:
     """Runs a build to its end, and raises BuildFailed if it fails."""
-    progress = Progress(watcher or Watcher())
+    watcher = watcher or Watcher()
+    progress, pod, looked = Progress(watcher), request.builder.pod, time.monotonic()
+
+    def watch() -> None:
+        nonlocal looked
+        if watcher.is_unwanted():
+            raise BuildFailed(progress.stopped("timeout", "it took too long, and the build went on without it"))
+        if pod and time.monotonic() - looked > _BETWEEN_LOOKS_AT_A_POD:
+            if pod.is_gone():
+                raise BuildFailed(progress.stopped("builder", f"the pod {pod.name} is gone"))
+            looked = time.monotonic()
 
     def take(text: str) -> None:
         log(text)
         progress.feed(text)
 
     # Through these, the caller's environment and checkout would change the image behind the key's back.
-    env = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
+    env = {name: value for name, value in request.builder.environment.items() if name != "SOURCE_DATE_EPOCH"}
     env |= {"BUILDX_GIT_INFO": "0", "BUILDX_GIT_LABELS": "0", "DOCKER_CLI_HINTS": "false"}
     lines = Lines(take)
     try:
-        code = process.stream(request.command(), lines.feed, request.timeout, env)
+        code = process.stream(request.command(), lines.feed, request.timeout, env, watch)
     except TimeoutError:
         summary = f"stopped after {duration(request.timeout)}; raise the image's `timeout` if it needs longer"
-        raise BuildFailed(progress.timed_out(summary)) from None
+        raise BuildFailed(progress.stopped("timeout", summary)) from None
     finally:
         lines.close()
     if code:

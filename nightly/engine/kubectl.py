@@ -1,6 +1,7 @@
 """Asks Kubernetes through kubectl, and so with the user's own kubeconfig and logins."""
 
 import json
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ class Kubectl:
 
     context: str | None = None
     namespace: str | None = None
+    kubeconfig: str | None = None  # as the variable KUBECONFIG takes it
 
     @property
     def command(self) -> list[str]:
@@ -25,9 +27,15 @@ class Kubectl:
         chosen = {"context": self.context, "namespace": self.namespace}
         return ["kubectl", *(f"--{name}={value}" for name, value in chosen.items() if value)]
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """What to add to the environment."""
+        return {"KUBECONFIG": self.kubeconfig} if self.kubeconfig else {}
+
     def __call__(self, *arguments: str, given: object = None) -> bytes:
         """Runs kubectl, with `given` as JSON on its input. It raises CannotRun, or TransientError if that may pass."""
-        done = process.run([*self.command, *arguments], stdin=json.dumps(given, default=str).encode())
+        data = json.dumps(given, default=str).encode()
+        done = process.run([*self.command, *arguments], stdin=data, env=os.environ | self.variables)
         if not done.code:
             return done.out
         lasts = any(words in done.err for words in _LASTING) and not any(words in done.err for words in _PASSING)

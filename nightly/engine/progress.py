@@ -72,6 +72,9 @@ class Watcher:
     on_step: Callable[[str], None] = lambda _: None
     # A step has ended well. It gets the whole instruction, and False if the step came from the layer cache.
     on_end: Callable[[str, bool], None] = lambda _step, _ran: None
+    # A step has begun. It gets the whole instruction.
+    on_begin: Callable[[str], None] = lambda _: None
+    is_unwanted: Callable[[], bool] = lambda: False  # which stops the build
 
 
 def may_pass(error: str) -> bool:
@@ -150,6 +153,7 @@ class Progress:
                 step = self._steps[number] = _Step(said)
                 if re.match(r"\[.*\d+/\d+\]|exporting", step.name):  # the others are BuildKit's housekeeping
                     news[number] = step.short_name
+                    self._watcher.on_begin(step.instruction)
             elif found["time"]:
                 step.take_output(said)
                 if count := step.new_count(said):
@@ -171,10 +175,10 @@ class Progress:
                 return step.error
         return None
 
-    def timed_out(self, summary: str) -> Diagnosis:
-        """Returns the diagnosis of a build that was stopped at its deadline."""
+    def stopped(self, cause: Cause, summary: str) -> Diagnosis:
+        """Returns the diagnosis of a build that we have stopped."""
         step = next(reversed(self._steps.values()), _Step())
-        return Diagnosis("timeout", step.name, summary, printable("\n".join(step.tail)))
+        return Diagnosis(cause, step.name, summary, printable("\n".join(step.tail)))
 
     def diagnose(self) -> Diagnosis:
         """Works out why the build failed."""

@@ -16,8 +16,13 @@ Sink = Callable[[bytes], object]
 TIMED_OUT = 124
 
 
-def follow(process: "subprocess.Popen[bytes]", timeout: float, sinks: Mapping[IO[bytes] | None, Sink]) -> int:
-    """Feeds a process's pipes to their sinks until it ends. It must lead its own process group."""
+def follow(
+    process: "subprocess.Popen[bytes]",
+    timeout: float,
+    sinks: Mapping[IO[bytes] | None, Sink],
+    watch: Callable[[], None] = lambda: None,
+) -> int:
+    """Feeds a process's pipes to their sinks until it ends, or `watch` raises. It must lead its own process group."""
     deadline = time.monotonic() + timeout
     try:
         with selectors.DefaultSelector() as selector:
@@ -26,6 +31,7 @@ def follow(process: "subprocess.Popen[bytes]", timeout: float, sinks: Mapping[IO
                     selector.register(pipe, selectors.EVENT_READ, sink)
             while selector.get_map() or process.poll() is None:
                 stop.check()
+                watch()
                 if time.monotonic() > deadline:
                     raise TimeoutError
                 ready = selector.select(stop.TICK if selector.get_map() else 0.001)
@@ -54,7 +60,13 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
         process.wait()
 
 
-def stream(command: Sequence[str], sink: Sink, timeout: float, env: Mapping[str, str] | None = None) -> int:
+def stream(
+    command: Sequence[str],
+    sink: Sink,
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+    watch: Callable[[], None] = lambda: None,
+) -> int:
     """Runs a command and hands its output, both streams in one, to the sink as it comes."""
     stop.check()
     try:
@@ -68,7 +80,7 @@ def stream(command: Sequence[str], sink: Sink, timeout: float, env: Mapping[str,
         )
     except FileNotFoundError:
         raise NightlyError(_not_on_path(command)) from None
-    return follow(process, timeout, {process.stdout: sink})
+    return follow(process, timeout, {process.stdout: sink}, watch)
 
 
 def capture(command: Sequence[str], timeout: float = 60, env: Mapping[str, str] | None = None) -> tuple[int, str]:

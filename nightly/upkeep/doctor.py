@@ -153,8 +153,13 @@ def _of_builders(space: Workspace) -> Iterator[Examination]:
         return pools((), lambda: Pool(settings, None, pushes=pushes))
 
     def builder(name: str | None) -> str:
-        # The pool leaves out a member that does not answer. Asking it again gives the reason.
-        found = (pool().builders.get(name) or buildx.inspect(name)) if name else next(iter(pool().builders.values()))
+        if problem := pool().problems.get(name or ""):
+            raise NightlyError(problem)
+        return "\n".join(
+            describe(one) for one in pool().builders.values() if name in (None, one.name.partition("/")[0])
+        )
+
+    def describe(found: buildx.Builder) -> str:
         cache = "" if found.exports_cache else "; cannot export a layer cache without the containerd image store"
         return f"{found.name}: {found.driver} driver, BuildKit {found.version}, {', '.join(found.platforms[:1])}{cache}"
 

@@ -1,9 +1,9 @@
 """Cache mounts travel between builders."""
 
 import io
+import json
 import random
 import re
-import shutil
 import signal
 import tarfile
 import threading
@@ -216,30 +216,6 @@ def test_a_layer_that_the_registry_has_cut_short_heals_in_one_night(lab, engine)
     assert record["warnings"] == []
 
 
-# As buildx's kubernetes driver does, this picks a builder by the path of the context. It gives each new path another.
-PICKS_A_POD = """#!/bin/bash
-if [ "$1 $2" = "buildx build" ]; then
-    [ -s {first} ] || echo "${{@: -1}}" > {first}
-    [ "$(cat {first})" = "${{@: -1}}" ] || export DOCKER_HOST={other}
-fi
-exec {docker} "$@"
-"""
-
-
-def test_a_caches_transfers_reach_the_pod_that_builds(lab, engine, tmp_path):
-    docker, first = shutil.which("docker", path=lab.env["PATH"]), tmp_path / "first-context"
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/docker").write_text(PICKS_A_POD.format(first=first, other=lab.box.engine.host, docker=docker))
-    (tmp_path / "bin/docker").chmod(0o755)
-    lab.env["PATH"] = f"{tmp_path / 'bin'}:{lab.env['PATH']}"
-    lab.up.commit({"build.sh": "touch object"})
-    lab.night()
-    drop_mounts(engine)
-    first.unlink()
-    lab.up.commit({"build.sh": "echo found: *"})
-    assert found(lab.night()) == "object"
-
-
 def test_the_next_cell_does_not_wait_for_a_slow_save(lab, proxy, steps):
     lab.cells(1, 2)
     lab.config["caches"] = {"objects": {"key": "all"}}
@@ -302,6 +278,20 @@ def test_a_dropped_mount_does_not_shrink_the_stored_cache(lab, engine, steps):
     lab.write("app/Dockerfile", CACHED)
     lab.up.commit({"build.sh": "echo found: *"})
     assert found(lab.night("--cell", "v-1")) == "late old"
+
+
+def test_a_mount_that_is_dropped_before_the_build_reaches_it_is_restored_again(lab, engine, steps):
+    lab.up.commit({"build.sh": "touch old"})
+    lab.night()
+    lab.write("app/Dockerfile", CACHED.replace("ARG N", f"RUN {steps.call('early')}"))
+    lab.up.commit({"build.sh": "ls; for i in $(seq 12); do test -e old || sleep 1; done; echo found: *"})
+    gate = steps.held["early"] = threading.Event()
+    running = lab.start("build", "--date", lab.next_date(), "--json")
+    wait_until(lambda: steps.ran)
+    drop_mounts(engine)
+    gate.set()
+    record = json.loads(running.communicate()[0])
+    assert (found(record), record["warnings"]) == ("old", [])
 
 
 def test_a_restore_that_fails_does_not_shrink_the_stored_cache(lab, engine, proxy):

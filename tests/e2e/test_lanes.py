@@ -62,7 +62,7 @@ def test_a_pass_tags_and_a_failure_rejects(lab, lane):
     failed = verdict(lab.night(code=1))
     assert (failed["status"], failed["reason"]) == ("failed", "exit code 1")
     assert "nights: 2" in failed["excerpt"] and "differ" in failed["excerpt"]
-    assert lab.read(f"{lab.registry}/app:v-1", "/version.txt") == "1.0"
+    assert lab.digest("app", "v-1") == lab.digest("app", "v-1-26010105")
     assert not lane.jobs() and not list(lab.folder.glob("shared/*"))
 
 

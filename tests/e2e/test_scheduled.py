@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 
 @pytest.fixture
@@ -49,15 +48,3 @@ def test_the_systemd_unit(lab, manual):
     done = run(lab, shlex.split(*values("ExecStart")), values("Environment"), *values("WorkingDirectory"))
     assert done.returncode == 0, done.stderr
     assert "works passed" in done.stdout and lab.digest("app", "v-1")
-
-
-def test_the_kubernetes_job_ends():
-    text = (Path(__file__).parents[2] / "docs/scheduling.md").read_text()
-    job = yaml.safe_load(re.search(r"```yaml\n(apiVersion.*?)```", text, re.DOTALL)[1])["spec"]["jobTemplate"]["spec"]
-    pod = job["template"]["spec"]
-    assert job["activeDeadlineSeconds"] < 24 * 3600
-    [nightly], [engine] = pod["containers"], pod["initContainers"]
-    assert "dind" in engine["image"] and engine["restartPolicy"] == "Always"
-    variables = {variable["name"]: variable["value"] for variable in nightly["env"]}
-    assert f"--host={variables['DOCKER_HOST']}" in engine["args"]
-    assert engine["volumeMounts"][0] in nightly["volumeMounts"]
