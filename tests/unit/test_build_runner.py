@@ -32,7 +32,8 @@ class OneBuild:
         self.store = Store.of_registry("nightly", "registry.invalid/ml")
         monkeypatch.setattr(process, "stream", self._stream)
         monkeypatch.setattr(buildx, "version", lambda: "v0.13")
-        monkeypatch.setattr(buildx, "inspect", lambda *_, **__: self.builder)
+        monkeypatch.setattr(buildx, "reach", lambda *_: [self.builder])
+        monkeypatch.setattr(buildx, "is_dead", lambda _: False)
         monkeypatch.setattr("nightly.registry.repository.Repository.check_push_access", lambda _: None)
         monkeypatch.setattr(
             "nightly.registry.repository.Repository.digest", lambda *_: "sha256:1" if self.pushed else None

@@ -98,7 +98,7 @@ def test_steps_are_announced_once_and_a_timeout_names_the_last():
     progress = Progress(Watcher(seen.append))
     progress.feed(f"#1 [internal] load build definition\n#7 {STEP}\n#7 0.1 one\n\n#7 {STEP}\n#7 0.2 two\n")
     assert seen == [STEP]
-    assert progress.timed_out("late") == ("timeout", STEP, "late", "one\ntwo")
+    assert progress.stopped("timeout", "late") == ("timeout", STEP, "late", "one\ntwo")
 
 
 def test_a_steps_own_count_is_passed_on_sparingly(monkeypatch):
