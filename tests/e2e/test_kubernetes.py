@@ -87,6 +87,18 @@ def test_a_missing_pull_secret_is_named_and_blames_no_image(lab, lane, kubernete
         assert statuses(lab.night()) == {"v-1/app": "reused"}
 
 
+def test_the_shipped_all_reduce_runs_on_two_pods_with_real_torch(lab, lane):
+    wheels = bases.wheels("--no-deps", TORCH, "typing-extensions")
+    install = "RUN --mount=target=/wheels python3 -m venv /venv && /venv/bin/pip install --no-compile --no-deps /wheels/*"
+    lab.app["bases"]["base"] = bases.extend(lab.box, "base/torch:1", bases.plain(lab.box), install, wheels)
+    settings = {"files": str(ROOT / "configurations/checks"), "nodes": 2, "rounds": 1, "required": True}
+    env = {"BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "eth0"}
+    lane.check("/venv/bin/python /checks/all_reduce.py", "bandwidth", "benchmarks", env=env, **settings)
+    metrics = lab.night()["images"][0]["benchmarks"][0]["metrics"]
+    assert "the sums of 4 ranks on 2 nodes are right" in lane.log("bandwidth")
+    assert [(metric["unit"], metric["value"] > 0) for metric in metrics] == [("GB/s", True)] * 2
+
+
 @pytest.fixture
 def pods(lab, lane, kubernetes):
     """Makes the lab's builder one of pods."""
