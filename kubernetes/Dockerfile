@@ -10,7 +10,7 @@ RUN apt-get update && \
     rm -rf /var/lib/apt/lists/*
 RUN --mount=from=package,target=/package,rw --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     python3 -m venv /opt/nightly && /opt/nightly/bin/pip install --no-cache-dir /package && \
-    useradd --create-home --uid 1000 nightly
+    install --directory --owner 1000 /home/nightly && echo nightly:x:1000:0::/home/nightly:/bin/sh >>/etc/passwd
 
 FROM tools
 COPY --chown=1000 . /srv/nightly

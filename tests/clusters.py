@@ -67,7 +67,7 @@ class OnSlurm(OnDocker):
 
     def disturb(self, node):
         self.slurm("scontrol", "update", f"NodeName=node{node}", "State=DOWN", "Reason=test")
-        self.slurm("scontrol", "update", f"NodeName=node{node}", "State=RESUME")
+        self.slurm("scontrol", "update", f"NodeName=node{node}", "State=IDLE")
 
     def fill_the_queue(self):
         self.lane["slurm"]["options"].append("--hold")

@@ -88,8 +88,8 @@ def test_a_missing_pull_secret_is_named_and_blames_no_image(lab, lane, kubernete
 
 
 def test_the_shipped_all_reduce_runs_on_two_pods_with_real_torch(lab, lane):
-    wheels = bases.wheels("--no-deps", TORCH, "typing-extensions")
-    install = "RUN --mount=target=/wheels python3 -m venv /venv && /venv/bin/pip install --no-compile --no-deps /wheels/*"
+    wheels = bases.wheels("torch==2.13.0+cpu")
+    install = "RUN --mount=target=/wheels python3 -m venv /venv && /venv/bin/pip install --no-compile --no-index /wheels/*"
     lab.app["bases"]["base"] = bases.extend(lab.box, "base/torch:1", bases.plain(lab.box), install, wheels)
     settings = {"files": str(ROOT / "configurations/checks"), "nodes": 2, "rounds": 1, "required": True}
     env = {"BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "eth0"}
