@@ -113,6 +113,7 @@ images:
       TORCH_PACKAGES: ${{ vars.torch-packages }}
       TORCH_ENV: ${{ vars.torch-env }}
     caches: [ccache]
+    shards: { target: compile-shard, count: 8 }
     tags: ["${{ cell }}-${{ date }}-${{ sources.pytorch.short }}"]
 
   nightly-domain-wheels:

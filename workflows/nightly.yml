@@ -36,6 +36,7 @@ jobs:
     outputs:
       matrix: ${{ steps.matrix.outputs.matrix }}
       any: ${{ steps.matrix.outputs.any }}
+      shards: ${{ steps.matrix.outputs.shards }}
     steps:
       - &checkout
         uses: actions/checkout@v7
@@ -65,11 +66,17 @@ jobs:
           path: ${{ runner.temp }}/lock.json
           overwrite: true
 
-  shared:
+  # Each compiles one part of the images that have `shards`. One that fails costs only time.
+  shard:
     needs: resolve
-    if: needs.resolve.outputs.any == 'true'
+    if: needs.resolve.outputs.shards != '[]'
     runs-on: ${{ vars.NIGHTLY_RUNNER || 'ubuntu-latest' }}
-    timeout-minutes: 1440
+    timeout-minutes: 300
+    continue-on-error: true
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: ${{ fromJSON(needs.resolve.outputs.shards) }}
     steps:
       - *checkout
       - &runner
@@ -96,6 +103,24 @@ jobs:
           name: lock
           path: ${{ runner.temp }}
       # exec, so that a cancelled job's signal reaches nightly.
+      - run: exec nightly build --lock "$RUNNER_TEMP/lock.json" --shard "$SHARD" --cell "$CELLS" ${BASE:+--changed-since "$BASE"}
+        env:
+          SHARD: ${{ matrix.shard }}
+          BUILDX_BUILDER: ${{ steps.runner.outputs.builder }}
+
+  shared:
+    needs: [resolve, shard]
+    if: ${{ !cancelled() && needs.resolve.outputs.any == 'true' }}
+    runs-on: ${{ vars.NIGHTLY_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 1440
+    steps:
+      - *checkout
+      - *runner
+      - *python
+      - *install
+      - *login
+      - *buildx
+      - *lock
       - run: exec nightly build --lock "$RUNNER_TEMP/lock.json" --shared only --cell "$CELLS" ${BASE:+--changed-since "$BASE"}
         env:
           BUILDX_BUILDER: ${{ steps.runner.outputs.builder }}

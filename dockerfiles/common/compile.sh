@@ -7,7 +7,10 @@ export MAX_JOBS CMAKE_BUILD_PARALLEL_LEVEL=$MAX_JOBS
 echo "compiling with $MAX_JOBS jobs"
 
 # A compiler that was installed again has a new mtime, and the sources are always freshly written.
-export CCACHE_DIR=/ccache CCACHE_MAXSIZE=20G CCACHE_COMPILERCHECK=content
+export CCACHE_DIR=/ccache CCACHE_COMPILERCHECK=content
+# This is caches.ccache.max-size, in bytes.
+size=$(cat /run/secrets/nightly-max-size-ccache 2>/dev/null || echo 20000000000)
+export CCACHE_MAXSIZE=$((size / 1000000 + 1))M
 export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime,locale
 # Always preprocess. That sees through the -I and -D in which cells differ, and it notices a new header that hides an
 # old one, which the direct and depend modes do not. A base with MPI also adds -pthread, which changes no object.
@@ -19,6 +22,16 @@ export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE
 if [[ -s /run/secrets/ccache-remote ]]; then
     CCACHE_REMOTE_STORAGE=$(</run/secrets/ccache-remote)
     export CCACHE_REMOTE_STORAGE
+fi
+if [[ -s /run/secrets/sccache ]]; then
+    # With SCCACHE_CONF set, the script `ccache` hands every compile to sccache.
+    sccache_folder=$(mktemp --directory)
+    command -v sccache >/dev/null || pip install --quiet --target "$sccache_folder" 'sccache>=0.10'
+    export PATH=$PATH:$sccache_folder/bin SCCACHE_CONF=/run/secrets/sccache SCCACHE_IDLE_TIMEOUT=0
+    export SCCACHE_SERVER_UDS=$sccache_folder/socket # builds side by side may share a network
+    if [[ -s /run/secrets/aws-credentials ]]; then export AWS_SHARED_CREDENTIALS_FILE=/run/secrets/aws-credentials; fi
+    sccache --start-server || fail "sccache cannot start; see its words above, and the secret sccache"
+    trap 'sccache --stop-server' EXIT # which prints its hits
 fi
 
 use_cuda() {

@@ -30,7 +30,8 @@ ARG DEEPSPEED_OPS="cpu_adam fused_adam async_io"
 RUN --mount=from=deepspeed,target=/src/deepspeed,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     /recipe/torch-extras/build.sh deepspeed
 
 FROM builder AS apex-wheel
@@ -38,28 +39,32 @@ ARG APEX_EXTENSIONS
 RUN --mount=from=apex,target=/src/apex,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     /recipe/torch-extras/build.sh apex
 
 FROM builder AS xformers-wheel
 RUN --mount=from=xformers,target=/src/xformers,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     /recipe/torch-extras/build.sh xformers
 
 FROM builder AS flash-attention-wheel
 RUN --mount=from=flash-attention,target=/src/flash-attention,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     /recipe/torch-extras/build.sh flash-attention
 
 FROM builder AS transformer-engine-wheel
 RUN --mount=from=transformer-engine,target=/src/transformer-engine,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     /recipe/torch-extras/build.sh transformer-engine
 
 FROM builder AS extra-1-wheel
@@ -67,7 +72,8 @@ ARG EXTRA_1 EXTRA_1_ENV
 RUN --mount=from=extra-1,target=/src/$EXTRA_1,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     env --split-string "$EXTRA_1_ENV" /recipe/torch-extras/build.sh "$EXTRA_1"
 
 FROM builder AS extra-2-wheel
@@ -75,7 +81,8 @@ ARG EXTRA_2 EXTRA_2_ENV
 RUN --mount=from=extra-2,target=/src/$EXTRA_2,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     env --split-string "$EXTRA_2_ENV" /recipe/torch-extras/build.sh "$EXTRA_2"
 
 FROM builder AS extra-3-wheel
@@ -83,7 +90,8 @@ ARG EXTRA_3 EXTRA_3_ENV
 RUN --mount=from=extra-3,target=/src/$EXTRA_3,rw --mount=from=nightly-torch,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     env --split-string "$EXTRA_3_ENV" /recipe/torch-extras/build.sh "$EXTRA_3"
 
 FROM scratch AS wheels

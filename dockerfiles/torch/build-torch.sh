@@ -44,6 +44,11 @@ if [[ ! -e .git ]]; then
 fi
 python /recipe/torch/preflight.py "$FEATURES"
 pip-install.sh pyproject.toml
+if [[ ${SHARDS:-} ]]; then
+    export -f build_wheel
+    shard.py --run bash -c build_wheel
+    exit
+fi
 build_wheel
 
 # Out of the source tree, whose torch folder would be imported instead.

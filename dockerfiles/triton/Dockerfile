@@ -13,7 +13,8 @@ RUN --mount=from=triton,target=/src/triton,rw \
     --mount=type=cache,id=ccache,target=/ccache \
     --mount=type=cache,id=triton-downloads,target=/root/.triton,sharing=locked \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
-    --mount=type=secret,id=ccache-remote --mount=type=secret,id=nightly-share \
+    --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
     /recipe/triton/build.sh
 
 FROM scratch

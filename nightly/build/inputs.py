@@ -111,6 +111,9 @@ class BuildInputs:
         settings = self._config.build
         # As a secret the share is in no cache key, where a build argument would be.
         options = [*secret_options(settings), buildx.options(id=SHARE_SECRET, src=str(self._file(b"%d\n" % share)))]
+        for cache in build.image.caches:  # so that the tool which fills the mount needs no limit of its own
+            size = self._file(b"%d\n" % self._config.cache(cache).max_size)
+            options.append(buildx.options(id=f"nightly-max-size-{cache}", src=str(size)))
         flags = [f"--secret={option}" for option in options] + [f"--network={settings.network}"]
         flags += ["--allow=network.host"] if settings.network == "host" else []
         flags += [f"--ssh={agent}" for agent in settings.ssh]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.plan.model import Build
-from nightly.records.record import CacheCounts, CheckResult, Failure, Span
+from nightly.records.record import CacheCounts, CheckResult, Failure, Shard, Span
 
 
 class BuiltImage(NamedTuple):
@@ -30,6 +30,8 @@ class BuildOrder:
     priority: float = 0
     last_builders: Collection[str] = ()
     cache_bust: str = ""  # only layers that were built with the same value are reused
+    is_worth_sharding: Callable[[], bool] = lambda: False
+    on_shard: Callable[[Shard], None] = lambda shard: None  # one has ended
 
     @property
     def own_tag(self) -> str:
@@ -57,6 +59,12 @@ class Builds(Protocol):
 
     def build(self, order: BuildOrder) -> BuildOutcome:
         """Builds and pushes one image."""
+
+    def build_shard(self, order: BuildOrder, index: int, count: int) -> None:
+        """Compiles one part of an image into its caches."""
+
+    def count_builders(self, platform: str) -> int:
+        """How many builders can build for the platform."""
 
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
         """Builds an image a second time, without caches, and says which files differ."""

@@ -6,11 +6,11 @@ import itertools
 import shlex
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from nightly.build import pool, reproducible
+from nightly.build import pool, reproducible, shards
 from nightly.build.inputs import BuildInputs, load_secrets
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
 from nightly.build.pool import NoBuilder, Pool, Slot
@@ -22,7 +22,7 @@ from nightly.engine import buildx
 from nightly.engine.progress import Watcher
 from nightly.plan.model import Build
 from nightly.plan.tree import Snapshots
-from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Span
+from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span
 from nightly.records.store import Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
@@ -31,7 +31,9 @@ from nightly.support.log import logger, only_warning
 from nightly.support.once import Once
 from nightly.support.secrets import redact
 from nightly.support.state import State
+from nightly.support.text import slug
 
+_LONGEST_SAVE = 120  # seconds
 _MOST_DEATHS = 3  # pods are replaced, so a build that kills its builder would go on for ever
 _CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
 
@@ -47,6 +49,7 @@ class BuildRunner:
         self._caches = BuildCaches(config, store, state, snapshots.folder)
         self._layer_caches = LayerCaches(store, config.build.compression)
         self._unfinished: dict[str, pool.UnfinishedBuild] = {}
+        self._shard_turns = shards.Turns()
         self._lock = threading.Lock()
 
     @property
@@ -105,6 +108,11 @@ class BuildRunner:
 
     def _one_platform(self, order: BuildOrder, outcome: BuildOutcome, platform: str, tag: str) -> str:
         caches = self._caches.of(order.build, platform)
+        if order.build.image.shards and self.count_builders(platform) > 1 and order.is_worth_sharding():
+            in_turn = functools.partial(order.on_wait, "waiting for another cell's shards")
+            with self._shard_turns.of(frozenset(caches) or order.build.key, in_turn):
+                count = order.build.image.shards.count
+                self._build_shards(order, platform, range(count), count)
         step = "waiting for a builder and its turn with the cache" if caches else "waiting for a builder"
         waiting = functools.partial(order.on_wait, step)
         for deaths in itertools.count(1):
@@ -159,6 +167,76 @@ class BuildRunner:
                 outcome.cache_saves.append(caches.saved)
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
+
+    def count_builders(self, platform: str) -> int:
+        """How many builders can build for the platform."""
+        return len(self._pool.able(platform))
+
+    def build_shard(self, order: BuildOrder, index: int, count: int) -> None:
+        """Compiles one part of an image into its caches, for each of its platforms."""
+        stop.in_parallel(lambda platform: self._build_shards(order, platform, [index], count), order.build.platforms)
+
+    def _build_shards(self, order: BuildOrder, platform: str, indexes: Sequence[int], count: int) -> None:
+        """Runs shards on whichever builders are free, and waits until what they compiled is stored."""
+        build, progress = order.build, shards.Progress(len(indexes), order.on_step)
+
+        def one(index: int) -> None:
+            log = order.log.with_suffix(f".shard-{index}{f'-{slug(platform)}' if build.platforms[1:] else ''}.log")
+            shard = Shard(
+                cell=build.first_cell, image=build.name, key=build.key, platform=platform, index=index, count=count
+            )
+            shard.log = str(log)
+            try:
+                self._build_one_shard(replace(order, log=log), shard, progress)
+            except (buildx.BuildFailed, NightlyError, OSError) as error:
+                shard.status, shard.reason = "failed", redact(str(error))
+                logger.warning(
+                    f"shard {index} of {build.name} in {shard.cell} failed, which costs only time: {shard.reason}"
+                )
+            progress.end(shard)
+            order.on_shard(shard)
+
+        stop.in_parallel(one, indexes, width=len(indexes))
+
+    def _build_one_shard(self, order: BuildOrder, shard: Shard, progress: shards.Progress) -> None:
+        build, log = order.build, self._log_writer(order, "")
+        assert build.image.shards
+        with self._pool.slot(shard.platform, order.priority, (), self._caches.of(build, shard.platform)) as slot:
+            shard.builder, clock = slot.builder.name, time.monotonic()
+
+            def on_step(step: str) -> None:
+                progress.step(
+                    shard.index, f"on {shard.builder} {step.partition(' [')[0] if '] [' in step else ''}".strip()
+                )
+
+            on_step("")
+            request = Push(self._config.build, self._store, self._pool, order, "", log).publishing(
+                self._request(order, slot, shard.platform)
+            )
+            request = self._with_caches(request, order)
+            flags = [flag for flag in request.flags if not flag.startswith(("--target=", "--cache-to="))]
+            args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count)}
+            request = replace(
+                request, flags=[*flags, f"--target={build.image.shards.target}"], args=args, output="type=cacheonly"
+            )
+            caches = self._caches.use(build, request, log, slot.release_caches)
+            try:
+                caches.begin()
+                request = self._inputs.with_sources(request, build)
+                watcher = Watcher(
+                    on_step, on_begin=caches.step_began, is_unwanted=lambda: progress.is_slow(shard.index)
+                )
+                buildx.build(request, log, watcher)
+            except buildx.BuildFailed as failure:
+                if failure.diagnosis.cause != "step":
+                    self._pool.drop_if_dead(slot.builder)
+                raise
+            finally:
+                caches.close()
+                shard.seconds = round(time.monotonic() - clock, 2)
+        # The slot is free meanwhile. A save that stalls must not hold the build up for longer than the compile did.
+        if caches.saved and stop.first_done([caches.saved], shard.seconds + _LONGEST_SAVE):
+            shard.cache = next(iter(caches.saved.result()), None)
 
     def _with_caches(self, request: buildx.Request, order: BuildOrder) -> buildx.Request:
         build, args = order.build, dict(request.args)

@@ -1,5 +1,6 @@
 """`nightly build`, and `nightly plan`, which takes the same options and stops short."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -27,6 +28,9 @@ class NightOptions:
     failed: Annotated[bool, Option("--failed", help="Only what did not pass in the newest night, or --night.")] = False
     changed_since: o.ChangedSince = None
     shared: Shared = None
+    shard: Annotated[str | None, Option(metavar="I/N", help="Only compile shard I (from 0) of N into the caches.")] = (
+        None
+    )
     lock_file: o.LockFile = None
     night: o.Night = None
     ref: o.Refs = None
@@ -55,10 +59,20 @@ class NightOptions:
         if self.rebaseline and self.against:
             raise UsageError("give either --rebaseline or --against")
         return Request(
-            Selection(self.cell, self.where, self.changed_since, self.image, failed=self.failed, shared=self.shared),
+            Selection(self.cell, self.where, self.changed_since, self.image, self.failed, self.shared, self._shard()),
             LockChoice(self.lock_file, self.night, self.ref, self.date, self.output, not self.no_bases, self.publish),
             Options(self.force, self.jobs, self.against, self.check_reproducible, self.rebaseline),
         )
+
+    def _shard(self) -> tuple[int, int] | None:
+        if self.shard is None:
+            return None
+        found = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", self.shard)
+        if not found or int(found[1]) >= int(found[2]):
+            raise UsageError("--shard takes I/N, where I counts from 0 and is less than N, as in 0/8")
+        if self.shared or self.force or self.check_reproducible:
+            raise UsageError("--shard makes no image, so it does not go with --shared, --force or --check-reproducible")
+        return int(found[1]), int(found[2])
 
 
 @o.command(example="--changed-since origin/main")
@@ -94,5 +108,6 @@ def build(space: o.Space, given: NightOptions) -> None:
         when_held = "supersede"
     with progress.watching() as observer:
         record = run_night(space, request, observer, when_held, partial(after_night, space, request, observer))
-        notify.notify(space.project, space.store.records, record)
+        if not request.selection.shard:
+            notify.notify(space.project, space.store.records, record)
     conclude(space, record, given.summary, as_json=given.as_json)

@@ -10,7 +10,7 @@ from nightly.support.errors import UsageError
 GITHUB_JOBS = 256
 Format = Annotated[
     Literal["table", "json", "github"],
-    Option("--format", help="`github` is a job matrix, with outputs `matrix` and `any`."),
+    Option("--format", help="`github` is a job matrix, with outputs `matrix`, `any` and `shards`."),
 ]
 
 
@@ -36,7 +36,9 @@ def matrix(
             raise UsageError(f"{len(names)} cells, and GitHub runs at most {GITHUB_JOBS} jobs; split them with --where")
         # Names only: GitHub drops an output that holds any secret's text, such as a registry's user name.
         jobs = {"include": [{"cell": name} for name in dict.fromkeys(cell.name for cell in cells)]}
-        github.write_outputs({"matrix": json.dumps(jobs), "any": json.dumps(bool(cells))})
+        count = max((image.shards.count for image in space.project.config.images.values() if image.shards), default=0)
+        shards = [f"{index}/{count}" for index in range(count if cells else 0)]
+        github.write_outputs({"matrix": json.dumps(jobs), "any": json.dumps(bool(cells)), "shards": json.dumps(shards)})
         console.out(json.dumps(jobs))
     elif as_json or form == "json":
         console.out_json([{"cell": cell.name, "variant": cell.variant, "matrix": cell.matrix} for cell in cells])

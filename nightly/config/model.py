@@ -146,6 +146,13 @@ class Benchmark(Check):
     threshold: Share = Field(0.1, description="The smallest slowdown that counts. Default: 10%.")
 
 
+class Shards(Section):
+    """A stage that compiles one part of a build into its caches. Many builders run it before the build."""
+
+    target: str = Field(description="The stage, which gets the build arguments SHARD (from 0) and SHARDS.")
+    count: int = Field(ge=1, le=256, description="Into how many parts the compiling is cut.")
+
+
 class Image(Section):
     """How one image is built, checked and tagged."""
 
@@ -162,6 +169,7 @@ class Image(Section):
     needs: Many[str] = Field((), description="Other images of the cell, each a context of its name.")
     args: dict[str, Text] = Field({}, description="Build arguments.")
     caches: Many[Name] = Field((), description="Ids of the Dockerfile's cache mounts to carry between builders.")
+    shards: Shards | None = Field(None, description="Spread the compiling over the builders.")
     tags: Many[Text] = Field((), description="Tags that name one image for good.")
     moving_tags: Many[Text] = Field((), description="Tags that follow the newest image that passed.")
     checks: dict[Name, Check] = Field({}, description="Commands that the image must pass.")

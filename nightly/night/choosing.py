@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nightly.config import load
 from nightly.night.request import Request, Selection
@@ -23,6 +23,8 @@ class Work:
     left_to_others: frozenset[str] = frozenset()  # keys that this run must not build
     amends: bool = False  # the lock replaces that of a recorded night, for these jobs' cells only
     supporting: frozenset[JobId] = frozenset()  # jobs that only serve others, and are neither tagged nor stored
+    shard: tuple[int, int] | None = None  # all that is built of the jobs in `only_sharded`
+    only_sharded: frozenset[JobId] = frozenset()
 
 
 def cell_names(space: Workspace, selection: Selection) -> set[str]:
@@ -51,6 +53,8 @@ def work_for(
 ) -> Work:
     """The chosen jobs and those that they need. `only` narrows the choice further."""
     chosen = [job for job in jobs_of(plan, cells, request.selection.images) if only is None or job.id in only]
+    if request.selection.shard:
+        return _shard_work(plan, chosen, request.selection.shard)
     uses = Counter(job.build.key for job in plan.jobs.values() if job.build)
     shared = frozenset(key for key, count in uses.items() if count > 1)
     if request.selection.shared == "only":
@@ -61,3 +65,14 @@ def work_for(
     # An image that passed with the head keeps its tags, although a held image needs an older one of it.
     supporting = frozenset(job.id for job in jobs if any(job.name in hold.ahead for hold in job.held.values()))
     return Work(plan, jobs, forced, left_to_others, amends, supporting)
+
+
+def _shard_work(plan: Plan, chosen: Sequence[Job], shard: tuple[int, int]) -> Work:
+    """One shard of each of these jobs that has shards, after the whole of all that they need. Nothing gets a tag."""
+    sharded = {job.id for job in chosen if plan.project.config.images[job.name].shards}
+    needed = plan.with_needs(sharded)
+    only_sharded = frozenset(sharded).difference(*(job.needs for job in needed))
+    jobs = [
+        replace(job, tags=(), moving_tags=(), checks=() if job.id in only_sharded else job.checks) for job in needed
+    ]
+    return Work(plan, jobs, supporting=frozenset(job.id for job in jobs), shard=shard, only_sharded=only_sharded)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
+from nightly.build.shards import is_worth_sharding
 from nightly.check.model import CheckOrder
 from nightly.night.choosing import Work
 from nightly.night.engine import Engine
@@ -57,6 +58,7 @@ class Run:
     journal: Journal
     observer: Observer
     builds: Once[SharedBuild] = field(default_factory=lambda: Once(keep_errors=True))
+    shards: Once[None] = field(default_factory=lambda: Once(keep_errors=True))
     rebuilds: Once[CheckResult] = field(default_factory=lambda: Once(keep_errors=True))
 
 
@@ -122,6 +124,8 @@ class JobRun:
             self._end_withdrawn()
         elif decision.digest:
             self._result.end("reused", decision.reason)
+        elif self._run.work.shard and self._job.id in self._run.work.only_sharded:
+            self._build_shard(order, *self._run.work.shard)
         elif build.key in self._run.work.left_to_others:
             self._result.end("blocked", "several cells share this image, and `--shared only` has not built it")
         else:
@@ -155,7 +159,16 @@ class JobRun:
             priority=self._ready.priority,
             last_builders={span.lane.removeprefix(LANE_PREFIX) for span in (good.spans if good else ())},
             cache_bust=cache_bust,
+            is_worth_sharding=lambda: is_worth_sharding(build.inputs, run.reuse.earlier_builds(build)),
+            on_shard=run.journal.add_shard,
         )
+
+    def _build_shard(self, order: BuildOrder, index: int, count: int) -> None:
+        if order.is_worth_sharding():
+            self._run.shards(order.own_tag, lambda: self._run.engine.builds.build_shard(order, index, count))
+            self._result.end("build", f"shard {index} of {count} has ended")
+        else:
+            self._result.end("build", "its last builds compiled too little for shards to pay")
 
     def _build(self, order: BuildOrder, reason: str) -> None:
         run = self._run

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nightly.night.choosing import Work
 from nightly.records import kinds
-from nightly.records.record import JobId, Record, Result, lane_times
+from nightly.records.record import JobId, Record, Result, Shard, lane_times
 from nightly.records.records import Records
 from nightly.support import retry, stop
 from nightly.support.clock import now
@@ -27,6 +27,8 @@ class Journal:
         self._records, self._lock, self._amends = records, work.plan.lock, work.amends
         self._supporting, self._run_id, self._warnings = work.supporting, run_id, warnings
         self._results = {job.id: job.blank_result() for job in work.jobs}
+        self._only_sharded = work.only_sharded
+        self._shards: list[Shard] = []
         self._unwritten: set[JobId] = set()
         self._closed: Future[None] = Future()
         self._writer: Future[None] | None = None
@@ -34,13 +36,14 @@ class Journal:
 
     def record(self) -> Record:
         """The run as it stands."""
-        images = list(self._results.values())
+        images = [result for result in self._results.values() if result.job_id not in self._only_sharded]
         return Record(
             lock=self._lock,
             images=images,
+            shards=list(self._shards),
             lanes=lane_times(images),
             warnings=list(dict.fromkeys([*self._lock.warnings, *self._warnings])),
-            running=not self._closed.done(),
+            running=not (self._closed.done() or self._only_sharded),  # no later run could finish a shard that is killed
             amends=self._amends,
         )
 
@@ -55,6 +58,11 @@ class Journal:
         """Takes a job's newest result."""
         self._results[result.job_id] = result
         self._unwritten.add(result.job_id)
+
+    def add_shard(self, shard: Shard) -> None:
+        """Takes a shard that has ended."""
+        self._shards.append(shard)
+        self._unwritten.add(JobId(shard.cell, shard.image))
 
     def _keep_up(self) -> None:
         """Writes the whole record each time, so a large one waits for more news, or uploads would grow as a square."""

@@ -18,6 +18,7 @@ class Selection:
     images: Sequence[str] | None = None
     failed: bool = False
     shared: str | None = None  # "only" or "never"
+    shard: tuple[int, int] | None = None  # build only this one of so many
 
 
 @dataclass(frozen=True)

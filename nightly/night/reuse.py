@@ -10,11 +10,12 @@ from nightly.plan.model import BUILD_LABEL, Build, Job, differences
 from nightly.publish.publisher import tag_is_taken
 from nightly.records.kinds import BISECT_SCOPE
 from nightly.records.notes import Forced, Pause
-from nightly.records.record import JobId, LastGood, Result
+from nightly.records.record import JobId, LastGood, Record, Result
 from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.once import Once
 
+_RECENT_NIGHTS = 7
 WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
 
 
@@ -45,6 +46,7 @@ class Reuse:
         self._digests: Once[str | None] = Once()
         self._last_good: Once[LastGood | None] = Once()
         self._forced_before: Once[Forced | None] = Once()
+        self._nights: Once[list[Record]] = Once()
         self._pauses: Once[dict[str, Pause]] = Once()
         self._jobs_by_key: dict[str, list[JobId]] = defaultdict(list)
         for job in work.plan.jobs.values():
@@ -107,6 +109,14 @@ class Reuse:
             return max(notes, key=lambda note: note.written, default=None)
 
         return self._forced_before(build.key, read)
+
+    def earlier_builds(self, build: Build) -> list[tuple[Result, Record]]:
+        """What the last real nights have built in this build's cells, newest first, each with its night."""
+        found = []
+        for night in reversed(self._nights((), lambda: self._store.records.scoped("").nights(_RECENT_NIGHTS))):
+            results = filter(None, map(night.find, self._jobs_by_key[build.key]))
+            found += [(result, night) for result in results if result.digest and result.spans][:1]
+        return found
 
     def paused_at(self, cell: str) -> str | None:
         """The night that a rollback had paused the cell at when this run began."""

@@ -48,7 +48,7 @@ def run_night(
         for work in lock_and_plan(space, request, cells):
             observer.say(_headline(work.plan.lock, space.store.scope))
             record = run_jobs(space.store, space.state, work, request.options, observer)
-            records.append(recover(work, record) if recover and not stop.requested() else record)
+            records.append(recover(work, record) if recover and not (work.shard or stop.requested()) else record)
             if stop.requested():
                 break
     return _joined(records, warnings)
@@ -134,7 +134,7 @@ def run_jobs(
             finally:
                 journal.close(state.logs)
                 engine.builds.finish()
-        if recorded:
+        if recorded and not work.shard:
             _tidy_up(store, work, publisher)
     return journal.record()
 
@@ -171,6 +171,7 @@ def _joined(records: list[Record], warned: Sequence[str] = ()) -> Record:
     warnings = list(dict.fromkeys([*warned, *(warning for record in records for warning in record.warnings)]))
     joined = records[-1].model_copy()
     joined.images, joined.warnings, joined.lanes = images, warnings, lane_times(images)
+    joined.shards = [shard for record in records for shard in record.shards]
     return joined
 
 
@@ -194,7 +195,9 @@ def judge(plan: Plan, jobs: Sequence[Job], records: Records) -> Record:
     images = [results[job.id] for job in jobs]
     with only_warning("bundle the night's records"):
         records.bundle(lock.date)
-    return Record(lock=night.lock, images=images, lanes=lane_times(images), warnings=night.warnings)
+    return Record(
+        lock=night.lock, images=images, shards=night.shards, lanes=lane_times(images), warnings=night.warnings
+    )
 
 
 def _never_reported(job: Job) -> Result:

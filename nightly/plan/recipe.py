@@ -142,6 +142,8 @@ class RecipeReader:
                 analyses[on] = analyse(text, image.args, image.target, _contexts(image), on, builder, image.caches)
             except ValueError as error:
                 raise ImageMistake(("target",), f"in {path}: {error}") from None
+            if image.shards:
+                _check_shard_stage(path, text, image, image.shards.target, on, builder, analyses[on])
         if len({analysis.dockerfile for analysis in analyses.values()}) > 1:
             message = f"in {path}, a stage that only some platforms use is named like an image; rename it"
             raise ImageMistake(("platforms",), message)
@@ -166,6 +168,20 @@ class RecipeReader:
             Reference.parse(reference)
         except ValueError as error:
             raise ImageMistake(("args",), f"in {path}: {error}") from None
+
+
+def _check_shard_stage(path: str, text: str, image: Image, target: str, on: str, builder: str, whole: Analysis) -> None:
+    """A shard gets the contexts and the cache mounts of the build proper, and no others."""
+    try:
+        shard = analyse(text, image.args, target, _contexts(image), on, builder, image.caches)
+    except ValueError as error:
+        raise ImageMistake(("shards", "target"), f"in {path}: {error}") from None
+    if extra := sorted(set(shard.outside) - set(whole.outside)):
+        raise ImageMistake(("shards", "target"), f"{target} uses {extra[0]}, which the image's own stages do not")
+    if image.caches and not set(image.caches) & shard.mounts.keys() & whole.mounts.keys():
+        raise ImageMistake(
+            ("shards", "target"), f"{target} mounts none of the image's `caches`, so it would save nothing"
+        )
 
 
 def _contexts(image: Image) -> tuple[str, ...]:

@@ -94,6 +94,23 @@ class CacheCounts(Stored):
     misses: int
 
 
+class Shard(Stored):
+    """What became of one part of a build's compiling."""
+
+    cell: str
+    image: str
+    key: str
+    platform: str
+    index: int
+    count: int
+    status: Literal["built", "failed"] = "built"
+    reason: str = ""
+    builder: str = ""
+    seconds: float = 0
+    cache: CacheCounts | None = None
+    log: str | None = None
+
+
 class Inputs(Stored):
     """A key taken apart, so that two builds can be told apart in words."""
 
@@ -190,6 +207,7 @@ class Record(Versioned):
 
     lock: Lock
     images: list[Result] = []
+    shards: list[Shard] = []
     lanes: dict[str, float] = {}  # wall time in seconds
     warnings: list[str] = []
     running: bool = False
@@ -295,6 +313,7 @@ def merge(lock: Lock, runs: Iterable[Record]) -> Record:
     return Record(
         lock=_amended(lock, ordered),
         images=images,
+        shards=[shard for run in ordered for shard in run.shards],
         lanes=lane_times(images),
         warnings=list(dict.fromkeys(warning for run in ordered for warning in run.warnings)),
         # A killed run never says that it has ended; it has once others have finished its work.

@@ -17,7 +17,7 @@ from nightly.recover.trials import Budget
 from nightly.support import stop
 from nightly.support.log import collecting_warnings, logger, only_warning
 
-_TO_SEARCH = 12  # builds
+_TO_SEARCH = 12  # builds for each builder, since a wider search makes more
 
 
 def after_night(space: Workspace, request: Request, observer: Observer, work: Work, record: Record) -> Record:
@@ -38,7 +38,8 @@ def recover(context: Context, request: Request, work: Work, record: Record) -> R
         return record
 
     # A hold may have to build every image once more.
-    builds = settings.builds or len({job.build.key for job in work.plan.jobs.values() if job.build}) + _TO_SEARCH
+    searching = _TO_SEARCH * (len(work.plan.project.config.build.builders) or 1)
+    builds = settings.builds or len({job.build.key for job in work.plan.jobs.values() if job.build}) + searching
     budget = Budget(context.store.records, record.lock.date, builds)
     with collecting_warnings() as warnings, contextlib.suppress(stop.Interrupted):
         run = CurrentRun(context, work, record, warnings)

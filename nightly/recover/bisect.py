@@ -1,7 +1,8 @@
 """Finds what broke an image between a lock with which it was good and one with which it fails."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,8 +19,8 @@ from nightly.records.notes import Symptom, Trial, Verdict
 from nightly.records.record import Culprit, Inputs, Result
 from nightly.recover.context import Context, position_of, with_holds
 from nightly.recover.history import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
-from nightly.recover.search import first_bad, to_blame
-from nightly.recover.trials import Budget, Trials, run_again, trial_work
+from nightly.recover.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
+from nightly.recover.trials import Budget, OutOfBuilds, Trials, run_again, trial_work
 from nightly.resolve.upstream import Commit
 from nightly.support.errors import NightlyError, UsageError, unknown
 from nightly.support.files import write_atomic
@@ -181,11 +182,17 @@ class Bisection:
             return Blame("release", message, bad, name, inputs=[name])
         locks = {-1: good, len(commits) - 1: bad}
 
-        def test(index: int) -> Verdict:
-            locks[index] = self._mover.at_commit(good, name, commits[index].id)
-            return self._test(locks[index], f"{name} {commits[index].id[:7]}")
+        def test(indexes: list[int]) -> list[Verdict]:
+            locks.update({index: self._mover.at_commit(good, name, commits[index].id) for index in indexes})
+            self._try_at_once([locks[index] for index in indexes])
+            return [self._test(locks[index], f"{name} {commits[index].id[:7]}") for index in indexes]
 
-        last_good, first = first_bad(len(commits), test)
+        try:
+            last_good, first = first_bad_in_rounds(len(commits), test, self.trials.width(self._work_for(bad)))
+        except Inconsistent as found:
+            fails, passes = commits[found.bad].id[:7], commits[found.good].id[:7]
+            message = f"no single commit of {name} is to blame: {fails} fails, but the later {passes} passes"
+            return Blame("unconfirmed", f"{message}; it broke more than once, or the fault comes and goes", bad, name)
         before, after = locks[last_good], locks[first]
         blame = self._in_pins(name, before, after) or _among(name, commits[last_good + 1 : first + 1], after)
         blame.first_bad[name], blame.last_good[name] = commits[first].id, before.sources[name].commit
@@ -220,13 +227,32 @@ class Bisection:
         if known := self.trials.recall(name):
             return known
         self.trials.pay_for(self.trials.preview(work).values())
-        results = self.trials.run(work, Options(against=self.baseline)).images
-        for result in results:
-            if result.failure and result.failure.cause in NOT_THE_CODE:
-                raise NightlyError(f"bisect stopped: {result.reason}\nRun it again to go on from here")
-        trial = _judge(self._symptom, results[-1])
-        self.trials.remember(name, trial)
-        return trial
+        self._run({name: work})
+        return self.trials.known[name]
+
+    def _try_at_once(self, locks: Sequence[Lock]) -> None:
+        """Makes these trials side by side, as many as the budget covers. `_trial` then knows them."""
+        paid = {}
+        with contextlib.suppress(OutOfBuilds):  # which `_trial` meets again
+            for work in map(self._work_for, locks):
+                name = self._trial_name(work.jobs[-1], _NOTHING)
+                if work.jobs[-1].build and not (name in paid or self.trials.recall(name)):
+                    self.trials.pay_for(self.trials.preview(work).values())
+                    paid[name] = work
+        if paid:
+            self._run(paid)
+
+    def _run(self, works: Mapping[str, Work]) -> None:
+        """Notes each trial's verdict under its name. A fault of the machine is raised once the others are noted."""
+        faults = []
+        outcomes = self.trials.run_side_by_side(list(works.values()), Options(against=self.baseline))
+        for name, results in zip(works, outcomes, strict=True):
+            own = [result.reason for result in results if result.failure and result.failure.cause in NOT_THE_CODE]
+            if not own:
+                self.trials.remember(name, _judge(self._symptom, results[-1]))
+            faults += own
+        if faults:
+            raise NightlyError(f"bisect stopped: {faults[0]}\nRun it again to go on from here")
 
     def remember_failed_build(self, lock: Lock) -> None:
         """Stores the verdict that a night has already paid for."""

@@ -1,10 +1,12 @@
 """Mends a run's failing cells: it finds what to hold, publishes with that held, and builds what was blocked."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from nightly.config.lock import Hold, Lock
@@ -61,7 +63,9 @@ class HoldSearch:
         moves = [(name, position_of(self.good.lock, name), position_of(self.view, name)) for name in sources]
         return str(self.symptom), *moves
 
-    def find(self, verdict: Callable[["HoldSearch", Lock], Trial], learnt: Iterable[Names]) -> Found | None:
+    def find(
+        self, verdict: Callable[[Lock], Trial], coming: Callable[[Iterable[Lock]], None], learnt: Iterable[Names]
+    ) -> Found | None:
         """The fewest holds that pass, or None if none does. What other cells have `learnt` is tried first."""
         views: dict[Names, Lock] = {}
         trials: dict[Names, Trial] = {}
@@ -69,7 +73,7 @@ class HoldSearch:
         def passes(names: Names) -> bool:
             if names not in trials:
                 for view in self.views(names):
-                    trial = verdict(self, view)
+                    trial = verdict(view)
                     views[names], trials[names] = view, trial
                     if names:
                         outcome = "passes" if trial.passed else "fails"
@@ -78,10 +82,14 @@ class HoldSearch:
                         break
             return trials[names].passed
 
+        def foresee(candidates: list[Names]) -> None:
+            if candidates[0] not in trials:
+                coming(self.views(names)[0] for names in candidates if names not in trials)
+
         best = None
         held_before = [*learnt, frozenset(self.good.lock.held)]
         try:
-            for names in shrinking_holds(self.moved, [(), *held_before, self._named_by_step()], passes):
+            for names in shrinking_holds(self.moved, [(), *held_before, self._named_by_step()], passes, foresee):
                 best = names
         except OutOfBuilds:
             # With all held and none shown to be to blame, the night would only pass off an old image as new.
@@ -214,7 +222,7 @@ class Holding:
         """The search's answer, or else a warning that says why these cells get no hold."""
         stop.check()
         try:
-            if found := search.find(self._verdict, self._learnt):
+            if found := search.find(partial(self._verdict, search), partial(self._try_ahead, search), self._learnt):
                 if unproven := ", ".join(sorted(found.names - found.failures.keys())):
                     logger.warning(f"{search} may hold {unproven} needlessly: it could not be tried at the head")
                 return found
@@ -239,6 +247,26 @@ class Holding:
             if faults := self._try(work.plan, [search], preview):
                 raise NightlyError(faults[0])
         return self._trials.known[self._trial_name(job)]
+
+    def _try_ahead(self, search: HoldSearch, views: Iterable[Lock]) -> None:
+        """If the first of these needs a build, the other builders try the next ones. `_verdict` then knows them."""
+        trials: dict[str, Work] = {}
+        with contextlib.suppress(OutOfBuilds):  # which `_verdict` meets again
+            for view in views:
+                work = self._work_for({search: view})
+                name = self._trial_name(work.jobs[-1])
+                if work.jobs[-1].build and not (name in trials or self._trials.recall(name)):
+                    preview = self._trials.preview(work)
+                    if not trials and (preview[search.failed.job_id].digest or self._trials.width(work) == 1):
+                        return
+                    self._trials.pay_for(preview.values())
+                    trials[name] = self._with_checks(work.plan, [search], preview)
+                if not trials or len(trials) == self._trials.width(work):
+                    break
+        if trials:
+            outcomes = self._trials.run_side_by_side(list(trials.values()), self._options)
+            for work, results in zip(trials.values(), outcomes, strict=True):
+                self._note(work.plan, [search], results)
 
     def _try_together(self, views: Mapping[HoldSearch, Lock]) -> None:
         """Tries different cells side by side, as many as the budget covers. `_verdict` then knows them."""
@@ -266,6 +294,11 @@ class Holding:
 
     def _try(self, plan: Plan, searches: list[HoldSearch], preview: Mapping[JobId, Result]) -> list[str]:
         """Runs the trials and notes their verdicts. It returns the faults that left some without one."""
+        return self._note(
+            plan, searches, self._trials.run(self._with_checks(plan, searches, preview), self._options).images
+        )
+
+    def _with_checks(self, plan: Plan, searches: list[HoldSearch], preview: Mapping[JobId, Result]) -> Work:
         symptoms = {search.failed.job_id: search.symptom for search in searches}
 
         def checks_of(job: Job) -> Iterator[PlannedCheck]:
@@ -276,11 +309,14 @@ class Holding:
                 is_failing = job.id in symptoms and check.name == symptoms[job.id].check and not check.is_benchmark
                 yield run_again(check, self._first_lock.date) if is_old and is_failing else check
 
-        record = self._trials.run(trial_work(plan, set(symptoms), checks_of), self._options)
-        self._trials.leave_to_prune(record.images)
+        return trial_work(plan, set(symptoms), checks_of)
+
+    def _note(self, plan: Plan, searches: list[HoldSearch], results: list[Result]) -> list[str]:
+        symptoms = {search.failed.job_id: search.symptom for search in searches}
+        self._trials.leave_to_prune(results)
         faults = []
         for job_id in symptoms:
-            failed = next((result for result in record.by_cell()[job_id.cell] if not result.good), None)
+            failed = next((result for result in results if result.cell == job_id.cell and not result.good), None)
             symptom = fault_of_the_code(failed) if failed else None
             if symptom and symptom.cause not in (None, symptoms[job_id].cause):
                 symptom = None  # it ran out of memory or time, which says nothing of its commits

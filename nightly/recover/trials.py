@@ -1,7 +1,7 @@
 """Builds and checks images for a verdict alone, within the night's budget. Holds and bisections both do."""
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from nightly.config.lock import Lock, Versioned
@@ -10,7 +10,9 @@ from nightly.night.request import Options
 from nightly.night.reuse import Reuse
 from nightly.night.stages import run_jobs
 from nightly.plan.model import Job, Plan, PlannedCheck
+from nightly.plan.tree import Snapshots
 from nightly.records import kinds
+from nightly.records.logs import Logs
 from nightly.records.notes import Trial
 from nightly.records.record import JobId, Record, Result
 from nightly.records.records import Records
@@ -70,6 +72,7 @@ class Trials:
         self.known: dict[str, Trial] = {}  # by the trial's name
         self.built: dict[str, Result] = {}  # by digest
         self.builds = 0  # the trials that built anything
+        self._width = 0
 
     def recall(self, name: str) -> Trial | None:
         """The verdict of a trial that this run or an earlier one has made."""
@@ -97,9 +100,38 @@ class Trials:
         state, observer, make_engine = self._context.state, self._context.observer, self._context.make_engine
         record = run_jobs(self._store, state, work, options, observer, recorded=False, make_engine=make_engine)
         stop.check()
-        self.builds += any(result.spans for result in record.images)
+        self.builds += len({result.cell for result in record.images if result.spans})
         self.built |= {result.digest: result for result in record.images if result.digest and result.spans}
         return record
+
+    def width(self, work: Work) -> int:
+        """How many trials of this work's last image can be built at once, each on a builder of its own."""
+        context, build = self._context, work.jobs[-1].build
+        if build and not self._width:
+            with context.state.scratch() as folder:
+                logs = Logs(self._store, context.state, work.plan.lock.date, "")
+                config = work.plan.project.config
+                engine = context.make_engine(config, self._store, context.state, Options(), Snapshots(folder), logs)
+                self._width = engine.builds.count_builders(build.platforms[0])
+        return self._width or 1
+
+    def run_side_by_side(self, works: Sequence[Work], options: Options) -> list[list[Result]]:
+        """Runs trials of one cell in one run, in which each has a cell of its own. It gives each trial's results."""
+        if len(works) == 1:
+            return [self.run(works[0], options).images]
+        jobs, numbers = [], {}
+        for number, work in enumerate(works):
+            for job in work.jobs:
+                cell = replace(job.cell, name=f"{job.cell.name}.{number + 1}")
+                numbers[cell.name] = number
+                jobs.append(replace(job, cell=cell, needs=tuple(JobId(cell.name, need.image) for need in job.needs)))
+        plan = replace(works[0].plan, jobs={**works[0].plan.jobs, **{job.id: job for job in jobs}})
+        results: list[list[Result]] = [[] for _ in works]
+        for result in self.run(Work(plan, jobs, supporting=frozenset(job.id for job in jobs)), options).images:
+            number = numbers[result.cell]
+            result.cell = works[number].jobs[0].cell.name
+            results[number].append(result)
+        return results
 
     def leave_to_prune(self, results: list[Result]) -> None:
         """Records trials in the scope `bisect`, so that prune knows their images, and spares the verdicts for now."""

@@ -9,7 +9,7 @@ from nightly.config.lock import Lock
 from nightly.records.record import LANE_PREFIX, JobId, Metric, Record, Result
 from nightly.report import console
 from nightly.report.problems import Problem, check_name, culprit_lines, failures_and_holds, find_problems
-from nightly.support.text import duration, size
+from nightly.support.text import counted, duration, size
 
 PLAN_HEADER = ("Cell", "Image", "Action", "Why")
 RESULT_HEADER = ("Cell", "Image", "Status", "Time", "ccache", "To pull", "Checks", "Why")
@@ -53,7 +53,7 @@ def _row(result: Result, reason: str) -> console.Row:
 
 
 def notes(record: Record) -> Iterator[str]:
-    """Lists the checks that did not run or were flaky, the measurements, and the lanes' times."""
+    """Lists the checks that did not run or were flaky, the measurements, the shards, and the lanes' times."""
     for result in record.images:
         for outcome in result.outcomes:
             where = f"{result.cell} {result.image} {check_name(outcome)}"
@@ -63,6 +63,10 @@ def notes(record: Record) -> Iterator[str]:
                 yield f"{where}: {outcome.reason}"
             if not outcome.remembered:
                 yield from (f"{where}: {_metric_text(metric)}" for metric in outcome.metrics)
+    for shard in sorted(record.shards, key=lambda shard: (shard.cell, shard.image, shard.platform, shard.index)):
+        compiles = f", {shard.cache.misses} compiled" if shard.cache else ""
+        took = f"{shard.status} on {shard.builder or 'no builder'} in {duration(shard.seconds)}{compiles}"
+        yield f"{shard.cell} {shard.image} shard {shard.index} of {shard.count}: {took}"
     if record.lanes:
         yield "wall time: " + ", ".join(f"{_lane(lane)} {duration(seconds)}" for lane, seconds in record.lanes.items())
 
@@ -87,7 +91,9 @@ def tags(record: Record) -> str:
 def headline(record: Record) -> str:
     """The night's name and a count of its results, as in `26122505: 3 built, 1 failed`."""
     counts = Counter(result.status for result in record.images)
-    tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "nothing to do"
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or (
+        counted(len(record.shards), "shard") if record.shards else "nothing to do"
+    )
     held = dict.fromkeys(name for result in record.images for name in result.held)
     if untested := sum(bool(result.untested) for result in record.images):
         tally += f"; {untested} untested"

@@ -40,6 +40,7 @@ class MemoryEngine:
     compiles: Callable[[BuildOrder], bool] = lambda order: True
     passes: Callable[[CheckOrder, PlannedCheck], bool] = lambda order, check: True
     can_run: Callable[[Check], bool] = lambda check: True
+    builders: int = 1
     built: dict[str, BuildOrder] = field(default_factory=dict)  # by the digest that came of it
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
@@ -79,6 +80,12 @@ class _Builds:
         except NightlyError as error:
             return BuildOutcome(error=str(error), failure=Failure(cause="network"), spans=spans)
         return BuildOutcome(digest=digest, spans=spans)
+
+    def build_shard(self, order: BuildOrder, index: int, count: int) -> None:
+        """There is no cache to fill."""
+
+    def count_builders(self, platform: str) -> int:
+        return self.engine.builders
 
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
         return CheckResult(name=REPRODUCIBLE, status="passed", required=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox import bases
+from sandbox import bases, minio
 
 COMMON = Path(__file__).parents[2] / "dockerfiles/common"
 KERNEL = """
@@ -180,3 +180,28 @@ def test_an_error_is_shown_as_nvcc_words_it(compiler):
     said = compiler.shell("ccache nvcc -arch=sm_90 -c broken.cu 2>&1 || echo failed")
     assert said.count("error: #error not for Hopper") == 1
     assert said.endswith("failed\n")
+
+
+@pytest.mark.slow
+def test_with_its_secret_sccache_takes_ccaches_place_and_shares_through_s3(box, tmp_path):
+    (secrets := tmp_path / "secrets").mkdir()
+    login = f"[default]\naws_access_key_id = {minio.USER}\naws_secret_access_key = {minio.PASSWORD}\n"
+    (secrets / "aws-credentials").write_text(login)
+    mounts = {COMMON: "/recipe:ro", tmp_path: "/work", secrets: "/run/secrets", bases.wheels("sccache"): "/sccache"}
+    options = [f"--volume={source}:{target}" for source, target in mounts.items()]
+    options += ["--network=host", "--env=PIP_FIND_LINKS=/sccache", "--env=AWS_EC2_METADATA_DISABLED=true"]
+
+    class OnANewBuilder(Compiler):
+        def shell(self, script):
+            prelude = "python3 -m venv /v; . /v/bin/activate; MAX_JOBS=1; source /recipe/compile.sh; cd /work"
+            self.said = box.docker("run", "--rm", *options, bases.cuda(box), "bash", "-ec", f"{prelude}; {script}")
+
+    with minio.serve(tmp_path / "minio") as address:
+        settings = f'bucket = "{minio.BUCKET}"\nendpoint = "{address}"\nregion = "here"\nuse_ssl = false\n'
+        (secrets / "sccache").write_text(f'[cache.s3]\n{settings}no_credentials = false\nkey_prefix = ""\n')
+        compiler, changed = OnANewBuilder(box, "", tmp_path), edited(EDITS["hopper code"], EDITS["host code"])
+        first = compiler.object(START, CMAKE)
+        assert re.search(r"Cache hits +0\n", compiler.said) and "s3" in compiler.said
+        assert compiler.object(START, CMAKE) == first and re.search(r"Cache misses +0\n", compiler.said)
+        warm = compiler.object(changed, CMAKE)
+        assert first != warm == compiler.object(changed, f"sccache --stop-server; SCCACHE_RECACHE=1 {CMAKE}")

@@ -13,6 +13,7 @@ from sandbox.faults import FaultyRegistry
 from sandbox.process import run
 from tests.clusters import OnKubernetes
 from tests.lab import NO_ENGINE, statuses, wait_until
+from tests.sharded import use_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 ROOT = Path(__file__).parents[2]
@@ -89,7 +90,9 @@ def test_a_missing_pull_secret_is_named_and_blames_no_image(lab, lane, kubernete
 
 def test_the_shipped_all_reduce_runs_on_two_pods_with_real_torch(lab, lane):
     wheels = bases.wheels("torch==2.13.0+cpu")
-    install = "RUN --mount=target=/wheels python3 -m venv /venv && /venv/bin/pip install --no-compile --no-index /wheels/*"
+    install = (
+        "RUN --mount=target=/wheels python3 -m venv /venv && /venv/bin/pip install --no-compile --no-index /wheels/*"
+    )
     lab.app["bases"]["base"] = bases.extend(lab.box, "base/torch:1", bases.plain(lab.box), install, wheels)
     settings = {"files": str(ROOT / "configurations/checks"), "nodes": 2, "rounds": 1, "required": True}
     env = {"BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "eth0"}
@@ -122,6 +125,14 @@ def test_slow_pods_are_waited_for_and_each_takes_a_cell(lab, pods):
     lab.cells(1, 2, 3)
     lab.up.commit({"build.sh": "sleep 3"})
     assert len(set(builders_of(lab.night()))) == 3
+
+
+def test_a_sharded_night_runs_on_pods(lab, pods):
+    pods(2)
+    use_shards(lab, 2)
+    record = lab.night()
+    assert len({shard["builder"] for shard in record["shards"] if shard["status"] == "built"}) == 2
+    assert "compiled" not in Path(record["images"][0]["log"]).read_text()
 
 
 @pytest.mark.parametrize("how", ["evicted", "frozen"])

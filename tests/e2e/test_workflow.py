@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from sandbox.gitserver import Repo
+from tests.sharded import use_shards
 
 
 class Actions:
@@ -39,6 +40,7 @@ class Actions:
             "inputs.cell || '*'": "*",
             "github.event.pull_request.base.sha": self.base,
             "matrix.cell": cell,
+            "matrix.shard": cell,
             "runner.temp": str(runner),
             "needs.resolve.result": resolve,
             "steps.runner.outputs.builder": "default",
@@ -84,6 +86,8 @@ class Actions:
         outputs = self.passing("resolve")
         assert self.lab.box.registry not in outputs["matrix"]
         cells = [job["cell"] for job in json.loads(outputs["matrix"])["include"]]
+        for shard in json.loads(outputs["shards"]):
+            self.passing("shard", shard)
         if outputs["any"] == "true":
             self.passing("shared")
             with ThreadPoolExecutor() as jobs:
@@ -131,6 +135,13 @@ def test_the_jobs_make_one_night_and_a_pull_request_leaves_it_alone(lab, actions
     after = digests(lab)
     assert {name: after[name] for name in real} == real
     assert ("child", "pr-7-v-2") in after and all("pr-7" in tag for _, tag in after.keys() - real.keys())
+
+
+@pytest.mark.slow
+def test_each_shard_is_a_job(lab):
+    use_shards(lab, 2)
+    _, code, text = Actions(lab).play()
+    assert code == 0 and "shard 0 of 2: built" in text and "shard 1 of 2: built" in text, text
 
 
 def test_a_cell_that_never_reported_fails_the_verdict(lab, actions):

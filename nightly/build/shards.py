@@ -1,0 +1,102 @@
+"""Spreads the compiling of one build over many builders, and decides when that pays.
+
+A shard builds a stage that leaves its part of the objects in the image's caches. The build proper then finds them all.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from statistics import mean
+
+from nightly.records.record import Inputs, Record, Result, Shard
+from nightly.support import stop
+
+# Each shard restores the cache and configures the project anew, which fewer compiles than this do not pay for.
+_WORTH_SHARDING = 0.1  # of a build's compiles
+_BUILDS_CONSIDERED = 3
+# A shard is stopped once it has taken this many times as long as any other, and a little more.
+_PATIENCE, _GRACE = 2, 60
+
+
+def is_worth_sharding(tonight: Inputs, earlier: Sequence[tuple[Result, Record]]) -> bool:
+    """Takes the image's earlier builds, newest first, each with its night."""
+    if not earlier or not _same_setup(tonight, earlier[0][0].inputs):
+        return True  # nothing is cached for this compiler and these flags
+    shares = []
+    for (result, night), (before, _) in itertools.pairwise(earlier):
+        # A cold build says nothing of how much a usual night changes.
+        if _same_setup(result.inputs, before.inputs):
+            shares.append(_compiled_share(result, night))
+    if not earlier[0][0].cache:
+        return True  # with another cache than ccache, nothing tells
+    return bool(shares) and mean(shares[:_BUILDS_CONSIDERED]) >= _WORTH_SHARDING
+
+
+def _same_setup(one: Inputs, other: Inputs) -> bool:
+    def setup(inputs: Inputs) -> object:
+        # An argument often holds the commit, and a changed file in the context seldom reaches the compiler.
+        return inputs.bases, inputs.recipe.get("Dockerfile")
+
+    return setup(one) == setup(other)
+
+
+def _compiled_share(result: Result, night: Record) -> float:
+    if not (result.cache and result.cache.hits + result.cache.misses):
+        return 0
+    in_shards = sum(shard.cache.misses for shard in night.shards if shard.key == result.key and shard.cache)
+    return (result.cache.misses + in_shards) / (result.cache.hits + result.cache.misses)
+
+
+class Turns:
+    """Lets the shards of builds that share a cache go one build after another, so that a common file compiles once."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
+
+    @contextlib.contextmanager
+    def of(self, caches: Hashable, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Waits until no other build's shards fill these caches."""
+        lock = self._locks[caches]
+        while not lock.acquire(timeout=stop.TICK):
+            on_wait()
+            stop.check()
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+class Progress:
+    """How one build's shards stand."""
+
+    def __init__(self, count: int, on_step: Callable[[str], None]) -> None:
+        self._count, self._on_step = count, on_step
+        self._steps: dict[int, str] = {}
+        self._started: dict[int, float] = {}
+        self._ended: list[Shard] = []
+
+    def step(self, index: int, text: str) -> None:
+        """Notes what a shard is doing, and shows all that run."""
+        self._started.setdefault(index, time.monotonic())
+        self._steps[index] = text
+        self._show()
+
+    def end(self, shard: Shard) -> None:
+        """Notes that a shard has ended, well or not."""
+        self._steps.pop(shard.index, None)
+        self._ended.append(shard)
+        self._show()
+
+    def _show(self) -> None:
+        running = [f"{index} {text}" for index, text in sorted(self._steps.items())]
+        self._on_step("; ".join([f"shards, {len(self._ended)} of {self._count} ended", *running]))
+
+    def is_slow(self, index: int) -> bool:
+        """Whether a shard holds the build up: at least half have ended well, and it has taken far longer than they."""
+        times = [shard.seconds for shard in self._ended if shard.status == "built"]
+        if 2 * len(times) < self._count or index not in self._started:
+            return False
+        return time.monotonic() - self._started[index] > _PATIENCE * max(times) + _GRACE
