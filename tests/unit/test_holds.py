@@ -559,3 +559,16 @@ def test_a_hold_without_a_unit_is_not_taken_for_seconds(lab):
     lab.config["recover"]["hold"] = 7
     with pytest.raises(UsageError, match="write 7d for days"):
         lab.night()
+
+
+def test_three_builders_try_holds_and_commits_side_by_side(lab):
+    one_cell(lab)
+    lab.engine.builders, lab.config["recover"] = 3, {"hold": "7d", "bisect": True, "builds": 30}
+    good = head(lab, "torch")
+    lab.night()
+    commits = [lab.commit("torch", add="app.bug" if number == 9 else None) for number in range(16)]
+    lab.commit("vision")
+    record = lab.night()
+    assert holds(record) == {"torch": good} and by_name(record)["v-1/app"].held["torch"].culprit == commits[9]
+    cells = Counter(order.log.parent.name for order in lab.builds)
+    assert cells["v-1.3"] == 2 and cells["v-1.1"] >= 3 and not compiled_twice(lab)
