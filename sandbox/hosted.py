@@ -1,4 +1,4 @@
-"""Proxies that apply the published rules of five hosted registries to the sandbox's own.
+"""Proxies that apply the published rules of some hosted registries to the sandbox's own.
 
 They are imitations, written from each service's documentation, source code and bug reports. Pages are tiny, so that
 every listing has several.
@@ -24,7 +24,7 @@ _MANIFESTS = (
 
 
 class Hosted(FaultyRegistry):
-    """What the five have in common: a login, tokens that expire, and tag lists in pages."""
+    """What they all have in common: a login, tokens that expire, and tag lists in pages."""
 
     auth: Literal["basic", "token"] | None = "token"
     token_uses = 40
@@ -43,6 +43,15 @@ class Hosted(FaultyRegistry):
 
     def _delete(self, repository: str, digest: str) -> int:
         return self._forward("DELETE", f"/v2/{repository}/manifests/{digest}", {}, b"").status
+
+    def _untag(self, repository: str, tag: str) -> Answer:
+        """The registry behind deletes only by digest, so the tag first moves to a copy that has another one."""
+        if (manifest := self._manifest(repository, tag)).status != 200:
+            return Answer(404)
+        headers = {"Content-Type": manifest.headers["Content-Type"]}
+        copy = self._forward("PUT", f"/v2/{repository}/manifests/{tag}", headers, manifest.body + b" ")
+        self._delete(repository, copy.headers["Docker-Content-Digest"])
+        return Answer(204)
 
 
 class Harbor(Hosted):
@@ -70,7 +79,7 @@ class Harbor(Hosted):
 
 
 class GitLab(Hosted):
-    """A manifest may use only the media types that the registry knows."""
+    """A manifest may use only the media types that the registry knows, and have 200 references at most."""
 
     KNOWN = re.compile(
         rf"{_OCI}\.(config\.v1\+json|layer\.v1\.tar(\+gzip|\+zstd)?)"
@@ -82,9 +91,45 @@ class GitLab(Hosted):
         if request.method == "PUT" and kind == "manifests":
             manifest = json.loads(request.body)
             blobs = [manifest.get("config", {}), *manifest.get("layers", [])]
+            if len(blobs) > 200:
+                return error_answer(400, "MANIFEST_REFERENCE_LIMIT", "too many manifest references")
             for media_type in filter(None, [manifest.get("artifactType"), *(blob.get("mediaType") for blob in blobs)]):
                 if not self.KNOWN.fullmatch(media_type):
                     return error_answer(400, "MANIFEST_INVALID", f"unknown media type: {media_type}")
+        return None
+
+
+class ArtifactRegistry(Hosted):
+    """A manifest cannot be deleted while it has a tag, and a tag is deleted by its name."""
+
+    def _house_rule(self, request: Request, repository: str, kind: str, name: str) -> Answer | None:
+        if request.method != "DELETE" or kind != "manifests":
+            return None
+        if ":" not in name:
+            return self._untag(repository, name)
+        if any(name == one.headers["Docker-Content-Digest"] for one in self._tagged_manifests(repository).values()):
+            return error_answer(400, "GOOGLE_MANIFEST_DANGLING_TAG", "Manifest is still referenced by one or more tags")
+        return None
+
+
+class Quay(Hosted):
+    """An image's configuration must be a valid one."""
+
+    def _house_rule(self, request: Request, repository: str, kind: str, name: str) -> Answer | None:
+        config = json.loads(request.body).get("config", {}) if (request.method, kind) == ("PUT", "manifests") else {}
+        if config.get("mediaType") == f"{_OCI}.config.v1+json":
+            blob = self._forward("GET", f"/v2/{repository}/blobs/{config['digest']}", {}, b"")
+            if not {"architecture", "os", "rootfs"} <= json.loads(blob.body).keys():
+                return error_answer(400, "MANIFEST_INVALID", "config data does not match schema")
+        return None
+
+
+class Zot(Hosted):
+    """It takes OCI's media types, and none of Docker's."""
+
+    def _house_rule(self, request: Request, repository: str, kind: str, name: str) -> Answer | None:
+        if (request.method, kind) == ("PUT", "manifests") and request.headers["Content-Type"].startswith(_DOCKER):
+            return error_answer(415, "MANIFEST_INVALID", "manifest invalid")
         return None
 
 
@@ -190,11 +235,11 @@ class DockerHub(Hosted):
         return _on_start(folder, f"from nightly.registry import session\n{change}")
 
     def _route(self, request: Request) -> Answer:
-        if request.path == "/hub/users/login":
-            known = json.loads(request.body) == {"username": self.user, "password": self.password}
-            return Answer.json({"token": self._api_token}) if known else Answer(401)
+        if request.path == "/hub/auth/token":
+            known = json.loads(request.body) == {"identifier": self.user, "secret": self.password}
+            return Answer.json({"access_token": self._api_token}) if known else Answer(401)
         if found := self._TAG.fullmatch(request.path):
-            allowed = request.headers.get("Authorization") == f"JWT {self._api_token}"
+            allowed = request.headers.get("Authorization") == f"Bearer {self._api_token}"
             return self._untag(found[1], found[2]) if allowed else Answer(401)
         return super()._route(request)
 
@@ -211,15 +256,6 @@ class DockerHub(Hosted):
             self._delete(repository, name)
             return Answer(500)
         return None
-
-    def _untag(self, repository: str, tag: str) -> Answer:
-        """The registry behind deletes only by digest, so the tag first moves to a copy that has another one."""
-        if (manifest := self._manifest(repository, tag)).status != 200:
-            return Answer(404)
-        headers = {"Content-Type": manifest.headers["Content-Type"]}
-        copy = self._forward("PUT", f"/v2/{repository}/manifests/{tag}", headers, manifest.body + b" ")
-        self._delete(repository, copy.headers["Docker-Content-Digest"])
-        return Answer(204)
 
 
 def _on_start(folder: Path, code: str) -> dict[str, str]:

@@ -50,6 +50,9 @@ jobs:
       - &install
         name: Install nightly
         run: pip install --force-reinstall "${NIGHTLY_PACKAGE:?set the repository variable NIGHTLY_PACKAGE}"
+      - &own-login
+        name: Keep this job's login from other runners on the machine, whose logout would end it
+        run: echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >>"$GITHUB_ENV"
       - &login
         uses: docker/login-action@v4
         with:
@@ -88,6 +91,7 @@ jobs:
           echo "builder=nightly-$(cksum <<<"$RUNNER_NAME" | cut -d' ' -f1)" >>"$GITHUB_OUTPUT"
       - *python
       - *install
+      - *own-login
       - *login
       - &buildx
         uses: docker/setup-buildx-action@v4
@@ -118,6 +122,7 @@ jobs:
       - *runner
       - *python
       - *install
+      - *own-login
       - *login
       - *buildx
       - *lock
@@ -143,6 +148,7 @@ jobs:
       - *runner
       - *python
       - *install
+      - *own-login
       - *login
       - *buildx
       - *lock
@@ -177,6 +183,7 @@ jobs:
       - *checkout
       - *python
       - *install
+      - *own-login
       - *login
       - *lock
       - run: nightly verdict --lock "$RUNNER_TEMP/lock.json" --cell "$CELLS" ${BASE:+--changed-since "$BASE"}
@@ -189,8 +196,8 @@ jobs:
       - *checkout
       - *python
       - *install
+      - *own-login
       - *login
-      # Exit code 2 says that the configuration has no `retention`, and so keeps everything.
-      - run: nightly prune --yes || test $? = 2
+      - run: nightly prune --yes --if-configured
         env:
           GH_TOKEN: ${{ github.token }}

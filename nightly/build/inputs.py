@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nightly.build.model import BuiltImage
 from nightly.config.lock import LockedSource
-from nightly.config.model import BuildSettings, Config
+from nightly.config.model import BuildSettings, Config, Image
 from nightly.engine import buildx
 from nightly.plan.model import BUILD_LABEL, Build
 from nightly.plan.tree import Snapshots
@@ -21,11 +21,12 @@ from nightly.support.text import fingerprint
 SHARE_SECRET = "nightly-share"
 
 
-def secret_options(settings: BuildSettings) -> list[str]:
-    """The values of buildx's --secret for the configured secrets."""
+def secret_options(settings: BuildSettings, image: Image) -> list[str]:
+    """The values of buildx's --secret for the secrets that an image gets."""
     return [
         buildx.options(id=name, src=secret.file) if secret.file else buildx.options(id=name, env=secret.env or "")
         for name, secret in settings.secrets.items()
+        if image.secrets is None or name in image.secrets
     ]
 
 
@@ -93,7 +94,11 @@ class BuildInputs:
         contexts = {}
         for name, (digest, own_tag) in images.items():
             # BuildKit finds a local image only by its name.
-            local = (f"{name}:{tag}" for tag in store.own_tags(own_tag) if store.images.digest(name, tag) == digest)
+            local = (
+                f"{store.images.name(name)}:{tag}"
+                for tag in store.own_tags(own_tag)
+                if store.images.digest(name, tag) == digest
+            )
             reference = store.images.reference(name, digest) if store.in_registry else next(local, digest)
             contexts[name] = f"docker-image://{reference}"
         return contexts
@@ -109,13 +114,17 @@ class BuildInputs:
     ) -> buildx.Request:
         """The buildx request for one platform, as yet without an output or caches."""
         settings = self._config.build
+        network = build.image.network or settings.network
         # As a secret the share is in no cache key, where a build argument would be.
-        options = [*secret_options(settings), buildx.options(id=SHARE_SECRET, src=str(self._file(b"%d\n" % share)))]
+        options = [
+            *secret_options(settings, build.image),
+            buildx.options(id=SHARE_SECRET, src=str(self._file(b"%d\n" % share))),
+        ]
         for cache in build.image.caches:  # so that the tool which fills the mount needs no limit of its own
             size = self._file(b"%d\n" % self._config.cache(cache).max_size)
             options.append(buildx.options(id=f"nightly-max-size-{cache}", src=str(size)))
-        flags = [f"--secret={option}" for option in options] + [f"--network={settings.network}"]
-        flags += ["--allow=network.host"] if settings.network == "host" else []
+        flags = [f"--secret={option}" for option in options] + [f"--network={network}"]
+        flags += ["--allow=network.host"] if network == "host" else []
         flags += [f"--ssh={agent}" for agent in settings.ssh]
         flags += [f"--target={build.image.target}"] if build.image.target else []
         return buildx.Request(

@@ -153,6 +153,10 @@ class Pool:
         for problem in self.problems.values():
             logger.warning(problem.partition("\n")[0])
 
+    def one_of_each(self) -> list[buildx.Builder]:
+        """A builder for each member of the pool. A member's pods are all alike."""
+        return list({self._members[name]: builder for name, builder in self.builders.items()}.values())
+
     def able(self, platform: str) -> list[str]:
         """The builders that can build the platform. Having none is an error."""
         wanted = platform.removesuffix("/v8")

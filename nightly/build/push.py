@@ -1,9 +1,11 @@
 """Runs one buildx build that pushes its image, and runs it again after a fault that may pass."""
 
 import contextlib
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nightly.build.model import BuildOrder
 from nightly.build.pool import Pool
@@ -12,10 +14,15 @@ from nightly.engine import buildx
 from nightly.engine.progress import Diagnosis, Watcher, is_refusal, may_pass
 from nightly.records.store import Store
 from nightly.support import retry
-from nightly.support.errors import TransientError
+from nightly.support.errors import NightlyError, TransientError
 from nightly.support.log import logger
+from nightly.support.text import fingerprint
 
 PUSHING = ("exporting", "pushing")  # how the names of BuildKit's last steps start
+_PUSH_MENDS = (
+    "buildx before 0.26 does not read DOCKER_AUTH_CONFIG, so use `docker login`. "
+    "If the registry takes only OCI's media types, as zot does, set `build.compression: zstd`"
+)
 _CUT_SHORT = "the build was cut short"
 
 
@@ -49,9 +56,7 @@ class Push:
             flags.append(f"--add-host=scope-{self.store.scope}-nightly.invalid:127.0.0.1")
         if not self.store.in_registry:
             return replace(request, flags=flags, output=f"type=image,name={name}")
-        # Layers that exist already, such as the base's, stay as they are: clusters have pulled those before.
-        zstd = ",compression=zstd,oci-mediatypes=true" if settings.compression == "zstd" else ""
-        return replace(request, flags=flags, output=buildx.push_output(request.builder, name) + zstd)
+        return replace(request, flags=flags, output=_output(settings, request.builder, name))
 
     def run(self, request: buildx.Request, watcher: Watcher) -> str | None:
         """Builds until the image is pushed, and returns why its layer cache was not exported, if it was not.
@@ -130,3 +135,45 @@ class Push:
 
 def _exports_cache(request: buildx.Request) -> bool:
     return any(flag.startswith("--cache-to") for flag in request.flags)
+
+
+def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> None:
+    """Has the builder push a tiny image. Its logins and media types are not ours, so our own writes prove nothing."""
+    if not store.storage:
+        return
+    repository, tag = (
+        store.storage.repository(f"{store.name}-cache"),
+        f"probe-{fingerprint(builder.name.partition('/')[0], 8)}",
+    )
+    name = f"{repository.name}:{tag}"
+    with tempfile.TemporaryDirectory() as folder:
+        dockerfile = Path(folder, "Dockerfile")
+        dockerfile.write_text("FROM scratch\nCOPY Dockerfile /\n")
+        output = _output(settings, builder, name)
+        flags = [f"--provenance={settings.provenance}".lower()]
+        try:
+            buildx.build(
+                buildx.Request(builder, builder.platforms[0], dockerfile.parent, dockerfile, output, 120, flags=flags)
+            )
+        except buildx.BuildFailed as failure:
+            # What may pass by itself has hours to do so, and a tag that exists may be immutable.
+            found = failure.diagnosis
+            if (
+                found.cause in ("login", "other")
+                and found.step.startswith(PUSHING)
+                and not may_pass(found.summary)
+                and not repository.digest(tag)
+            ):
+                raise NightlyError(
+                    f"the builder {builder.name} cannot push to {repository.name}: {failure}\n{_PUSH_MENDS}"
+                ) from None
+        finally:
+            buildx.forget_pushed(builder, name)
+    with contextlib.suppress(NightlyError), retry.impatient():
+        repository.discard(*filter(None, [repository.digest(tag)]))
+
+
+def _output(settings: BuildSettings, builder: buildx.Builder, name: str) -> str:
+    # Layers that exist already, such as the base's, stay as they are: clusters have pulled those before.
+    zstd = ",compression=zstd,oci-mediatypes=true" if settings.compression == "zstd" else ""
+    return buildx.push_output(builder, name) + zstd

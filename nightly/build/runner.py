@@ -14,7 +14,7 @@ from nightly.build import pool, reproducible, shards
 from nightly.build.inputs import BuildInputs, load_secrets
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
 from nightly.build.pool import NoBuilder, Pool, Slot
-from nightly.build.push import PUSHING, BuilderDied, Push
+from nightly.build.push import PUSHING, BuilderDied, Push, try_push
 from nightly.cache.builds import BuildCaches
 from nightly.cache.layers import LayerCaches
 from nightly.config.model import Config
@@ -60,6 +60,7 @@ class BuildRunner:
         """Reads the secrets, copies the contexts, starts fetching the sources and reaches the builders."""
         load_secrets(self._config.build)
         self._inputs.prepare(builds)
+        stop.in_parallel(functools.partial(try_push, self._store, self._config.build), self._pool.one_of_each())
         one_builder = len(self._pool.builders) == 1
         for build in builds:
             needs = [need for need in build.inputs.needs.values() if need in self._unfinished]

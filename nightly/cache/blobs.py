@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.cache.catalog import Blob, Catalog, Layer
-from nightly.registry.repository import OCI_MANIFEST, Manifest, Repository, digest_of
+from nightly.registry.repository import OCI_INDEX, OCI_MANIFEST, Manifest, Repository, digest_of
 from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.files import write_atomic
@@ -21,6 +21,7 @@ _CONFIG = "application/vnd.oci.image.config.v1+json"
 _TAR = "application/vnd.oci.image.layer.v1.tar"
 _GZIP = f"{_TAR}+gzip"
 _CATALOG = "nightly.catalog"
+_MOST_BLOBS = 198  # GitLab takes 200 references in a manifest, so a larger catalog is an index of several
 
 
 class StoredCatalog(NamedTuple):
@@ -29,6 +30,7 @@ class StoredCatalog(NamedTuple):
     name: str
     digest: str
     catalog: Catalog
+    parts: tuple[str, ...] = ()  # the digests of the images that list its layers, if it is an index
 
 
 class BlobStore(Protocol):
@@ -42,6 +44,9 @@ class BlobStore(Protocol):
 
     def delete(self, stored: StoredCatalog) -> None:
         """Removes a catalog, unless another has taken its name."""
+
+    def tidy(self, stored: StoredCatalog) -> None:
+        """The same, if it goes at once."""
 
     def put(self, file: Path) -> Blob:
         """Stores a tar file, which is compressed unless its name ends in .tar. The file may be moved."""
@@ -81,14 +86,30 @@ class RegistryBlobs:
         if not (digest and manifest):
             return None
         text = manifest.fields.get("annotations", {}).get(_CATALOG, "")
-        return StoredCatalog(name, digest, Catalog.parse(text, f"the cache {name}"))
+        parts = tuple(part["digest"] for part in manifest.children)
+        return StoredCatalog(name, digest, Catalog.parse(text, f"the cache {name}"), parts)
 
     def write(self, name: str, catalog: Catalog) -> None:
         annotations = {"nightly.name": name, _CATALOG: catalog.model_dump_json()}
-        self.repository.put_manifest(name, self._image(_blobs(catalog), "unknown/unknown", annotations))
+        blobs = _blobs(catalog)
+        if len(blobs) <= _MOST_BLOBS:
+            self.repository.put_manifest(name, self._image(blobs, "unknown/unknown", annotations))
+            return
+        parts = []
+        for start in range(0, len(blobs), _MOST_BLOBS):
+            part = self._image(
+                blobs[start : start + _MOST_BLOBS], "unknown/unknown", {"nightly.part": uuid.uuid4().hex}
+            )
+            self.repository.put_manifest(part.digest, part)
+            parts.append({"mediaType": part.media_type, "digest": part.digest, "size": len(part.body)})
+        self.repository.put_manifest(name, Manifest.of(OCI_INDEX, manifests=parts, annotations=annotations))
 
     def delete(self, stored: StoredCatalog) -> None:
-        self.repository.delete(stored.digest)
+        for digest in (stored.digest, *stored.parts):
+            self.repository.delete(digest)
+
+    def tidy(self, stored: StoredCatalog) -> None:
+        self.repository.discard(stored.digest, *stored.parts)
 
     def put(self, file: Path) -> Blob:
         blob = _describe(file)
@@ -128,7 +149,7 @@ class RegistryBlobs:
         try:
             yield f"{self.repository.name}@{manifest.digest}"
         finally:
-            self.discard(manifest.digest)
+            self.repository.discard(manifest.digest)
 
     def pushed_layers(self, tag: str, ids: Sequence[str]) -> tuple[str, list[Blob]]:
         """Returns the digest and the layers of the image that a builder has pushed, with a layer for each id."""
@@ -142,11 +163,6 @@ class RegistryBlobs:
             media_type = _GZIP if layer["mediaType"].endswith("gzip") else layer["mediaType"]
             blobs.append(Blob(media_type=media_type, digest=layer["digest"], size=layer["size"], diff_id=diff_id))
         return manifest.digest, blobs
-
-    def discard(self, digest: str) -> None:
-        """Deletes a manifest that has served its purpose, where the registry allows that."""
-        with contextlib.suppress(NightlyError):
-            self.repository.delete(digest)
 
     def _image(self, blobs: Sequence[Blob], platform: str, annotations: dict[str, str]) -> Manifest:
         config: dict[str, object] = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
@@ -181,6 +197,8 @@ class FolderBlobs:
         for blob in _blobs(stored.catalog):
             if blob.digest not in others:
                 self._path(blob).unlink(missing_ok=True)
+
+    tidy = delete
 
     def put(self, file: Path) -> Blob:
         blob = _describe(file)

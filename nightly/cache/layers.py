@@ -48,7 +48,7 @@ class LayerCaches:
             # Cells and scopes whose steps are equal have equal caches, and a deletion takes every tag of a digest.
             tags = [tag for tag in repository.tags() if _image_of(tag) in images]
             stop.in_parallel(
-                repository.delete, self._overwritten.keys() - set(stop.in_parallel(repository.digest, tags))
+                repository.discard, self._overwritten.keys() - set(stop.in_parallel(repository.digest, tags))
             )
 
     def _repository(self) -> Repository | None:

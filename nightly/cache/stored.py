@@ -3,7 +3,6 @@
 Each save writes a catalog under a new name, `catalog-PREFIX.KEY.RANDOM`, and deletes those that it has merged.
 """
 
-import contextlib
 import functools
 import random
 import re
@@ -155,10 +154,9 @@ class StoredCaches:
         tag = self._next_tag(kinds.CATALOG.prefix, name, [stored.name for stored in own])
         self.blobs.write(tag.name, merge([catalog, *(stored.catalog for stored in current)]))
         self._written[name] = tag
-        with contextlib.suppress(NightlyError):  # a registry may refuse, and then the names are used again
-            for stored in own:
-                if stored.name != tag.name:
-                    self.blobs.delete(stored)
+        for stored in own:
+            if stored.name != tag.name:
+                self.blobs.tidy(stored)  # a registry may refuse, and then the names are used again
 
     def upload_tag(self, name: CacheName) -> str:
         """Returns a tag under which a builder may push new layers, until a catalog lists them."""

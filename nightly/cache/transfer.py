@@ -233,7 +233,7 @@ class Transfer:
             try:
                 yield blobs
             finally:
-                self._blobs.discard(digest)
+                self._blobs.repository.discard(digest)
         else:
             require_room(folder, sum(new.file_bytes for new in save.new_layers))
             mount.pack(folder, save.folder_id, paths, buildx.options(type="local", dest=str(folder / "layers")))

@@ -100,6 +100,7 @@ def build(space: o.Space, given: NightOptions) -> None:
     from nightly.cli.outcome import conclude
     from nightly.night.stages import run_night
     from nightly.recover.after_night import after_night
+    from nightly.recover.refresh import before_night
     from nightly.report import notify, progress
 
     request = given.request()
@@ -107,7 +108,9 @@ def build(space: o.Space, given: NightOptions) -> None:
     if given.supersede:
         when_held = "supersede"
     with progress.watching() as observer:
-        record = run_night(space, request, observer, when_held, partial(after_night, space, request, observer))
+        refresh = partial(before_night, space, request, observer)
+        recover = partial(after_night, space, request, observer)
+        record = run_night(space, request, observer, when_held, refresh, recover)
         if not request.selection.shard:
             notify.notify(space.project, space.store.records, record)
     conclude(space, record, given.summary, as_json=given.as_json)

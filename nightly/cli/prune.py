@@ -17,8 +17,11 @@ def prune(
     keep_last: Annotated[
         int | None, Option(min=1, metavar="N", help="Keep each cell's last N nights and N good ones.")
     ] = None,
-    keep_days: Annotated[int | None, Option(min=1, metavar="N", help="Keep the nights of the last N days.")] = None,
+    keep_days: Annotated[
+        int | None, Option(min=1, max=36500, metavar="N", help="Keep the nights of the last N days.")
+    ] = None,
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, nothing changes.")] = False,
+    if_configured: Annotated[bool, Option("--if-configured", help="With no rule to go by, do nothing.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """List old images, caches, records and logs; delete them with --yes."""
@@ -30,10 +33,13 @@ def prune(
     rules["keep-days"] = keep_days or rules["keep-days"]
     keep = Retention.model_validate(rules)
     if not (keep.keep_last or keep.keep_days):
-        raise UsageError("say what to keep: --keep-last N, --keep-days N, or the same under `retention`")
-    with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
-        store = space.real_store(to_write=yes)
-        deletions, done = pruning.prune(space.project, store, space.state, keep, console.err, yes=yes)
+        if not if_configured:
+            raise UsageError("say what to keep: --keep-last N, --keep-days N, or the same under `retention`")
+        deletions, done = pruning.Pruned([], set())
+    else:
+        with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
+            store = space.real_store(to_write=yes)
+            deletions, done = pruning.prune(space.project, store, space.state, keep, console.err, yes=yes)
     if as_json:
         entries = [{"kind": d.kind, "name": d.name, "why": d.why, "deleted": d in done} for d in deletions]
         console.out_json({"format": 1, "deletions": entries})

@@ -6,6 +6,8 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterator
+from datetime import datetime
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from nightly.config.matrix import find_key
@@ -20,19 +22,20 @@ _TEMPLATE = re.compile(r"\$\{\{((?:'[^']*'|[^'])*?)\}\}|\$\{\{.*", re.DOTALL)
 _TOKEN = re.compile(
     r"""\s*(?:
         (?P<string>'(?:[^']|'')*')
-      | (?P<number>[-+]?(?:0x[0-9a-fA-F]{1,200}|[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?))(?![\w.])
+      | (?P<number>(?:[-+0-9]|\.(?=[0-9]))[^\s()\[\],!<>=&|]*)
       | (?P<word>[^\W\d][\w-]*)
-      | (?P<property>\.[\w-]+)
-      | (?P<sign>&&|\|\||[=!<>]=|[<>!()\[\],])
+      | (?P<sign>&&|\|\||[=!<>]=|[<>!()\[\],*])
     )""",
     re.VERBOSE,
 )
+_PROPERTY = re.compile(r"\s*\.\s*([\w-]+|\*)")
 _PRECEDENCE = (("||",), ("&&",), ("==", "!="), ("<", "<=", ">", ">="))
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-_KEYWORDS = {"true": True, "false": False, "null": None}
+_KEYWORDS = {"true": True, "false": False, "null": None, "NaN": math.nan, "Infinity": math.inf}
 # A name under one of these may be missing.
 _TESTS = ("||", "&&", "!", "==", "!=", *_ORDER, "contains", "startswith", "endswith")
+NIGHTS_TIME = "time of the night"  # a name that no expression can spell
 
 
 class Literal(NamedTuple):
@@ -52,7 +55,7 @@ class Name(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A function or operator, and what it is applied to. Indexing is the operator `[]`."""
+    """A function or operator, and what it is applied to. Indexing is the operator `[]`, and a filter `*`."""
 
     function: str
     arguments: tuple["Expression", ...]
@@ -62,6 +65,10 @@ class Invalid(NamedTuple):
     """A `${{ }}` that cannot be parsed."""
 
     message: str
+
+
+class Filtered(list[Any]):
+    """What a `*` gives. Whatever follows it applies to each item."""
 
 
 Expression = Literal | Name | Call
@@ -161,7 +168,10 @@ class _Parser:
         if string := self._take("string"):
             return Literal(string[1:-1].replace("''", "'"))
         if number := self._take("number"):
-            return Literal(float.fromhex(number) if "x" in number else float(number))
+            if math.isnan(value := _number(number)):
+                self._rest = number + self._rest
+                raise self._unexpected("a name or a value")
+            return Literal(value)
         if self._take("sign", "("):
             inner = self._operators(0)
             self._expect(")")
@@ -181,9 +191,16 @@ class _Parser:
     def _indexed(self, value: Expression) -> Expression:
         key: Expression
         while True:
-            if dotted := self._take("property"):
-                key = Literal(dotted[1:])
+            if dotted := _PROPERTY.match(self._rest):
+                self._rest, key = self._rest[dotted.end() :], Literal(dotted[1])
+                if dotted[1] == "*":
+                    value = Call("*", (value,))
+                    continue
             elif self._take("sign", "["):
+                if self._take("sign", "*"):
+                    self._expect("]")
+                    value = Call("*", (value,))
+                    continue
                 key = self._operators(0)
                 self._expect("]")
             else:
@@ -205,14 +222,26 @@ def evaluate(expression: Expression, look_up: Callable[[Name], Value]) -> Value:
         left = evaluate(expression.arguments[0], look_up)
         is_decided = _truthy(left) == (expression.function == "||")
         return left if is_decided else evaluate(expression.arguments[1], look_up)
+    if expression.function.lower() == "case":
+        function_of(expression)
+        return _case(expression.arguments, look_up)
     values = [evaluate(argument, look_up) for argument in expression.arguments]
+    if expression.function.lower() == "strftime":
+        return function_of(expression).apply(look_up(Name((NIGHTS_TIME,))), *values)
     match expression.function:
         case "!":
             return not _truthy(values[0])
         case "==" | "!=":
             return _equal(*values) == (expression.function == "==")
+        case "[]" if isinstance(values[0], Filtered):
+            return Filtered(found for holder in values[0] for found in _item(holder, values[1]))
         case "[]":
-            return _item(*values)
+            return next(iter(_item(*values)), None)
+        case "*":
+            holders = values[0] if isinstance(values[0], Filtered) else values
+            return Filtered(found for holder in holders for found in _items(holder))
+        case "<=" | ">=" if isinstance(values[0], dict | list):
+            return values[0] is values[1]
         case sign if sign in _ORDER:
             return _ORDER[sign](*_comparable(*values))
     return function_of(expression).apply(*values)
@@ -225,8 +254,28 @@ def as_text(value: Value) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return f"{value + 0:.15g}"  # adding 0 turns -0 into 0
+        return _number_text(round(value, 15) if math.isfinite(value) else value)
     return "" if value is None else str(value)
+
+
+def _number_text(value: float) -> str:
+    """As JavaScript writes a number."""
+    if not math.isfinite(value):
+        return json.dumps(value)
+    if value and not 1e-6 <= abs(value) < 1e21:
+        return re.sub(r"(?<=e[-+])0", "", repr(value))
+    return f"{Decimal(repr(value + 0)).normalize():f}"  # adding 0 turns -0 into 0
+
+
+def _inner_text(value: Value) -> str:
+    """A value as a function takes it for text."""
+    if isinstance(value, dict):
+        return "Object"
+    return "Array" if isinstance(value, list) else as_text(value)
+
+
+def _upper(text: str) -> str:
+    return "\u0131".join(part.upper() for part in text.split("\u0131"))  # GitHub keeps the dotless i apart from I
 
 
 def _typed(value: Value) -> Value:
@@ -236,27 +285,28 @@ def _typed(value: Value) -> Value:
     if value in ("true", "True", "TRUE", "false", "False", "FALSE"):
         return value[0] in "tT"
     number = _number(value)
-    return number if math.isfinite(number) else value
+    return number if math.isfinite(number) and not value.lower().startswith("0b") else value
 
 
 def _number(value: Value) -> float:
     if not isinstance(value, str):
         return math.nan if isinstance(value, dict | list) else float(value or 0)
     text = value.strip() or "0"
-    if re.fullmatch(r"0x[0-9a-fA-F]{1,200}", text):
-        return float.fromhex(text)
-    return float(text) if _DECIMAL.fullmatch(text) else math.nan
+    if re.fullmatch(r"0x[0-9a-f]{1,200}|0o[0-7]{1,300}|0b[01]{1,900}", text, re.IGNORECASE):
+        return float(int(text, 0))
+    return float(text) if _DECIMAL.fullmatch(text) or re.fullmatch("[-+]?Infinity", text) else math.nan
 
 
 def _truthy(value: Value) -> bool:
-    return isinstance(value, dict | list) or bool(_typed(value))
+    value = _typed(value)
+    return isinstance(value, dict | list) or (bool(value) and not (isinstance(value, float) and math.isnan(value)))
 
 
 def _comparable(left: Value, right: Value) -> tuple[Any, Any]:
     """Two strings compare ignoring case. Any other pair compares as numbers."""
     left, right = _typed(left), _typed(right)
     if isinstance(left, str) and isinstance(right, str):
-        return left.upper(), right.upper()
+        return _upper(left), _upper(right)
     return _number(left), _number(right)
 
 
@@ -264,23 +314,40 @@ def _equal(left: Value, right: Value) -> bool:
     if isinstance(left, dict | list):
         return left is right
     if all(isinstance(side, str) and "." in side for side in (left, right)):  # versions, though 3.10 is 3.1 as a number
-        return bool(left.upper() == right.upper())
+        return _upper(left) == _upper(right)
     return bool(operator.eq(*_comparable(left, right)))
 
 
-def _item(holder: Value, key: Value) -> Value:
-    if isinstance(holder, list):
-        index = _number(key)
-        return holder[int(index)] if 0 <= index < len(holder) else None
+def _item(holder: Value, key: Value) -> list[Value]:
+    """The one value at that key or index, or none."""
+    if isinstance(holder, list) and 0 <= (index := _number(key)) < len(holder):
+        return [holder[int(index)]]
     if isinstance(holder, dict) and not isinstance(key, dict | list):
-        return holder.get(find_key(holder, as_text(key)))
-    return None
+        found = find_key(holder, as_text(key))
+        return [] if found is None else [holder[found]]
+    return []
+
+
+def _items(holder: Value) -> list[Value]:
+    if isinstance(holder, dict):
+        return list(holder.values())
+    return holder if isinstance(holder, list) else []
+
+
+def _case(arguments: tuple[Expression, ...], look_up: Callable[[Name], Value]) -> Value:
+    for test, result in zip(arguments[:-1:2], arguments[1::2], strict=True):
+        verdict = _typed(evaluate(test, look_up))
+        if not isinstance(verdict, bool):
+            raise ValueError("each test of case() must be true or false; compare with == or !=")
+        if verdict:
+            return evaluate(result, look_up)
+    return evaluate(arguments[-1], look_up)
 
 
 def _text_test(test: Callable[[str, str], bool], text: Value, part: Value) -> bool:
     if isinstance(text, dict | list) or isinstance(part, dict | list):
         return False
-    return test(as_text(text).upper(), as_text(part).upper())
+    return test(_upper(as_text(text)), _upper(as_text(part)))
 
 
 def _contains(holder: Value, item: Value) -> bool:
@@ -296,9 +363,9 @@ def _joined(pieces: list[str], separator: str = "") -> str:
 
 
 def _format(pattern: Value, *values: Value) -> str:
-    text = as_text(pattern)
+    text = _inner_text(pattern)
     pieces = []
-    for piece in re.findall(r"\{\{|\}\}|\{[0-9]{1,3}\}|[{}]|[^{}]+", text):
+    for piece in re.findall(r"\{\{|\}\}|\{[0-9]+\}|[{}]|[^{}]+", text):
         if piece in ("{", "}"):
             raise ValueError(f"format() cannot read {text[:80]!r}; write {{0}} for a value, and double any other brace")
         if piece in ("{{", "}}"):
@@ -306,7 +373,7 @@ def _format(pattern: Value, *values: Value) -> str:
         elif piece.startswith("{"):
             if int(piece[1:-1]) >= len(values):
                 raise ValueError(f"format() has no value for {piece} in {text[:80]!r}; the first is {{0}}")
-            piece = as_text(values[int(piece[1:-1])])
+            piece = _inner_text(values[int(piece[1:-1])])
         pieces.append(piece)
     return _joined(pieces)
 
@@ -318,12 +385,38 @@ def _replace(text: Value, old: Value, new: Value) -> str:
 
 
 def _join(items: Value, separator: Value = ",") -> str:
-    return _joined([as_text(item) for item in (items if isinstance(items, list) else [items])], as_text(separator))
+    if not isinstance(items, list):
+        return "" if isinstance(items, dict) else as_text(items)
+    return _joined(list(map(_inner_text, items)), "," if isinstance(separator, dict | list) else as_text(separator))
+
+
+def _to_json(value: Value, indent: str = "") -> str:
+    value, inner = _typed(value), f"{indent}  "
+    if isinstance(value, float):
+        return _number_text(value) if math.isfinite(value) else "null"
+    if not (value and isinstance(value, dict | list)):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):
+        return "[\n" + _joined([inner + _to_json(item, inner) for item in value], ",\n") + f"\n{indent}]"
+    entries = [f"{inner}{json.dumps(key, ensure_ascii=False)}: {_to_json(item, inner)}" for key, item in value.items()]
+    return "{\n" + _joined(entries, ",\n") + f"\n{indent}}}"
+
+
+def _strftime(time: datetime, pattern: Value) -> str:
+    # The others depend on the machine, and so would give another tag on another one.
+    for code in re.findall("%.?", as_text(pattern)):
+        if code not in (f"%{letter}" for letter in "YymdHMSjGVuabB%"):
+            raise ValueError(f"strftime() does not know {code}; use %Y %y %m %d %H %M %S %j %G %V %u %a %b %B or %%")
+    return time.strftime(as_text(pattern))
+
+
+def _not_json(word: str) -> Value:
+    raise ValueError(f"fromJSON() cannot read {word}")
 
 
 def _from_json(text: Value) -> Value:
     try:
-        return json.loads(as_text(text), parse_int=float)
+        return json.loads(as_text(text), parse_int=float, parse_constant=_not_json)
     except json.JSONDecodeError as error:
         raise ValueError(f"fromJSON() cannot read {as_text(text)[:80]!r}: {error.msg}") from None
 
@@ -344,6 +437,9 @@ _FUNCTIONS = {
     "replace": Function(_replace, range(3, 4), "TEXT, OLD, NEW"),
     "join": Function(_join, range(1, 3), "LIST, SEPARATOR"),
     "fromJSON": Function(_from_json, range(1, 2), "TEXT"),
+    "toJSON": Function(_to_json, range(1, 2), "VALUE"),
+    "case": Function(_case, range(3, 256, 2), "TEST, VALUE, ..., OTHERWISE"),
+    "strftime": Function(_strftime, range(1, 2), "PATTERN"),
 }
 
 

@@ -185,7 +185,7 @@ class Lock(Versioned):
     def at(cls, time: datetime) -> "Lock":
         """An empty lock for the night that starts at this time."""
         time = time.astimezone(UTC).replace(microsecond=0)
-        return cls(date=time.strftime("%y%m%d%H"), time=time)
+        return cls(date=night_name(time), time=time)
 
     @classmethod
     def read(cls, path: Path) -> "Lock":
@@ -255,6 +255,16 @@ class Lock(Versioned):
             count += 1
             key = f"{name}@{label}~{count}"
         return key
+
+
+def night_name(time: datetime) -> str:
+    """The name of the night that starts at this time."""
+    return time.astimezone(UTC).strftime("%y%m%d%H")
+
+
+def night_time(name: str) -> datetime:
+    """The hour in which the night of that name started."""
+    return datetime.strptime(f"20{name}+0000", "%Y%m%d%H%z")
 
 
 def _keys_taken(cells: dict[str, CellInputs]) -> set[str]:

@@ -10,11 +10,13 @@ from pydantic import Field, field_validator, model_validator
 from nightly.config.values import (
     Command,
     Count,
+    Days,
     Duration,
     GitRef,
     LongDuration,
     Many,
     Name,
+    Refresh,
     Section,
     Share,
     Size,
@@ -25,6 +27,7 @@ from nightly.support.errors import UsageError
 from nightly.support.secrets import register
 
 DEFAULT_LANE = "default"
+Network = Literal["default", "host", "none"]
 _PIPE = re.compile(r"(?<!\|)\|(?!\|)")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\\.|(?<!\S)#.*""")
 _WITH_PIPEFAIL = (
@@ -157,6 +160,9 @@ class Image(Section):
     """How one image is built, checked and tagged."""
 
     context: str = Field(description="The build context's folder.")
+    repository: str | None = Field(None, description="Where in the registry it is published. Default: its name.")
+    secrets: Many[Name] | None = Field(None, description="Those of build.secrets that its build gets. Default: all.")
+    network: Network | None = Field(None, description="For its build steps. Default: build.network.")
     dockerfile: str | None = Field(None, description="Default: Dockerfile in the context.")
     target: Text | None = Field(None, description="The stage to build.")
     platforms: Many[str] = Field((), description="Default: Linux on the processor type that runs nightly.")
@@ -211,13 +217,15 @@ class PoolMember(Section):
 class BuildSettings(Section):
     """The settings that apply to every build."""
 
-    network: Literal["default", "host", "none"] = Field("default", description="For build steps and checks.")
+    network: Network = Field("default", description="For build steps and checks.")
     secrets: dict[Name, Secret] = Field({}, description="BuildKit secrets, by id.")
     builders: Many[PoolMember] = Field((), description="A pool of buildx builders. Default: the current one.")
     jobs: Count | None = Field(None, description="Builds at once. Default: 2, or all of a pool's slots.")
     provenance: bool = Field(False, description="Have BuildKit attach provenance.")
     sbom: bool = Field(False, description="Have BuildKit attach an SBOM.")
     compression: Literal["gzip", "zstd"] = Field("gzip", description="How the layers that a build adds are packed.")
+    pull_through: dict[str, str] = Field({}, description="Registry hosts, and where to take their images from instead.")
+    refresh: Refresh = Field(7 * 86400, description="The age at which downloads are taken anew, or never. Default: 7d.")
     ssh: Many[str] = Field((), description="Agents or keys for RUN --mount=type=ssh, as buildx's --ssh takes them.")
 
     def read_secret(self, name: str) -> bytes:
@@ -292,9 +300,9 @@ class Retention(Section):
     """The rules by which `nightly prune` keeps or deletes a night."""
 
     keep_last: Count | None = Field(None, description="Good images to keep for each cell.")
-    keep_days: Count | None = Field(None, description="Keep every night younger than this.")
+    keep_days: Days | None = Field(None, description="Keep every night younger than this.")
     in_use: str | None = Field(None, description="A shell command that prints images, by tag or digest, to keep.")
-    retired_days: Count | None = Field(None, description="Days until a removed cell's images go too. Default: never.")
+    retired_days: Days | None = Field(None, description="Days until a removed cell's images go too. Default: never.")
 
 
 class Recover(Section):
@@ -351,6 +359,11 @@ class Config(Section):
     def cache(self, name: str) -> Cache:
         """Gives the settings of a cache, or the defaults if it has none."""
         return self.caches.get(name) or Cache()
+
+    @property
+    def repositories(self) -> dict[str, str]:
+        """The repository of each image."""
+        return {name: image.repository or name for name, image in self.images.items()}
 
     def lane(self, name: str) -> Lane:
         """Gives the settings of a lane, or the defaults if it has none."""

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC
 from typing import Any, NamedTuple
 
 from nightly.config import expression
@@ -153,6 +154,10 @@ class Names:
             if not self._need_cell().name:
                 raise ValueError("a cell's name cannot use `cell`")
             return self._need_cell().name
+        if root == expression.NIGHTS_TIME:
+            if not self.lock:
+                raise ValueError("a cell keeps its name from night to night, so it cannot use strftime()")
+            return self.lock.time.astimezone(UTC)
         if str(name) == "date" or root == "sources" or (root == "env" and rest):
             if not self.lock:
                 raise ValueError(f"a cell keeps its name from night to night, so it cannot use {str(name)!r}")

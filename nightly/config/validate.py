@@ -38,15 +38,29 @@ def _links(config: Config) -> Mistakes:
             yield Mistake(("sources", name, "pinned-by"), "only a git source can hold a pin")
     yield from _graph("variant", {name: v.after for name, v in config.variants.items()}, ("variants",), "after")
     yield from _graph("image", {name: image.needs for name, image in config.images.items()}, ("images",), "needs")
+    for host, place in config.build.pull_through.items():
+        if not (_is_on_host(f"{host}/a/b", host) and _is_on_host(f"{place.rstrip('/')}/a", place.partition("/")[0])):
+            yield Mistake(("build", "pull-through", host), "write it like `docker.io: mirror.example.com/hub`")
     for name, image in config.images.items():
         yield from _image_links(config, name, image)
 
 
+def _is_on_host(reference: str, host: str) -> bool:
+    try:
+        return Reference.parse(reference).host == host
+    except ValueError:
+        return False
+
+
 def _image_links(config: Config, name: str, image: Image) -> Mistakes:
     here = ("images", name)
-    if not REPOSITORY.fullmatch(name):
-        rule = "use lower-case letters and digits, joined by - _ . or /"
-        yield Mistake(here, f"{name!r} cannot name a repository; {rule}")
+    for repository, address in ((name, here), (image.repository, (*here, "repository"))):
+        if repository is not None and not REPOSITORY.fullmatch(repository):
+            rule = "use lower-case letters and digits, joined by - _ . or /"
+            yield Mistake(address, f"{repository!r} cannot name a repository; {rule}")
+    if image.repository in (f"{config.name}-records", f"{config.name}-cache"):
+        yield Mistake((*here, "repository"), f"{image.repository} is nightly's own; choose another")
+    yield from _known("secret", image.secrets or (), config.build.secrets, (*here, "secrets"))
     yield from _known("source", image.sources, config.sources, (*here, "sources"))
     yield from _known("variant", image.variants, config.variants, (*here, "variants"))
     for need in image.needs:

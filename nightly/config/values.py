@@ -1,5 +1,6 @@
 """The kinds of value in a configuration, and how each is read from the text that was typed."""
 
+import math
 import re
 from typing import Annotated, Any, Self, TypeVar
 
@@ -64,6 +65,13 @@ def _with_unit(value: object) -> object:
     return value
 
 
+def _duration_or_never(value: object) -> float:
+    try:
+        return math.inf if str(value).lower() == "never" else parse_duration(_with_unit(value))
+    except ValueError as error:
+        raise ValueError(f"{error}, or write never") from None
+
+
 def _size(value: object) -> object:
     """Readies a size for pydantic, which would read `1,5GB` as one byte and does not know `5Gi`."""
     text = str(value).lower()
@@ -113,8 +121,11 @@ Text = Annotated[str, _SCALAR]
 Name = Annotated[str, AfterValidator(_name)]
 GitRef = Annotated[str, AfterValidator(git_ref), _SCALAR]
 Count = Annotated[int, Field(ge=1)]
+MOST_DAYS = 36500
+Days = Annotated[int, Field(ge=1, le=MOST_DAYS)]
 Duration = Annotated[float, BeforeValidator(parse_duration), _SCALAR]
 LongDuration = Annotated[Duration, BeforeValidator(_with_unit)]  # nobody means seconds here
+Refresh = Annotated[float, BeforeValidator(_duration_or_never), _SCALAR]
 Size = Annotated[int, GetPydanticSchema(lambda _, schema_of: schema_of(ByteSize)), BeforeValidator(_size), _SCALAR]
 Share = Annotated[float, BeforeValidator(_share), _SCALAR]
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]

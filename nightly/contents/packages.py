@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from packaging.utils import canonicalize_name
 
@@ -20,6 +20,7 @@ from nightly.support.files import write_atomic
 from nightly.support.state import State
 from nightly.support.text import fingerprint
 
+T = TypeVar("T")
 Kind = Literal["python", "debian"]
 
 _LAYERS_AT_ONCE = 4
@@ -28,8 +29,11 @@ _MAX_STATUS = 64 << 20
 _MAX_METADATA = 1 << 16  # the name and the version come first
 _DPKG_STATUS = re.compile(r"var/lib/dpkg/status(\.d/[^/]+)?")  # distroless images have a file for each package
 _METADATA = re.compile(r"(?P<folder>.*?)/?[^/]+\.(?:dist-info/METADATA|egg-info(?:/PKG-INFO)?|egg/EGG-INFO/PKG-INFO)")
-_SITE = re.compile(r"(?:^|/)(?:site|dist)-packages(?=/|$)")
-_DOWNLOAD_CACHE = re.compile(r"(?:^|/)(?:\.cache|pkgs)/")  # uv's and conda's
+_SITE = re.compile(r"(?:.*/)?(?:site|dist)-packages(?=/|$)")
+_DOWNLOAD_CACHE = re.compile(r"(?:^|/)(?:\.cache/(?:uv/archive|pip)|uv/archive|pkgs/[^/]+-[^/]+-[^/]+/)")  # and conda's
+# A link or a zip file has no text to read, but its name says the same.
+_NAMED = re.compile(r"(?P<folder>.*?)/?(?P<name>[^/-]+)-(?P<version>\d[^/-]*)(?:\.dist-info(?:/METADATA)?|-[^/]*\.egg)")
+_SCANNER = 2  # findings of another version are not used
 
 
 class Package(Stored):
@@ -50,6 +54,8 @@ class Findings(Versioned):
     """What one layer adds to the packages of the layers below, and what it hides of them."""
 
     records: dict[str, list[Package]] = {}  # by the path of the file that lists them
+    in_source_trees: dict[str, Package] = {}  # likewise; these count only if a link leads there
+    egg_links: dict[str, str] = {}  # the folder that each names
     removals: list[Removal] = []
     top_folders: set[str] = set()  # the first part of every path that the layer changes
 
@@ -67,7 +73,7 @@ class Scanner:
         self._folder = state.folder / "contents"
 
     def _file(self, layer: Layer) -> Path:
-        return self._folder / f"{fingerprint(layer.digest)}.json"
+        return self._folder / f"{fingerprint([layer.digest, _SCANNER])}.json"
 
     def remembered(self, layer: Layer) -> Findings | None:
         """The findings, if they can be had without reading the layer."""
@@ -106,28 +112,40 @@ def _scan(layer: Layer) -> Findings:
         found.top_folders.add((removal.path if removal else path).partition("/")[0])
         if removal:
             found.removals.append(removal)
-        elif member.issym():  # which may take the place of a folder
+            continue
+        if member.issym():  # which may take the place of a folder
             found.removals.append(Removal(path, only_inside=False))
-        elif member.isfile() and _DPKG_STATUS.fullmatch(path):
+        if member.isfile() and _DPKG_STATUS.fullmatch(path):
             found.records[path] = list(_debian_packages(entry))
-        elif ".egg" in path or path.endswith("/METADATA"):  # spares the slow pattern nearly all files
-            place = _METADATA.fullmatch(path)
-            if not place:
-                continue
-            if member.isfile():
-                headers[path] = _fields(entry.open().read(_MAX_METADATA))
-            fields = headers.get(clean_path(member.linkname) if member.islnk() else path, {})
-            if "name" in fields and "version" in fields and _is_installed(place["folder"], path):
-                name, version, folder = fields["name"], fields["version"], f"/{place['folder']}"
-                found.records[path] = [Package(kind="python", name=name, version=version, location=folder)]
+        elif member.isfile() and path.endswith(".egg-link"):
+            found.egg_links[path] = entry.open().read(_MAX_METADATA).decode(errors="replace").partition("\n")[0].strip()
+        elif (".egg" in path or ".dist-info" in path) and not member.isdir():  # spares the slow patterns most files
+            _note_python_package(found, entry, headers)
     return found
+
+
+def _note_python_package(found: Findings, entry: Entry, headers: dict[str, dict[str, str]]) -> None:
+    path, member = entry.path, entry.member
+    place = _METADATA.fullmatch(path)
+    if place and member.isfile():
+        headers[path] = _fields(entry.open().read(_MAX_METADATA))
+    fields = headers.get(clean_path(member.linkname) if member.islnk() else path, {})
+    if not (place and "name" in fields and "version" in fields):
+        if not (place := _NAMED.fullmatch(path)):
+            return
+        fields = place.groupdict()
+    package = Package(kind="python", name=fields["name"], version=fields["version"], location=f"/{place['folder']}")
+    if _is_installed(place["folder"], path):
+        found.records[path] = [package]
+    elif ".egg-info" in path:
+        found.in_source_trees[path] = package
 
 
 def _is_installed(folder: str, path: str) -> bool:
     """Leaves out what a package vendors, what is only cached, and the egg-info that a build leaves in a source tree."""
     if _DOWNLOAD_CACHE.search(path):
         return False
-    if site := _SITE.search(folder):
+    if site := _SITE.match(folder):
         return site.end() == len(folder)
     return posixpath.basename(path) == "METADATA"  # as after `pip install --target`
 
@@ -164,15 +182,24 @@ class PackageChange(NamedTuple):
 def packages_in(layers: Sequence[Layer], state: State) -> list[Package]:
     """The packages that a container of these layers would have, by kind and name."""
     records: dict[str, list[Package]] = {}
+    in_source_trees: dict[str, Package] = {}
+    egg_links: dict[str, str] = {}
     for found in stop.in_parallel(Scanner(state).findings, layers, _LAYERS_AT_ONCE):
         gone = {removal.path for removal in found.removals}
-        records = {path: packages for path, packages in records.items() if gone.isdisjoint(with_parents(path))}
-        records |= found.records
+        records = _without(records, gone) | found.records
+        in_source_trees = _without(in_source_trees, gone) | found.in_source_trees
+        egg_links = _without(egg_links, gone) | found.egg_links
+    # This is what `setup.py develop` installs.
+    records |= {path: [package] for path, package in in_source_trees.items() if package.location in egg_links.values()}
     distinct = {}
     for packages in records.values():
         for package in packages:
             distinct[package.identity, package.version] = package
     return sorted(distinct.values(), key=lambda package: package.identity)
+
+
+def _without(by_path: dict[str, T], gone: set[str]) -> dict[str, T]:
+    return {path: value for path, value in by_path.items() if gone.isdisjoint(with_parents(path))}
 
 
 def changed_packages(store: Store, image: str, old_digest: str, new_digest: str, state: State) -> list[PackageChange]:

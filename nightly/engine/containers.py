@@ -22,6 +22,7 @@ import requests
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
 from docker.utils import parse_repository_tag
+from packaging.version import Version
 
 from nightly.engine.model import Container, Exit
 from nightly.support import process, stop, web
@@ -147,6 +148,19 @@ def _remove(api: Any, container_id: str) -> None:
         api.remove_container(container_id, force=True, v=True)
 
 
+def driver_fits(requirement: str, nvidia_smi: str) -> bool:
+    """Whether the driver meets one of the alternatives in NVIDIA_REQUIRE_CUDA. What cannot be told counts as met."""
+    present = {name.lower(): value for name, value in re.findall(r"(Driver|CUDA) Version: *(\d[\d.]*)", nvidia_smi)}
+
+    def holds(condition: str) -> bool:
+        found = re.fullmatch(r"(cuda|driver)(>=|<)(\d+(?:\.\d+)*)", condition)
+        if not found or found[1] not in present:
+            return True
+        return (Version(present[found[1]]) >= Version(found[3])) == (found[2] == ">=")
+
+    return any(all(map(holds, alternative.split(","))) for alternative in requirement.split())
+
+
 class Containers:
     """Runs containers on one engine, by default the one that the environment names."""
 
@@ -233,9 +247,22 @@ class Containers:
                 lines.close()
                 for folder, path in container.downloads.items():
                     self._download(container_id, folder, path)
-                return Exit(code, out_of_memory=self._api.inspect_container(container_id)["State"]["OOMKilled"])
+                ended = Exit(code, out_of_memory=self._api.inspect_container(container_id)["State"]["OOMKilled"])
             finally:
                 _remove(self._api, container_id)
+        if code and container.gpus and container.command[0] != "nvidia-smi":
+            self._require_driver(container)
+        return ended
+
+    def _require_driver(self, container: Container) -> None:
+        """An engine that hands GPUs out through CDI starts an image on a driver that is too old for it."""
+        variables = inspect_image(self._api, container.image).get("Config", {}).get("Env") or []
+        wanted = dict(variable.partition("=")[::2] for variable in variables).get("NVIDIA_REQUIRE_CUDA")
+        output: list[str] = []
+        if wanted:
+            self.run(Container(container.image, ["nvidia-smi"], 120, gpus=container.gpus), output.append)
+        if wanted and not driver_fits(wanted, "".join(output)):
+            raise CannotRun(f"the NVIDIA driver is too old for this image, which needs {wanted.split()[0]}")
 
     @contextlib.contextmanager
     def volumes(self, image: str, upload: Path, downloads: Mapping[str, Path]) -> Iterator[list[str]]:

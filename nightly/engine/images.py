@@ -16,6 +16,9 @@ from nightly.support.reference import tag_of
 class EngineImages(Images):
     """The engine as a place to keep images. Here an image's id serves as its digest."""
 
+    def __init__(self, repositories: Mapping[str, str] | None = None) -> None:
+        self._repositories = repositories or {}
+
     @functools.cached_property
     def _api(self) -> Any:
         try:
@@ -33,10 +36,10 @@ class EngineImages(Images):
             self._api.remove_image(reference)
 
     def name(self, image: str) -> str:
-        return image
+        return self._repositories.get(image, image)
 
     def digest(self, image: str, tag: str) -> str | None:
-        return self.id_of(tag if ":" in tag else f"{image}:{tag}")
+        return self.id_of(tag if ":" in tag else f"{self.name(image)}:{tag}")
 
     def reference(self, image: str, digest: str) -> str:
         return digest
@@ -44,13 +47,13 @@ class EngineImages(Images):
     def tag(self, image: str, digest: str, tag: str) -> None:
         with explained():
             try:
-                self._api.tag(digest, image, tag)
+                self._api.tag(digest, self.name(image), tag)
             except NotFound:
                 raise NightlyError(f"{digest} is gone from the engine") from None
 
     def tags(self, image: str) -> list[str]:
         with explained():
-            return [tag for found in self._api.images(image) for tag in _tags_of(image, found)]
+            return [tag for found in self._api.images(self.name(image)) for tag in _tags_of(self.name(image), found)]
 
     def labels(self, image: str, digest: str) -> dict[str, str]:
         return dict(inspect_image(self._api, digest).get("Config", {}).get("Labels") or {})
@@ -59,11 +62,11 @@ class EngineImages(Images):
         return int(inspect_image(self._api, digest).get("Size", 0))
 
     def untag(self, image: str, tag: str) -> None:
-        self.remove(f"{image}:{tag}")
+        self.remove(f"{self.name(image)}:{tag}")
 
     def delete(self, image: str, digest: str) -> None:
         # By name, so that the engine keeps an image that is also tagged in another repository.
-        for tag in _tags_of(image, inspect_image(self._api, digest)):
+        for tag in _tags_of(self.name(image), inspect_image(self._api, digest)):
             self.untag(image, tag)
 
 

@@ -1,15 +1,15 @@
 """Turns the user's selection into the jobs of a run."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from nightly.config import load
 from nightly.night.request import Request, Selection
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.plan.select import changed_cells, choose_cells
-from nightly.records.record import JobId
+from nightly.records.record import JobId, Result
 from nightly.support.errors import UsageError, unknown
 
 
@@ -25,6 +25,9 @@ class Work:
     supporting: frozenset[JobId] = frozenset()  # jobs that only serve others, and are neither tagged nor stored
     shard: tuple[int, int] | None = None  # all that is built of the jobs in `only_sharded`
     only_sharded: frozenset[JobId] = frozenset()
+    defers_adoption: bool = False  # a forced build that passes does not yet replace the old one
+    refreshed: Mapping[JobId, Result] = field(default_factory=dict)  # what a refresh has just built for these jobs
+    warnings: Sequence[str] = ()  # from before the run, for its record
 
 
 def cell_names(space: Workspace, selection: Selection) -> set[str]:

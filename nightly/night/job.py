@@ -120,8 +120,13 @@ class JobRun:
         if decision.refused:
             raise NightlyError(decision.reason)
         self._result.digest = decision.digest
+        self._result.refreshed = self._run.reuse.last_refreshed(self._job)
+        refreshed = self._run.work.refreshed.get(self._job.id)
         if decision.withdrawn:
             self._end_withdrawn()
+        elif refreshed and refreshed.digest == decision.digest:
+            self._result.take_build_of(refreshed)
+            self._result.end(refreshed.status, "its downloads were taken anew")
         elif decision.digest:
             self._result.end("reused", decision.reason)
         elif self._run.work.shard and self._job.id in self._run.work.only_sharded:
@@ -249,7 +254,7 @@ class JobRun:
             self._end_withdrawn()
         if not result.good:
             return
-        if result.key in run.work.forced:
+        if result.key in run.work.forced and not run.work.defers_adoption:
             forced = Forced(cache_bust=order.cache_bust, date=run.work.plan.lock.date, digest=digest, written=now())
             run.publisher.adopt_forced(self._job, order.own_tag, forced)
         if self._job.id not in run.work.supporting:

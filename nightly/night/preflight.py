@@ -68,9 +68,10 @@ def guard_real_tags(store: Store, work: Work) -> None:
     history = History(records.all_last_good(), {}, records.is_withdrawn, list(records.read_all(kinds.RETAG).values()))
     real = set(wanted(history)[MAIN])
     real.update(Tag(job.name, tag) for job in work.plan.jobs.values() for tag in (*job.tags, *job.moving_tags))
+    references = {(store.images.name(image), tag) for image, tag in real}
     for job in work.jobs:
         for tag in map(store.public_tag, (*job.tags, *job.moving_tags)):
-            if (job.name, tag) in real:
+            if (store.images.name(job.name), tag) in references:
                 raise UsageError(f"the scope {store.scope} would take the real tag {job.name}:{tag}; rename the scope")
 
 
@@ -104,8 +105,7 @@ def preflight(store: Store, engine: Engine, work: Work, options: Options, previe
     if builds := [build for build in dict.fromkeys(to_build) if build.key not in work.left_to_others]:
         repositories = [(store.images, name) for name in sorted({job.name for job in jobs})]
         repositories.append((store.storage or store.images, f"{store.name}-records"))
-        access = stop.spawn(lambda: stop.in_parallel(lambda one: one[0].check_push_access(one[1]), repositories))
-        engine.builds.prepare(builds)
-        stop.result(access)
+        stop.in_parallel(lambda one: one[0].check_push_access(one[1]), repositories)
         guard_private_sources(store, work.plan.project.config, builds)
+        engine.builds.prepare(builds)
     engine.checks.prepare(jobs, digests)

@@ -56,11 +56,7 @@ class Reuse:
         """Decides for one job, given the digests of the images that it needs, or None if one is yet to be built."""
         if build.key in self._work.forced:
             return Decision("forced", replaces_tags=True)
-        dated = {}  # what the job's dated tags name already
-        if self._store.guards_dated_tags and job.id not in self._work.supporting:
-            for tag in job.tags:
-                if found := self._digest(job.name, tag):
-                    dated[tag] = found
+        dated = self.dated_tags(job)
         digest = None if parents is None else self._existing(job, build, build.own_tag(parents), set(dated.values()))
         is_withdrawn = parents is not None and self._store.records.is_withdrawn(digest or build.own_tag(parents))
         if is_withdrawn and self._store.scope != BISECT_SCOPE:  # a bisection has to try withdrawn images too
@@ -70,6 +66,15 @@ class Reuse:
             return Decision(tag_is_taken(self._store.public_reference(job.name, min(taken))), refused=True)
         reason = "already built" if digest else self._reason_to_build(job, build)
         return Decision(reason, digest, replaces_tags=bool(taken))
+
+    def dated_tags(self, job: Job) -> dict[str, str]:
+        """What the job's dated tags name already."""
+        dated = {}
+        if self._store.guards_dated_tags and job.id not in self._work.supporting:
+            for tag in job.tags:
+                if found := self._digest(job.name, tag):
+                    dated[tag] = found
+        return dated
 
     def _existing(self, job: Job, build: Build, own_tag: str, dated: set[str]) -> str | None:
         """The image to reuse. The key may have been built again, and then what this night published comes first."""
@@ -109,6 +114,14 @@ class Reuse:
             return max(notes, key=lambda note: note.written, default=None)
 
         return self._forced_before(build.key, read)
+
+    def last_refreshed(self, job: Job) -> str:
+        """The night in which the job's downloads were last taken anew. For a new or a forced job, that is tonight."""
+        tonight, good = self._work.plan.lock.date, self.last_good(job.id)
+        if not (job.build and good) or job.build.key in self._work.forced:
+            return tonight
+        forced = self.last_forced(job.build)
+        return min(tonight, max(good.refreshed, forced.date if forced else ""))
 
     def earlier_builds(self, build: Build) -> list[tuple[Result, Record]]:
         """What the last real nights have built in this build's cells, newest first, each with its night."""
@@ -168,7 +181,7 @@ class Reuse:
         if failed or not job.build:
             result.end("failed", job.error or f"needs {', '.join(failed)}, which cannot be built")
             return
-        result.paused = self.paused_at(job.cell.name)
+        result.paused, result.refreshed = self.paused_at(job.cell.name), self.last_refreshed(job)
         if any(need.status == "paused" for need in needs):
             result.end("paused", WITHDRAWN)
             return

@@ -27,15 +27,16 @@ from nightly.records.records import Records
 from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.log import collecting_warnings, only_warning
+from nightly.support.log import collecting_warnings, logger, only_warning
 from nightly.support.state import State, WhenHeld
 
+Refresh = Callable[[Work], Work]  # takes a run that is about to begin
 Recover = Callable[[Work, Record], Record]  # takes a run that has ended, and gives its record as it then stands
 _BUNDLED_AT_ONCE = 30  # nights
 
 
 def run_night(
-    space: Workspace, request: Request, observer: Observer, when_held: WhenHeld, recover: Recover | None = None
+    space: Workspace, request: Request, observer: Observer, when_held: WhenHeld, refresh: Refresh, recover: Recover
 ) -> Record:
     """Runs `nightly build`, and gives its record."""
     if not (cells := choose_cells(space, request)):
@@ -47,8 +48,8 @@ def run_night(
         space.store.set_clock()
         for work in lock_and_plan(space, request, cells):
             observer.say(_headline(work.plan.lock, space.store.scope))
-            record = run_jobs(space.store, space.state, work, request.options, observer)
-            records.append(recover(work, record) if recover and not (work.shard or stop.requested()) else record)
+            record = run_jobs(space.store, space.state, refresh(work), request.options, observer)
+            records.append(record if work.shard or stop.requested() else recover(work, record))
             if stop.requested():
                 break
     return _joined(records, warnings)
@@ -107,6 +108,8 @@ def run_jobs(
         return Record(lock=lock)
     run_id = uuid.uuid4().hex[:8]
     with collecting_warnings() as warnings:
+        for warning in work.warnings:
+            logger.warning(warning)
         logs = Logs(store, state, lock.date, run_id)
         journal = Journal(store.records, work, run_id, warnings)
         reuse, publisher = Reuse(store, work), Publisher(store, work.plan)

@@ -75,12 +75,13 @@ class Workspace:
         if scope and not SCOPE.fullmatch(scope):
             raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
         address = registry_address(written) if written else None
+        repositories = config.repositories if config else {}
         if address and not local:
             storage = registry_address(config.storage) if config and config.storage else None
-            return Store.of_registry(name, address, scope, storage)
+            return Store.of_registry(name, address, scope, storage, repositories)
         from nightly.engine.images import EngineImages  # the SDK is slow to import
 
-        return Store.of_machine(name, EngineImages(), self.state, scope, address)
+        return Store.of_machine(name, EngineImages(repositories), self.state, scope, address)
 
     def take_scope_of(self, choice: LockChoice, *, is_repair: bool = False) -> None:
         """Works in a trial's scope, unless there is a scope already or --publish is given."""

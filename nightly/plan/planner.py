@@ -231,6 +231,7 @@ def _hashed_command(check: Check) -> tuple[str, ...]:
 def _colliding_tags(plan: Plan) -> dict[Address, str]:
     claims: dict[tuple[str, str], tuple[Job, object]] = {}
     collisions: dict[Address, str] = {}
+    repositories = plan.project.config.repositories
     for job in plan.jobs.values():
         # A hold can part two cells that share an image. That is no mistake in the configuration.
         if job.held or not job.build:
@@ -239,8 +240,11 @@ def _colliding_tags(plan: Plan) -> dict[Address, str]:
         identity = job.build, [check.definition for check in job.checks]
         for key, tags in (("tags", job.tags), ("moving-tags", job.moving_tags)):
             for tag in tags:
-                first, claimed = claims.setdefault((job.name, tag), (job, identity))
-                if claimed != identity:
+                first, claimed = claims.setdefault((repositories[job.name], tag), (job, identity))
+                if first.name != job.name:
+                    message = f"{first.name} and {job.name} publish to one repository, and both have the tag {tag}"
+                    collisions.setdefault(("images", job.name, key), message)
+                elif claimed != identity:
                     collisions.setdefault(
                         ("images", job.name, key),
                         f"cells {first.cell.name} and {job.cell.name} differ in their build or checks, yet their "

@@ -128,7 +128,16 @@ class RecipeReader:
             tree=tree,
             folders=folders,
             analyses=analyses,
-            bases=bases,
+            bases={key: self._pulled_through(reference) for key, reference in bases.items()},
+        )
+
+    def _pulled_through(self, written: str) -> str:
+        reference = Reference.parse(written)
+        place = self._config.build.pull_through.get(reference.host)
+        if not place:
+            return written
+        return f"{place.rstrip('/')}/{reference.repository}:{reference.tag}" + (
+            reference.digest and f"@{reference.digest}"
         )
 
     def _analyse(self, path: str, text: str, image: Image) -> dict[str, Analysis]:

@@ -24,16 +24,27 @@ class Ignore:
 
     def __init__(self, text: str) -> None:
         self.rules: list[tuple[re.Pattern[str], bool]] = []
+        self._exceptions: list[str] = []
         for line in text.splitlines():
             pattern = line.strip()
             if pattern and not line.startswith("#"):
                 hides = not pattern.startswith("!")
                 pattern = posixpath.normpath(pattern.removeprefix("!").strip()).lstrip("/")
+                self._exceptions += [] if hides else [pattern]
                 try:
                     self.rules.append((re.compile(_to_regex(pattern) + "(?:/.*)?", re.DOTALL), hides))
                 except re.error:
                     raise UsageError(f"{line!r} is not a valid pattern in .dockerignore") from None
-        self.has_exceptions = not all(hides for _, hides in self.rules)
+
+    def may_let_through(self, folder: str) -> bool:
+        """Says whether an exception could match something in a hidden folder."""
+        for pattern in self._exceptions:
+            start = re.split(r"[*?\[\\]", pattern)[0]
+            if start.startswith(f"{folder}/") or f"{folder}/".startswith(f"{start}/"):
+                return True
+            if start != pattern and f"{folder}/".startswith(start):
+                return True
+        return False
 
     def hides(self, path: str) -> bool:
         """Says whether a path, relative to the context, is left out."""
@@ -140,7 +151,8 @@ def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path], root_mode
             continue
         if not hidden and (is_folder or path.is_symlink() or path.is_file()):
             yield _entry(path, name, root_mode)
-        if is_folder and (ignore.has_exceptions or not hidden):
+        # As for `docker build`, a hidden folder may be one that cannot be read.
+        if is_folder and (not hidden or (ignore.may_let_through(name) and os.access(path, os.R_OK | os.X_OK))):
             inside = list(_walk(path, f"{name}/", ignore, never, root_mode))
             # A hidden folder still reaches the build with what it holds. With the usual mode it needs no entry.
             if hidden and inside and _entry(path, name, root_mode).mode != _USUAL_FOLDER:

@@ -88,7 +88,9 @@ def _render_tags(
     """The tag that --tag gives to each result."""
     cells = {cell.name: cell for cell in project.cells}
     history = read_history(store.records, store.records.all_last_good())
-    nights_own = {tag for tag, want in wanted(history)[MAIN].items() if not want.is_promoted}
+    nights_own = {
+        (store.images.name(tag.image), tag.name) for tag, want in wanted(history)[MAIN].items() if not want.is_promoted
+    }
     first_with: dict[tuple[str, str], Result] = {}
     tags = {}
     for result in results:
@@ -99,11 +101,11 @@ def _render_tags(
             raise UsageError(f"--tag: {error}") from None
         if not TAG.fullmatch(tag) or tag.startswith(OWN_TAG_PREFIX):
             raise UsageError(f"--tag: {tag[:200]!r} cannot be a tag; use up to 128 letters, digits, '_', '.' and '-'")
-        if (result.image, tag) in nights_own:
+        if (store.images.name(result.image), tag) in nights_own:
             raise UsageError(
                 f"--tag: the nights write {result.image}:{tag} themselves; `rollback` moves such a tag back"
             )
-        first = first_with.setdefault((result.image, tag), result)
+        first = first_with.setdefault((store.images.name(result.image), tag), result)
         if first.digest != result.digest:
             raise UsageError(
                 f"--tag: {result.image} differs between {first.cell} and {result.cell}, and both would be "

@@ -47,11 +47,18 @@ class Signer:
         return self._names((), self._identify)
 
     def sign(self, images: Images, image: str, digest: str) -> None:
-        """Makes sure that the digest has this signer's signature in the image's repository."""
+        """Makes sure that the digest, and each platform's image in it, has this signer's signature."""
         assert isinstance(images, RegistryImages)
         repository = images.repository(image)
-        attempt = functools.partial(self._sign, repository, digest)
-        self._signed((repository.name, digest), lambda: retrying(attempt))
+        # A policy may verify the part that a node pulls, and not the index.
+        parts = [
+            one["digest"]
+            for one in repository.existing(digest).children
+            if one.get("platform", {}).get("os") != "unknown"
+        ]
+        for part in (*parts, digest):
+            attempt = functools.partial(self._sign, repository, part)
+            self._signed((repository.name, part), functools.partial(retrying, attempt))
 
     def _identify(self) -> str:
         if not shutil.which("cosign"):

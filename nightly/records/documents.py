@@ -5,13 +5,18 @@ import shutil
 from pathlib import Path
 from typing import Protocol
 
-from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository, describe
+from nightly.registry.repository import (
+    EMPTY_CONFIG,
+    OCI_CONFIG,
+    OCI_LAYER,
+    OCI_MANIFEST,
+    Manifest,
+    Repository,
+    describe,
+)
 from nightly.support.errors import NightlyError
 from nightly.support.files import replacing
 
-# GitLab and Quay take only the media types that they know, so a document looks like an image for no platform.
-_LAYER = "application/vnd.oci.image.layer.v1.tar"
-_CONFIG = b'{"architecture":"unknown","os":"unknown","config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
 _FORMAT = "nightly.document"  # the annotation that marks a document, with the version of this layout
 _FORMAT_1 = "application/vnd.nightly.document.v1+json"  # there the document was the config, and had this type
 # Up to this size a document is repeated in its manifest, which saves its reader a request.
@@ -38,7 +43,7 @@ class Documents(Protocol):
 
 
 class RegistryDocuments:
-    """Documents in a registry's repository. Each is a manifest whose tag is its name.
+    """Documents in a registry's repository. Each looks like an image for no platform, whose tag is its name.
 
     The last layer is the document, and a layer before it is the attachment.
     """
@@ -66,11 +71,11 @@ class RegistryDocuments:
 
     def upload(self, name: str, document: bytes, attachment: Path | None = None) -> Manifest:
         """Uploads a document's blobs, and returns the manifest that stores it once it is put."""
-        config = describe(_CONFIG, OCI_CONFIG)
+        config = describe(EMPTY_CONFIG, OCI_CONFIG)
         if not self.repository.has_blob(config["digest"]):
-            self.repository.put_blob(_CONFIG, OCI_CONFIG)
-        layers = [self.repository.put_blob(attachment, f"{_LAYER}+gzip")] if attachment else []
-        layers.append(self.repository.put_blob(document, _LAYER))
+            self.repository.put_blob(EMPTY_CONFIG, OCI_CONFIG)
+        layers = [self.repository.put_blob(attachment, f"{OCI_LAYER}+gzip")] if attachment else []
+        layers.append(self.repository.put_blob(document, OCI_LAYER))
         if len(document) <= _INLINE:
             layers[-1]["data"] = base64.b64encode(document).decode()
         # With its name inside, no two documents share a digest, so deleting one leaves the others.

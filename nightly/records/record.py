@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime, Field
 
-from nightly.config.lock import Hold, Lock, LockedSource, Stored, Versioned
+from nightly.config.lock import Hold, Lock, LockedSource, Stored, Versioned, night_name
 from nightly.support.clock import TOLERANCE, now
 from nightly.support.errors import Cause
 
@@ -155,6 +155,7 @@ class Result(Stored):
     paused: str | None = None  # the night that a rollback has paused its cell at
     own_tag: str | None = None
     cache_bust: str = ""  # names the forced build whose layers it started from
+    refreshed: str | None = None  # the night in which its downloads were last taken anew
     size: int | None = None
     pull: int | None = None  # the bytes that a machine with the last good image must fetch
     failure: Failure | None = None
@@ -169,6 +170,11 @@ class Result(Stored):
     def end(self, status: Status, reason: str, failure: Failure | None = None) -> None:
         """Sets what became of the image, and why."""
         self.status, self.reason, self.failure = status, reason, failure
+
+    def take_build_of(self, other: "Result") -> None:
+        """Takes the times, counts and logs of the result whose run built this image."""
+        self.seconds, self.spans, self.cache = other.seconds, other.spans, other.cache
+        self.log, self.stored_log = other.log, other.stored_log
 
     @property
     def job_id(self) -> JobId:
@@ -251,6 +257,11 @@ class LastGood(Versioned):
     def identity(self) -> tuple[str, str | None]:
         """Equal for two copies of one night's image."""
         return self.date, self.result.digest
+
+    @property
+    def refreshed(self) -> str:
+        """The night in which its downloads were last taken anew. Where no record says, that of its build."""
+        return self.result.refreshed or min([self.date, *(night_name(span.started) for span in self.spans)])
 
     @property
     def since(self) -> datetime:
@@ -340,8 +351,7 @@ def _overtaken(run: Record, latest: Mapping[JobId, Result]) -> bool:
 def _with_build_of(earlier: Result, later: Result) -> Result:
     """A run that reused an image of its own night must not erase what the build took."""
     result = later.model_copy()
-    result.seconds, result.spans, result.cache = earlier.seconds, earlier.spans, earlier.cache
-    result.log, result.stored_log = earlier.log, earlier.stored_log
+    result.take_build_of(earlier)
     if later.good:
         result.end("built", earlier.reason if earlier.good else later.reason)
     return result

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Self
 
@@ -56,9 +57,16 @@ class Store:
         self._elsewhere: Once[Images] = Once()
 
     @classmethod
-    def of_registry(cls, name: str, address: str, scope: str = "", storage_address: str | None = None) -> Self:
+    def of_registry(
+        cls,
+        name: str,
+        address: str,
+        scope: str = "",
+        storage_address: str | None = None,
+        repositories: Mapping[str, str] | None = None,
+    ) -> Self:
         """The store in a registry. Its records and caches may have a namespace of their own."""
-        images = RegistryImages(address)
+        images = RegistryImages(address, repositories)
         storage = RegistryImages(storage_address) if storage_address else images
         records, caches = (RegistryDocuments(storage.repository(f"{name}-{kind}")) for kind in ("records", "cache"))
         return cls(name, address, images, records, caches, scope, in_registry=True, storage=storage)
@@ -85,7 +93,8 @@ class Store:
 
     def elsewhere(self, address: str) -> Images:
         """The project's images in another registry: a mirror, or one that is promoted to."""
-        return self._elsewhere(address, lambda: RegistryImages(registry_address(address)))
+        repositories = self.registry.paths if self.registry else None
+        return self._elsewhere(address, lambda: RegistryImages(registry_address(address), repositories))
 
     def require_image(self, result: Result, date: str) -> str:
         """The digest of a result that stands. Any other, or one that was pruned, is an error."""

@@ -348,8 +348,7 @@ class Holding:
             if result.good and built and built.cell == result.cell:
                 for amended in self._run.to_amend(result):
                     amended.status, amended.reason = built.status, built.reason
-                    amended.seconds, amended.spans, amended.cache = built.seconds, built.spans, built.cache
-                    amended.log, amended.stored_log = built.log, built.stored_log
+                    amended.take_build_of(built)
         stop.check()
 
     def _plan_with(self, views: Mapping[HoldSearch, Lock]) -> Plan:

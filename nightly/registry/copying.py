@@ -44,6 +44,11 @@ def signature_digests(repository: Repository, digest: str) -> list[str]:
 def copy_image(source: Repository, target: Repository, digest: str) -> None:
     """Copies an image or an index, and then its signatures, leaving out whatever the target has. It writes no tag."""
     _copy_manifest(source, target, digest)
+    for part in (*(child["digest"] for child in source.existing(digest).children), digest):
+        _copy_signatures(source, target, part)
+
+
+def _copy_signatures(source: Repository, target: Repository, digest: str) -> None:
     signatures = signatures_of(source, digest)
     for tag, manifest in signatures.tagged.items():
         _copy_blobs(source, target, manifest)

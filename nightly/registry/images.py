@@ -70,8 +70,9 @@ class Images(Protocol):
 class RegistryImages:
     """The images under one namespace of a registry."""
 
-    def __init__(self, registry: str) -> None:
-        self.registry = registry
+    def __init__(self, registry: str, repositories: Mapping[str, str] | None = None) -> None:
+        """An image that `repositories` does not name is in the repository of its own name."""
+        self.registry, self.paths = registry, repositories or {}
         self._repositories: dict[str, Repository] = {}
 
     def repository(self, image: str) -> Repository:
@@ -80,7 +81,7 @@ class RegistryImages:
         return self._repositories.get(image) or self._repositories.setdefault(image, Repository(self.name(image)))
 
     def name(self, image: str) -> str:
-        return f"{self.registry}/{image}"
+        return f"{self.registry}/{self.paths.get(image, image)}"
 
     def digest(self, image: str, tag: str) -> str | None:
         return self.repository(image).digest(tag)

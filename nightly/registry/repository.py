@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import json
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,7 +14,7 @@ from typing import Any
 from urllib.parse import urljoin
 
 from nightly.registry import session
-from nightly.support import stop, web
+from nightly.support import retry, stop, web
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.reference import DIGEST, Reference
 from nightly.support.retry import retrying
@@ -31,6 +32,11 @@ Descriptor = dict[str, Any]
 # Logins and GitHub's lists of versions are shared by all clients, and so asked for only once.
 _session = functools.cache(session.Session)
 _ghcr_package = functools.cache(session.GhcrPackage)
+
+
+# GitLab and Quay take only the media types that they know, and Quay only a valid configuration.
+OCI_LAYER = "application/vnd.oci.image.layer.v1.tar"
+EMPTY_CONFIG = b'{"architecture":"unknown","os":"unknown","config":{},"rootfs":{"type":"layers","diff_ids":[]}}'
 
 
 class DeletionRefused(NightlyError):
@@ -96,8 +102,10 @@ def placeholder(tag: str) -> Manifest:
 
     It depends on the tag alone, so a later prune recognises one that a killed prune left.
     """
-    empty = describe(b"{}", OCI_CONFIG)
-    return Manifest.of(OCI_MANIFEST, config=empty, layers=[empty], annotations={"nightly.untag": tag})
+    empty = describe(EMPTY_CONFIG, OCI_CONFIG)
+    return Manifest.of(
+        OCI_MANIFEST, config=empty, layers=[{**empty, "mediaType": OCI_LAYER}], annotations={"nightly.untag": tag}
+    )
 
 
 class Repository:
@@ -362,7 +370,8 @@ class Repository:
             self._raise_if_refused(_ghcr_package(self.path).delete(digest))
             return
         reply = self._session.call("DELETE", self.path, f"manifests/{digest}")
-        if reply.status == 403:  # Docker Hub keeps a manifest for as long as it has a tag
+        # Docker Hub and Google's Artifact Registry keep a manifest for as long as it has a tag.
+        if reply.status == 403 or b"DANGLING_TAG" in reply.body:
             unseen = set(self.tags()) - self._seen.copy().keys()
             stop.in_parallel(self.digest, unseen)
             if tags := self._tags_known_to_name(digest):
@@ -373,6 +382,17 @@ class Repository:
         tags = self._tags_known_to_name(digest)
         if tags and not self.digest(digest):
             self._delete_tags(tags)
+
+    def discard(self, *digests: str) -> None:
+        """Deletes manifests, in this order, if that goes at once. Tidying must never hold a night up."""
+        if time.monotonic() > self._session.no_tidying_until:
+            try:
+                with retry.impatient():
+                    for digest in digests:
+                        self.delete(digest)
+            except NightlyError as error:
+                if isinstance(error, TransientError):
+                    self._session.no_tidying_until = time.monotonic() + web.THROTTLE_LASTS
 
     def _tags_known_to_name(self, digest: str) -> list[str]:
         seen = [tag for tag, named in self._seen.copy().items() if named == digest != tag]
@@ -395,7 +415,7 @@ class Repository:
             self._delete_tags([tag])
             return
         original = self.manifest(tag)
-        self.put_blob(b"{}", OCI_CONFIG)
+        self.put_blob(EMPTY_CONFIG, OCI_CONFIG)
         dummy = placeholder(tag)
         # First without a tag, so that a registry that cannot delete is found out before the tag has moved.
         self.put_manifest(dummy.digest, dummy)

@@ -72,6 +72,7 @@ class Session:
         self._challenges: dict[tuple[str, ...], str] = {}
         self._renewing = threading.Lock()
         self._slots = threading.Semaphore(10)  # for requests at once
+        self.no_tidying_until = 0.0  # by time.monotonic()
         self._clock: tuple[datetime, float] | None = None  # the last Date header, and time.monotonic() then
 
     def request(
@@ -228,7 +229,7 @@ def delete_hub_tag(repository: str, tag: str) -> str | None:
     """Deletes one tag and keeps its image. Returns the Hub's reason if it refuses, and otherwise None."""
 
     def delete() -> web.Reply:
-        headers = {"Authorization": f"JWT {_hub_token()}"}
+        headers = {"Authorization": f"Bearer {_hub_token()}"}
         return web.send("DELETE", f"{HUB_API}/repositories/{repository}/tags/{tag}/", headers=headers)
 
     reply = retrying(delete)
@@ -246,7 +247,7 @@ def _hub_token() -> str:
     login = find_login(HUB_HOST)
     if not login:
         return ""
-    reply = web.send("POST", f"{HUB_API}/users/login", json={"username": login.username, "password": login.password})
-    token: str = json.loads(reply.body).get("token", "") if reply.ok else ""
+    reply = web.send("POST", f"{HUB_API}/auth/token", json={"identifier": login.username, "secret": login.password})
+    token: str = json.loads(reply.body).get("access_token", "") if reply.ok else ""
     secrets.register(token)
     return token

@@ -2,6 +2,7 @@
 
 import html
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,8 +21,9 @@ from nightly.support.clock import now
 from nightly.support.errors import NightlyError
 from nightly.support.log import only_warning
 from nightly.support.retry import retrying
+from nightly.support.text import printable
 
-_SLACK_LIMIT = 30_000
+_SLACK_LIMIT, _DISCORD_LIMIT = 30_000, 2000
 _REASON_WIDTH = 300
 
 
@@ -133,19 +135,23 @@ def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[
     )
 
 
-def _slack(date: str, events: Sequence[Event]) -> dict[str, Any]:
+def _slack(date: str, events: Sequence[Event], limit: int) -> dict[str, Any]:
     cells: dict[str, list[str]] = {}
     for event in events:
         cells.setdefault(event.text, []).append(event.cell)
     lines = [f"{'each of ' if len(names) > 1 else ''}{cell_list(names)} {text}" for text, names in cells.items()]
-    return {"text": html.escape("\n".join([f"nightly {date}", *lines])[:_SLACK_LIMIT], quote=False), "mrkdwn": False}
+    text = html.escape(printable("\n".join([f"nightly {date}", *lines])), quote=False)
+    if len(text.encode("utf-16-le")) > 2 * limit:  # Discord counts an emoji as two
+        text = re.sub("&[a-z]*$", "", text.encode("utf-16-le")[: 2 * limit - 2].decode("utf-16-le", "ignore")) + "…"
+    return {"text": text, "mrkdwn": False}
 
 
 def _post(hook: Webhook, date: str, events: Sequence[Event]) -> bool:
     url = hook.url or os.environ.get(hook.url_env or "", "")
     secrets.register(url)
     plain = {"format": 1, "date": date, "events": [event.as_json() for event in events]}
-    body = _slack(date, events) if hook.format == "slack" else plain
+    is_discord = url.partition("?")[0].rstrip("/").endswith("/slack")  # its address for Slack's format
+    body = _slack(date, events, _DISCORD_LIMIT if is_discord else _SLACK_LIMIT) if hook.format == "slack" else plain
     with only_warning("notify"):
         if not url.startswith(("http://", "https://")):
             raise NightlyError(f"{hook.url_env or 'url'} holds no HTTP URL")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nightly.config.lock import night_time
 from nightly.config.project import Project
 from nightly.config.template import Cell
 from nightly.plan.select import choose_cells, project_jobs
@@ -106,7 +107,8 @@ def as_json(found: Grid, warnings: list[str]) -> dict[str, Any]:
             if image.last_good:
                 facts = image.last_good.result.model_dump(include={"image", "reference", "tags", "pull", "held"})
                 untested = list(map(check_name, image.last_good.result.untested))
-                last_good.append({"date": image.last_good.date, **facts, "untested": untested})
+                dates = {"date": image.last_good.date, "refreshed": image.last_good.refreshed}
+                last_good.append({**dates, **facts, "untested": untested})
             if image.newest:
                 images.append(_image_json(image, image.newest))
         age = {"age_seconds": row.age, "stale": row.stale, "paused": row.paused}
@@ -138,9 +140,10 @@ def print_grid(found: Grid, records: Records, options: Sequence[str]) -> None:
         for image in row.images:
             good = image.last_good
             names = [*good.result.tags, good.result.reference or ""] if good else [""]
-            lines.append([*start, image.image, good.date if good else "never", names[0]])
+            downloads = duration(max(0, (now() - night_time(good.refreshed)).total_seconds())) if good else ""
+            lines.append([*start, image.image, good.date if good else "never", downloads, names[0]])
             start = [""] * len(start)  # only a cell's first line has what belongs to the whole cell
-    console.table(("CELL", *found.dates, "AGE", "IMAGE", "LAST GOOD", "TAG"), lines)
+    console.table(("CELL", *found.dates, "AGE", "IMAGE", "LAST GOOD", "DOWNLOADS", "TAG"), lines)
 
     problems = find_problems(found.ended, records.is_withdrawn)
     titles = ["\n  ".join([problem.title, *culprit_lines(problem.culprit)]) for problem in problems]

@@ -95,7 +95,6 @@ class _Indexes:
         else:
             extra = settings.get("extra-index-url", "").split()
             self._indexes = [settings.get("index-url", PYPI_SIMPLE_ENDPOINT), *extra]
-        self.warnings: list[str] = []
 
     def files(self, project: str) -> list[_File]:
         """Every file of the project that has a valid version, from all the places."""
@@ -108,11 +107,7 @@ class _Indexes:
             except _Absent as error:
                 absent.append(error)
                 continue
-            except NightlyError as error:
-                if url == pages[0]:
-                    raise
-                self.warnings.append(f"pip's further place {url} is passed over: {error}")  # as pip does
-                continue
+            # Any other error ends the search: another place may have a stranger's package of the same name.
             for package in packages:
                 with contextlib.suppress(InvalidVersion):
                     if canonicalize_name(package.project or "") == name:
@@ -160,7 +155,8 @@ class _Indexes:
         settings = self._request_options(url) | options
         reply = retrying(lambda: web.send("GET", url, **settings))
         if not reply.ok:
-            kind = _Absent if reply.status in (403, 404) else NightlyError  # an index on S3 says 403
+            is_absent_from_s3 = reply.status == 403 and b"<Code>AccessDenied</Code>" in reply.body
+            kind = _Absent if reply.status == 404 or is_absent_from_s3 else NightlyError
             raise kind(f"{without_credentials(url)} answered HTTP {reply.status}; check the name and the index")
         return reply
 
@@ -209,7 +205,7 @@ def resolve(source: Source, wanted: str | None) -> tuple[LockedSource, list[str]
         with indexes.download(url) as path:
             sha256 = digest_of(path).removeprefix("sha256:")
     locked = LockedSource(pypi=project, url=url, commit=sha256.lower(), version=str(chosen.version))
-    return locked, [*indexes.warnings, *_surprises(chosen, files, allowed, pre=source.pre)]
+    return locked, list(_surprises(chosen, files, allowed, pre=source.pre))
 
 
 def _surprises(chosen: _File, files: list[_File], allowed: SpecifierSet, *, pre: bool) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nightly.config.lock import LockedPatch, LockedSource
 from nightly.config.model import Patch
 from nightly.config.yamlfile import decode
-from nightly.resolve import upstream
+from nightly.resolve import patchfile, upstream
 from nightly.resolve.git import Git
 from nightly.support.errors import NightlyError, TransientError
 
@@ -38,6 +38,8 @@ def lock_file(path: str) -> LockedPatch:
     if diff.count(b"\r\n") == diff.count(b"\n"):  # even in a patch of CRLF files, git ends the headers with LF
         diff = diff.replace(b"\r\n", b"\n")
     diff = diff.removesuffix(b"\n") + b"\n"
+    if problem := patchfile.what_git_would_misread(diff.decode(errors="replace")):
+        raise NightlyError(f"the patch {path} {problem}")
     content = base64.b64encode(diff).decode()
     return LockedPatch(kind="file", name=Path(path).name, id=hashlib.sha256(diff).hexdigest(), content=content)
 
@@ -74,10 +76,19 @@ def _fork_point(git: Git, tip: str, commit: str) -> str | None:
         branches.append(upstream.fetch(git, "HEAD", for_files=False).commit)
     upstream.fetch_history(git, tip, *branches)
     before = list(filter(None, (_before_merge(git, tip, branch) for branch in branches)))
+    if not before:
+        return None
     try:
-        return str(git.merge_base(tip, *before)) if before else None
+        base = str(git.merge_base(tip, *before))
     except NightlyError:
         raise NightlyError(f"the pick {tip[:7]} has no history in common with {commit[:7]}") from None
+    is_on_default_branch = len(before) < len(branches) and not _contains(git, commit, tip)
+    if is_on_default_branch and base != _first_parent(git, tip) and not _contains(git, tip, commit):
+        raise NightlyError(
+            f"the pick {tip[:7]} is on the default branch now, so nothing tells its commits from those before them; "
+            "pick each by its id"
+        )
+    return base
 
 
 def _before_merge(git: Git, tip: str, branch: str) -> str | None:
@@ -101,7 +112,7 @@ def touched_paths(git: Git, patches: Sequence[LockedPatch]) -> set[str]:
         if patch.kind != "file":
             continue
         try:
-            with _on_disk(patch) as file:
+            with _on_disk(patch.diff) as file:
                 rows = "".join(git.apply(file, numstat=True, z=True, reverse=back) for back in (False, True))
         except NightlyError as error:
             raise NightlyError(f"{patch} is not a patch as `git diff` writes one ({error})") from None
@@ -110,9 +121,9 @@ def touched_paths(git: Git, patches: Sequence[LockedPatch]) -> set[str]:
 
 
 @contextlib.contextmanager
-def _on_disk(patch: LockedPatch) -> Iterator[str]:
+def _on_disk(diff: bytes) -> Iterator[str]:
     with tempfile.NamedTemporaryFile(prefix="nightly-", suffix=".patch") as file:
-        file.write(patch.diff)
+        file.write(diff)
         file.flush()
         yield file.name
 
@@ -160,26 +171,54 @@ def _conflict(source: LockedSource, patch: LockedPatch, files: str) -> NightlyEr
 
 
 def _apply_file(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, str]:
-    """Gives whether the patch was needed, and any warning. Like `patch`, this makes do with less context."""
-    failure = ""
-    with _on_disk(patch) as file:
-        for context in ([], ["-C1"]):
-            misfits = {}
-            for direction, options in (("forwards", context), ("backwards", [*context, "--reverse"])):
-                try:
-                    misfits[direction] = _misfit(git, file, options)
-                except NightlyError as error:
-                    failure = failure or str(error)
-            if not misfits:
-                continue
-            if min(misfits, key=misfits.__getitem__) == "backwards":  # so the source has it already
-                return False, _TAKEN.format(patch)
-            git.apply(*context, file)
-            return True, f"the lines round the patch {patch} have changed; refresh it" if context else ""
-    if "promisor remote" in failure:  # no conflict: `upstream.in_clone` tries again with all the files
-        raise NightlyError(failure)
+    """Gives whether the patch was needed, and any warning. Of several commits in one file, upstream may have some."""
+    commits = patchfile.commits(patch.diff)
+    # The later ones of those that it has may change the lines of the earlier, so they are looked for together.
+    taken = next((count for count in range(len(commits), 0, -1) if _is_taken(git, b"".join(commits[:count]))), 0)
+    if taken == len(commits):
+        return False, _TAKEN.format(patch)
+    warning = ""
+    for number, diff in enumerate(commits[taken:]):
+        if number and _is_taken(git, diff):
+            taken += 1
+        elif _apply_diff(git, source, patch, diff):
+            warning = f"the lines round the patch {patch} have changed; refresh it"
+    return True, warning or (f"upstream has taken {taken} of the commits in the patch {patch}" if taken else "")
+
+
+def _is_taken(git: Git, diff: bytes) -> bool:
+    """Whether the source has the change. A line or two that stand elsewhere in the file do not show that."""
+    with _on_disk(diff) as file:
+        backwards = _fit(git, file, ["--reverse"])
+        if not backwards or (backwards[0] and not patchfile.has_usual_context(diff)):
+            return False
+        forwards = _fit(git, file, [])
+        return not forwards or backwards < forwards
+
+
+def _apply_diff(git: Git, source: LockedSource, patch: LockedPatch, diff: bytes) -> bool:
+    """Like `patch`, this makes do with less context, and says whether it had to."""
+    with _on_disk(diff) as file:
+        try:
+            git.apply(file)
+            return False
+        except NightlyError as error:
+            failure = str(error)
+        forwards, backwards = _fit(git, file, ["-C1"]), _fit(git, file, ["-C1", "--reverse"])
+        if forwards and not (backwards and backwards < forwards):
+            git.apply("-C1", file)
+            return True
     files = ", ".join(dict.fromkeys(_FAILED_FILE.findall(failure)))
     raise _conflict(source, patch, files or f"some file ({failure})")
+
+
+def _fit(git: Git, file: str, options: list[str]) -> tuple[int, int] | None:
+    try:
+        return _misfit(git, file, options)
+    except NightlyError as error:
+        if "promisor remote" in str(error):  # no conflict: `upstream.in_clone` tries again with all the files
+            raise
+        return None
 
 
 def _misfit(git: Git, file: str, options: list[str]) -> tuple[int, int]:

@@ -44,10 +44,10 @@ def _resolve_git(
     git: Git, source: Source, ref: str, pins: Sequence[str], carried: Sequence[LockedPatch] | None
 ) -> Resolved:
     is_patched = bool(source.patches if carried is None else carried)
-    commit, tag, warning = upstream.fetch(git, ref, for_files=bool(is_patched or source.version_file or pins))
+    commit, tag = upstream.fetch(git, ref, for_files=bool(is_patched or source.version_file or pins))
     locked = LockedSource(git=without_credentials(source.git or ""), commit=commit, keep_git=source.keep_git)
     locked.tag = tag if source.keep_git else None
-    found = Resolved(locked, [warning] if warning else [], {})
+    found = Resolved(locked, [], {})
     if is_patched:
         wanted = carried or [patches.lock(git, patch, commit) for patch in source.patches]
         tried = _try_patches(git, locked, wanted)

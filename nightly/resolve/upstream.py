@@ -39,7 +39,6 @@ class Fetched(NamedTuple):
 
     commit: str
     tag: str | None = None  # if the ref is a tag
-    warning: str = ""
 
 
 class NoSuchRef(NightlyError):
@@ -89,10 +88,7 @@ def in_clone(url: str, work: Callable[[Git], R], timeout: float) -> R:
 
 
 def fetch(git: Git, ref: str, *, for_files: bool = True) -> Fetched:
-    """Fetches one commit, without its history if the server can do that. `for_files` says that some will be read.
-
-    As in `git clone --branch`, a branch wins over a tag of the same name.
-    """
+    """Fetches one commit, without its history if the server can do that. `for_files` says that some will be read."""
     objects = _TINY_FILES if for_files else _COMMITS_ONLY
     commit = _fetch_tip(git, ref, objects)
     if not commit:
@@ -102,7 +98,9 @@ def fetch(git: Git, ref: str, *, for_files: bool = True) -> Fetched:
     if not tag:
         return Fetched(commit)
     if tag[1] == ref and (branch := _fetch_tip(git, f"refs/heads/{ref}", objects)):
-        return Fetched(branch, None, f"{ref} is both a branch and a tag; the branch is taken, not refs/tags/{ref}")
+        if branch != commit:
+            raise NightlyError(f"{ref} is both a tag and a branch; write refs/tags/{ref} or refs/heads/{ref}")
+        return Fetched(commit)
     return Fetched(commit, tag[1])
 
 

@@ -43,6 +43,13 @@ def budget(seconds: float) -> Iterator[RetryBudget]:
         _budget.reset(token)
 
 
+@contextlib.contextmanager
+def impatient() -> Iterator[None]:
+    """In this block, nothing is tried a second time."""
+    with budget(-1):
+        yield
+
+
 def worth_waiting(build_seconds: float) -> float:
     """Returns the retry budget that a finished build deserves: a quarter of its time, from five minutes to an hour."""
     return min(max(build_seconds / 4, 300), 3600)
@@ -51,6 +58,8 @@ def worth_waiting(build_seconds: float) -> float:
 def retrying(work: Callable[[], R]) -> R:
     """Repeats work while it raises TransientError: ATTEMPTS times, or for as long as a `budget` block says."""
     granted = _budget.get() or RetryBudget(0)
+    if granted.seconds < 0:
+        return work()
     fault_times: list[float] = []
 
     def gives_up(state: tenacity.RetryCallState) -> bool:

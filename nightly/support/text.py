@@ -4,12 +4,14 @@ import hashlib
 import json
 import re
 
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]|\r")
+# Control characters could drive a terminal, and these of Unicode's turn the text round.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Drops colour codes and control characters, which could drive a terminal."""
-    return _ESCAPES.sub("", text)
+    """Drops colour codes and carriage returns, and writes other control characters out, as in `\\x07`."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), _COLOURS.sub("", text))
 
 
 def fingerprint(value: object, length: int = 32) -> str:

@@ -30,7 +30,7 @@ _FEW_TAGS = 100
 class Deletion:
     """What to delete, why, and how."""
 
-    kind: Literal["tag", "image", "cache", "record", "logs"]
+    kind: Literal["tag", "image", "cache", "mirror", "record", "logs"]
     name: str
     why: str
     do: Callable[[], object]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nightly.build.inputs import load_secrets
 from nightly.build.pool import Pool
+from nightly.build.push import try_push
 from nightly.config.model import Config
 from nightly.engine import buildx
 from nightly.night import locking
@@ -160,6 +161,7 @@ def _of_builders(space: Workspace) -> Iterator[Examination]:
         )
 
     def describe(found: buildx.Builder) -> str:
+        try_push(space.store, settings, found)
         cache = "" if found.exports_cache else "; cannot export a layer cache without the containerd image store"
         return f"{found.name}: {found.driver} driver, BuildKit {found.version}, {', '.join(found.platforms[:1])}{cache}"
 
@@ -187,7 +189,7 @@ def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
     moves_tags |= {f"{store.name}-records": any(moves_tags.values()), f"{store.name}-cache": False}
 
     def push(address: str, name: str) -> str:
-        repository = Repository(f"{registry_address(address)}/{name}")
+        repository = Repository(f"{registry_address(address)}/{config.repositories.get(name, name)}")
         return repository.name + try_writing(repository, moves_tags=moves_tags[name], is_public=name in config.images)
 
     for name in moves_tags:

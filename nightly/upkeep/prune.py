@@ -21,6 +21,7 @@ from nightly.support.log import only_warning
 from nightly.support.state import State
 from nightly.upkeep.deletions import Deletion, ImagePruner, of_caches, of_logs, of_records
 from nightly.upkeep.inventory import Inventory
+from nightly.upkeep.mirrors import of_mirrors
 
 _REREAD_EVERY = timedelta(seconds=2)
 
@@ -48,7 +49,8 @@ def prune(
         gone_digests |= pruner.gone_digests
         notice.backups |= pruner.backups
     notice.images = list(dict.fromkeys(doomed for deletion in deletions for doomed in deletion.images))
-    deletions += [*of_caches(inventory, state), *of_records(inventory, gone_digests), *of_logs(inventory, state)]
+    deletions += [*of_caches(inventory, state), *of_mirrors(inventory)]
+    deletions += [*of_records(inventory, gone_digests), *of_logs(inventory, state)]
     return _Deleter(store, project.config, notice, say).delete(deletions) if yes else Pruned(deletions, set())
 
 

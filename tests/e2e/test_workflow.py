@@ -52,12 +52,15 @@ class Actions:
 
         files = {"GITHUB_OUTPUT": runner / "output", "GITHUB_STEP_SUMMARY": runner / "summary"}
         env = self.lab.env | self.event | {"GITHUB_ACTIONS": "true", "RUNNER_TEMP": runner, **files}
+        env["GITHUB_ENV"] = runner / "env"
         env["RUNNER_NAME"] = f"Runner {runner.name}"
         env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
         code, text = 0, ""
         for step in self.workflow["jobs"][name]["steps"]:
             action = step.get("uses", "").partition("@")[0]
-            if action == "actions/checkout":
+            if action == "docker/login-action" and not code:
+                assert f"DOCKER_CONFIG={runner}/docker\n" in env["GITHUB_ENV"].read_text()
+            elif action == "actions/checkout":
                 if step["with"].get("clean", True):
                     shutil.rmtree(runner / "checkout", ignore_errors=True)
                 if not (runner / "checkout/.git").exists():
@@ -189,6 +192,10 @@ def test_a_runner_of_ones_own_stays_warm_and_the_registry_is_pruned(lab, actions
 
     actions.passing("prune")
     assert lab.digest("app", "v-1-26010105")
+    lab.config["retention"] = {"keep-lats": 1}
+    lab.save()
+    actions.repo.commit({})
+    assert actions.job("prune")[0] == 2
     lab.config["retention"] = {"keep-last": 1}
     lab.save()
     actions.repo.commit({})

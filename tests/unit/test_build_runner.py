@@ -31,6 +31,7 @@ class OneBuild:
         self.builder, self.pushed = BUILDER, False
         self.store = Store.of_registry("nightly", "registry.invalid/ml")
         monkeypatch.setattr(process, "stream", self._stream)
+        monkeypatch.setattr("nightly.build.runner.try_push", lambda *_: None)
         monkeypatch.setattr(buildx, "version", lambda: "v0.13")
         monkeypatch.setattr(buildx, "reach", lambda *_: [self.builder])
         monkeypatch.setattr(buildx, "is_dead", lambda _: False)
