@@ -11,6 +11,12 @@ from nightly.support.errors import UsageError
 _PACKAGE = Path(__file__).parent.parent
 _RECIPES = ("configurations", "dockerfiles", "kubernetes")
 _WORKFLOW = Path(".github/workflows/nightly.yml")
+_CHOICES = """\
+  the quick start builds your extensions on tonight's official wheels, in minutes:
+    nightly build -c configurations/wheels.yml
+  or compile all from its sources, which takes hours:
+    nightly build
+  with the same options, `nightly matrix` lists the cells and `nightly doctor` tries this machine"""
 
 
 @o.command(example="--github")
@@ -46,6 +52,6 @@ def init(
     else:
         console.out("".join(f"wrote {path}\n" for path in new) or "all files are there already\n")
         console.out(f"next, in {folder.resolve()}:")
-        console.out("  `nightly matrix` lists the cells, `nightly doctor` tries this machine, `nightly build` runs")
+        console.out(_CHOICES)
         if github:
             console.out(f"  set the repository variables that the top of {_WORKFLOW} names")

@@ -34,7 +34,8 @@ DEFERRED_CHECK_KEYS = ("timeout", "required", "allow-skip", "retries", "rounds",
 _DEFERRED = ("images.*.timeout", *(f"{check}.{key}" for check in _CHECKS for key in DEFERRED_CHECK_KEYS))
 _TEMPLATES = (
     *_DEFERRED,
-    *("vars.*", "variants.*.vars.*", "variants.*.cell", "caches.*.key", "sources.*.ref", "sources.*.version"),
+    *("vars.*", "variants.*.vars.*", "variants.*.cell", "caches.*.key"),
+    *(f"sources.*.{key}" for key in ("ref", "version", "index", "wheel.python", "wheel.platform")),
     *(f"images.*.{key}" for key in ("context", "dockerfile", "target", "platforms", "tags", "moving-tags")),
     *(f"images.*.{key}.*" for key in ("args", "labels", "bases", "contexts")),
     *(f"{check}.{key}" for check in _CHECKS for key in ("run", "files", "lane", "env.*")),

@@ -4,8 +4,9 @@ import base64
 import re
 from collections.abc import Collection
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote, urlsplit
 
 from pydantic import (
     AwareDatetime,
@@ -71,13 +72,25 @@ class LockedPatch(Stored):
         return base64.b64decode(self.content or "")
 
 
+class LockedWheel(Stored):
+    """What a wheel was chosen for, and what it says of itself."""
+
+    python: str
+    platform: str
+    requires: dict[str, str] = {}  # the versions that it needs of the wheels that were chosen with it
+    commit: str | None = Field(None, pattern="^[0-9a-f]{7,40}$")  # that it was built from
+    repository: str | None = None
+
+
 class LockedSource(Stored):
-    """One source at one commit, or one sdist."""
+    """One source at one commit, or one sdist or wheel."""
 
     git: str | None = None
     pypi: str | None = None
-    url: str | None = None  # of the sdist
-    commit: CommitId  # for an sdist, its SHA-256
+    url: str | None = None  # of the sdist or wheel
+    index: str | None = None  # that it was found on, for a wheel or a template
+    wheel: LockedWheel | None = None
+    commit: CommitId  # for an sdist or wheel, its SHA-256
     version: str | None = Field(None, pattern=f"^{VERSION.pattern}$")
     patches: tuple[LockedPatch, ...] = ()
     keep_git: bool = False
@@ -88,7 +101,8 @@ class LockedSource(Stored):
     def _fields_in_use(self) -> dict[str, Any]:
         origin = {"git": self.git} if self.git else {"pypi": self.pypi, "url": self.url}
         patches = [patch.model_dump(exclude_none=True) for patch in self.patches]
-        optional = {"patches": patches, "keep_git": self.keep_git, "tag": self.tag, "unpinned": self.unpinned}
+        optional: dict[str, Any] = {"index": self.index, "wheel": self.wheel and self.wheel.model_dump()}
+        optional |= {"patches": patches, "keep_git": self.keep_git, "tag": self.tag, "unpinned": self.unpinned}
         used = {name: value for name, value in optional.items() if value}
         return {**origin, "commit": self.commit, "version": self.version, **used}
 
@@ -98,8 +112,18 @@ class LockedSource(Stored):
         return self.commit[:7]
 
     @property
+    def file_name(self) -> str:
+        """The name of the sdist or wheel."""
+        return PurePosixPath(unquote(urlsplit(self.url or "").path)).name
+
+    @property
+    def upstream_commit(self) -> str | None:
+        """The git commit, also of a wheel that names one."""
+        return self.wheel.commit if self.wheel else self.git and self.commit
+
+    @property
     def label(self) -> str:
-        """What a message calls this state of the source: an sdist's version, else the short commit."""
+        """What a message calls this state of the source: a package's version, else the short commit."""
         return self.version if self.pypi and self.version else self.short
 
     @property
@@ -138,6 +162,11 @@ class Hold(Stored):
     symptom: str = ""  # which failure the hold is for; unlike `reason`, it stays the same from commit to commit
     reason: str = ""
     ahead: list[str] = []  # the cell's images that passed before the hold was made, and keep what they published
+    versions: dict[str, str] = {}  # of a package, by the hashes above
+
+    def label(self, position: str) -> str:
+        """What a message calls `commit` or `head`."""
+        return self.versions.get(position) or position.removeprefix("sha256:")[:7]
 
 
 class CellInputs(Stored):
@@ -289,20 +318,22 @@ _GIT_URLS = (
 def commit_url(source: LockedSource) -> str | None:
     """The web page of a source's commit, if its git URL shows where that is."""
     pages = _web_pages(source)
-    return f"{pages}/commit/{source.commit}" if pages else None
+    return f"{pages}/commit/{source.upstream_commit}" if pages and source.upstream_commit else None
 
 
 def compare_url(old: LockedSource, new: LockedSource) -> str | None:
     """The web page of the commits between two. None also when nothing moved, or they lie in different repositories."""
     pages = _web_pages(new)
-    if not pages or pages != _web_pages(old) or old.commit == new.commit:
+    start, end = old.upstream_commit, new.upstream_commit
+    if not (pages and start and end) or pages != _web_pages(old) or start == end:
         return None
-    return f"{pages}/compare/{old.commit}...{new.commit}"
+    return f"{pages}/compare/{start}...{end}"
 
 
 def _web_pages(source: LockedSource) -> str | None:
+    url = source.wheel.repository if source.wheel else source.git
     for form in _GIT_URLS:
-        if found := re.fullmatch(form, source.git or "", re.ASCII | re.IGNORECASE):
+        if found := re.fullmatch(form, url or "", re.ASCII | re.IGNORECASE):
             break
     if not found or {".", ".."} & set(found["path"].split("/")):
         return None

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from nightly.config.values import (
     Command,
@@ -28,6 +28,10 @@ from nightly.support.secrets import register
 
 DEFAULT_LANE = "default"
 Network = Literal["default", "host", "none"]
+_WHEEL_TAGS = {
+    "python": (r"3\.\d\d?t?", "3.12"),
+    "platform": (r"((many|musl)linux_\d_\d\d?|linux)_[a-z]\w+", "manylinux_2_28_x86_64"),
+}
 _PIPE = re.compile(r"(?<!\|)\|(?!\|)")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\\.|(?<!\S)#.*""")
 _WITH_PIPEFAIL = (
@@ -65,15 +69,31 @@ class Patch(Section):
         return self._exactly_one("file", "pick", "revert")
 
 
+class Wheel(Section):
+    """What a wheel must run on."""
+
+    python: Text = Field(description="The image's Python, such as 3.12; a template.")
+    platform: Text = Field(description="The image's platform tag, such as manylinux_2_28_x86_64; a template.")
+
+    @field_validator("python", "platform")
+    @classmethod
+    def _tag_or_template(cls, text: str, info: ValidationInfo) -> str:
+        pattern, example = _WHEEL_TAGS[info.field_name or ""]
+        if "${{" not in text and not re.fullmatch(pattern, text):
+            raise ValueError(f"expected one such as {example}, not {text!r}")
+        return text
+
+
 class Source(Section):
-    """An upstream that moves: a git repository, or a project's sdist on a package index."""
+    """An upstream that moves: a git repository, or a project on a package index."""
 
     git: str | None = Field(None, description="The repository's URL or path.")
     ref: Text | None = Field(None, description="A branch, tag or commit; a template. Default: the remote's HEAD.")
     version_file: str | None = Field(None, description="A file in the repository that holds its version.")
     pinned_by: Pin | None = Field(None, description="Take the commit from a file in another source.")
     pypi: Name | None = Field(None, description="A project on the package index; its sdist is the context.")
-    index: str | None = Field(None, description="The simple index's URL. Default: pip's.")
+    wheel: Wheel | None = Field(None, description="Take a wheel in place of the sdist. The context holds its file.")
+    index: str | None = Field(None, description="The simple index's URL; a template. Default: pip's.")
     version: Text | None = Field(None, description="A version, or a range such as >=1,<2. Default: the newest.")
     pre: bool = Field(False, description="Admit pre-releases.")
     patches: Many[Patch] = Field((), description="Changes to apply, in order.")
@@ -87,9 +107,11 @@ class Source(Section):
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         self._exactly_one("git", "pypi")
-        foreign = {"index", "version", "pre"} if self.git else {"ref", "version_file", "pinned_by", "keep_git"}
+        foreign = {"index", "version", "pre", "wheel"} if self.git else {"ref", "version_file", "pinned_by", "keep_git"}
         if wrong := sorted(foreign & self.model_fields_set):
             raise ValueError(f"{wrong[0].replace('_', '-')} does not go with {'git' if self.git else 'pypi'}")
+        if self.wheel and self.patches:
+            raise ValueError("a wheel cannot be patched; drop `wheel` to patch the sdist")
         if self.pypi and not all(patch.file for patch in self.patches):
             raise ValueError("an sdist has no commits to pick or revert; use a patch file")
         return self

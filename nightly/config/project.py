@@ -14,12 +14,12 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from nightly.config import template
 from nightly.config.lock import CellInputs, Lock, LockedSource
-from nightly.config.model import Config, Image, Source
+from nightly.config.model import Config, Image, Source, Wheel
 from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateError, Unresolved
 from nightly.config.values import explain, git_ref
 from nightly.config.yamlfile import Address, Mistake, Node
 from nightly.support.errors import UsageError
-from nightly.support.secrets import redact, register
+from nightly.support.secrets import redact, register, without_credentials
 from nightly.support.text import fingerprint
 
 STAND_IN = "1"  # valid as a tag, a ref, a count, a duration and a boolean
@@ -145,41 +145,41 @@ class Project:
         return result
 
     @functools.cached_property
-    def ref_templates(self) -> dict[str, Template]:
-        """The sources whose `ref`, or whose `version` on the package index, is a template."""
-        found = {}
-        for name, source in self.config.sources.items():
-            key, text = ("ref", source.ref) if source.git else ("version", source.version)
-            if text and "${{" in text:
-                found[name] = Template(("sources", name, key), text)
-        return found
+    def sources_by_cell(self) -> set[str]:
+        """The sources that can differ between cells: those with a template, and wheels, which depend on others."""
+        templated = {str(address[1]) for address, _ in self.templates if address[0] == "sources"}
+        return templated | {name for name, source in self.config.sources.items() if source.wheel}
 
-    def ref(self, source: str, names: Names) -> str:
-        """Fills in a source's `ref` or `version`. Empty text stands for the default."""
-        address, text = self.ref_templates[source]
-        ref = names.render(text, address)
-        try:
-            if names.read_by([text]):
-                raise ValueError(f"a {address[-1]} cannot use another source; `pinned-by` reads one from a file")
-            return git_ref(ref) if ref and self.config.sources[source].git else ref
-        except ValueError as error:
-            raise TemplateError([Mistake(address, str(error))]) from None
+    def source(self, name: str, names: Names) -> Source:
+        """Gives the source with its templates filled in. An empty `ref` or `version` stands for the default."""
+        written, filler = self.config.sources[name], _Filler(names, {})
+        source: Source = filler.fill(written, ("sources", name))
+        if filler.mistakes:
+            raise TemplateError(filler.mistakes)
+        for address, text in self.templates:
+            try:
+                if address[:2] == ("sources", name):
+                    _check_filled(str(address[-1]), text, source, names)
+            except ValueError as error:
+                raise TemplateError([Mistake(address, str(error))]) from None
+        return source
 
-    def cell_refs(self, lock: Lock) -> dict[str, dict[str, str]]:
-        """For each source in `ref_templates`, gives the ref of each cell that uses it. `lock` has `date` and `env`."""
-        refs: dict[str, dict[str, str]] = {source: {} for source in self.ref_templates}
-        if not refs:
-            return refs
+    def cell_sources(self, lock: Lock) -> dict[str, dict[str, Source]]:
+        """Gives each of `sources_by_cell` as each cell that uses it has it. `lock` has `date` and `env`."""
+        found: dict[str, dict[str, Source]] = {name: {} for name in self.sources_by_cell}
+        if not found:
+            return found
         stand_in = lock.model_copy()
         stand_in.sources, stand_in.cells = self._stand_in_sources({}), {}
         for cell in self.cells:
             names = self.names(stand_in, cell)
             try:
-                for source in self.sources_of(cell, names) & refs.keys():
-                    refs[source][cell.name] = self.ref(source, names)
+                for name in self.sources_of(cell, names) & found.keys():
+                    found[name][cell.name] = self.source(name, names)
+                    _check_wheel(name, found[name][cell.name])
             except TemplateError as error:
                 raise self.error(error.mistakes) from None
-        return refs
+        return found
 
     def sources_of(self, cell: Cell, names: Names) -> set[str]:
         """Gives the sources that a cell's images list or read in a template, and those that pin these."""
@@ -208,23 +208,23 @@ class Project:
             if not lock.env.get(name):
                 lock.env[name] = (env or {}).get(name, "" if optional else STAND_IN)
         lock.sources = self._stand_in_sources({})
-        if not self.ref_templates:
+        if not self.sources_by_cell:
             return lock
         result = lock.model_copy(deep=True)
         for cell in self.cells:
-            names, refs = self.names(lock, cell), {}
-            for name in self.ref_templates:
+            names, filled = self.names(lock, cell), {}
+            for name in self.sources_by_cell:
                 with contextlib.suppress(TemplateError):  # this cell may not use the source
-                    refs[name] = self.ref(name, names)
+                    filled[name] = self.source(name, names)
             own = result.cells[cell.name] = CellInputs()
-            for name, source in self._stand_in_sources(refs).items():
+            for name, source in self._stand_in_sources(filled).items():
                 if source != lock.sources[name]:
                     own.sources[name] = f"{name}@{source.commit}"
                     result.sources[own.sources[name]] = source
         return result
 
-    def _stand_in_sources(self, refs: Mapping[str, str]) -> dict[str, LockedSource]:
-        definitions = {name: _definition(source, refs.get(name)) for name, source in self.config.sources.items()}
+    def _stand_in_sources(self, filled: Mapping[str, Source]) -> dict[str, LockedSource]:
+        definitions = {name: _definition(filled.get(name, source)) for name, source in self.config.sources.items()}
         locked = {}
         for name, source in self.config.sources.items():
             commit = fingerprint([definitions[link] for link in self._with_pin_holders(name)], 40)
@@ -239,11 +239,27 @@ def _if_unset(address: Address, name: str, optional: bool) -> list[Mistake]:
     return [Mistake(address, f"the environment variable {name} is not set; {advice}")]
 
 
-def _definition(source: Source, filled_ref: str | None) -> dict[str, Any]:
+def _check_filled(key: str, text: str, source: Source, names: Names) -> None:
+    if names.read_by([text]):
+        raise ValueError(f"a source's {key} cannot use another source; `pinned-by` reads a ref from a file")
+    if key == "ref" and source.ref:
+        git_ref(source.ref)
+    if key == "index" and without_credentials(source.index or "") != source.index and "@" not in text:
+        raise ValueError("a template's value is stored in the lock; put the index's login in ~/.netrc")
+
+
+def _check_wheel(name: str, source: Source) -> None:
+    try:
+        if source.wheel:
+            Wheel.model_validate(source.wheel.model_dump())
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise TemplateError([Mistake(("sources", name, "wheel", *first["loc"]), explain(first))]) from None
+
+
+def _definition(source: Source) -> dict[str, Any]:
     """All that decides what a source gives. A patch file counts by its content, wherever it lies."""
-    definition = source.model_dump()
-    if filled_ref is not None:
-        definition["ref" if source.git else "version"] = filled_ref or None
+    definition = {key: value or None for key, value in source.model_dump().items()}
     definition["patches"] = [_file_hash(patch.file) if patch.file else patch.model_dump() for patch in source.patches]
     return definition
 

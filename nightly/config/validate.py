@@ -200,10 +200,10 @@ def _templates(project: Project) -> list[Mistake]:
             with template.collecting(mistakes):
                 mistakes += filled_image(config, name, project.image(name, names))
                 project.cache_keys(name, names)
-        if project.ref_templates:
-            for name in sorted(project.sources_of(cell, project.names(lock, cell)) & project.ref_templates.keys()):
+        if project.sources_by_cell:
+            for name in sorted(project.sources_of(cell, project.names(lock, cell)) & project.sources_by_cell):
                 with template.collecting(mistakes):
-                    project.ref(name, names)
+                    project.source(name, names)
     return mistakes
 
 

@@ -85,10 +85,10 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
     sources = space.project.config.sources
     refs = _refs(choice.refs or (), sources)
     lock = space.project.with_env(given or Lock.at(_time(choice.date)))
-    cell_refs = space.project.cell_refs(lock)
-    lock = with_sources(lock, sources, refs, cell_refs)
+    cell_sources = space.project.cell_sources(lock)
+    lock = with_sources(lock, sources, refs, cell_sources)
     lock.scope = lock.scope or choice.trial
-    for warning in (*lock.warnings, *differences_from_configuration(lock, sources, cell_refs)):
+    for warning in (*lock.warnings, *differences_from_configuration(lock, sources, cell_sources)):
         logger.warning(warning)
     if lock.time > now() + timedelta(days=1):
         what = f"--date {choice.date}" if choice.date else f"the lock's time, {lock.time:%Y-%m-%d %H:%M} UTC,"

@@ -200,7 +200,7 @@ def _labels(name: str, key: str, inputs: Inputs, recipe: Recipe) -> dict[str, st
         origin = redact(locked.git or f"pypi:{locked.pypi}")
         facts = {"commit": locked.commit, "url": origin, "version": locked.version, "patches": locked.patch_label}
         own |= {f"nightly.source.{source}.{fact}": value for fact, value in facts.items() if value}
-        standard.setdefault(_OCI + "revision", locked.commit)
+        standard.setdefault(_OCI + "revision", locked.upstream_commit or locked.commit)
     for context, reference in recipe.bases.items():
         own[f"nightly.base.{context}"] = f"{reference.partition('@')[0]}@{inputs.bases[context]}"
     analysis = recipe.analyses[recipe.platforms[0]]

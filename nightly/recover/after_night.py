@@ -94,8 +94,8 @@ def _warn_of_holds(run: CurrentRun) -> None:
         if not result.good:
             continue
         for name, hold in result.held.items():
-            what = f"{name} is held at {hold.commit.removeprefix('sha256:')[:7]} since night {hold.since}"
-            why = f"at {hold.head.removeprefix('sha256:')[:7]} {hold.reason}"
+            what = f"{name} is held at {hold.label(hold.commit)} since night {hold.since}"
+            why = f"at {hold.label(hold.head)} {hold.reason}"
             cells[what, why].append(result.cell)
     for (what, why), names in cells.items():
         logger.warning(f"{what} in {', '.join(dict.fromkeys(names))}, because {why}")

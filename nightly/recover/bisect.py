@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from nightly.config.lock import Lock, commit_url
+from nightly.config.lock import Lock, commit_url, compare_url
 from nightly.contents.packages import changed_packages
 from nightly.night.choosing import Work
 from nightly.night.observer import Observer
@@ -21,6 +21,8 @@ from nightly.recover.context import Context, position_of, with_holds
 from nightly.recover.history import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
 from nightly.recover.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
 from nightly.recover.trials import Budget, OutOfBuilds, Trials, run_again, trial_work
+from nightly.resolve import wheels
+from nightly.resolve.lock import as_locked
 from nightly.resolve.upstream import Commit
 from nightly.support.errors import NightlyError, UsageError, unknown
 from nightly.support.files import write_atomic
@@ -46,12 +48,14 @@ class Blame:
     digest: str | None = None  # of an image that fails with the good night's commits
     first_bad: dict[str, str] = field(default_factory=dict)  # for the source, and for those that pin it
     last_good: dict[str, str] = field(default_factory=dict)
+    link: str | None = None  # to the upstream's commits between two wheels
 
     def culprit(self) -> Culprit:
         """The finding as records and reports have it."""
         found = Culprit(
             kind=self.kind, message=self.message, source=self.source, candidates=self.candidates, packages=self.packages
         )
+        found.link = self.link
         if self.source and self.commit:
             found.commit, found.subject = self.commit
             found.link = commit_url(self.lock.sources[self.source])
@@ -175,8 +179,9 @@ class Bisection:
         return self._in_source(name, start, end)
 
     def _in_source(self, name: str, good: Lock, bad: Lock) -> Blame:
-        old, new, url = good.sources[name], bad.sources[name], self._mover.sources[name].git
-        commits = self._context.commits_between(url, old.commit, new.commit) if url and old.git else []
+        old, new = good.sources[name], bad.sources[name]
+        commits = self._steps(name, good, bad)
+        labels = [commit.id if new.wheel else commit.id[:7] for commit in commits]
         if not commits:
             message = f"{name} going from {old.label} to {new.label} is to blame"
             return Blame("release", message, bad, name, inputs=[name])
@@ -185,27 +190,51 @@ class Bisection:
         def test(indexes: list[int]) -> list[Verdict]:
             locks.update({index: self._mover.at_commit(good, name, commits[index].id) for index in indexes})
             self._try_at_once([locks[index] for index in indexes])
-            return [self._test(locks[index], f"{name} {commits[index].id[:7]}") for index in indexes]
+            return [self._test(locks[index], f"{name} {labels[index]}") for index in indexes]
 
         try:
             last_good, first = first_bad_in_rounds(len(commits), test, self.trials.width(self._work_for(bad)))
         except Inconsistent as found:
-            fails, passes = commits[found.bad].id[:7], commits[found.good].id[:7]
+            fails, passes = labels[found.bad], labels[found.good]
             message = f"no single commit of {name} is to blame: {fails} fails, but the later {passes} passes"
             return Blame("unconfirmed", f"{message}; it broke more than once, or the fault comes and goes", bad, name)
         before, after = locks[last_good], locks[first]
-        blame = self._in_pins(name, before, after) or _among(name, commits[last_good + 1 : first + 1], after)
+        suspects = commits[last_good + 1 : first + 1]
+        blame = self._in_pins(name, before, after) or (
+            self._among_wheels(name, suspects, before, after) if new.wheel else _among(name, suspects, after)
+        )
         blame.first_bad[name], blame.last_good[name] = commits[first].id, before.sources[name].commit
         return blame
+
+    def _steps(self, name: str, good: Lock, bad: Lock) -> list[Commit]:
+        """What lies after the good state of a source, up to the bad one: commits, or the versions of a wheel."""
+        old, new, source = good.sources[name], bad.sources[name], as_locked(self._mover.sources, bad)[name]
+        if source.wheel and old.wheel and new.wheel:
+            return [Commit(version, "") for version in wheels.versions_between(source, old, new)]
+        return self._context.commits_between(source.git, old.commit, new.commit) if source.git and old.git else []
+
+    def _among_wheels(self, name: str, suspects: Sequence[Commit], before: Lock, after: Lock) -> Blame:
+        old, new = before.sources[name], after.sources[name]
+        message = f"{name} broke with the wheel {new.label}, after {old.label}"
+        if old.upstream_commit and new.upstream_commit:
+            message += f" (commits {old.upstream_commit[:7]}..{new.upstream_commit[:7]})"
+        for other in self._mover.with_pins(name)[1:]:
+            if position_of(after, other) not in (None, position_of(before, other)):
+                message += f", and {other} {after.sources[other].label} came with it"
+        if untested := [suspect.id for suspect in suspects[:-1]]:
+            message += "; the versions between them cannot be tested"
+        return Blame("release", message, after, name, inputs=[name], candidates=untested, link=compare_url(old, new))
 
     def _in_pins(self, name: str, before: Lock, after: Lock) -> Blame | None:
         """Goes on inside a pinned source, if the move of its pin is enough to fail."""
         for pinned in self._mover.with_pins(name)[1:]:
             if position_of(before, pinned) != position_of(after, pinned):
                 repinned = self._mover.move(before, after, [pinned])
-                if self._test(repinned, f"only the pin of {pinned} moved") == "bad":
+                together = [repinned.sources[one] for one in self._mover.with_pins(name) if one in repinned.sources]
+                if wheels.fit(together) and self._test(repinned, f"only the pin of {pinned} moved") == "bad":
                     blame = self._in_source(pinned, before, repinned)
-                    blame.message += f" (pinned by {name} {after.sources[name].short})"
+                    if after.sources[name].git:
+                        blame.message += f" (pinned by {name} {after.sources[name].short})"
                     return blame
         return None
 

@@ -137,8 +137,11 @@ class HoldSearch:
                 commit, head = position_of(view, name), position_of(self.view, name)
                 if commit and head and commit != head:
                     hold = Hold(commit=commit, head=head, since=self._since(leader), symptom=symptom, reason=reason)
+                    ends = [lock.sources[name] for lock in (view, self.view) if name in lock.sources]
+                    hold.versions = {source.commit: source.label for source in ends if source.pypi}
                     if name in held:  # for another image tonight, so `self.view` is not at the head either
                         hold.head, hold.ahead = held[name].head, held[name].ahead
+                        hold.versions |= held[name].versions
                     held[name] = hold
         return with_holds(view, held)
 

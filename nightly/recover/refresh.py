@@ -69,8 +69,6 @@ def refresh(context: Context, request: Request, work: Work) -> Work:
 def _due(reuse: Reuse, work: Work) -> frozenset[str]:
     """The keys of the builds whose downloads have reached the age for a refresh."""
     limit, tonight = work.plan.project.config.build.refresh, night_time(work.plan.lock.date)
-    if limit is None:
-        return frozenset()
     refreshed = stop.in_parallel(reuse.last_refreshed, work.jobs)
     ages = [(tonight - night_time(night)).total_seconds() for night in refreshed]
     return _keys(job for job, age in zip(work.jobs, ages, strict=True) if age >= limit) - work.left_to_others

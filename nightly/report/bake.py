@@ -1,5 +1,6 @@
 """A plan as a `docker buildx bake` file."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from nightly.support.errors import UsageError
 def bake_file(plan: Plan, jobs: Sequence[Job], store: Store) -> dict[str, Any]:
     """The jobs as the JSON that `docker buildx bake` reads."""
     targets: dict[str, dict[str, Any]] = {}
-    helpers: dict[str, dict[str, Any]] = {}  # targets that only unpack an sdist
+    helpers: dict[str, dict[str, Any]] = {}  # targets that only fetch an sdist or a wheel
     for job in jobs:
         if job.build:
             # Cells that share a build share a target, which gets the tags of all.
@@ -68,7 +69,11 @@ def _source(name: str, source: LockedSource, helpers: dict[str, dict[str, Any]])
         url = re.sub(r"(\.git)?/?$", ".git", source.git, count=1) if source.git.startswith("http") else source.git
         return f"{url}#{source.commit}"
     helper = _name(f"sdist-{name}", source.commit)
-    helpers[helper] = {"context": source.url, "dockerfile-inline": "FROM scratch\nCOPY * /\n"}
+    if source.wheel:
+        add = f"ADD --checksum=sha256:{source.commit} {json.dumps([source.url, f'/{source.file_name}'])}"
+        helpers[helper] = {"dockerfile-inline": f"FROM scratch\n{add}\n"}
+    else:
+        helpers[helper] = {"context": source.url, "dockerfile-inline": "FROM scratch\nCOPY * /\n"}
     return f"target:{helper}"
 
 

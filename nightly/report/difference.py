@@ -157,7 +157,10 @@ def _medians(latest: Latest | None) -> dict[tuple[str, str | None, str, str], fl
 
 def _moved_sources(old: Side, new: Side) -> list[dict[str, Any]]:
     def facts(source: LockedSource | None) -> dict[str, object]:
-        return {"commit": source.commit, "version": source.version, "patches": source.patch_label} if source else {}
+        if not source:
+            return {}
+        commit = source.upstream_commit or source.commit
+        return {"commit": commit, "version": source.version, "patches": source.patch_label}
 
     moved = []
     for name, sources in _pairs(_published(old), _published(new)).items():

@@ -106,7 +106,8 @@ def check_name(check: CheckResult) -> str:
 
 def hold_event(hold: Hold) -> str:
     """Says where a source or base is held and since when, as in `is held at 1a2b3c4 since night 26122505`."""
-    return f"is held at {short_id(hold.commit)} since night {hold.since} (the head is {short_id(hold.head)})"
+    held, head = (hold.versions.get(position) or short_id(position) for position in (hold.commit, hold.head))
+    return f"is held at {held} since night {hold.since} (the head is {head})"
 
 
 def culprit_lines(culprit: Culprit | None) -> list[str]:
@@ -163,7 +164,7 @@ def _of_holds(result: Result) -> Iterator[Problem]:
     blamed = max(result.held, key=lambda name: (name == source, result.held[name].since), default=None)
     for name, hold in result.held.items():
         culprit = result.culprit if result.good and name == blamed else None
-        if hold.culprit and not culprit:
+        if hold.culprit and not (culprit or hold.versions):
             message = f"the first bad commit is {name} {hold.culprit}"
             culprit = Culprit(kind="commit", message=message, source=name, commit=hold.culprit)
         yield Problem("held", name, hold_event(hold), hold.reason, culprit=culprit)

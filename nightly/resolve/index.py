@@ -1,7 +1,8 @@
-"""Finds a project's sdist where pip would, and unpacks it."""
+"""Finds a project's files where pip would, chooses an sdist, and fetches what was locked."""
 
 import configparser
 import contextlib
+import io
 import json
 import os
 import platform
@@ -11,9 +12,9 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -65,24 +66,63 @@ def _pip_files() -> list[Path]:
     return [Path(file).expanduser() for file in (*files, f"{sys.prefix}/pip.conf", named) if file]
 
 
-class _File(NamedTuple):
+class File(NamedTuple):
+    """An sdist or a wheel on an index."""
+
     version: Version
     package: DistributionPackage
 
     @property
     def is_sdist(self) -> bool:
+        """Whether it is source code."""
         return self.package.package_type == "sdist"
 
     @property
-    def preference(self) -> tuple[bool, Version, bool]:
-        return not self.package.is_yanked, self.version, ".tar" in self.package.filename
+    def url(self) -> str:
+        """Where it is, without a login."""
+        return without_credentials(self.package.url)
+
+    def admits_python(self, version: str) -> bool:
+        """Whether the index says nothing against this version of Python."""
+        try:
+            return SpecifierSet(self.package.requires_python or "").contains(version, prereleases=True)
+        except InvalidSpecifier:
+            return True
+
+    def locked(self, source: Source, sha256: str) -> LockedSource:
+        """The file as a lock has it."""
+        return LockedSource(pypi=source.pypi, url=self.url, commit=sha256, version=str(self.version))
+
+
+class _Remote(io.RawIOBase):
+    """A file on a server, of which only the parts that are read are fetched."""
+
+    def __init__(self, size: int, fetch: Callable[[str], bytes]) -> None:
+        self._size, self._fetch, self._position = size, fetch, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._size)
+        data = self._fetch(f"bytes={self._position}-{end - 1}") if end > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 class _Absent(NightlyError):
     """This place does not have the project."""
 
 
-class _Indexes:
+class Indexes:
     """The source's own index, or else all the places that pip is set to search."""
 
     def __init__(self, source: Source) -> None:
@@ -96,7 +136,7 @@ class _Indexes:
             extra = settings.get("extra-index-url", "").split()
             self._indexes = [settings.get("index-url", PYPI_SIMPLE_ENDPOINT), *extra]
 
-    def files(self, project: str) -> list[_File]:
+    def files(self, project: str) -> list[File]:
         """Every file of the project that has a valid version, from all the places."""
         name = canonicalize_name(project)
         pages = [*(f"{_url(index).rstrip('/')}/{name}/" for index in self._indexes), *map(_url, self._find_links)]
@@ -111,7 +151,7 @@ class _Indexes:
             for package in packages:
                 with contextlib.suppress(InvalidVersion):
                     if canonicalize_name(package.project or "") == name:
-                        found.append(_File(Version(package.version or ""), package))
+                        found.append(File(Version(package.version or ""), package))
         if absent and not found:
             raise absent[0]
         return found
@@ -148,6 +188,28 @@ class _Indexes:
             file.flush()
             yield Path(file.name)
 
+    @contextlib.contextmanager
+    def open(self, url: str) -> Iterator[IO[bytes]]:
+        """Yields a file to read parts of. A wheel can have a gigabyte, and its list of files is at its end."""
+
+        def get(part: str, **options: Any) -> web.Reply:
+            return self._get(url, headers={"Accept-Encoding": "identity", "Range": part}, **options)
+
+        path = _local(url)
+        with path.open("rb") if path else tempfile.TemporaryFile() as whole:
+            if path or (reply := get("bytes=0-0", into=whole)).status != 206:
+                yield whole
+            else:
+                size = int(reply.headers["Content-Range"].rpartition("/")[2])
+                yield io.BufferedReader(_Remote(size, lambda part: get(part).body), 1 << 17)
+
+    def sha256(self, file: File) -> str:
+        """The file's hash, as the index states it, or else from a download."""
+        if stated := file.package.digests.get("sha256"):
+            return stated.lower()
+        with self.download(file.url) as path:
+            return digest_of(path).removeprefix("sha256:")
+
     def _get(self, url: str, **options: Any) -> web.Reply:
         for place in (*self._indexes, *self._find_links):
             if urlsplit(url)[:2] == urlsplit(without_credentials(place))[:2]:
@@ -183,32 +245,36 @@ def _local(url: str) -> Path | None:
     return Path(url2pathname(urlsplit(url).path)) if url.startswith("file:") else None
 
 
-def resolve(source: Source, wanted: str | None) -> tuple[LockedSource, list[str]]:
-    """Takes the newest sdist that fits a version or a range, by pip's rules. Warns where that may be a surprise."""
-    project = source.pypi or ""
+def allowed_versions(wanted: str | None) -> SpecifierSet:
+    """Reads a version or a range."""
     try:
-        allowed = SpecifierSet(f"=={wanted}" if wanted and wanted[0].isalnum() else wanted or "")
+        return SpecifierSet(f"=={wanted}" if wanted and wanted[0].isalnum() else wanted or "")
     except InvalidSpecifier:
         raise NightlyError(f"{wanted!r} is neither a version nor a range such as >=1,<2") from None
-    indexes = _Indexes(source)
-    files = indexes.files(project)
+
+
+def fitting(files: Sequence[File], allowed: SpecifierSet, *, pre: bool) -> list[File]:
+    """Those files that pip's rules admit, the newest first. Of equal ones, pip takes the last."""
     is_pinned = any(part.operator in ("==", "===") and not part.version.endswith(".*") for part in allowed)
-    sdists = [file for file in files if file.is_sdist and (is_pinned or not file.package.is_yanked)]
-    fitting = set(allowed.filter({file.version for file in sdists}, prereleases=source.pre or None))
-    if not fitting:
-        raise NightlyError(f"the index has no sdist of {project}{allowed}; see `version` and `pre`, or use git")
-    candidates = [file for file in reversed(sdists) if file.version in fitting]  # of equal ones, pip takes the last
-    chosen = max(candidates, key=lambda file: file.preference)
-    url = without_credentials(chosen.package.url)
-    sha256 = chosen.package.digests.get("sha256")
-    if not sha256:
-        with indexes.download(url) as path:
-            sha256 = digest_of(path).removeprefix("sha256:")
-    locked = LockedSource(pypi=project, url=url, commit=sha256.lower(), version=str(chosen.version))
-    return locked, list(_surprises(chosen, files, allowed, pre=source.pre))
+    files = [file for file in reversed(files) if is_pinned or not file.package.is_yanked]
+    versions = set(allowed.filter({file.version for file in files}, prereleases=pre or None))
+    admitted = [file for file in files if file.version in versions]
+    return sorted(admitted, key=lambda f: (not f.package.is_yanked, f.version, ".tar" in f.url), reverse=True)
 
 
-def _surprises(chosen: _File, files: list[_File], allowed: SpecifierSet, *, pre: bool) -> Iterator[str]:
+def resolve(source: Source, wanted: str | None) -> tuple[LockedSource, list[str]]:
+    """Takes the newest sdist that fits a version or a range. Warns where that may be a surprise."""
+    allowed, indexes = allowed_versions(wanted), Indexes(source)
+    files = indexes.files(source.pypi or "")
+    sdists = fitting([file for file in files if file.is_sdist], allowed, pre=source.pre)
+    if not sdists:
+        advice = "see `version` and `pre`, or use git or `wheel`"
+        raise NightlyError(f"the index has no sdist of {source.pypi}{allowed}; {advice}")
+    locked = sdists[0].locked(source, indexes.sha256(sdists[0]))
+    return locked, list(_surprises(sdists[0], files, allowed, pre=source.pre))
+
+
+def _surprises(chosen: File, files: list[File], allowed: SpecifierSet, *, pre: bool) -> Iterator[str]:
     version, package = chosen
     newest = max([version, *allowed.filter({file.version for file in files}, prereleases=pre or None)])
     if newest > version:
@@ -220,21 +286,23 @@ def _surprises(chosen: _File, files: list[_File], allowed: SpecifierSet, *, pre:
     if version.is_prerelease and not pre and not allowed.prereleases:
         yield f"no final release has an sdist that fits, so the pre-release {version} is taken"
     # The Python that counts is the image's, which is not known before the build.
-    with contextlib.suppress(InvalidSpecifier):
-        here = platform.python_version()
-        if not SpecifierSet(package.requires_python or "").contains(here, prereleases=True):
-            yield (
-                f"{version} needs Python {package.requires_python}, so pip would pass it over on this machine's "
-                f"{here}; it is taken all the same. If the image's Python does not fit either, limit `version`"
-            )
+    if not chosen.admits_python(here := platform.python_version()):
+        yield (
+            f"{version} needs Python {package.requires_python}, so pip would pass it over on this machine's "
+            f"{here}; it is taken all the same. If the image's Python does not fit either, limit `version`"
+        )
 
 
 def download(source: Source, locked: LockedSource, into: Path) -> None:
-    """Unpacks the locked sdist into a folder. As with pip, a top folder that holds everything is left out."""
-    what = f"the sdist of {locked.pypi} {locked.version}"
-    with _Indexes(source).download(locked.url or "") as path:
+    """Puts the locked wheel in a folder, or unpacks the sdist there, less a top folder that holds everything."""
+    what = f"the {'wheel' if locked.wheel else 'sdist'} of {locked.pypi} {locked.version}"
+    with Indexes(source).download(locked.url or "") as path:
         if digest_of(path) != f"sha256:{locked.commit}":
             raise NightlyError(f"{what} does not have the locked SHA-256")
+        if locked.wheel:
+            into.mkdir(parents=True)
+            shutil.copyfile(path, into / locked.file_name)
+            return
         try:
             (_unpack_tar if tarfile.is_tarfile(path) else _unpack_zip)(path, into)
         except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
 from nightly.config.lock import CellInputs, Lock, LockedPatch, LockedSource, source_name
-from nightly.config.model import Source
+from nightly.config.model import Source, Wheel
 from nightly.config.values import git_ref
 from nightly.registry.repository import Repository
 from nightly.resolve.patches import lock_file
@@ -17,16 +18,22 @@ from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.once import Once
 from nightly.support.reference import Reference
-from nightly.support.secrets import redact
+from nightly.support.secrets import redact, without_credentials
+from nightly.support.text import fingerprint
+
+if TYPE_CHECKING:
+    from nightly.resolve.wheels import Wanted
 
 Sources = Mapping[str, Source]
-CellRefs = Mapping[str, Mapping[str, str]]  # by source, then by cell
+CellSources = Mapping[str, Mapping[str, Source]]  # with their templates filled in: by name, then by cell
 
 
-def with_sources(lock: Lock, sources: Sources, refs: Mapping[str, str], cell_refs: CellRefs | None = None) -> Lock:
+def with_sources(
+    lock: Lock, sources: Sources, refs: Mapping[str, str], cell_sources: CellSources | None = None
+) -> Lock:
     """Resolves the sources that the lock lacks. One that fails lands in `errors`, and does not stop the others.
 
-    `refs` replace the configuration's, for every cell. `cell_refs` has the sources whose ref is a template.
+    `refs` replace the configuration's, for every cell. `cell_sources` has the sources that can differ by cell.
     """
     # A given lock follows today's `keep-git`, which serves today's Dockerfile.
     lock = lock.model_copy(deep=True)
@@ -34,17 +41,36 @@ def with_sources(lock: Lock, sources: Sources, refs: Mapping[str, str], cell_ref
         source = sources.get(source_name(key))
         if source and locked.git and locked.keep_git != source.keep_git:
             locked.keep_git, locked.tag = source.keep_git, None
-    return _Resolver(lock, sources, refs, cell_refs or {}).complete()
+    return _Resolver(lock, sources, refs, cell_sources or {}).complete()
 
 
 def with_commit(lock: Lock, sources: Sources, name: str, commit: str | LockedSource) -> Lock:
-    """One cell's lock with a source at another commit or sdist, and the sources that it pins following.
+    """One cell's lock with a source at another commit or version, and the sources that it pins following.
 
     The patches that the lock has are tried anew. If one conflicts, the source moves to `errors`.
     """
     moving = _moving(lock, sources, name)
     carried = {other: lock.sources[other].patches for other in moving if other in lock.sources}
-    return _Resolver(_without(lock, moving), sources, {name: commit}, {}, carried).complete(moving)
+    kept = {other: lock.sources[other] for other in moving[1:] if other in lock.sources}
+    resolver = _Resolver(_without(lock, moving), as_locked(sources, lock), {name: commit}, {}, carried, kept)
+    return resolver.complete(moving)
+
+
+def as_locked(sources: Sources, view: Lock) -> dict[str, Source]:
+    """The sources, with the index and the kind of wheel that one cell's lock was made with."""
+    filled = dict(sources)
+    for name, locked in view.sources.items():
+        if name in sources and locked.index and "${{" in (sources[name].index or ""):
+            filled[name] = filled[name].model_copy(update={"index": _with_login(locked.index, sources[name])})
+        if name in sources and locked.wheel and sources[name].wheel:
+            wheel = Wheel(python=locked.wheel.python, platform=locked.wheel.platform)
+            filled[name] = filled[name].model_copy(update={"wheel": wheel})
+    return filled
+
+
+def _with_login(index: str, source: Source) -> str:
+    login, at, _ = urlsplit(source.index or "").netloc.rpartition("@")
+    return index.replace("://", f"://{login}{at}", 1)
 
 
 def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collection[str] | None = None) -> Lock:
@@ -57,11 +83,15 @@ def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collectio
     def changed(*moving: str) -> Lock:
         return _Resolver(_without(lock, moving), sources, {name: ref}, {}).complete(moving)
 
-    if cells is None and not any(source.unpinned for source in lock.sources.values()):
+    is_by_cell = sources[name].wheel or "${{" in (sources[name].index or "")
+    if is_by_cell and cells is None and not lock.cells:
+        return with_commit(lock, sources, name, ref)
+    if cells is None and not (is_by_cell or any(source.unpinned for source in lock.sources.values())):
         return changed(name, *followers(sources, name))
     result, warnings = lock.model_copy(), list(lock.warnings)
     for cell in lock.cells if cells is None else cells:
-        own = changed(*_moving(lock.for_cell(cell), sources, name))
+        view = lock.for_cell(cell)
+        own = with_commit(view, sources, name, ref) if is_by_cell else changed(*_moving(view, sources, name))
         result = result.with_cell(cell, own)
         warnings += own.warnings
     result.warnings = list(dict.fromkeys(warnings))
@@ -69,7 +99,13 @@ def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collectio
 
 
 def followers(sources: Sources, name: str) -> list[str]:
-    """The sources whose pins lie in this one, directly or not. One with a `ref` of its own follows no pin."""
+    """The sources whose pins lie in this one, directly or not. One with a `ref` of its own follows no pin.
+
+    Wheels of one index follow the first of them, since they have to fit it.
+    """
+    if (own := sources[name]).wheel:
+        group = [other for other, source in sources.items() if (source.index, source.wheel) == (own.index, own.wheel)]
+        return group[1:] if group[0] == name else []
     found = []
     for other, source in sources.items():
         has_fixed_ref = source.ref and "${{" not in source.ref
@@ -102,7 +138,7 @@ def _without(lock: Lock, names: Collection[str]) -> Lock:
     return lock
 
 
-def differences_from_configuration(lock: Lock, sources: Sources, cell_refs: CellRefs) -> Iterator[str]:
+def differences_from_configuration(lock: Lock, sources: Sources, cell_sources: CellSources) -> Iterator[str]:
     """Says where a given lock, or --ref, overrides patches or refs in a way that is easy to miss."""
     for name, source in sources.items():
         entries = [locked for key, locked in lock.sources.items() if source_name(key) == name]
@@ -111,7 +147,8 @@ def differences_from_configuration(lock: Lock, sources: Sources, cell_refs: Cell
                 f"{name}: the lock's patches are used, and the configuration has others; "
                 f"`--ref {name}={entries[0].label}` takes those"
             )
-        if name in lock.sources and len(set(cell_refs.get(name, {}).values())) > 1:
+        refs = {filled.ref or filled.version for filled in cell_sources.get(name, {}).values()}
+        if name in lock.sources and len(refs) > 1:
             yield f"{name}: all cells take {lock.sources[name].label}, although the configuration gives them other refs"
 
 
@@ -130,13 +167,14 @@ class _Request(NamedTuple):
     ref: str | None = None
     holder: "_Request | None" = None  # the source whose pin gives the ref
     entry: str | None = None  # the key under which the lock has it already
+    group: str = ""  # names what is asked of a package index, for this source and the wheels that go with it
 
     @property
     def label(self) -> str:
         """What follows the @ in its key."""
         if self.holder:
             return self.holder.label
-        return self.ref or (self.entry or "").partition("@")[2] or "HEAD"
+        return self.ref or (self.entry or "").partition("@")[2] or self.group or "HEAD"
 
 
 @dataclass
@@ -146,9 +184,12 @@ class _Resolver:
     lock: Lock
     sources: Sources
     refs: Mapping[str, str | LockedSource]
-    cell_refs: CellRefs
+    cell_sources: CellSources
     carried: Mapping[str, Sequence[LockedPatch]] = field(default_factory=dict)
+    kept: Mapping[str, LockedSource] = field(default_factory=dict)  # wheels that stay if they still fit
     _answers: Once[Resolved] = field(default_factory=lambda: Once(keep_errors=True))
+    _groups: dict[str, dict[str, "Wanted"]] = field(default_factory=dict)
+    _wheels: Once[tuple[dict[str, LockedSource], list[str]]] = field(default_factory=lambda: Once(keep_errors=True))
 
     def complete(self, names: Collection[str] | None = None) -> Lock:
         """The lock with these sources, or with all."""
@@ -168,7 +209,9 @@ class _Resolver:
             try:
                 answer = stop.result(future)
                 lock.sources[key] = answer.locked
-                answer.locked.unpinned = bool(request.ref and name in self.cell_refs and self.sources[name].pinned_by)
+                answer.locked.unpinned = bool(
+                    request.ref and name in self.cell_sources and self.sources[name].pinned_by
+                )
                 lock.warnings += [redact(f"{key}: {warning}") for warning in answer.warnings]
             except (NightlyError, ValidationError) as error:
                 lock.errors[key] = redact(f"cannot resolve {key}: {error}")
@@ -193,10 +236,10 @@ class _Resolver:
     def _cells(self, name: str) -> Collection[str] | None:
         """The cells that may differ in this source, by its own ref or by that of its pin's holder."""
         source = self.sources[name]
-        if name in self.refs:
+        if name in self.refs and source.git:
             return None
-        if name in self.cell_refs:
-            return self.cell_refs[name].keys()
+        if name in self.cell_sources:
+            return self.cell_sources[name].keys()
         return self._cells(source.pinned_by.source) if source.pinned_by and not source.ref else None
 
     def _request(self, name: str, cell: str | None) -> _Request:
@@ -204,19 +247,57 @@ class _Resolver:
         entry = self.lock.cells[cell].sources.get(name, name) if cell in self.lock.cells else name
         if entry in self.lock.sources:
             return _Request(name, entry=entry)
-        if ref := self.refs.get(name):
-            return _Request(name, ref if isinstance(ref, str) else ref.label)
-        ref = self.cell_refs[name].get(cell or "") if name in self.cell_refs else source.ref or source.version
-        if "${{" in (ref or ""):  # `_moving` has found that this cell follows the pin
-            ref = None
+        if source.wheel or "${{" in (source.index or ""):
+            return self._index_request(name, cell)
+        ref = self._ref(name, cell)
         if not ref and source.pinned_by:
             return _Request(name, holder=self._request(source.pinned_by.source, cell))
-        return _Request(name, ref or None)
+        return _Request(name, ref.label if isinstance(ref, LockedSource) else ref)
+
+    def _filled(self, name: str, cell: str | None) -> Source | None:
+        """The source as a cell has it, or None if the cell does not use it."""
+        return self.cell_sources[name].get(cell or "") if name in self.cell_sources else self.sources[name]
+
+    def _ref(self, name: str, cell: str | None) -> str | LockedSource | None:
+        source = self._filled(name, cell)
+        ref = source and (source.ref or source.version)
+        # With a template left, `_moving` has found that this cell follows another source.
+        return self.refs.get(name) or (ref if ref and "${{" not in ref else None)
+
+    def _index_request(self, name: str, cell: str | None) -> _Request:
+        from nightly.resolve.wheels import Wanted  # its libraries are slow to import
+
+        own, locked = self._filled(name, cell) or self.sources[name], self.lock.for_cell(cell or "").sources
+        group = {}
+        for other in self.sources if own.wheel else [name]:
+            source = self._filled(other, cell)
+            if source and (source.index, source.wheel) == (own.index, own.wheel):
+                group[other] = Wanted(source, locked.get(other) or self._ref(other, cell), self.kept.get(other))
+        key = fingerprint(repr(group), 7)
+        self._groups[key] = group
+        return _Request(name, group=key)
+
+    def _resolve_in_group(self, request: _Request) -> Resolved:
+        from nightly.resolve import wheels
+
+        name, group = request.name, self._groups[request.group]
+        source = group[name].source
+        if "${{" in f"{source.index}{source.wheel}":
+            raise NightlyError("the lock does not say where to look; run the night again without --ref first")
+        if source.wheel:
+            chosen, warnings = self._wheels(request.group, lambda: wheels.choose(group))
+            found = Resolved(chosen[name].model_copy(), warnings if name == next(iter(group)) else [], {})
+        else:
+            found = resolve(source, group[name].ref, [], self.carried.get(name))
+        found.locked.index = without_credentials(source.index or "") or None
+        return found
 
     def _answer(self, request: _Request) -> Resolved:
         return self._answers(request, lambda: self._resolve(request))
 
     def _resolve(self, request: _Request) -> Resolved:
+        if request.group:
+            return self._resolve_in_group(request)
         name, source = request.name, self.sources[request.name]
         all_pins = [other.pinned_by for other in self.sources.values()]
         pins = [pin.file for pin in all_pins if pin and pin.source == name]

@@ -237,7 +237,8 @@ def test_a_ref_is_filled_in_for_the_cells_that_use_its_source(tmp_path):
         "images": {"app": {"context": "app", "variants": "a", "args": {"PIN": "${{ sources.pinned.commit }}"}}},
     }
     made = planner(tmp_path, config)
-    assert made.project.cell_refs(made.project.stand_in_lock()) == {"up": {"a-v1": "v1", "a": ""}}
+    by_cell = made.project.cell_sources(made.project.stand_in_lock())["up"]
+    assert {cell: source.ref for cell, source in by_cell.items()} == {"a-v1": "v1", "a": ""}
     assert len({job.build.key for job in made.offline().jobs.values()}) == 2
     config["variants"]["a"]["matrix"]["release"] = ["--upload-pack=x"]
     with pytest.raises(UsageError, match=r"nightly.yml:4: .*not a branch, tag or commit"):

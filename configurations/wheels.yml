@@ -1,0 +1,82 @@
+# Tonight's official wheels of torch, with only your extensions compiled: minutes instead of hours.
+#     nightly build -c configurations/wheels.yml
+
+name: wheels
+
+x-wheel: &wheel
+  index: ${{ vars.nightly-index }}
+  pre: true
+  wheel:
+    python: ${{ vars.python }}
+    platform: manylinux_2_28_x86_64
+
+sources:
+  # These four are chosen together: the newest torch for which the others have a wheel that fits.
+  torch: { <<: *wheel, pypi: torch }
+  triton: { <<: *wheel, pypi: triton }
+  torchvision: { <<: *wheel, pypi: torchvision }
+  torchaudio: { <<: *wheel, pypi: torchaudio }
+  deepspeed:
+    pypi: deepspeed
+
+vars:
+  # With no GPU to check on, a night stops before it compiles. no-gpu.yml has it tag untested images instead.
+  allow-untested: false
+  nightly-index: https://download.pytorch.org/whl/nightly/${{ matrix.cuda }}
+  # The Python of the base images.
+  python: "3.12"
+  # The toolkit must be the CUDA version that the wheels were built for. They bring the run-time libraries.
+  devel: nvidia/cuda:13.0.2-devel-ubuntu24.04
+  runtime: nvidia/cuda:13.0.2-base-ubuntu24.04
+  cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0
+  deepspeed-ops: cpu_adam fused_adam
+
+variants:
+  wheels:
+    matrix:
+      cuda: [cu130]
+
+lanes:
+  gpu:
+    gpus: all
+
+images:
+  nightly-torch:
+    context: ../dockerfiles
+    dockerfile: ../dockerfiles/wheels/Dockerfile
+    bases:
+      runtime: ${{ vars.runtime }}
+    sources: [torch, triton, torchvision, torchaudio]
+    args:
+      OTHER_WHEELS: numpy
+    tags: ["${{ cell }}-${{ date }}"]
+
+  nightly-torch-extras:
+    context: ../dockerfiles
+    dockerfile: ../dockerfiles/torch-extras/Dockerfile
+    bases:
+      devel: ${{ vars.devel }}
+    sources: [deepspeed]
+    needs: [nightly-torch]
+    args:
+      CUDA_ARCHS: ${{ vars.cuda-archs }}
+      DEEPSPEED_OPS: ${{ vars.deepspeed-ops }}
+    caches: [ccache]
+    tags: ["${{ cell }}-${{ date }}"]
+    moving-tags: ["${{ cell }}"]
+    checks:
+      load:
+        run: python /checks/extras_load.py
+        files: checks
+        timeout: 10m
+      cpu:
+        run: python /checks/extras.py
+        files: checks
+        timeout: 10m
+      gpu:
+        run: python /checks/extras_gpu.py
+        files: checks
+        lane: gpu
+        allow-skip: ${{ vars.allow-untested }}
+        timeout: 20m
+        after: [load]
