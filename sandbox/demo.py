@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -23,8 +24,8 @@ for package in torch, torchvision, torchaudio, triton:
 
 
 def say(text: str) -> None:
-    """Prints the heading of a step."""
-    print(f"\n=== {text}", flush=True)
+    """Prints the line of a step."""
+    print(f"* {text}", flush=True)
 
 
 def hours_ago(hours: int) -> str:
@@ -32,13 +33,11 @@ def hours_ago(hours: int) -> str:
     return (datetime.now(UTC) - timedelta(hours=hours)).isoformat(timespec="seconds")
 
 
-def show_commits(nightly: Shipped, commits: dict[str, str]) -> None:
-    """Prints the versions inside the image that the cell's moving tag names, which must be of these commits."""
+def require_commits(nightly: Shipped, commits: dict[str, str]) -> None:
+    """Runs the image that the cell's moving tag names, and stops unless it was compiled from these commits."""
     reference = f"{nightly.box.registry}/ml/nightly-torch-extras:{CELL}"
-    print(f"$ docker run {reference} python -c ...", flush=True)
     options = ("--rm", "--quiet", "--pull=always", "--network=none")
     printed = nightly.box.docker("run", *options, reference, "python", "-c", _PRINT_VERSIONS)
-    print(printed, end="", flush=True)
     for name, commit in commits.items():
         if commit[:8] not in printed:
             raise SandboxError(f"{reference} does not have the commit {commit[:8]} of {name}")
@@ -46,8 +45,14 @@ def show_commits(nightly: Shipped, commits: dict[str, str]) -> None:
 
 def night(nightly: Shipped, hours: int) -> list[Any]:
     """Runs the night of so many hours ago, and gives its results for nightly-torch."""
-    print(f"$ nightly build --date {(date := hours_ago(hours))} --json", flush=True)
-    record = nightly.json("build", "--date", date)
+    record = nightly.json("build", "--date", hours_ago(hours))
+    print(f"\n  night {record['lock']['date']:25}{'BUILT':7}{'REUSED':8}HELD")
+    for cell in dict.fromkeys(image["cell"] for image in record["images"]):
+        images = [image for image in record["images"] if image["cell"] == cell]
+        counts = Counter(image["status"] for image in images)
+        held = ", ".join(sorted({name for image in images for name in image["held"]}))
+        print(f"  {cell:31}{counts['built']:<7}{counts['reused']:<8}{held}".rstrip())
+    print(flush=True)
     return [image for image in record["images"] if image["image"] == "nightly-torch"]
 
 
@@ -60,11 +65,11 @@ def tour(nightly: Shipped) -> None:
     pytorch, vision = (upstreams.repository(box, name) for name in ("pytorch", "torchvision"))
 
     say("The first night builds triton, torch and the extras for two cells, checks them and tags them.")
-    nightly.run("build", "--date", hours_ago(49))
+    night(nightly, 49)
 
-    say("These commits are compiled into the image.")
+    say("The tagged image is run, and has the upstreams' newest commits compiled in.")
     first = {"pytorch": pytorch.git("rev-parse", "HEAD"), "torchvision": vision.git("rev-parse", "HEAD")}
-    show_commits(nightly, first)
+    require_commits(nightly, first)
 
     say("Three commits land in pytorch, and one of them breaks matmul. A harmless one lands in vision.")
     pytorch.commit({"README.md": "A miniature.\n"}, "Add a README")
@@ -76,20 +81,18 @@ def tour(nightly: Shipped) -> None:
     for image in night(nightly, 25):
         if list(image["held"]) != ["pytorch"] or (image["culprit"] or {}).get("commit") != planted:
             raise SandboxError(f"{image['cell']} should hold pytorch and blame {planted}, but has {image['held']}")
-    print(f"That is the planted commit: {pytorch.git('log', '-1', '--format=%h %s', planted)}")
+    say(f"It blames the planted commit: {pytorch.git('log', '-1', '--format=%h %s', planted)}")
 
     say("The moving tag has the new vision on the first night's pytorch.")
-    show_commits(nightly, first | {"torchvision": fresh})
-    nightly.run("status")
+    require_commits(nightly, first | {"torchvision": fresh})
 
     say("Upstream reverts the commit. The third night tries the head first, as always, and lets go.")
     pytorch.git("revert", "--no-edit", planted)
     if any(image["held"] for image in night(nightly, 1)):
         raise SandboxError("the third night still holds something")
-    show_commits(nightly, {"pytorch": pytorch.git("rev-parse", "HEAD"), "torchvision": fresh})
+    require_commits(nightly, {"pytorch": pytorch.git("rev-parse", "HEAD"), "torchvision": fresh})
 
-    say("All three nights on one page.")
-    nightly.run("report", "-o", str(nightly.folder / "report.html"))
+    nightly.json("report", "-o", str(nightly.folder / "report.html"))
 
 
 def main(command: list[str]) -> int:
@@ -105,7 +108,8 @@ def main(command: list[str]) -> int:
 
     start = time.monotonic()
     with workplace("demo") as box:
-        tour(Shipped(box, box.folder))
+        say(f"All that nightly prints goes to {os.path.relpath(box.folder / 'demo.log')}.")
+        tour(Shipped(box, box.folder, log=box.folder / "demo.log"))
     say(f"Done in {time.monotonic() - start:.0f} s. Open {(box.folder / 'report.html').as_uri()}")
     print(f"""
 To try more, start the sandbox again with a shell in it:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ class Shipped:
     configuration: str = "nightly.yml"
     additions: tuple[str, ...] = ()
     """Further shipped files, such as torch-only.yml."""
+    log: Path | None = None
+    """Takes nightly's progress in place of our own standard error."""
 
     @property
     def env(self) -> dict[str, str]:
@@ -43,13 +45,16 @@ class Shipped:
         (self.folder / "override.yml").write_text(yaml.safe_dump(settings, sort_keys=False))
 
     def run(self, *args: str, expect: int = 0, capture: bool = False) -> str:
-        """Run nightly, which must exit with `expect`. Progress always goes to our own standard error."""
+        """Run nightly, which must exit with `expect`."""
         if "--json" not in args:
             print(f"$ nightly {' '.join(args)}", flush=True)
         command = [sys.executable, "-m", "nightly", *args]
-        done = subprocess.run(command, env=self.env, stdout=subprocess.PIPE if capture else None, text=True)
+        with self.log.open("a") if self.log else nullcontext() as log:
+            out = subprocess.PIPE if capture else None
+            done = subprocess.run(command, env=self.env, stdout=out, stderr=log, text=True)
         if done.returncode != expect:
-            raise SandboxError(f"nightly {args[0]} exited with {done.returncode}, not {expect}")
+            advice = f"; see {self.log}" if self.log else ""
+            raise SandboxError(f"nightly {args[0]} exited with {done.returncode}, not {expect}{advice}")
         return done.stdout or ""
 
     def json(self, *args: str, expect: int = 0) -> Any:

@@ -1,13 +1,16 @@
-"""Whole nights under the rules of Harbor, GitLab, ECR, GHCR and Docker Hub, as the sandbox imitates them."""
+"""Whole nights under the rules of hosted registries, as the sandbox imitates them."""
 
 import base64
 import contextlib
 import json
 import os
 import threading
+import time
 
 import pytest
 
+from nightly.cache.blobs import RegistryBlobs
+from nightly.cache.catalog import Catalog, Layer
 from nightly.records.documents import RegistryDocuments
 from nightly.registry import session
 from nightly.registry.repository import OCI_MANIFEST, Manifest, Repository
@@ -50,7 +53,18 @@ def records(lab):
     return RegistryDocuments(Repository(f"{lab.registry}/nightly-records"))
 
 
-@pytest.mark.parametrize("kind", [hosted.Harbor, hosted.GitLab, hosted.Ecr, hosted.Ghcr, hosted.DockerHub])
+def slow(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        hosted.Ghcr,
+        hosted.ArtifactRegistry,
+        *slow(hosted.Harbor, hosted.GitLab, hosted.Ecr, hosted.DockerHub, hosted.Quay),
+    ],
+)
 def test_nights_status_and_prune(lab, service, kind):
     proxy = service(kind)
     lab.config["build"]["provenance"] = True  # so that each image is an index
@@ -173,3 +187,43 @@ def test_on_docker_hub_an_image_goes_with_tags_that_were_never_looked_up(lab, se
         lab.box.busybox(f"{lab.name}/app:{tag}", marker)
     Repository(f"{lab.registry}/app").delete(lab.digest("app", "a"))
     assert lab.tags("app") == ["c"]
+
+
+def test_a_registry_that_refuses_the_builders_media_types_is_found_before_compiling(lab, service, steps):
+    service(hosted.Zot)
+    assert "build.compression: zstd" in lab.run("doctor", code=3).stdout
+    assert "build.compression: zstd" in lab.run("build", code=3).stderr
+    assert steps.ran == []
+    lab.config["build"]["compression"] = "zstd"
+    assert statuses(lab.night()) == {"v-1/app": "built"}
+
+
+def test_quay_takes_a_record(lab, service):
+    service(hosted.Quay)
+    records(lab).put("lock-26010105", b"{}", None)
+    assert records(lab).get("lock-26010105") == b"{}"
+
+
+def test_gitlab_takes_a_catalog_of_more_layers_than_a_manifest_may_list(lab, service, tmp_path):
+    service(hosted.GitLab)
+    blobs = RegistryBlobs(Repository(f"{lab.registry}/nightly-cache"))
+
+    def blob(name):
+        (tmp_path / f"{name}.tar").write_text(name)
+        return blobs.put(tmp_path / f"{name}.tar")
+
+    layers = [
+        Layer(id=f"{n:016}", build=n, file_bytes=1, content=blob(f"c{n}"), index=blob(f"i{n}")) for n in range(101)
+    ]
+    catalog = Catalog(layers=layers)
+    blobs.write("catalog-x", catalog)
+    assert blobs.read("catalog-x").catalog == catalog
+
+
+def test_tidying_does_not_wait_for_a_throttle(lab, proxy):
+    proxy.fail("DELETE ", 429, retry_after="60")
+    repository, started = Repository(f"{proxy.address}/{lab.name}/nightly-cache"), time.monotonic()
+    for digit in "123":
+        repository.discard(f"sha256:{digit * 64}")
+    assert proxy.count("DELETE ") == 1
+    assert time.monotonic() - started < 30

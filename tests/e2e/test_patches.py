@@ -274,3 +274,73 @@ def test_a_night_with_patches_and_two_refs(lab):
     release, head = lab.json("plan", code=1)["images"]
     assert "the patch fix.patch conflicts in version.txt" in release["reason"]
     assert (release["status"], head["status"]) == ("failed", "build")
+
+
+def written(repo, tmp_path, files, *command):
+    """A patch of this change, as this command writes it."""
+    repo.commit(files)
+    done = subprocess.run(command, cwd=repo.path, capture_output=True, check=False)
+    (tmp_path / "own.patch").write_bytes(done.stdout)
+    repo.git("reset", "--hard", "HEAD^")
+    return str(tmp_path / "own.patch")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "diff HEAD^",
+        "diff HEAD^ --no-prefix",
+        "diff HEAD^ -U0",
+        "diff HEAD^ -U1",
+        "diff HEAD^ --src-prefix=old/ --dst-prefix=new/",
+        "diff HEAD^ --src-prefix=x/y/ --dst-prefix=x/z/",
+        "diff HEAD^ --no-renames --full-index",
+        "diff HEAD^ --function-context",
+        "show",
+        "log -1 -p --stat",
+        "format-patch -1 --stdout --no-prefix",
+    ],
+)
+def test_however_git_writes_a_patch_it_makes_its_authors_change_or_is_refused(forge, up, tmp_path, options):
+    change = {"lib/new": "new\n", "src/a.c": text(n5="five")}
+    file = written(up, tmp_path, change, "git", *options.split())
+    source = {"git": up.url, "patches": [file]}
+    if any(odd in options for odd in ("no-prefix", "-U0", "x/y/")):
+        assert "write it with plain `git diff" in resolved(up=source).errors["up"]
+    else:
+        ours = forge.ours(source)
+        up.commit(change)
+        assert ours == forge.cloned(up.url)
+
+
+def test_a_conflict_is_not_mistaken_for_a_patch_that_upstream_has_taken(up):
+    file = patch_file(up, {"b.c": text(n5="mended")})
+    up.commit({"b.c": text(n5="rewritten") + "line 4\nmended\nline 6\n"})
+    assert "b.c" in resolved(up={"git": up.url, "patches": [file]}).errors["up"]
+
+
+def test_of_two_commits_in_one_file_upstream_may_have_the_first(forge, up, tmp_path):
+    up.commit({"b.c": text(n5="first")})
+    file = written(up, tmp_path, {"b.c": text(n5="first", n20="second")}, "git", "format-patch", "-2", "--stdout")
+    assert content(forge.ours({"git": up.url, "patches": [file]}), "b.c") == text(n5="first", n20="second")
+
+
+def test_a_file_that_moves_a_submodule_is_refused(up, tmp_path):
+    for commit in ("1" * 40, "2" * 40):
+        up.git("update-index", "--add", "--cacheinfo", f"160000,{commit},third")
+        up.git("commit", "-m", "Move the submodule")
+    (tmp_path / "move.patch").write_text(up.git("diff", "HEAD^", "HEAD") + "\n")
+    up.git("reset", "--hard", "HEAD^")
+    assert "moves a submodule" in resolved(up={"git": up.url, "patches": [str(tmp_path / "move.patch")]}).errors["up"]
+
+
+def test_a_pick_that_was_fast_forwarded_into_main_does_not_bring_main_along(up):
+    up.git("branch", "release")
+    up.commit({"unreleased.c": "1"})
+    pull_request(up, {"b.c": text(n5="picked")})
+    up.git("merge", "--ff-only", "refs/pull/7/head")
+    up.git("checkout", "--quiet", "release")
+    up.commit({"release.txt": "1"})
+    up.git("checkout", "--quiet", "main")
+    lock = resolved(up={"git": up.url, "ref": "release", "patches": [{"pick": "refs/pull/7/head"}]})
+    assert "pick each by its id" in lock.errors["up"]

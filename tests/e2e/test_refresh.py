@@ -3,7 +3,6 @@
 import pytest
 
 from sandbox import httpd
-from tests.lab import statuses
 
 DOCKERFILE = """\
 FROM base
@@ -25,6 +24,10 @@ def mirror(lab):
 
 def night(lab, day, *arguments, **options):
     return lab.json("build", "--date", f"2026-01-{day:02}T05:00Z", *arguments, **options)
+
+
+def statuses(record):
+    return [image["status"] for image in record["images"]]
 
 
 def openssl(lab, image="app"):
@@ -58,7 +61,7 @@ def test_a_week_old_package_is_replaced_and_one_that_breaks_a_child_is_not(lab, 
 
 
 def test_a_held_cell_is_refreshed_at_its_held_commit_and_a_withdrawn_one_not_at_all(lab, mirror):
-    lab.config["recover"] = {"hold": True}
+    lab.config["recover"] = {"hold": "30d"}
     lab.app["checks"] = {"works": {"run": "! grep -q bad /version.txt"}}
     night(lab, 1)
     lab.up.commit({"version.txt": "bad\n"})

@@ -31,14 +31,17 @@ def test_signed_nights_reach_a_mirror_and_are_pruned_with_their_signatures(lab, 
         copy = Repository(f"{far}/copy/app")
         wanted = {"v-1-26010105": old, "v-1-26010205": new, "v-1-26010305": new, "v-1": new}
         assert {tag: copy.digest(tag) for tag in copy.tags() if not tag.startswith("sha256-")} == wanted
-        assert [cosign.signatures(f"{copy.name}@{digest}") for digest in (old, new)] == [1, 1]
+        part = copy.existing(new).children[0]["digest"]  # what a node pulls
+        assert [cosign.signatures(f"{copy.name}@{digest}") for digest in (old, new, part)] == [1, 1, 1]
 
         lab.up.commit({"version.txt": "3.0\n"})
         unreviewed = lab.night("--scope", "pr-7")["images"][0]
         assert cosign.signatures(unreviewed["reference"]) == 0 and not copy.digest(unreviewed["digest"])
 
         lab.run("prune", "--keep-last", 1, "--yes")
-    assert [tag for tag in lab.tags("app") if tag.startswith("sha256-")] == [new.replace(":", "-")]
+        assert {tag for tag in copy.tags() if not tag.startswith("sha256-")} == {"v-1-26010305", "v-1"}
+        assert not copy.digest(old)
+    assert {tag.replace("-", ":") for tag in lab.tags("app") if tag.startswith("sha256-")} == {new, part}
     assert (lab.digest("app", old), cosign.signatures(f"{lab.registry}/app:v-1")) == (None, 1)
 
 

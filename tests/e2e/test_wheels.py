@@ -138,7 +138,7 @@ def test_each_cell_takes_its_own_index_and_a_repair_keeps_to_it(lab, index, publ
 
 def test_a_broken_wheel_is_held_and_named_with_its_commits(lab, index, publish):
     use_wheels(lab, index, "cu130")
-    lab.config["recover"] = {"hold": True, "bisect": True}
+    lab.config["recover"] = {"hold": "7d", "bisect": True}
     lab.app["checks"] = {"works": {"run": "! ls /wheels/torch-*dev2026011[4-9]*"}}
     publish_day(publish, 9)
     lab.night()
@@ -191,7 +191,7 @@ def test_the_quick_start_goes_from_init_to_a_tagged_deepspeed_on_real_torch(box,
     (folder / "here.yml").write_text(yaml.safe_dump(here))
     files = ["-c", "configurations/wheels.yml", "-c", "configurations/no-gpu.yml", "-c", "here.yml"]
     record = json.loads(nightly("build", *files, "--json"))
-    assert statuses(record) == ["built", "built"]
+    assert set(statuses(record).values()) == {"built"}
     extras = record["images"][1]
     assert [check["status"] for check in extras["checks"]] == ["passed", "passed", "skipped"]
     commit = box.docker(

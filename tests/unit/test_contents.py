@@ -99,6 +99,13 @@ def test_python_packages_are_those_that_pip_lists(state):
     assert len(expected) > 20 and set(listed(state, layer(files))) == expected
 
 
+def test_develop_installs_eggs_and_linked_records_count_as_they_do_for_pip(state):
+    files = {f"{SITE}/tree.egg-link": "/src\n.", "src/tree.egg-info/PKG-INFO": "Name: tree\nVersion: 1\n"}
+    files |= {f"{SITE}/zipped-2-py3.12.egg": b"PK", f"{SITE}/linked-3.dist-info": Link("/nix/store/linked")}
+    files |= dist("deep", "4", "opt/pkgs/venv/lib/site-packages")
+    assert listed(state, layer(files)) == ["deep=4", "linked=3", "tree=1", "zipped=2"]
+
+
 def test_debian_packages_are_those_that_dpkg_lists(state):
     assert listed(state, layer({"./var/lib/dpkg/status": STATUS})) == [
         "libc6=2.39-0ubuntu8",
@@ -130,7 +137,9 @@ def test_upper_layers_hide_packages_and_each_is_read_once(state, media_type):
 def test_only_installed_python_packages_count(state):
     cached = dist("linked", "1", "root/.cache/uv/archive-v0/abc")
     files = cached | {f"{SITE}/linked-1.dist-info/METADATA": HardLink(*cached)} | dist("target", "1", "app")
-    files |= dist("vendored", "1", f"{SITE}/setuptools/_vendor") | dist("conda", "1", "opt/conda/pkgs/x/site-packages")
+    files |= dist("vendored", "1", f"{SITE}/setuptools/_vendor") | dist(
+        "conda", "1", "opt/conda/pkgs/conda-1-py_0/site-packages"
+    )
     files |= {"src/tree.egg-info/PKG-INFO": "Name: tree\nVersion: 1\n"}
     files |= {"usr/lib/python3/dist-packages/apt.egg-info": b"Name: apt\nVersion: 1\nAuthor: Ren\xe9\n"}
     assert listed(state, layer(files)) == ["apt=1", "linked=1", "target=1"]

@@ -80,6 +80,14 @@ def value(project):
         ("matrix.names[matrix.os]", "noble"),
         ("matrix['names']['12.9']", "old"),
         ("matrix['c++']", "17"),
+        ("join(matrix.names.*, '+')", "noble+old"),
+        ("""join(fromJSON('[{"a":1},{"b":2},{"a":3}]').*.a)""", "1,3"),
+        ("case(matrix.os == 'debian', 'd', matrix.os == 'ubuntu', 'u', 'other')", "u"),
+        ("case(false, 'a', 'default')", "default"),
+        ("""toJSON(fromJSON('{"a":[1,null]}'))""", '{\n  "a": [\n    1,\n    null\n  ]\n}'),
+        ("format('{0} {1} {2} {3} {4}', .5, +1, 0o17, 1e21, -0)", "0.5 1 15 1e+21 0"),
+        ("Infinity > 1e308 && NaN != NaN", "true"),
+        ("strftime('%Y-%m-%d')", "2000-01-01"),
     ],
 )
 def test_values(value, expression, expected):

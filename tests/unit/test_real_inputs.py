@@ -1,0 +1,59 @@
+"""Text and files as other programs really write them."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from nightly.check.benchmark import junit_counts
+from nightly.config.model import Webhook
+from nightly.engine.containers import driver_fits
+from nightly.plan.tree import Ignore
+from nightly.report import notify
+from nightly.support.log import collecting_warnings
+from nightly.support.text import printable
+from sandbox import httpd
+
+REQUIREMENT = "cuda>=13.0 brand=tesla,driver>=535,driver<536 brand=tesla,driver>=570,driver<571"
+
+
+@pytest.mark.parametrize(
+    ("driver", "cuda", "fits"),
+    [("580.65.06", "13.0", True), ("570.172.08", "12.8", True), ("560.35.03", "12.6", False)],
+)
+def test_a_driver_is_held_to_what_the_image_requires(driver, cuda, fits):
+    assert driver_fits(REQUIREMENT, f"| NVIDIA-SMI {driver}  Driver Version: {driver}  CUDA Version: {cuda} |") == fits
+
+
+def test_junit_in_an_encoding_that_the_parser_lacks_is_a_warning(tmp_path):
+    xml = '<?xml version="1.0" encoding="Shift_JIS"?><testsuite><testcase name="試験"/></testsuite>'
+    (tmp_path / "r.xml").write_bytes(xml.encode("shift_jis"))
+    with collecting_warnings() as warnings:
+        assert junit_counts(tmp_path) is None
+    assert "write it as UTF-8" in warnings[0]
+
+
+def test_control_characters_are_shown_as_text():
+    assert printable("\x1b]0;title\x07 \u202egnp.exe \x1b[31mred") == r"\x1b]0;title\x07 \u202egnp.exe red"
+
+
+def test_an_exception_elsewhere_does_not_open_a_hidden_folder():
+    assert not Ignore("dbdata\n*.md\n!README.md\n").may_let_through("dbdata")
+    assert Ignore("dbdata\n!dbdata/keep\n").may_let_through("dbdata")
+    assert Ignore("dbdata\n!**/*.md\n").may_let_through("dbdata")
+
+
+def test_a_message_for_discord_is_cut_to_its_limit():
+    posts = []
+    events = [SimpleNamespace(cell=f"v-{n}", text=f"{n} <\x07🔥" * 20, as_json=dict) for n in range(50)]
+    with httpd.serve(lambda request: posts.append(json.loads(request.body)) or httpd.Answer()) as host:
+        notify._post(Webhook(url=f"http://{host}/api/webhooks/1/token/slack", format="slack"), "26010105", events)
+    assert 3900 < len(posts[0]["text"].encode("utf-16-le")) <= 4000
+    assert "\x07" not in posts[0]["text"]
+
+
+def test_a_number_of_days_that_no_calendar_has_is_a_usage_error():
+    done = subprocess.run([sys.executable, "-m", "nightly", "prune", "--keep-days", "99999999999"], capture_output=True)
+    assert (done.returncode, b"--keep-days" in done.stderr) == (2, True)
