@@ -162,6 +162,9 @@ class BuildRunner:
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
             if error := push.run(request, Watcher(on_step, caches.step_ended, caches.step_began)):
                 outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
+        except BuilderDied:
+            caches.abandon()
+            raise
         finally:
             caches.close()
             if caches.saved:
@@ -229,8 +232,8 @@ class BuildRunner:
                 )
                 buildx.build(request, log, watcher)
             except buildx.BuildFailed as failure:
-                if failure.diagnosis.cause != "step":
-                    self._pool.drop_if_dead(slot.builder)
+                if failure.diagnosis.cause != "step" and self._pool.drop_if_dead(slot.builder):
+                    caches.abandon()
                 raise
             finally:
                 caches.close()

@@ -148,6 +148,10 @@ class CacheUse:
         if not self._ended.done():
             self._ended.set_result(None)
 
+    def abandon(self) -> None:
+        """Gives up on the mounts of a builder that has died. Each try to read them would take minutes."""
+        self._transfers = {}
+
     def close(self) -> None:
         """Ends the use, and waits until the next build may have the caches."""
         self.end()

@@ -190,6 +190,9 @@ def _is_taken(git: Git, diff: bytes) -> bool:
     """Whether the source has the change. A line or two that stand elsewhere in the file do not show that."""
     with _on_disk(diff) as file:
         backwards = _fit(git, file, ["--reverse"])
+        if not backwards and patchfile.has_usual_context(diff) and patchfile.adds_everywhere(diff):
+            backwards = _fit(git, file, ["--reverse", "--unidiff-zero"])  # what was a file's edge need not be now
+            return bool(backwards) and not _fit(git, file, [])
         if not backwards or (backwards[0] and not patchfile.has_usual_context(diff)):
             return False
         forwards = _fit(git, file, [])

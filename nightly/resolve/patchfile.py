@@ -23,6 +23,7 @@ _IGNORED = {
 class _Hunk(NamedTuple):
     first_line: int
     context: int  # the number of lines that it leaves as they are
+    adds: bool
 
 
 def _read(text: str) -> Iterator[str | _Hunk]:
@@ -37,7 +38,7 @@ def _read(text: str) -> Iterator[str | _Hunk]:
             old -= sign[:1] in ("", " ", "-")
             new -= sign[:1] in ("", " ", "+")
             context += sign[:1] in ("", " ")
-        yield _Hunk(int(header[1]) + (header[2] == "0" and header[1] != "0"), context)
+        yield _Hunk(int(header[1]) + (header[2] == "0" and header[1] != "0"), context, int(header[4] or 1) > context)
 
 
 def what_git_would_misread(text: str) -> str | None:
@@ -79,3 +80,8 @@ def has_usual_context(diff: bytes) -> bool:
     return all(
         part.context >= 3 for part in _read(diff.decode(errors="replace")) if isinstance(part, _Hunk) and part.context
     )
+
+
+def adds_everywhere(diff: bytes) -> bool:
+    """Whether each change adds a line. One that only deletes leaves nothing to recognise it by."""
+    return all(part.adds for part in _read(diff.decode(errors="replace")) if isinstance(part, _Hunk))

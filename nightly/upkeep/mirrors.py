@@ -5,6 +5,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from nightly.publish.reconcile import Reconciler
+from nightly.publish.wanted import Tag
 from nightly.registry.copying import SIGNATURE_TAG, signature_digests
 from nightly.registry.images import Images, RegistryImages
 from nightly.registry.repository import DeletionRefused
@@ -28,12 +30,12 @@ def of_mirrors(inventory: Inventory) -> Iterator[Deletion]:
         mirror = store.elsewhere(address)
         for image, tags in sorted(dropped.items()):
             name = ", ".join(f"{mirror.name(image)}:{tag}" for tag in sorted(tags))
-            yield Deletion(
-                "mirror", name, "the registry drops it", functools.partial(_follow, store.images, mirror, image, tags)
-            )
+            follow = functools.partial(_follow, inventory, mirror, image, tags)
+            yield Deletion("mirror", name, "the registry drops it", follow)
 
 
-def _follow(main: Images, mirror: Images, image: str, dropped: dict[str, set[str | None]]) -> None:
+def _follow(inventory: Inventory, mirror: Images, image: str, dropped: dict[str, set[str | None]]) -> None:
+    main = inventory.store.images
     with _as_the_mirrors_own_fault(mirror.name(image)):
         tags = [tag for tag in mirror.tags(image) if not SIGNATURE_TAG.fullmatch(tag)]
         digests = dict(zip(tags, stop.in_parallel(functools.partial(mirror.digest, image), tags), strict=True))
@@ -47,6 +49,9 @@ def _follow(main: Images, mirror: Images, image: str, dropped: dict[str, set[str
                 mirror.untag(image, tag)
             elif mirror.digest(image, digest):
                 _delete(mirror, image, [digest, *(set(mirror.children(image, digest)) - staying)])
+        # A night may have brought some back meanwhile.
+        back = [Tag(image, tag) for tag in sorted(set(main.tags(image)) & going)]
+        Reconciler(inventory.store, inventory.project.config).mirror(back)
 
 
 def _delete(mirror: Images, image: str, digests: Collection[str]) -> None:

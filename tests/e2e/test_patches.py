@@ -103,7 +103,10 @@ def test_a_file_is_applied_once_however_its_surroundings_change(forge, up, chang
     assert sorted(content(forge.ours(source), "b.c").split()) == sorted(f"top\n{change}bottom\n".split())
     head = up.commit({"b.c": f"top\n{change}bottom\n"})
     lock = resolved(up=source)
-    assert lock.sources["up"].content_id == head and "can go" in lock.warnings[0]
+    if "line 29" in change:
+        assert lock.sources["up"].content_id == head and "can go" in lock.warnings[0]
+    else:  # the last line may as well have been rewritten
+        assert "b.c" in lock.errors["up"]
 
 
 def test_a_revert_applies_only_while_the_commit_is_in_effect(up):
@@ -198,14 +201,18 @@ def test_pins_follow_a_revert_and_another_commit(up, pinned):
     assert "the lock's patches are used" in next(differences_from_configuration(lock, models(**sources), {}))
 
 
+def by_cell(sources, name, refs):
+    return {name: {cell: sources[name].model_copy(update={"ref": ref}) for cell, ref in refs.items()}}
+
+
 def test_a_ref_may_differ_by_cell(forge, up, pinned):
     sources, ups, deps = pinned
     sources["up"]["ref"] = "${{ matrix.ref }}"
     sources = models(**sources)
-    same = with_sources(Lock.at(now()), sources, {}, {"up": {"a": "v1", "b": "v1"}})
+    same = with_sources(Lock.at(now()), sources, {}, by_cell(sources, "up", {"a": "v1", "b": "v1"}))
     assert list(same.sources) == ["up", "dep"] and not same.cells
 
-    refs = {"up": {"head": "", "one": "v1", "also-one": "v1", "two": "v2"}}
+    refs = by_cell(sources, "up", {"head": "", "one": "v1", "also-one": "v1", "two": "v2"})
     lock = with_sources(Lock.at(now()), sources, {}, refs)
     assert list(lock.sources) == ["up@HEAD", "up@v1", "dep@HEAD", "dep@v1"]
     assert (commits(lock, "head"), commits(lock, "also-one")) == ((ups[1], deps[1]), (ups[0], deps[0]))
@@ -235,7 +242,7 @@ def test_a_cell_with_its_own_ref_does_not_follow_the_pin(pinned):
     sources, ups, deps = pinned
     sources["dep"]["ref"] = "${{ matrix.dep }}"
     sources = models(**sources)
-    lock = with_sources(Lock.at(now()), sources, {}, {"dep": {"pin": "", "own": deps[2]}})
+    lock = with_sources(Lock.at(now()), sources, {}, by_cell(sources, "dep", {"pin": "", "own": deps[2]}))
     for cell, dep in (("pin", deps[0]), ("own", deps[2])):
         assert commits(with_commit(lock.for_cell(cell), sources, "up", ups[0]), cell) == (ups[0], dep)
         assert commits(with_ref(lock, sources, "up", "v1"), cell) == (ups[0], dep)

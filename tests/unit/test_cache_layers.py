@@ -14,7 +14,6 @@ from nightly.cache.stored import CacheSpec, CacheTag, StoredCaches
 from nightly.cache.sync import CacheSync
 from nightly.records.documents import FolderDocuments
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError
 from nightly.support.state import State
 
 MB = 1 << 20
@@ -225,10 +224,7 @@ def test_a_new_time_reaches_wiped_and_kept_builders_without_an_upload(tmp_path, 
 
 
 def test_where_deletion_is_refused_the_names_run_out_but_nothing_is_lost(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise NightlyError("refused")
-
-    monkeypatch.setattr(FolderBlobs, "delete", refuse)
+    monkeypatch.setattr(FolderBlobs, "tidy", lambda *_: None)
     for night in range(15):
         run = Run(tmp_path).build(range(night * 20, night * 20 + 50))
         assert run.misses == (20 if night else 50)

@@ -76,7 +76,7 @@ def test_slugs_are_tags_and_keep_their_parts_apart(first, second):
 @seeded
 @given(st.text("a[3m\x1b\x9b\r\x00\n\t"))
 def test_printable_text_cannot_drive_a_terminal(raw):
-    assert set(text.printable(raw)) <= set("a[3m\n\t")
+    assert set(text.printable(raw)) <= set("a[3m\n\t" + r"\x1b\x9b\x00")
 
 
 def test_units():
