@@ -38,5 +38,5 @@ def test_the_first_night(box, tmp_path):
         done = subprocess.run(["sh", "-ec", block.content], cwd=folder, env=env, capture_output=True, text=True)
         code = re.search(r"# ends with exit code (\d+)", block.content)
         assert done.returncode == (int(code[1]) if code else 0), block.content + done.stdout + done.stderr
-        assert "warning" not in done.stderr, block.content + done.stderr
+        assert ("warning" in done.stderr) == ("# warns" in block.content), block.content + done.stderr
         folder, output = tmp_path / "first-night", done.stdout

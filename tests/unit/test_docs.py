@@ -54,3 +54,7 @@ def test_every_command_line_in_the_manual_parses():
     assert len(calls) > 30
     for name, *arguments in (shlex.split(call, comments=True) for call in calls):
         assert not COMMANDS[name].make_context(name, arguments).args
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES if page.name != "CHANGELOG.md") <= 16_000

@@ -76,4 +76,4 @@ def test_the_manual_names_every_key_and_its_examples_validate():
     keys = {key for section in sections for key in section.get("anyOf", [section])[-1]["properties"]}
     assert keys - set(re.findall(r"[\w-]+", in_code)) == set()
     examples = re.findall(r"```yaml\n(.*?)```", (docs / "migrating.md").read_text(), re.DOTALL)
-    assert [errors(text) for text in examples if "images:" in text] == [[], [], []]
+    assert [errors(text) for text in examples if "sources:" in text] == [[], []]
