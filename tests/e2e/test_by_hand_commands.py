@@ -1,5 +1,7 @@
 """Repairs, rollbacks and promotions from the command line."""
 
+import pytest
+
 from tests.lab import NO_ENGINE, statuses
 
 
@@ -48,6 +50,7 @@ def test_force_replaces_a_withdrawn_image_even_if_the_files_come_out_the_same(la
     assert forced["digest"] == resumed["digest"] == lab.digest("app", "v-1")
 
 
+@pytest.mark.slow
 def test_after_a_rollback_a_wiped_builder_starts_from_the_layers_before_the_forced_build(lab):
     download = "RUN cat /proc/sys/kernel/random/uuid > /package"
     lab.write("app/Dockerfile", f"FROM base\n{download}\nCOPY --from=up version.txt /\n")

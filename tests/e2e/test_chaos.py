@@ -7,6 +7,7 @@ from sandbox.faults import FaultyRegistry
 from sandbox.steps import counting
 
 
+@pytest.mark.slow
 def test_a_few_nights_of_faults_and_kills(box, tmp_path):
     tally = chaos.nights(box, tmp_path, 2, seed="1")
     assert tally["nights"] == 2

@@ -197,6 +197,7 @@ def test_a_benchmark_alternates_with_the_last_good_image(lab):
     assert (metric["baseline"], metric["value"], metric["regressed"]) == (130, 125, False)
 
 
+@pytest.mark.slow
 def test_a_regressed_image_is_no_baseline_until_it_is_accepted(lab):
     lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\n")
     result = '[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /version.txt)}]'

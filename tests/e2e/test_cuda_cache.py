@@ -143,6 +143,7 @@ def test_what_changes_no_code_still_hits(compiler, first, command):
     assert compiler.hits() == before + 1
 
 
+@pytest.mark.slow
 def test_a_warm_cache_equals_a_cold_one_over_a_series_of_edits(compiler):
     edits = EDITS | MORE_EDITS
     dice = random.Random(19)

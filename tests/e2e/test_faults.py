@@ -74,7 +74,7 @@ def test_a_finished_build_that_buildkit_fails_to_record_is_not_lost(lab, steps, 
         "bin/docker",
         f"""#!/bin/sh
         {shutil.which("docker", path=lab.env["PATH"])} "$@" || exit
-        test "$2" = build && mkdir "$0.failed" 2>/dev/null || exit 0
+        test "$2" = build && echo "$*" | grep -q nightly-key- && mkdir "$0.failed" 2>/dev/null || exit 0
         echo ERROR: failed to solve: DeadlineExceeded: context deadline exceeded; exit 1""",
     )
     (lab.folder / "bin/docker").chmod(0o755)

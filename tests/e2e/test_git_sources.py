@@ -33,18 +33,18 @@ def with_submodules(forge):
     return up, lib, deep
 
 
-def test_a_branch_wins_over_a_tag_of_its_name(forge):
+def test_a_name_that_is_both_a_branch_and_a_tag_is_refused(forge):
     up = forge.repo("up")
     old = up.commit({"a": "old"})
     up.git("tag", "-a", "main", "-m", "a mistake")
     up.git("tag", "-a", "v1", "-m", "release")
     up.commit({"a": "new"})
-    assert forge.ours({"git": up.url, "ref": "main"}) == forge.cloned(up.url, "--branch=main")
+    assert forge.ours({"git": up.url, "ref": "refs/heads/main"}) == forge.cloned(up.url, "--branch=main")
     lock = resolved(
         {"both": "main", "tag": "refs/tags/main", "v": "v1"}, **{n: {"git": up.url} for n in ("both", "tag", "v")}
     )
     assert lock.sources["tag"].commit == lock.sources["v"].commit == old
-    assert lock.warnings == ["both: main is both a branch and a tag; the branch is taken, not refs/tags/main"]
+    assert "write refs/tags/main or refs/heads/main" in lock.errors["both"]
 
 
 def test_a_submodule_marked_update_none_is_skipped(forge):

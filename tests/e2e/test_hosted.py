@@ -60,9 +60,8 @@ def slow(*kinds):
 @pytest.mark.parametrize(
     "kind",
     [
-        hosted.Ghcr,
         hosted.ArtifactRegistry,
-        *slow(hosted.Harbor, hosted.GitLab, hosted.Ecr, hosted.DockerHub, hosted.Quay),
+        *slow(hosted.Ghcr, hosted.Harbor, hosted.GitLab, hosted.Ecr, hosted.DockerHub, hosted.Quay),
     ],
 )
 def test_nights_status_and_prune(lab, service, kind):
@@ -213,7 +212,8 @@ def test_gitlab_takes_a_catalog_of_more_layers_than_a_manifest_may_list(lab, ser
         return blobs.put(tmp_path / f"{name}.tar")
 
     layers = [
-        Layer(id=f"{n:016}", build=n, file_bytes=1, content=blob(f"c{n}"), index=blob(f"i{n}")) for n in range(101)
+        Layer(id=f"{n:016}", build=n, file_bytes=1, last_used="", content=blob(f"c{n}"), index=blob(f"i{n}"))
+        for n in range(101)
     ]
     catalog = Catalog(layers=layers)
     blobs.write("catalog-x", catalog)

@@ -9,7 +9,7 @@ import pytest
 from tests.clusters import OnDocker, OnKubernetes, OnSlurm
 from tests.lab import wait_until
 
-slow = pytest.mark.slow
+CLUSTERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("kubernetes", "slurm")]
 SECRET = "hunter2-for-the-hub"
 
 
@@ -20,12 +20,12 @@ def place(request, lab):
     return kind(lab, request.getfixturevalue(request.param))
 
 
-@pytest.fixture(params=["docker", "kubernetes", "slurm"])
+@pytest.fixture(params=["docker", *CLUSTERS])
 def lane(request, lab):
     return place(request, lab)
 
 
-@pytest.fixture(params=["kubernetes", "slurm"])
+@pytest.fixture(params=CLUSTERS)
 def cluster(request, lab):
     return place(request, lab)
 
@@ -66,7 +66,7 @@ def test_a_pass_tags_and_a_failure_rejects(lab, lane):
     assert not lane.jobs() and not list(lab.folder.glob("shared/*"))
 
 
-@slow
+@pytest.mark.slow
 def test_a_time_limit_and_retries(lab, lane):
     lane.check("echo started; sleep 1000", "slow", timeout="3s")
     lane.check("test -e /cache/state/tried || { touch /cache/state/tried; false; }", retries=1, caches="state")
@@ -76,7 +76,6 @@ def test_a_time_limit_and_retries(lab, lane):
     assert (flaky["status"], flaky["flaky"], absent["exit_code"]) == ("passed", True, 127)
 
 
-@slow
 def test_an_image_needs_no_more_than_sh_and_no_root(lab, lane):
     lab.write("app/Dockerfile", "FROM scratch\nCOPY --from=base /bin/busybox /bin/sh\nCOPY --from=up . /\nUSER 1234")
     lab.write("tests/word", "hello\n")
@@ -88,7 +87,7 @@ def test_an_image_needs_no_more_than_sh_and_no_root(lab, lane):
     assert (lab.folder / verdict(lab.night())["out"] / "said").read_text() == "hello\n"
 
 
-@slow
+@pytest.mark.slow
 def test_both_images_of_a_benchmark_take_turns_in_one_allocation(lab, lane):
     lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\nUSER 1234\n")
     result = '[{\\"name\\": \\"step\\", \\"value\\": $(cat /version.txt)}]'
@@ -104,7 +103,7 @@ def test_both_images_of_a_benchmark_take_turns_in_one_allocation(lab, lane):
     assert lane.log("speed").count("the job has its nodes") == bool(lane.lane)
 
 
-@slow
+@pytest.mark.slow
 def test_a_benchmark_does_without_a_baseline_that_is_gone(lab, lane):
     lane.check(
         """echo '[{"name": "step", "value": 1}]' > $NIGHTLY_OUT/benchmark.json""", "speed", "benchmarks", rounds=1
@@ -114,7 +113,6 @@ def test_a_benchmark_does_without_a_baseline_that_is_gone(lab, lane):
     assert outcome["status"] == "failed" and f"in {gone}: cannot pull" in outcome["reason"]
 
 
-@slow
 def test_an_interrupt_cancels_the_job(lab, lane):
     lane.check("echo started; sleep 1000")
     night = lab.start("build")
@@ -134,14 +132,12 @@ def test_two_nodes_talk_to_each_other(lab, cluster):
     assert f"[node 1] done with [{'0,1,2' if 'slurm' in cluster.lane else ''}]" in cluster.log()
 
 
-@slow
 def test_the_first_node_that_fails_is_named_and_the_others_are_ended(lab, cluster):
     cluster.check("[ $NIGHTLY_NODE = 0 ] || exit 7; sleep 1000", nodes=2)
     assert verdict(lab.night(code=1))["reason"] == "exit code 7 on node 1"
     assert not cluster.jobs()
 
 
-@slow
 def test_a_queue_that_times_out_blames_no_commit(lab, cluster):
     lab.config["recover"] = {"hold": "7d", "bisect": True}
     cluster.check("true")
@@ -156,7 +152,6 @@ def test_a_queue_that_times_out_blames_no_commit(lab, cluster):
     assert not cluster.jobs()
 
 
-@slow
 def test_a_node_that_is_taken_away_in_mid_check_is_the_clusters_fault(lab, cluster):
     script = """
         if [ $NIGHTLY_NODE = 0 ]; then nc -l -p 29501 -e sleep 10; exit; fi
@@ -192,7 +187,6 @@ def test_a_killed_runs_job_is_taken_up_and_shows_its_secret_to_nobody(lab, clust
     assert {line for line in cluster.log().splitlines() if line.startswith("started")} == set(first)
 
 
-@slow
 def test_an_orphan_ends_by_itself(lab, cluster):
     cluster.check("echo started; sleep 1000", timeout="8s")
     short_lease = "import nightly.check.cluster as c, nightly.cli; c.LEASE = 4; nightly.cli.main()"
@@ -209,13 +203,12 @@ def test_an_orphan_ends_by_itself(lab, cluster):
     wait_until(lambda: not cluster.jobs() and not list(lab.folder.glob("shared/*")))
 
 
-@slow
+@pytest.mark.slow
 def test_doctor_runs_a_job_in_the_lane(lab, lane):
     lane.check("false")
     assert "there ran a job in" in lab.run("doctor").stdout
 
 
-@slow
 def test_a_cluster_that_would_refuse_the_job_stops_the_night_before_it_compiles(lab, cluster):
     cluster.check("true", gpus=5)
     if "kubernetes" in cluster.lane:

@@ -151,12 +151,11 @@ def test_pips_own_settings_say_where_to_look(index, monkeypatch):
     assert "cannot read pip's configuration" in resolved(lib={"pypi": "my-lib"}).errors["lib"]
 
 
-def test_an_extra_index_that_is_down_is_a_warning(index, monkeypatch, pauses):
+def test_an_extra_index_that_is_down_fails_the_source(index, monkeypatch, pauses):
     with httpd.serve(lambda _: httpd.Answer(503)) as address:
         monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"http://user:secret-token@{address}")
         lock = resolved(lib={"pypi": "my-lib"})
-    assert lock.sources["lib"].version == "1.0"
-    assert "is passed over" in lock.warnings[0] and "secret-token" not in lock.model_dump_json()
+    assert "HTTP 503" in lock.errors["lib"] and "secret-token" not in lock.model_dump_json()
 
 
 def test_patch_files_apply_to_an_sdist(index):

@@ -6,7 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from nightly.registry.images import RegistryImages
-from nightly.registry.repository import OCI_INDEX, DeletionRefused, Manifest, Repository, placeholder
+from nightly.registry.repository import EMPTY_CONFIG, OCI_INDEX, DeletionRefused, Manifest, Repository, placeholder
 from nightly.registry.session import GhcrPackage
 from sandbox import httpd
 from sandbox.httpd import Answer
@@ -78,7 +78,7 @@ def test_prune_beside_a_running_night_and_after_a_broken_prune(lab, proxy, steps
 
     # One tag is as a prune leaves it when killed, and one cannot be moved, so cannot be dropped.
     app = Repository(f"{lab.box.registry}/{lab.name}/app")
-    app.put_blob(b"{}", "")
+    app.put_blob(EMPTY_CONFIG, "")
     app.put_manifest("v-2-26010205", placeholder("v-2-26010205"))
     proxy.immutable = "v-1-26010205"
     lab.cells(1)

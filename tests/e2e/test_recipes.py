@@ -150,6 +150,7 @@ def test_a_silently_dropped_deepspeed_op_fails_the_build(box, nightly, night):
     assert failure["step"].startswith("[deepspeed-wheel ")
 
 
+@pytest.mark.slow
 def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, night):
     setup = "import os, setuptools\nsetuptools.setup(name='mine', version=os.environ['V'], py_modules=['mine'])\n"
     mine = box.repo("mine")
@@ -167,6 +168,7 @@ def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, nigh
     assert re.findall(r"Successfully built (\w+-[\d.]+)", Path(extras["log"]).read_text()) == ["mine-4.2"]
 
 
+@pytest.mark.slow
 def test_torch_alone_needs_no_other_source(box, night, tmp_path):
     chosen = settings(box)
     chosen["sources"] = {"pytorch": chosen["sources"]["pytorch"]}
@@ -217,6 +219,7 @@ def broken_night(box, nightly, night):
     )
 
 
+@pytest.mark.slow
 def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_night):
     torch = result(broken_night, "nightly-torch")
     assert torch["status"] == "rejected"
@@ -227,6 +230,7 @@ def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_nig
     assert [(cache["hits"], cache["misses"]) for cache in caches] == [(1, 4), (2, 0)]
 
 
+@pytest.mark.slow
 def test_only_the_layers_of_torch_and_what_is_compiled_against_it_change(night, broken_night):
     before, after = (layers(result(record, "nightly-torch")) for record in (night, broken_night))
 

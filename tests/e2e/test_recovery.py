@@ -1,5 +1,6 @@
 """Holds and culprits through the command line, on BuildKit. tests/unit/test_holds.py has the decisions."""
 
+import pytest
 import yaml
 
 from tests.lab import places, statuses, wait_until
@@ -49,6 +50,7 @@ def test_the_workflows_jobs_hold_a_shared_image_and_name_the_culprit_whose_rever
     assert not any(image["held"] for image in lab.night()["images"])
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_recovery_leaves_the_tags_alone_and_failed_goes_on(lab):
     other = with_other(lab)
     lab.app["checks"] = {"works": {"run": "test ! -e /bug"}}

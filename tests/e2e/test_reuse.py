@@ -13,6 +13,7 @@ def test_each_kind_of_input_changes_the_key_and_is_the_reason(lab):
     lab.write("app/Dockerfile", dockerfile)
     lab.write("app/.dockerignore", "*.tmp\n")
     lab.write("app/script", "1")
+    lab.config["build"]["refresh"] = "never"
     first = lab.night()["images"][0]
     keys = {first["key"]}
 

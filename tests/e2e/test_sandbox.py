@@ -32,6 +32,7 @@ def users_docker(tmp_path, monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_as_containers_it_runs_a_night_and_leaves_nothing(users_docker, tmp_path):
     with Sandbox(tmp_path / "box") as box:
         lab = Lab(box, tmp_path / "project", "contained")

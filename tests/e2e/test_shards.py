@@ -64,6 +64,7 @@ def test_a_shard_that_is_killed_or_fails_costs_only_time(lab, second, steps):
     assert files(lab, record) == files(lab, lab.night("--registry", f"{lab.registry}/alone"))
 
 
+@pytest.mark.slow
 def test_shards_as_separate_runs_leave_the_build_nothing_to_compile(lab):
     use_shards(lab, 8)
     lab.run("resolve", "-o", "lock.json")
