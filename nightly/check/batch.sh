@@ -48,7 +48,7 @@ run_round() {
             tmp=$(mktemp -d) && trap "rm -rf \"\$tmp\"" EXIT && trap "exit 1" TERM && mkdir "$tmp/tmp" || exit
             [ -z "$CUDA_VISIBLE_DEVICES" ] || export APPTAINERENV_CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"
             apptainer exec --bind "$tmp/tmp:/tmp" "$@" sh "/nightly/$SLURM_NODEID/run/check.sh" "/nightly/$SLURM_NODEID" "$0" "code-$0"
-        ' "$2" --cleanenv --no-eval --no-mount home,cwd,tmp --no-privs --writable-tmpfs $nv \
+        ' "$2" --cleanenv --no-eval --no-mount home,cwd,tmp --no-privs --writable-tmpfs ${nv:+"$nv"} \
             --bind "$mounts" --pwd "$workdir" "$1.sif"
         ;;
     esac

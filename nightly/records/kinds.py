@@ -1,8 +1,8 @@
 """The table of every kind of stored document. A document's tag is `KIND-ID`, and in a scope `SCOPE___KIND-ID`.
 
-To add a kind, give it a model in notes.py, a row here, its tag in docs/architecture.md, and a sample in tests/stored/, whose
-README says how. `Records.read` and `Records.write` then take it. `nightly prune` deletes it as its row says, provided
-that its id has the form which that rule names.
+To add a kind, give it a model in notes.py, a row here, its tag in docs/architecture.md, and a sample in
+tests/stored/, whose README says how. `Records.read` and `Records.write` then take it. `nightly prune` deletes it as its
+row says, provided that its id has the form which that rule names.
 """
 
 import re
