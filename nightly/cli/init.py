@@ -15,8 +15,9 @@ _CHOICES = """\
   the quick start builds your extensions on tonight's official wheels, in minutes:
     nightly build -c configurations/wheels.yml
   or compile all from its sources, which takes hours:
-    nightly build
-  with the same options, `nightly matrix` lists the cells and `nightly doctor` tries this machine"""
+    nightly build -c configurations/nightly.yml
+  with the same options, `nightly matrix` lists the cells and `nightly doctor` tries this machine
+  --registry publishes; with no GPU here, add -c configurations/no-gpu.yml after the first -c"""
 
 
 @o.command(example="--github")

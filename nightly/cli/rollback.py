@@ -19,7 +19,7 @@ def rollback(
     night: Annotated[str | None, Option(metavar="DATE", help="Default: the good night before.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Take a cell's newest images back, and pause its moving tags."""
+    """Withdraw a cell's newest images for good, and pause its moving tags."""
     from nightly.recover.rollback import roll_back
     from nightly.report import notify
 

@@ -135,6 +135,8 @@ class Reconciler:
         """Follows the tags that can have moved, and then those that the mirror lacks, the newest nights first."""
         chosen = {tag: want for tag, want in tags.items() if want.cell in cells or want.is_promoted}
         moved = {tag: want.others for tag, want in chosen.items() if want.rule is not Rule.NEVER or want.others}
+        if self._forced_without_record(tags):
+            moved = {tag: want.others for tag, want in chosen.items()}
         self._follow(mirror, moved)
         for image in sorted({tag.image for tag in chosen}):
             if mirror not in self._down:
@@ -142,6 +144,13 @@ class Reconciler:
                     names = set(self._store.images.tags(image)) - set(mirror.tags(image))
                     lacking = sorted((Tag(image, name) for name in names if Tag(image, name) in tags), reverse=True)
                     self._follow(mirror, dict.fromkeys(lacking, frozenset()))
+
+    def _forced_without_record(self, tags: Mapping[Tag, Want]) -> bool:
+        """Whether a forced build was killed before its record, so that any dated tag may have moved unseen."""
+        records = self._store.records
+        recorded = {digest for want in tags.values() for digest in (want.digest, *want.others)}
+        nights = set(records.dates())
+        return any(one.date in nights and one.digest not in recorded for one in records.read_all(kinds.FORCED).values())
 
     def _follow(self, mirror: Images, tags: Mapping[Tag, Iterable[str]]) -> None:
         """Each tag comes with the digests that it may be taken away from, if the main registry no longer has it."""

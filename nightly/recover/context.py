@@ -139,7 +139,20 @@ class CurrentRun:
             # A kill can lose the run's record, and then only the image's own sources are known.
             lock = Lock.at(good.time)
             lock.sources, lock.held = good.result.inputs.sources, good.result.held
+        if lock.held and self.withdrawn_pass(job_id):
+            lock = with_holds(lock, {})  # they had ended, and a rollback does not revive them
         return PastResult(lock, good.result)
+
+    def withdrawn_pass(self, job_id: JobId) -> PastResult | None:
+        """The job's newest result that passed without a hold after its last good one, and was then rolled back."""
+        good = self.records.last_good(job_id)
+        if not (good and good.result.held):
+            return None
+        for date in sorted((date for date in self.records.dates() if good.date < date < self.lock.date), reverse=True):
+            for result in filter(None, (run.find(job_id) for run in self._runs_of(date))):
+                if result.good and not result.held and (lock := lock_behind(result, self._runs_of(date))):
+                    return PastResult(lock, result)
+        return None
 
     def run_more(self, work: Work, options: Options) -> None:
         """Builds, checks and publishes jobs as a further run of the night, and takes over its results and warnings."""

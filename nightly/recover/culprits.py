@@ -43,10 +43,13 @@ def _save_case(records: Records, name: str, case: Case) -> None:
     records.write(kinds.CASE, f"{case.night}-{name}", case)
 
 
-def open_case(context: Context, name: str, case: Case) -> None:
-    """Stores a case unless it exists, and the verdict of a failed build, which need not be made again."""
+def open_case(context: Context, name: str, case: Case, mended_in: str = "") -> None:
+    """Stores a case unless it exists, and the verdict of a failed build, which need not be made again.
+
+    One from before the night `mended_in` was about an earlier failure.
+    """
     known = load_case(context.store.records, name)
-    if known and (known.culprit or known.symptom.job_id in context.planner.offline().jobs):
+    if known and known.night > mended_in and (known.culprit or known.symptom.job_id in context.planner.offline().jobs):
         return
     if not case.symptom.check:
         Bisection(context, case.symptom).remember_failed_build(case.bad)
@@ -74,6 +77,7 @@ def _cases_of(run: CurrentRun, result: Result, lock: Lock, *, open_new: bool = F
     if earlier:
         return earlier
 
+    good = run.withdrawn_pass(result.job_id) or good
     case_name = _case_of_failure(symptom, result, good.result)
     if open_new and (bad := lock_behind(result, run.records.runs(lock.date))):
         case = Case(night=lock.date, symptom=symptom, good=good.lock, good_result=good.result, bad=bad)

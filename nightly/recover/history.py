@@ -103,6 +103,11 @@ def history(records: Records, question: Question) -> tuple[Symptom, list[PastRes
     nights = [bad]
     for past in older:  # it goes on behind the failure
         if past.result.job_id == symptom.job_id:
+            # A pass that was rolled back still ends an earlier failure.
+            mended = symptom.is_absent_from(nights[0].result) and not nights[0].result.held
+            failed_before = past.result.held or str(symptom) in map(str, symptoms(past.result))
+            if mended and failed_before and not question.good_night:
+                return symptom, nights
             nights.insert(0, past)
             if past.lock.date == question.good_night or (not question.good_night and _is_good(records, symptom, past)):
                 return symptom, nights

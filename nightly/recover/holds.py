@@ -401,7 +401,11 @@ class Holding:
                 bad=self._context.mover.move(good, search.view, [name]),
             )
             hold = found.view.held[name]
-            open_case(self._context, case_of_hold(name, hold.commit, hold.symptom, found.view), case)
+            mended = self._run.withdrawn_pass(search.failed.job_id)
+            if mended:  # the culprit lies after that
+                case.good, case.good_result = self._context.mover.move(good, mended.lock, [name]), blank
+            case_name = case_of_hold(name, hold.commit, hold.symptom, found.view)
+            open_case(self._context, case_name, case, mended.lock.date if mended else "")
 
 
 def _with_views(lock: Lock, views: Mapping[HoldSearch, Lock]) -> Lock:

@@ -15,6 +15,7 @@ from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import UsageError
+from nightly.support.log import logger
 from nightly.support.reference import tag_of
 
 
@@ -68,6 +69,8 @@ def resume(planner: Planner, store: Store, globs: Sequence[str]) -> Outcome:
     reconciler = Reconciler(store, planner.project.config)
     reconciler.prepare()
     ending = [pause for pause in pauses if not pause.ended]
+    if not ending:
+        logger.warning(f"{', '.join(globs)} was resumed already")
     for pause in ending:
         stop.in_parallel(records.withdraw, pause.withdrawn)  # in case its rollback was killed
         pause.ended = now()
@@ -120,6 +123,7 @@ class _Rollback:
         for cell in sorted(cells):
             pause = self._paused.get(cell)
             if pause and date in (None, pause.night):
+                logger.warning(f"{cell} is back at night {pause.night} already; `--night` goes further back")
                 repeated[cell] = pause
                 digests.update(pause.withdrawn)
             else:

@@ -572,3 +572,23 @@ def test_three_builders_try_holds_and_commits_side_by_side(lab):
     assert holds(record) == {"torch": good} and by_name(record)["v-1/app"].held["torch"].culprit == commits[9]
     cells = Counter(order.log.parent.name for order in lab.builds)
     assert cells["v-1.3"] == 2 and cells["v-1.1"] >= 3 and not compiled_twice(lab)
+
+
+def test_a_rollback_revives_neither_an_ended_hold_nor_its_culprit(lab):
+    lab.config["recover"] = {"hold": "3d", "bisect": True}
+    lab.night()
+    lab.commit("torch", add="app.bug")
+    lab.night()
+    lab.commit("torch", remove="app.bug")
+    lab.night()
+    space = lab.space()
+    roll_back(space.planner, space.store, ["*"], None)
+    resume(space.planner, lab.space().store, ["*"])
+    lab.day += 5
+    lab.commit("torch")
+    culprit = lab.commit("torch", add="app.bug")
+    lab.commit("torch")
+    result = by_name(lab.night())["v-1/app"]
+    assert (result.held["torch"].since, result.culprit.commit) == ("26010905", culprit)
+    _, nights = history(lab.space().store.records, Question("v-1"))
+    assert nights[0].lock.date == "26010305"
