@@ -147,7 +147,7 @@ def _with_distcc(source: Path, folder: Path) -> float:
             stack.callback(daemon.stop)
             daemon.wait_until(functools.partial(_listens, port))
             hosts.append(f"127.0.0.1:{port}/1")
-        env = {**libraries, "DISTCC_HOSTS": " ".join(hosts), "DISTCC_FALLBACK": "0", "DISTCC_DIR": f"{folder}-state"}
+        env = {**libraries, "DISTCC_HOSTS": " ".join(hosts), "DISTCC_FALLBACK": "0", "DISTCC_DIR": str(folder)}
         return _outside_containers(source, folder, str(root / "usr/bin/distcc"), env)
 
 
