@@ -21,9 +21,9 @@ def run(*command, **options):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_install_init_and_build(lab, origin):
     copy = lab.repo("nightly")
-    for name in ("nightly", "configurations", "dockerfiles", "workflows"):
+    for name in ("nightly", "configurations", "dockerfiles", "kubernetes", "workflows"):
         shutil.copytree(CHECKOUT / name, copy.path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    copy.commit({name: (CHECKOUT / name).read_text() for name in ("pyproject.toml", "README.md")})
+    copy.commit({name: (CHECKOUT / name).read_text() for name in ("pyproject.toml", "README.md", "LICENSE")})
     requirement = f"git+{copy.url}"
     if origin == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", lab.folder, copy.path)
