@@ -28,3 +28,11 @@ def test_two_images_share_a_repository_and_differ_in_their_secrets_and_network(l
     assert set(statuses(lab.night()).values()) == {"reused"}
     lab.run("prune", "--keep-last", 1, "--yes")
     assert lab.public_tags("ml") == ["app", "app-2026-01-02", "child", "child-26010205"]
+
+
+def test_a_recipe_is_told_the_size_that_its_cache_may_have(lab):
+    mounts = "--mount=type=cache,id=ccache,target=/ccache --mount=type=secret,id=nightly-max-size-ccache"
+    lab.write("app/Dockerfile", f"FROM base\nRUN {mounts} cp /run/secrets/nightly-max-size-ccache /size\n")
+    del lab.app["sources"], lab.app["args"]
+    lab.app["caches"], lab.config["caches"] = ["ccache"], {"ccache": {"max-size": "50GB"}}
+    assert lab.read(lab.night()["images"][0]["reference"], "/size") == "50000000000"
