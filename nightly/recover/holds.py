@@ -5,11 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from nightly.config.lock import Hold, Lock
+from nightly.config.lock import Hold, Lock, night_time
 from nightly.night.choosing import Work
 from nightly.night.request import Options
 from nightly.plan.model import Job, Plan, PlannedCheck
@@ -150,7 +149,7 @@ class HoldSearch:
         return min(starts, default=self.view.date)
 
     def _cannot_be_held(self, name: str) -> str | None:
-        age = datetime.strptime(self.view.date, "%y%m%d%H") - datetime.strptime(self._since(name), "%y%m%d%H")
+        age = night_time(self.view.date) - night_time(self._since(name))
         if age.total_seconds() >= (self._context.planner.project.config.recover.hold or 0):
             return f"the hold of {name} since night {self._since(name)} has run out"
         rewound = self._mover.rewind(self.view, self.good.lock, [name])
