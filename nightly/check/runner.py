@@ -21,6 +21,7 @@ from nightly.check.model import CheckOrder, ClusterFault, CommandFailed, Lane, T
 from nightly.config.model import Benchmark
 from nightly.plan.model import Job, PlannedCheck
 from nightly.plan.recipe import native_platform
+from nightly.records import kinds
 from nightly.records.logs import Logs
 from nightly.records.record import CheckResult, JobId, Span
 from nightly.records.store import Store
@@ -144,7 +145,7 @@ class CheckRunner:
         self, check: PlannedCheck, digest: str, platform: str | None, skip: CheckResult
     ) -> CheckResult | None:
         """A failure outlives a skip, even if the check has been edited since."""
-        failure = self._store.records.failure(digest, _name_id(check, platform))
+        failure = self._store.records.failure(_verdict_id(check, digest, platform))
         if failure:
             failure.remembered, failure.span = True, None
             failure.reason += f", when it last ran in this image; it cannot run now: {skip.reason}"
@@ -252,7 +253,7 @@ class CheckRunner:
         if check.is_benchmark and self._chosen_baseline:
             return
         with only_warning("remember a verdict"):
-            self._store.records.note_verdict(digest, _name_id(check, platform), outcome)
+            self._store.records.note_verdict(_verdict_id(check, digest, platform), outcome)
             # A regression that rejects nothing is not worth measuring again each night.
             if outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required):
                 self._store.records.remember(digest, _definition(check, platform), outcome)
@@ -270,8 +271,8 @@ def _definition(check: PlannedCheck, platform: str | None) -> str:
     return fingerprint([check.definition, platform], len(check.definition)) if platform else check.definition
 
 
-def _name_id(check: PlannedCheck, platform: str | None) -> str:
-    return fingerprint([check.is_benchmark, check.name, platform], 16)
+def _verdict_id(check: PlannedCheck, digest: str, platform: str | None) -> str:
+    return kinds.verdict_id(digest, check.name, platform, is_benchmark=check.is_benchmark)
 
 
 def _judged(check: PlannedCheck, platform: str | None, outcome: CheckResult) -> CheckResult:

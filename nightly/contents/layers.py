@@ -43,7 +43,7 @@ def recorded_images(
         good = None if night else records.last_good_now(result.job_id)
         if good and good.result.digest:
             if result.finished and result.digest != good.result.digest and date > good.date:
-                outcome = "withdrawn" if records.is_withdrawn(result.digest) else result.status
+                outcome = records.why_not(result) or result.status
                 taken = f"{result.image} is taken from night {good.date}, its last good one"
                 logger.warning(f"{taken}; in night {date} it was {outcome}")
             chosen.append(Recorded(good.date, good.result, good.result.digest))
@@ -86,8 +86,8 @@ def image_to_export(images: Sequence[Recorded], records: Records, night: str | N
         names = ", ".join(found.result.image for found in images)
         raise UsageError(f"the cell has several images; choose one of {names} with --image")
     date, result, _ = final[0]
-    if not records.stands(result):
-        what = f"{result.image} of night {date} was {'withdrawn' if result.good else result.status}"
+    if why_not := records.why_not(result):
+        what = f"{result.image} of night {date} was {why_not}"
         if not night:
             raise UsageError(f"{what}, and it has no good night; `--night {date}` exports it all the same")
         logger.warning(what)

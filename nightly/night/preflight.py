@@ -65,7 +65,7 @@ def guard_real_tags(store: Store, work: Work) -> None:
     if not store.scope:
         return
     records = store.records.scoped("")
-    history = History(records.all_last_good(), {}, records.is_withdrawn, list(records.read_all(kinds.RETAG).values()))
+    history = History(records.all_last_good(), {}, records.stands, list(records.read_all(kinds.RETAG).values()))
     real = set(wanted(history)[MAIN])
     real.update(Tag(job.name, tag) for job in work.plan.jobs.values() for tag in (*job.tags, *job.moving_tags))
     references = {(store.images.name(image), tag) for image, tag in real}

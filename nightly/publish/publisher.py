@@ -109,7 +109,7 @@ class Publisher:
                 )
         self._claims.append(claim)
         known = [claim, *filter(None, notes.values())]
-        return claim, History(known, {pause.cell: pause} if pause else {}, records.is_withdrawn)
+        return claim, History(known, {pause.cell: pause} if pause else {}, records.stands)
 
     def mirror(self, result: Result) -> None:
         """Copies a result's tags, and the image that they name, to the mirrors."""

@@ -22,6 +22,7 @@ from nightly.support.log import logger
 from nightly.support.once import Once
 
 _ROUNDS = 5  # a correction is a write too, and has to be read again
+_RECENT = 3  # nights
 
 
 def read_history(records: Records, known: Sequence[LastGood], since: str = "") -> History:
@@ -29,7 +30,7 @@ def read_history(records: Records, known: Sequence[LastGood], since: str = "") -
     nights = stop.in_parallel(records.runs, [date for date in records.dates() if date >= since])
     found = passes(run for runs in nights for run in runs)
     promotions = [] if since else list(records.read_all(kinds.RETAG).values())
-    return History([*known, *found], records.pauses(), records.is_withdrawn, promotions)
+    return History([*known, *found], records.pauses(), records.stands, promotions)
 
 
 class Reconciler:
@@ -118,7 +119,7 @@ class Reconciler:
                 return False
             if want.is_promoted and not (want.digest and target.digest(tag.image, want.digest)):
                 # Deployments use it, so it is not removed.
-                raise NightlyError("it names a withdrawn image, and no earlier one is left; `nightly promote` another")
+                raise NightlyError("its image was withdrawn or has failed, and none is left; `nightly promote` another")
             if want.digest:
                 self.point(tag, want.digest, registry)
             else:
@@ -134,23 +135,21 @@ class Reconciler:
     def _catch_up(self, mirror: Images, tags: Mapping[Tag, Want], cells: Collection[str]) -> None:
         """Follows the tags that can have moved, and then those that the mirror lacks, the newest nights first."""
         chosen = {tag: want for tag, want in tags.items() if want.cell in cells or want.is_promoted}
-        moved = {tag: want.others for tag, want in chosen.items() if want.rule is not Rule.NEVER or want.others}
-        if self._forced_without_record(tags):
-            moved = {tag: want.others for tag, want in chosen.items()}
+        # A killed run's write is in no record. It can move a dated tag of a recent night, or of one that was forced.
+        records = self._store.records
+        nights = {*records.dates()[-_RECENT:], *(forced.date for forced in records.read_all(kinds.FORCED).values())}
+        moved = {}
+        for tag, want in chosen.items():
+            if want.rule is not Rule.NEVER or want.others or want.night in nights:
+                moved[tag] = want.others
         self._follow(mirror, moved)
+
         for image in sorted({tag.image for tag in chosen}):
             if mirror not in self._down:
                 with self._reaching(mirror, image):
                     names = set(self._store.images.tags(image)) - set(mirror.tags(image))
                     lacking = sorted((Tag(image, name) for name in names if Tag(image, name) in tags), reverse=True)
                     self._follow(mirror, dict.fromkeys(lacking, frozenset()))
-
-    def _forced_without_record(self, tags: Mapping[Tag, Want]) -> bool:
-        """Whether a forced build was killed before its record, so that any dated tag may have moved unseen."""
-        records = self._store.records
-        recorded = {digest for want in tags.values() for digest in (want.digest, *want.others)}
-        nights = set(records.dates())
-        return any(one.date in nights and one.digest not in recorded for one in records.read_all(kinds.FORCED).values())
 
     def _follow(self, mirror: Images, tags: Mapping[Tag, Iterable[str]]) -> None:
         """Each tag comes with the digests that it may be taken away from, if the main registry no longer has it."""
@@ -195,6 +194,6 @@ class Reconciler:
 
 
 def _oldest_that_counts(records: Records, known: Sequence[LastGood], cells: Collection[str]) -> str:
-    """Only a later night can outrank a known pass, but any night can take the place of one that is withdrawn."""
+    """Only a later night can outrank a known pass, but any night can take the place of one that no longer stands."""
     own = [good for good in known if good.result.cell in cells]
-    return min(("" if records.is_withdrawn(good.result.digest) else good.date for good in own), default="")
+    return min((good.date if records.stands(good.result) else "" for good in own), default="")

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from nightly.records.notes import Pause, Retag
-from nightly.records.record import JobId, LastGood, newest
+from nightly.records.record import JobId, LastGood, Result, newest
 from nightly.support.reference import tag_of
 
 MAIN = ""  # stands for the project's own registry
@@ -36,6 +36,7 @@ class Want(NamedTuple):
     cell: str
     others: frozenset[str] = frozenset()  # what else the records have given it
     is_promoted: bool = False
+    night: str = ""  # that gave it, unless a promotion did
 
 
 @dataclass
@@ -44,7 +45,7 @@ class History:
 
     passes: Sequence[LastGood]
     pauses: Mapping[str, Pause]  # by cell; those that have not ended
-    is_withdrawn: Callable[[str | None], bool]
+    stands: Callable[[Result], bool]
     promotions: Sequence[Retag] = field(default_factory=list)
 
     def all_passes(self) -> list[LastGood]:
@@ -52,8 +53,8 @@ class History:
         return [*self.passes, *(good for pause in self.pauses.values() for good in pause.restored)]
 
     def may_have_moving_tags(self, good: LastGood) -> bool:
-        """Whether no rollback stands in the way: the image is not withdrawn, nor newer than its cell's pause."""
-        if self.is_withdrawn(good.result.digest):
+        """Whether the image still stands, and is not newer than its cell's pause."""
+        if not self.stands(good.result):
             return False
         pause = self.pauses.get(good.result.cell)
         if not pause:
@@ -90,7 +91,8 @@ def _claims(history: History, references: Callable[[LastGood], Iterable[str]]) -
 def _want(holder: LastGood | None, rule: Rule, claims: Sequence[LastGood]) -> Want:
     digest = holder.result.digest if holder else None
     others = frozenset(good.result.digest or "" for good in claims) - {digest}
-    return Want(digest, rule, (holder or claims[0]).result.cell, others)
+    giver = holder or claims[0]
+    return Want(digest, rule, giver.result.cell, others, night=giver.date)
 
 
 def _dated_tags(history: History) -> dict[Tag, Want]:
@@ -106,24 +108,25 @@ def _moving_tags(history: History) -> dict[Tag, Want]:
         holder = newest(allowed) if allowed else None
         if holder and holder is current[holder.result.job_id]:
             rule = Rule.ALWAYS
-        else:  # such as an older version's tag, which has to move only if a rollback has overtaken it
+        else:  # such as an older version's tag, which has to move only if its image may no longer have it
             rule = Rule.NEVER if len(allowed) == len(claims) else Rule.IF_OURS
         tags[tag] = _want(holder, rule, claims)
     return tags
 
 
 def _promoted_tags(history: History) -> Iterable[tuple[str, Tag, Want]]:
-    """A promoted tag names the image of its newest promotion that is not withdrawn."""
-    claims: dict[tuple[str, Tag], list[Want]] = defaultdict(list)
+    """A promoted tag names the image of its newest promotion that still stands."""
+    claims: dict[tuple[str, Tag], list[tuple[Result, Rule]]] = defaultdict(list)
     for promotion in sorted(history.promotions, key=lambda promotion: promotion.updated):
         for result in promotion.images:
             for reference in result.tags:
                 if reference not in result.moving_tags or promotion.to:  # else it is a rollback's announcement
                     rule = Rule.NEVER if reference in promotion.dated_tags else Rule.IF_OURS
-                    want = Want(result.digest, rule, result.cell)
-                    claims[promotion.to, Tag(result.image, tag_of(reference))].append(want)
-    for (registry, tag), wants in claims.items():
-        standing = [want for want in wants if want.rule is Rule.NEVER or not history.is_withdrawn(want.digest)]
+                    claims[promotion.to, Tag(result.image, tag_of(reference))].append((result, rule))
+
+    for (registry, tag), claimed in claims.items():
+        standing = [result for result, rule in claimed if rule is Rule.NEVER or history.stands(result)]
         digest = standing[-1].digest if standing else None
-        others = frozenset(want.digest or "" for want in wants) - {digest}
-        yield registry, tag, Want(digest, wants[-1].rule, wants[-1].cell, others, is_promoted=True)
+        others = frozenset(result.digest or "" for result, _ in claimed) - {digest}
+        last, rule = claimed[-1]
+        yield registry, tag, Want(digest, rule, last.cell, others, is_promoted=True)

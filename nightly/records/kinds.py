@@ -117,6 +117,11 @@ def cell_id(cell: str) -> str:
     return slug(cell)
 
 
+def verdict_id(digest: str, check: str, platform: str | None, *, is_benchmark: bool) -> str:
+    """The id of a check's last failure in one image. It goes by the check's name, and so outlives an edit."""
+    return f"{digest_id(digest)}-{fingerprint([is_benchmark, check, platform], 16)}"
+
+
 def digest_id(digest: str) -> str:
     """The id of a document about one image, given its digest, or about one build, given its own tag."""
     return digest.removeprefix("sha256:")[:32] if digest.startswith("sha256:") else fingerprint(digest)

@@ -40,6 +40,7 @@ class Records:
         self.documents, self.scope = documents, scope
         self.unreadable: dict[str, bytes] = {}
         self._listing: Once[set[str]] = Once()
+        self._failures: Once[bool] = Once()
 
     def scoped(self, scope: str) -> "Records":
         """The records of another scope, from the same listing."""
@@ -54,7 +55,7 @@ class Records:
 
     def refresh(self) -> None:
         """Lists the documents again, to see what other machines have done."""
-        self._listing = Once()
+        self._listing, self._failures = Once(), Once()
 
     def read(self, kind: Kind[V], document_id: str) -> V | None:
         """The scope's document, if there is one. It is asked for afresh."""
@@ -194,8 +195,27 @@ class Records:
         return max(filter(None, notes), key=lambda note: note.written, default=None)
 
     def stands(self, result: Result) -> bool:
-        """The one rule for what may be published, exported, held at or built on: it passed, and is not withdrawn."""
-        return result.good and bool(result.digest) and not self.is_withdrawn(result.digest)
+        """The one rule for what may be published, exported, held at or built on."""
+        return not self.why_not(result)
+
+    def why_not(self, result: Result) -> str:
+        """What keeps a result from standing, in words that follow "was". Empty if nothing does."""
+        if self.is_withdrawn(result.digest):
+            return "withdrawn"
+        if not (result.good and result.digest):
+            return result.status
+        for skipped in result.untested:
+            is_benchmark = skipped in result.benchmarks
+            if self._had_failed(
+                kinds.verdict_id(result.digest, skipped.name, skipped.platform, is_benchmark=is_benchmark)
+            ):
+                return f"untested, and has failed {skipped.name} since"
+        return ""
+
+    def _had_failed(self, verdict_id: str) -> bool:
+        """As of the listing, so that a long history costs one request for each failure."""
+        is_listed = kinds.FAIL.name(verdict_id) in self.names
+        return is_listed and self._failures(verdict_id, lambda: bool(self.failure(verdict_id)))
 
     def pauses(self) -> dict[str, Pause]:
         """The pauses that have not ended, by cell. A scope has none."""
@@ -233,16 +253,16 @@ class Records:
         """Notes that a digest has passed a check."""
         self.write(kinds.PASS, f"{kinds.digest_id(digest)}-{definition}", Pass(outcome=outcome))
 
-    def failure(self, digest: str, check: str) -> CheckResult | None:
-        """The verdict of a check that this digest has failed, and has not passed since."""
-        fail_id = f"{kinds.digest_id(digest)}-{check}"
-        found = self.read(kinds.FAIL, fail_id) or self._read_listed(kinds.FAIL, fail_id, "")
+    def failure(self, verdict_id: str) -> CheckResult | None:
+        """The verdict of a check that an image has failed, and has not passed since."""
+        found = self.read(kinds.FAIL, verdict_id) or self._read_listed(kinds.FAIL, verdict_id, "")
         return found.outcome if found and found.outcome.status != "passed" else None
 
-    def note_verdict(self, digest: str, check: str, outcome: CheckResult) -> None:
+    def note_verdict(self, verdict_id: str, outcome: CheckResult) -> None:
         """Notes a failure, or the pass that ends one."""
-        if outcome.status != "passed" or self.failure(digest, check):
-            self.write(kinds.FAIL, f"{kinds.digest_id(digest)}-{check}", Pass(outcome=outcome))
+        if outcome.status != "passed" or self.failure(verdict_id):
+            self.write(kinds.FAIL, verdict_id, Pass(outcome=outcome))
+            self._failures = Once()
 
     def save_log(self, log_id: str, log: Path) -> str:
         """Stores a log, or of a long one its start and its end, and returns its stored name."""

@@ -99,10 +99,9 @@ class Store:
     def require_image(self, result: Result, date: str) -> str:
         """The digest of a result that stands. Any other, or one that was pruned, is an error."""
         where = f"{result.image} in {result.cell}"
-        if not (result.digest and self.records.stands(result)):
-            if self.records.is_withdrawn(result.digest):
-                raise UsageError(f"a rollback has withdrawn {where} of night {date}; choose another night")
-            raise UsageError(f"{where} was {result.status} in night {date}; choose a night in which it passed")
+        why_not = self.records.why_not(result)
+        if why_not or not result.digest:
+            raise UsageError(f"{where} of night {date} was {why_not}; choose another night")
         if not self.images.digest(result.image, result.digest):
             raise UsageError(f"{where} of night {date} has been pruned; `nightly build --night {date}` builds it again")
         return result.digest

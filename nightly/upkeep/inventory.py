@@ -65,7 +65,7 @@ def apply_retention(
     now: datetime,
     scope: str,
     retired: Collection[JobId] = (),
-    is_withdrawn: Callable[[str | None], bool] = lambda _: False,
+    stands: Callable[[Result], bool] = lambda result: result.good,
 ) -> Retained:
     """Keeps each result that any rule keeps. A scope, such as a pull request's, is kept by its age alone."""
     days = days_kept(keep, scope)
@@ -79,7 +79,7 @@ def apply_retention(
             whole_nights.add(run.lock.date)
         for result in run.images:
             every[result.job_id].add(run.lock.date)
-            if result.good and not is_withdrawn(result.digest):
+            if stands(result):
                 good[result.job_id].add(run.lock.date)
     retained.kept_dates |= whole_nights
 
@@ -145,7 +145,7 @@ class Inventory:
         self.retired = retired_jobs(own[""], project_jobs(project), keep, now())
         last_good = records.all_last_good()
         self.scopes = {
-            scope: apply_retention(own[scope], last_good, keep, now(), scope, self.retired, records.is_withdrawn)
+            scope: apply_retention(own[scope], last_good, keep, now(), scope, self.retired, records.stands)
             for scope in scopes
         }
         self._keep_what_recovery_needs(last_good)
@@ -220,7 +220,7 @@ class Inventory:
         """Keeps the images that a promotion's or a rollback's tags still name, and gives the records that can go."""
         records, images, real = self.store.records, self.store.images, self.scopes[""]
         retags = records.read_all(kinds.RETAG)
-        tags = wanted(History([], {}, records.is_withdrawn, list(retags.values())))
+        tags = wanted(History([], {}, records.stands, list(retags.values())))
 
         def is_named(result: Result) -> bool:
             return any(images.digest(result.image, tag_of(tag)) == result.digest for tag in result.tags)

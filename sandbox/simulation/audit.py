@@ -49,6 +49,7 @@ class Audit:
         self._cache_busts: dict[JobId, str] = {}
         self._key_holders: dict[str, str] = {}
         self.failed: set[str] = set()  # as a run has told its user
+        self.refuted: set[str] = set()  # as the engine saw, whether or not a run lived to note it
         self.unreviewed: set[str] = set()  # commits
         self.signs = False
         self.paused: dict[JobId, str | None] = {}  # at the digests that a rollback reported
@@ -162,12 +163,15 @@ class Audit:
                     self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
             if self._is_withdrawn(tags.get(job_id.cell, "")):
                 self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} names a withdrawn image")
+            if tags.get(job_id.cell) in self.failed:
+                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} stays with an image that failed a check")
             if job_id in self.paused:
-                if tags.get(job_id.cell) != self.paused[job_id]:
+                if self.paused[job_id] not in (tags.get(job_id.cell), *self.refuted):
                     self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} has left its pause")
                 continue
             standing = {date: {d for d in nights[date] if not self._is_withdrawn(d)} for date in nights}
-            kept = (date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags)
+            kept = {date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags}
+            kept -= {date for date in nights if self.refuted.intersection(nights[date])}
             floor = max((date for date in kept if standing[date] == set(nights[date])), default=None)
             if floor and not any(tags.get(job_id.cell) in standing[date] for date in standing if date >= floor):
                 self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")
@@ -178,7 +182,7 @@ class Audit:
                 tag = cell + ending
                 reference, digest = f"{registry.address}/{image}:{tag}", registry.tags[image].get(tag, "")
                 newest = self.promoted.get((registry.address, image, tag))
-                if newest and not self._is_withdrawn(newest) and digest != newest:
+                if newest and not self._is_withdrawn(newest) and newest not in (digest, *self.refuted):
                     self.broken.append(f"wrong tag: {reference} is not the newest promotion")
                 if self._is_withdrawn(digest) and f"{reference}:" not in self.warned:
                     self.broken.append(f"wrong tag: {reference} names a withdrawn image, and nobody was told")

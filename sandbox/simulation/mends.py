@@ -44,6 +44,7 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "pause": lambda: mock.patch.multiple(Records, pauses=lambda _: {}, pause_now=lambda *_: None),
     "withdrawn-build": lambda: _changing(_Rollback, "_pause", _without_builds),
     "lasting-failure": lambda: mock.patch.object(Records, "failure", lambda *_: None),
+    "failure-takes-tags": lambda: mock.patch.object(Records, "_had_failed", lambda *_: False),
     "ref-scope": lambda: mock.patch.object(Workspace, "take_scope_of", lambda *_, **__: None),
     "signing": lambda: mock.patch.object(Reconciler, "sign", lambda *_: None),
     "mirror-catch-up": lambda: mock.patch.object(Reconciler, "_catch_up", lambda *_: None),

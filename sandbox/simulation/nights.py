@@ -291,7 +291,9 @@ class Nights:
         built = self._project.engine.built[order.digest]
         self.tally["checks"] += 1
         if check.name == "gpu":
-            return self._bad_commits.get(built.build.inputs.sources["up"].commit) != "gpu"
+            if self._bad_commits.get(built.build.inputs.sources["up"].commit) == "gpu":
+                self._audit.refuted.add(order.digest)
+            return order.digest not in self._audit.refuted
         if check.name == "flaky" and order.digest not in self._flaked and self._dice.random() < 0.2:
             self._flaked.add(order.digest)  # so that its one retry passes
             return False

@@ -21,7 +21,7 @@ def test_rollback_and_promote_need_no_engine(lab):
     assert lab.digest("app", "stable-1.0") == first
     lab.run("promote", "--night", "26010105", "--to", f"{lab.registry}/release", env=NO_ENGINE)
     assert lab.tags("release/app") == ["v-1", "v-1-26010105"] and lab.digest("release/app", "v-1") == first
-    assert "has withdrawn" in lab.run("promote", "--night", "26010205", "--tag", "stable", code=2).stderr
+    assert "was withdrawn" in lab.run("promote", "--night", "26010205", "--tag", "stable", code=2).stderr
 
 
 def test_ref_repairs_the_chosen_cells_of_a_night_and_replays_keep_the_repair(lab):

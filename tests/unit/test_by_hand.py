@@ -50,7 +50,7 @@ def test_a_named_night_withdraws_all_that_came_after_it(project):
     rollback(project, "v-*", "26010105")
     assert moving(project) == digests(first)
     assert night(project, 2)["v-2/app"].status == "paused"
-    refused(project, "has withdrawn app in v-1 of night 26010205", rollback, "v-1", "26010205")
+    refused(project, "app in v-1 of night 26010205 was withdrawn", rollback, "v-1", "26010205")
 
 
 def test_what_another_cell_built_on_a_withdrawn_image_goes_back_too(project):
@@ -165,7 +165,7 @@ def test_a_promoted_tag_follows_a_rollback_or_the_rollback_says_so(project, monk
     project.prune(keep_last=3)
     assert rollback(project).shortfalls == []
     assert registry.tags["app"][name] == nights[2]["v-1/app"].digest
-    assert f"app:{name}: it names a withdrawn image" in "".join(rollback(project, "v-1", "26010105").shortfalls)
+    assert f"app:{name}: its image was withdrawn" in "".join(rollback(project, "v-1", "26010105").shortfalls)
 
 
 def test_a_promotion_reaches_a_mirror_that_was_down_in_the_next_run(project):

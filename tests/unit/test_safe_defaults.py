@@ -41,6 +41,22 @@ def test_a_failure_outlives_a_skip_until_the_check_passes(project, skippable):
     assert night(project, 4, version=1)["v-1/app"].status == "reused"
 
 
+@pytest.mark.parametrize("has_earlier", [True, False])
+def test_an_untested_image_loses_its_moving_tags_when_it_fails_the_skipped_check(project, skippable, has_earlier):
+    project.config["mirrors"] = [MIRROR]
+    earlier = night(project, 1)["v-1/app"].digest if has_earlier else None
+    untested = night(project, 2)["v-1/app"]
+    project.engine.can_run, project.engine.passes = lambda check: True, lambda order, check: check.name != "gpu"
+    assert night(project, 3, version=2)["v-1/app"].status == "rejected"
+    assert public_tags(project, "app").get("v-1") == project.registry.other(MIRROR).tags["app"].get("v-1") == earlier
+    with pytest.raises(UsageError, match="was untested, and has failed gpu since"):
+        project.registry.store().require_image(untested, "26010205")
+
+    project.engine.passes = lambda order, check: True
+    night(project, 4, version=2)
+    assert public_tags(project, "app")["v-1"] == untested.digest
+
+
 def test_an_allowed_skip_is_called_untested_everywhere(project, skippable, monkeypatch):
     posted = []
     monkeypatch.setattr(notify, "_post", lambda hook, date, events: posted.extend(events) or True)

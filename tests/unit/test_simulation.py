@@ -30,6 +30,7 @@ def test_every_promise_holds_for_200_nights():
         ("pause", "has left its pause"),
         ("withdrawn-build", "came back"),
         ("lasting-failure", "failed a check"),
+        ("failure-takes-tags", "stays with an image that failed"),
         ("ref-scope", "belongs to a scope"),
         ("signing", "unsigned"),
         ("mirror-catch-up", "the mirror's"),
