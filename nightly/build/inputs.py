@@ -9,13 +9,14 @@ from nightly.build.model import BuiltImage
 from nightly.config.lock import LockedSource
 from nightly.config.model import BuildSettings, Config, Image
 from nightly.engine import buildx
+from nightly.engine.images import EngineImages
 from nightly.plan.model import BUILD_LABEL, Build
 from nightly.plan.tree import Snapshots
 from nightly.records.store import Store
 from nightly.resolve.checkout import Checkouts
 from nightly.support.errors import UsageError
-from nightly.support.once import Once
 from nightly.support.state import State
+from nightly.support.stop import Once
 from nightly.support.text import fingerprint
 
 SHARE_SECRET = "nightly-share"
@@ -81,11 +82,8 @@ class BuildInputs:
     def _base(self, build: Build, context: str) -> str:
         """BuildKit finds an image that only the engine has by its name alone."""
         written = build.bases[context]
-        if not self._store.in_registry:
-            from nightly.engine.images import EngineImages  # the SDK is slow to import
-
-            if EngineImages().id_of(written) == build.inputs.bases[context]:
-                return written
+        if not self._store.in_registry and EngineImages().id_of(written) == build.inputs.bases[context]:
+            return written
         return build.pinned_base(context)
 
     def built(self, images: Mapping[str, BuiltImage]) -> dict[str, str]:

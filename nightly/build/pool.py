@@ -12,9 +12,8 @@ from typing import NamedTuple
 from nightly.config import model
 from nightly.engine import buildx
 from nightly.support import stop
-from nightly.support.errors import NightlyError
-from nightly.support.log import logger, only_warning
-from nightly.support.once import Once
+from nightly.support.errors import NightlyError, logger, only_warning
+from nightly.support.stop import Once
 
 DEFAULT_JOBS = 2
 # Builds that become ready together should compete by priority, not by which thread came first.

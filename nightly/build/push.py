@@ -14,8 +14,7 @@ from nightly.engine import buildx
 from nightly.engine.progress import Diagnosis, Watcher, is_refusal, may_pass
 from nightly.records.store import Store
 from nightly.support import retry
-from nightly.support.errors import NightlyError, TransientError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, TransientError, logger
 from nightly.support.text import fingerprint
 
 PUSHING = ("exporting", "pushing")  # how the names of BuildKit's last steps start
@@ -141,10 +140,8 @@ def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> 
     """Has the builder push a tiny image. Its logins and media types are not ours, so our own writes prove nothing."""
     if not store.storage:
         return
-    repository, tag = (
-        store.storage.repository(f"{store.name}-cache"),
-        f"probe-{fingerprint(builder.name.partition('/')[0], 8)}",
-    )
+    repository = store.storage.repository(f"{store.name}-cache")
+    tag = f"probe-{fingerprint(builder.name.partition('/')[0], 8)}"
     name = f"{repository.name}:{tag}"
     with tempfile.TemporaryDirectory() as folder:
         dockerfile = Path(folder, "Dockerfile")
@@ -158,15 +155,10 @@ def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> 
         except buildx.BuildFailed as failure:
             # What may pass by itself has hours to do so, and a tag that exists may be immutable.
             found = failure.diagnosis
-            if (
-                found.cause in ("login", "other")
-                and found.step.startswith(PUSHING)
-                and not may_pass(found.summary)
-                and not repository.digest(tag)
-            ):
-                raise NightlyError(
-                    f"the builder {builder.name} cannot push to {repository.name}: {failure}\n{_PUSH_MENDS}"
-                ) from None
+            was_refused = found.cause in ("login", "other") and found.step.startswith(PUSHING)
+            if was_refused and not may_pass(found.summary) and not repository.digest(tag):
+                problem = f"the builder {builder.name} cannot push to {repository.name}: {failure}"
+                raise NightlyError(f"{problem}\n{_PUSH_MENDS}") from None
         finally:
             buildx.forget_pushed(builder, name)
     with contextlib.suppress(NightlyError), retry.impatient():

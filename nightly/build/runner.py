@@ -26,11 +26,10 @@ from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failur
 from nightly.records.store import Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
-from nightly.support.errors import Cause, LoginRefused, NightlyError, TransientError
-from nightly.support.log import logger, only_warning
-from nightly.support.once import Once
+from nightly.support.errors import Cause, LoginRefused, NightlyError, TransientError, logger, only_warning
 from nightly.support.secrets import redact
 from nightly.support.state import State
+from nightly.support.stop import Once
 from nightly.support.text import slug
 
 _LONGEST_SAVE = 120  # seconds
@@ -192,7 +191,7 @@ class BuildRunner:
             shard.log = str(log)
             try:
                 self._build_one_shard(replace(order, log=log), shard, progress)
-            except (buildx.BuildFailed, NightlyError, OSError) as error:
+            except (NightlyError, OSError) as error:
                 shard.status, shard.reason = "failed", redact(str(error))
                 logger.warning(
                     f"shard {index} of {build.name} in {shard.cell} failed, which costs only time: {shard.reason}"
@@ -263,7 +262,7 @@ class BuildRunner:
                 itself = self._inputs.built({build.name: BuiltImage(digest, order.own_tag)})
                 request = self._inputs.with_sources(self._request(order, slot, platform), build)
                 return reproducible.compare(build, itself, request, folder, order.log)
-        except (buildx.BuildFailed, NightlyError, OSError) as error:
+        except (NightlyError, OSError) as error:
             return reproducible.failed(f"the second build failed: {error}", order.log)
 
     def finish(self) -> None:

@@ -11,12 +11,10 @@ from pathlib import Path
 from nightly.cache.catalog import Catalog
 from nightly.cache.stored import CacheName, CacheSpec, CacheTag
 from nightly.cache.sync import CacheSync
-from nightly.engine.buildx import BuildFailed
 from nightly.plan.model import Job, cell_key
 from nightly.records import kinds
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support.errors import NightlyError, TransientError, logger
 from nightly.support.files import below_top
-from nightly.support.log import logger
 from nightly.support.text import slug
 
 
@@ -50,7 +48,7 @@ def take_over(sync: CacheSync, name: CacheName, scratch: Path, unpack: Callable[
         unpack(file)
     except TransientError:
         raise
-    except (BuildFailed, NightlyError, tarfile.TarError, EOFError) as error:
+    except (NightlyError, tarfile.TarError, EOFError) as error:
         logger.warning(f"could not restore the cache {sync.spec.cache_id} from {archive.name}: {error}")
         return None
     finally:

@@ -97,9 +97,8 @@ class RegistryBlobs:
             return
         parts = []
         for start in range(0, len(blobs), _MOST_BLOBS):
-            part = self._image(
-                blobs[start : start + _MOST_BLOBS], "unknown/unknown", {"nightly.part": uuid.uuid4().hex}
-            )
+            some = blobs[start : start + _MOST_BLOBS]
+            part = self._image(some, "unknown/unknown", {"nightly.part": uuid.uuid4().hex})
             self.repository.put_manifest(part.digest, part)
             parts.append({"mediaType": part.media_type, "digest": part.digest, "size": len(part.body)})
         self.repository.put_manifest(name, Manifest.of(OCI_INDEX, manifests=parts, annotations=annotations))

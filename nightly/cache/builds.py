@@ -13,9 +13,9 @@ from pathlib import Path
 
 from nightly.cache import mounts
 from nightly.cache.mounts import Mount
-from nightly.cache.stored import CacheSpec, StoredCaches
+from nightly.cache.stored import CACHE_ERRORS, CacheSpec, StoredCaches
 from nightly.cache.sync import CacheSync
-from nightly.cache.transfer import TRANSFER_ERRORS, LacksTools, Transfer
+from nightly.cache.transfer import LacksTools, Transfer
 from nightly.config.model import Config
 from nightly.engine import buildx
 from nightly.plan import instructions
@@ -23,8 +23,7 @@ from nightly.plan.model import Build
 from nightly.records.record import CacheCounts
 from nightly.records.store import Store
 from nightly.support import retry, stop
-from nightly.support.errors import NightlyError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, logger
 from nightly.support.state import State
 from nightly.support.text import fingerprint, slug
 
@@ -86,7 +85,7 @@ class BuildCaches:
             logger.warning(f"gave up saving the caches after {_AFTER_SIGNAL} s")
         elif not stop.requested():
             for transfer in self._transfers.values():
-                with contextlib.suppress(*TRANSFER_ERRORS):
+                with contextlib.suppress(*CACHE_ERRORS):
                     transfer.close()
             builders = {builder for builder, _ in self._transfers}
             stop.in_parallel(lambda builder: mounts.remove_leftovers(builder, self._stored.repository), builders)
@@ -181,7 +180,7 @@ class CacheUse:
                 try:
                     self._restore_if_dropped(transfer, mount)
                     self._say(mount, transfer.save())
-                except TRANSFER_ERRORS as error:
+                except CACHE_ERRORS as error:
                     self._say(mount, f"not saved for now: {error}")
 
     def _list_at_end(self) -> list[CacheCounts]:
@@ -212,7 +211,7 @@ class CacheUse:
         except LacksTools as error:
             # No night would ever have this cache, so going on would compile everything again each time.
             raise NightlyError(f"cannot copy {what}: {error}") from None
-        except TRANSFER_ERRORS as error:
+        except CACHE_ERRORS as error:
             logger.warning(f"could not {action} {what}: {error}")
 
 

@@ -21,11 +21,10 @@ from nightly.config.model import Config
 from nightly.plan.model import Job, PlannedCheck
 from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.errors import NightlyError
+from nightly.support.errors import only_warning
 from nightly.support.files import below_top, replacing
-from nightly.support.log import logger
-from nightly.support.once import Once
 from nightly.support.state import State
+from nightly.support.stop import Once
 
 Member = tuple[tarfile.TarFile, tarfile.TarInfo]
 
@@ -84,19 +83,12 @@ class KernelCache:
         sync = self._sync
         sync.start()
         archives.take_over(sync, archive_name, self._folder, lambda archive: self._add({archive: ()}))
-        while layers := sync.index.layers_to_restore():
-            require_room(self._folder, sum(layer.content.size for layer in layers))
-            try:
-                self._restore_layers(layers)
-                break
-            except NightlyError as error:
-                if not sync.drop_layers_unless(sync.caches.blobs.is_whole, layers):
-                    raise
-                logger.warning(f"could not restore a layer of the cache {sync.spec.name.prefix}: {error}")
+        sync.restore_layers(self._restore_layers)
         if times := sync.index.times_to_restore():
             self._add({}, times=times)
 
     def _restore_layers(self, layers: Sequence[Layer]) -> None:
+        require_room(self._folder, sum(layer.content.size for layer in layers))
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             parts = {}
             for layer in layers:
@@ -204,7 +196,7 @@ class KernelCaches:
     def restore(self, job: Job, check: PlannedCheck, upload: tarfile.TarFile) -> None:
         """Adds the caches' files to the archive that the container starts with."""
         for path, name in self._ids(check).items():
-            with self._only_costs_time(f"restore the cache at {path}"):
+            with only_warning(f"restore the cache at {path}", CACHE_ERRORS):
                 packed = self._cache(job, name).current(job.cell.name, archives.name_for_check(name, job))
                 if packed:
                     with tarfile.open(packed) as stored:
@@ -215,13 +207,13 @@ class KernelCaches:
     def merge(self, job: Job, check: PlannedCheck, downloads: Mapping[str, Path]) -> None:
         """Takes in what a container left in the caches, given a tar file for each path. `save` stores it."""
         for path, name in self._ids(check).items():
-            with self._only_costs_time(f"keep the cache at {path}"):
+            with only_warning(f"keep the cache at {path}", CACHE_ERRORS):
                 self._cache(job, name).merge(downloads[path])
 
     def save(self, job: Job, check: PlannedCheck) -> None:
         """Stores what the check's caches have gained."""
         for path, name in self._ids(check).items():
-            with self._only_costs_time(f"save the cache at {path}"):
+            with only_warning(f"save the cache at {path}", CACHE_ERRORS):
                 self._cache(job, name).save()
 
     def _ids(self, check: PlannedCheck) -> dict[str, str]:
@@ -237,10 +229,3 @@ class KernelCaches:
         # The cap is applied here, to whole kernels, and not by the store, to files.
         spec = CacheSpec(name, job.name, "checks", job.cache_keys[name], sys.maxsize)
         return self._open(spec, opened)
-
-    @contextlib.contextmanager
-    def _only_costs_time(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except CACHE_ERRORS as error:
-            logger.warning(f"could not {action}: {error}")

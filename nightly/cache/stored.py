@@ -18,8 +18,7 @@ from nightly.records import kinds
 from nightly.records.documents import Documents, FolderDocuments, RegistryDocuments
 from nightly.records.kinds import in_scope, split_scope
 from nightly.support import stop
-from nightly.support.errors import LoginRefused, NightlyError, TransientError
-from nightly.support.log import logger
+from nightly.support.errors import LoginRefused, NightlyError, TransientError, logger
 from nightly.support.retry import retrying
 from nightly.support.text import fingerprint, slug
 

@@ -12,9 +12,8 @@ from nightly.cache.stored import CacheName, CacheSpec, StoredCaches
 from nightly.records.kinds import in_scope
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.errors import LoginRefused, NightlyError, TransientError
+from nightly.support.errors import LoginRefused, NightlyError, TransientError, logger
 from nightly.support.files import replacing
-from nightly.support.log import logger
 from nightly.support.state import State
 from nightly.support.text import size
 
@@ -102,6 +101,21 @@ class CacheSync:
         self.index.forget_folder()
         self._folder_id = folder_id
         self._imported.clear()
+
+    def restore_layers(self, unpack: Callable[[Sequence[Layer]], None]) -> list[Layer]:
+        """Hands `unpack` the layers that the folder lacks, less any that prove damaged, and returns them."""
+        while layers := self.index.layers_to_restore():
+            try:
+                unpack(layers)
+                break
+            except NightlyError as error:
+                # A message does not tell a damaged blob from a bad connection, but reading the blobs does.
+                if not self.drop_layers_unless(self.caches.blobs.is_whole, layers):
+                    raise
+                logger.warning(
+                    f"could not restore the cache {self.spec.cache_id} in full, as a layer is damaged: {error}"
+                )
+        return layers
 
     def drop_layers_unless(self, is_sound: Callable[[Blob], bool], layers: Sequence[Layer]) -> list[Layer]:
         """Gives up those of the layers that have an unsound blob. What the folder has of them is stored again."""

@@ -17,13 +17,11 @@ from nightly.engine import buildx
 from nightly.engine.progress import is_refusal
 from nightly.records.record import CacheCounts
 from nightly.support import retry, stop
-from nightly.support.errors import NightlyError, TransientError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, TransientError, only_warning
 from nightly.support.text import counted, size
 
 R = TypeVar("R")
 
-TRANSFER_ERRORS = (*CACHE_ERRORS, buildx.BuildFailed)
 # BuildKit takes an image of about 120 layers at most.
 _LAYERS_PER_IMAGE = 100
 # What a larger transfer leaves on the builder is freed at once, and the rest when the run ends.
@@ -52,10 +50,8 @@ class Transfer:
         """Starts a build: brings the mount up to what is stored, and says what that took."""
         if self._last and self._mount.namespace != mount.namespace:
             # The files reach this build's mount by way of the store.
-            try:
+            with only_warning(f"hand the cache {mount.id} on to {cell}", CACHE_ERRORS):
                 self.save()
-            except TRANSFER_ERRORS as error:
-                logger.warning(f"could not hand the cache {mount.id} on to {cell}: {error}")
         with self._sync_lock:
             self._mount, self._cell = mount, cell
             try:
@@ -146,7 +142,7 @@ class Transfer:
         self._sync.start()
         archive_name = archives.name_for_build(self._sync.spec, self._cell)
         archive = archives.take_over(self._sync, archive_name, self._folder, self._unpack_archive)
-        layers = self._restore_undamaged_layers()
+        layers = self._sync.restore_layers(self._restore_layers)
         if times := self._sync.index.times_to_restore():
             with self._scratch() as folder:
                 self._take(self._mount.set_times(folder, times))
@@ -164,20 +160,11 @@ class Transfer:
             archives.write_as_layer(archive, Path(source, mounts.layer_file("archive")))
             self._take(self._mount.restore(folder, source, {"archive": ()}))
 
-    def _restore_undamaged_layers(self) -> list[Layer]:
-        while layers := self._sync.index.layers_to_restore():
-            try:
-                for start in range(0, len(layers), _LAYERS_PER_IMAGE):
-                    self._restore_layers(layers[start : start + _LAYERS_PER_IMAGE])
-                break
-            except (buildx.BuildFailed, NightlyError) as error:
-                # BuildKit's message does not tell a damaged blob from a bad connection, but reading the blobs does.
-                if not self._sync.drop_layers_unless(self._blobs.is_whole, layers):
-                    raise
-                logger.warning(f"could not restore the cache {self._mount.id} in full, as a layer is damaged: {error}")
-        return layers
-
     def _restore_layers(self, layers: Sequence[Layer]) -> None:
+        for start in range(0, len(layers), _LAYERS_PER_IMAGE):
+            self._restore_as_one_image(layers[start : start + _LAYERS_PER_IMAGE])
+
+    def _restore_as_one_image(self, layers: Sequence[Layer]) -> None:
         index, before = self._sync.index, self._last
         with self._scratch() as folder, contextlib.ExitStack() as images:
             if isinstance(self._blobs, RegistryBlobs):

@@ -15,8 +15,7 @@ from nightly.check.command import RunCommand, allocated
 from nightly.check.model import ClusterFault, CommandFailed, Lane, PullFailed, Task
 from nightly.config.model import Benchmark
 from nightly.records.record import CheckResult, Metric, TestCounts
-from nightly.support.errors import NightlyError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, logger
 from nightly.support.secrets import redact
 from nightly.support.state import State
 from nightly.support.text import printable
@@ -71,9 +70,8 @@ def summarise(new: Sequence[Round], old: Sequence[Round], threshold: float) -> l
             gap = median(worse) - median(better)
             metric.slowdown = gap / abs(metric.baseline) if metric.baseline else (gap > 0) - (gap < 0)
             metric.p_value = p_larger(worse, better)
-            metric.regressed = metric.slowdown > threshold and metric.p_value <= FALSE_ALARMS / MAX_BATCHES / len(
-                readings
-            )
+            is_significant = metric.p_value <= FALSE_ALARMS / MAX_BATCHES / len(readings)
+            metric.regressed = metric.slowdown > threshold and is_significant
         metrics.append(metric)
     return metrics
 

@@ -18,20 +18,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
-from nightly.check import files
-from nightly.check.model import ClusterFault, PullFailed, RunRound, Task, node_variables
-from nightly.check.slots import Slots
+from nightly.check import model
+from nightly.check.model import ClusterFault, PullFailed, RunRound, Slots, Task, node_variables
 from nightly.config.model import Check, Config
-from nightly.engine.model import Exit
+from nightly.engine.containers import Exit
 from nightly.registry.repository import Repository
 from nightly.support import process, stop
-from nightly.support.errors import CannotRun, NightlyError, TransientError
+from nightly.support.errors import CannotRun, NightlyError, TransientError, only_warning
 from nightly.support.files import tar_of
-from nightly.support.log import only_warning
-from nightly.support.once import Once
 from nightly.support.reference import Reference
 from nightly.support.secrets import Lines
 from nightly.support.state import State
+from nightly.support.stop import Once
 from nightly.support.text import duration
 
 LEASE = 600  # seconds for which a job that has nothing to do waits for a run to take it up
@@ -191,8 +189,8 @@ class _JobRun:
                 raise CannotRun(status.reason)
             self._wait(status.reason, waited)
         self._task.log(f"nightly: the job has its nodes after {duration(time.monotonic() - started)}\n")
-        with files.tar_with_folders(self._scratch / "upload.tar", ()) as archive:
-            files.add_files(archive, self._task.files)
+        with model.tar_with_folders(self._scratch / "upload.tar", ()) as archive:
+            model.add_files(archive, self._task.files)
             self._task.restore_caches(archive)
         stop.in_parallel(functools.partial(self._upload, status.leader), self._nodes)
 
@@ -231,7 +229,7 @@ class _JobRun:
             download = self._scratch / "out.tar"
             try:
                 self._download(node.number, f"out-{number}", download)
-                files.unpack_out(download, out / f"node-{node.number}" if node.number else out)
+                model.unpack_out(download, out / f"node-{node.number}" if node.number else out)
             except NightlyError:
                 if node.code is not None and not self._was_killed:  # else the node is gone, or is still writing
                     raise

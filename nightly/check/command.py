@@ -12,12 +12,12 @@ from nightly.check.kubernetes import Kubernetes
 from nightly.check.model import CommandFailed, Lane, Task
 from nightly.check.slurm import Slurm
 from nightly.config.model import Check, Config
-from nightly.engine.model import Exit
+from nightly.engine.containers import Exit
 from nightly.plan.model import Job, PlannedCheck
 from nightly.plan.tree import Snapshots
 from nightly.records.store import Store
-from nightly.support.once import Once
 from nightly.support.state import State
+from nightly.support.stop import Once
 from nightly.support.text import duration, fingerprint
 
 # Runs the next round, given the folder for $NIGHTLY_OUT. It returns the exit code of a pass, or raises CommandFailed.

@@ -1,15 +1,23 @@
-"""Submits a check's Job to Kubernetes, and reads from the Job and its pods where it stands."""
+"""Runs a check as a Kubernetes Job: makes it from the user's template, submits it, and reads where it stands.
 
+A pod has a container for each round. All but the last are init containers: those run in turn, and so get the same GPUs.
+Beside them runs the container `nightly-files`, through which the files travel. No command, variable or secret of the
+check is in the Job.
+"""
+
+import copy
 import uuid
 from pathlib import Path
+from typing import Any
 
-from nightly.check.cluster import Request, Status
-from nightly.check.manifest import FILES, JOB_LABEL, ROUND, TASK_LABEL, Object, manifest, read_template
+import yaml
+
+from nightly.check.cluster import LEASE, Request, Status
 from nightly.check.model import ClusterFault, PullFailed
-from nightly.config import model
-from nightly.engine.kubectl import Kubectl
+from nightly.config import model, yamlfile
+from nightly.engine.pods import Kubectl
 from nightly.support import process, retry
-from nightly.support.errors import CannotRun, TransientError
+from nightly.support.errors import CannotRun, TransientError, UsageError
 
 _TOOLS_IMAGE = "busybox:1.37"
 _LACKS_TOOLS = 127
@@ -18,6 +26,16 @@ _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "Invali
 _PULL_MEND = "if the registry is private, give the lane's template `imagePullSecrets`"
 # Creating a Job is tried for real, as a dry run.
 _PERMISSIONS = ("list jobs", "delete jobs", "list pods", "get pods", "create pods --subresource=exec", "list events")
+Object = dict[str, Any]
+
+FILES, ROUND = "nightly-files", "round-"
+TASK_LABEL, JOB_LABEL = "nightly-task", "nightly-job"
+_ARCH = "kubernetes.io/arch"
+_NOT_FOR_A_ROUND = ("args", "lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
+# CUDA images ask for every GPU, and many nodes grant that.
+_NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+_FOLDER = [{"name": "nightly", "mountPath": "/nightly"}, {"name": "nightly-private", "mountPath": "/nightly/run"}]
+_SCRIPT = Path(__file__).with_name("pod.sh")
 
 
 class Kubernetes:
@@ -167,3 +185,123 @@ def _files_container(pod: Object) -> Object:
 
 def _state(container: Object, state: str) -> Object:
     return dict(container.get("state", {}).get(state, {}))
+
+
+def read_template(path: Path) -> Object:
+    """Reads a Job, less its empty keys. The cluster judges the rest."""
+    try:
+        documents = [one for one in yaml.safe_load_all(yamlfile.read_text(path)) if one]
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+    if len(documents) != 1 or not isinstance(documents[0], dict) or documents[0].get("kind", "Job") != "Job":
+        raise UsageError(f"{path} must hold one Kubernetes Job, with `kind: Job`, and nothing else")
+    return dict(_without_nulls(documents[0]))
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(child) for key, child in value.items() if child is not None}
+    return [_without_nulls(child) for child in value] if isinstance(value, list) else value
+
+
+def manifest(template: Object, request: Request, name: str, tools_image: str | None) -> Object:
+    """The Job of that name. Its files travel through `tools_image`, or else through the image under check."""
+    job = {**copy.deepcopy(template), "apiVersion": "batch/v1", "kind": "Job"}
+    try:
+        _fill_job(job, request, name)
+        pod = _part(job, "spec", "template", "spec")
+        _place(pod, request, name)
+        _add_containers(pod, request, tools_image)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"the lane's template is not laid out as a Job is ({error}); see `kubectl explain job`"
+        ) from None
+    return job
+
+
+def _part(whole: Object, *keys: str) -> Object:
+    """The mapping at these keys, which is made if need be."""
+    for key in keys:
+        whole = whole.setdefault(key, {})
+    return whole
+
+
+def _fill_job(job: Object, request: Request, name: str) -> None:
+    nodes, spec = request.task.spec.nodes, _part(job, "spec")
+    labels = {TASK_LABEL: request.task.name, JOB_LABEL: name}
+    _part(job, "metadata").update(name=name)
+    _part(job, "metadata", "labels").update(labels)
+    _part(spec, "template", "metadata", "labels").update(labels)
+    spec.update(completionMode="Indexed", completions=nodes, parallelism=nodes, backoffLimit=0)
+    # These two clear a Job that no run comes back for, even if it never gets a node.
+    spec.setdefault("activeDeadlineSeconds", round(request.queue_timeout) + request.longest_run)
+    spec.setdefault("ttlSecondsAfterFinished", LEASE)
+
+
+def _place(pod: Object, request: Request, name: str) -> None:
+    platform = request.task.platform
+    arch = _part(pod, "nodeSelector").setdefault(_ARCH, platform.split("/")[1])
+    if arch != platform.split("/")[1]:
+        raise CannotRun(f"the lane's template chooses {arch} nodes, which do not run {platform}")
+    if request.task.spec.nodes > 1:
+        apart = {"labelSelector": {"matchLabels": {JOB_LABEL: name}}, "topologyKey": "kubernetes.io/hostname"}
+        _part(pod, "affinity").setdefault(
+            "podAntiAffinity", {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+        )
+    pod["restartPolicy"] = "Never"
+    pod.setdefault("automountServiceAccountToken", False)  # as on Docker, a check gets only its own secrets
+    pod["volumes"] = [
+        *pod.get("volumes", ()),
+        {"name": "nightly", "emptyDir": {}},
+        {"name": "nightly-private", "emptyDir": {"medium": "Memory"}},
+        {"name": "nightly-shm", "emptyDir": {"medium": "Memory"}},
+    ]
+
+
+def _add_containers(pod: Object, request: Request, tools_image: str | None) -> None:
+    first, *others = pod.get("containers") or [{}]
+    own = {container["name"]: container for container in pod.get("initContainers", ())}
+    files = {
+        "image": tools_image or request.task.images[-1],
+        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}},
+        "securityContext": first.get("securityContext", {}),
+        **own.pop(FILES, {}),
+        "name": FILES,
+        "restartPolicy": "Always",  # which makes it run beside the containers that follow
+        "command": _command("files", LEASE),
+        "workingDir": "/nightly",
+        "env": [_NO_GPU],
+        "volumeMounts": _FOLDER,
+    }
+    check = _check_container(first, request)
+    rounds = []
+    for number, image in enumerate(request.task.images):
+        rounds.append({**check, "name": f"{ROUND}{number}", "image": image, "command": _command("round", number)})
+    pod["initContainers"] = [*own.values(), files, *rounds[:-1]]
+    pod["containers"] = [rounds[-1], *others]
+
+
+def _command(*arguments: object) -> list[str]:
+    return ["sh", "-c", _SCRIPT.read_text(), "sh", *map(str, arguments)]
+
+
+def _check_container(written: Object, request: Request) -> Object:
+    """The template's first container, with the check's GPUs and folders."""
+    container = {key: value for key, value in written.items() if key not in _NOT_FOR_A_ROUND}
+    limits = _part(container, "resources", "limits")
+    gpu = next((resource for resource in limits if resource.endswith("/gpu")), "nvidia.com/gpu")
+    limits.pop(gpu, None)
+    _part(container, "resources", "requests").pop(gpu, None)
+    if request.gpus:
+        limits[gpu] = request.gpus
+    else:
+        container["env"] = [_NO_GPU, *container.get("env", ())]
+
+    mounts = [*container.get("volumeMounts", ()), *_FOLDER]
+    if not any(mount["mountPath"] == "/dev/shm" for mount in mounts):
+        mounts.append({"name": "nightly-shm", "mountPath": "/dev/shm"})
+    for folder in request.task.folders:
+        mounts.append({"name": "nightly", "mountPath": folder, "subPath": folder.strip("/")})
+    if request.task.secrets:
+        mounts.append({"name": "nightly-private", "mountPath": "/run/secrets", "subPath": "secrets"})
+    return {**container, "volumeMounts": mounts}

@@ -6,41 +6,39 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nightly.check import files
-from nightly.check.model import RunRound, Task, node_variables
-from nightly.check.slots import Slots
+from nightly.check import model
+from nightly.check.model import RunRound, Slots, Task, node_variables
 from nightly.config.model import Benchmark, Check, Config, PoolMember
-from nightly.engine.model import Container, ContainerEngine, Exit
+from nightly.engine.containers import Container, Containers, Exit
 from nightly.registry.session import find_login
 from nightly.support.errors import CannotRun, NightlyError
-from nightly.support.once import Once
 from nightly.support.reference import Reference
 from nightly.support.state import State
+from nightly.support.stop import Once
 
 _OUT = "/nightly-out"
 # What a processor runs besides its own platform. Nothing is checked under emulation, which is slow and has no GPU.
 _ALSO_RUNS = {"linux/amd64": ("linux/amd64/", "linux/386"), "linux/arm64": ("linux/arm/",)}
-Connect = Callable[[str | None], ContainerEngine]  # reaches the engine at an endpoint, or the default one for None
 
 
 class DockerLanes:
     """All the local lanes on one engine, as a `check.model.Lane`. It reaches the engine only when it has to."""
 
-    def __init__(self, config: Config, state: State, connect: Connect, endpoint: str | None = None) -> None:
-        self._config, self._state, self._connect, self._endpoint = config, state, connect, endpoint
+    def __init__(self, config: Config, state: State, endpoint: str | None = None) -> None:
+        self._config, self._state, self._endpoint = config, state, endpoint
         self._slots = Slots()
-        self._engine: Once[ContainerEngine] = Once(keep_errors=True)  # a missing engine takes half a minute to find out
+        self._engine: Once[Containers] = Once(keep_errors=True)  # a missing engine takes half a minute to find out
         self._fetched: Once[None] = Once()
         self._gpus: Once[list[str]] = Once()
         self._missing_gpus: Once[str | None] = Once()
 
-    def engine(self) -> ContainerEngine:
-        """The engine, connected on first use."""
-        return self._engine((), lambda: self._connect(self._endpoint))
+    def engine(self) -> Containers:
+        """The engine. Its first use removes the containers that a killed run with this state folder left."""
+        return self._engine((), lambda: Containers(self._state.owner, self._endpoint))
 
     def on_engine(self, endpoint: str) -> "DockerLanes":
         """The same lanes on another engine."""
-        return DockerLanes(self._config, self._state, self._connect, endpoint)
+        return DockerLanes(self._config, self._state, endpoint)
 
     def require(self, spec: Check, platform: str) -> None:
         engine, count = self.engine(), self._config.gpus_of(spec)
@@ -84,7 +82,7 @@ class DockerLanes:
             return
         with self._state.scratch() as scratch:
             downloads = {folder: scratch / f"{index}.tar" for index, folder in enumerate(task.caches)}
-            with files.tar_with_folders(scratch / "upload.tar", task.caches) as archive:
+            with model.tar_with_folders(scratch / "upload.tar", task.caches) as archive:
                 task.restore_caches(archive)
             with self.engine().volumes(task.images[-1], scratch / "upload.tar", downloads) as volumes:
                 yield volumes
@@ -96,8 +94,8 @@ class DockerLanes:
         spec, lane = task.spec, self._config.lane(task.spec.lane)
         self._fetch(image)
         with self._state.scratch() as scratch:
-            with files.tar_with_folders(scratch / "upload.tar", [_OUT, *task.folders]) as archive:
-                files.add_files(archive, task.files)
+            with model.tar_with_folders(scratch / "upload.tar", [_OUT, *task.folders]) as archive:
+                model.add_files(archive, task.files)
             container = Container(
                 image=image,
                 command=spec.command,
@@ -113,7 +111,7 @@ class DockerLanes:
                 network=self._config.build.network,
             )
             ended = self.engine().run(container, task.log)
-            files.unpack_out(scratch / "out.tar", out)
+            model.unpack_out(scratch / "out.tar", out)
         return ended
 
 

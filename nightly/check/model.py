@@ -1,19 +1,24 @@
-"""What checking an image is asked for, and what it needs of a lane."""
+"""What all lanes have in common: the task that they get, the queue, and the tar files in which its files travel."""
 
+import contextlib
 import tarfile
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from nightly.check.files import CHECKS
 from nightly.config.model import Check
-from nightly.engine.model import Exit
+from nightly.engine.containers import Exit
 from nightly.plan.model import Job
-from nightly.records.record import CheckResult, JobId
-from nightly.support.errors import CannotRun, Cause
+from nightly.support import stop
+from nightly.support.errors import CannotRun, Cause, NightlyError
+from nightly.support.files import unpack
+
+CHECKS = "/checks"
+DEFAULT_SLOTS = 2
 
 
 @dataclass(frozen=True)
@@ -24,16 +29,6 @@ class CheckOrder:
     digest: str
     baseline: Callable[[str], str | None]  # gives the image that the benchmark of that name is compared with
     on_step: Callable[[str], None]
-
-
-class Checks(Protocol):
-    """What gives images their verdicts."""
-
-    def prepare(self, jobs: list[Job], digests: Mapping[JobId, str | None]) -> None:
-        """Gets ready for these jobs, given the images that exist already, and raises if a check could not run."""
-
-    def start(self, order: CheckOrder) -> list[Future[list[CheckResult]]]:
-        """Starts the job's checks and benchmarks. Each, in the job's order, gets a verdict for each platform."""
 
 
 @dataclass(frozen=True)
@@ -97,3 +92,74 @@ class PullFailed(ClusterFault):
 def node_variables(nodes: int, node: int, leader: str) -> dict[str, str]:
     """What tells a check on which node it runs, and where node 0 is."""
     return {"NIGHTLY_NODES": str(nodes), "NIGHTLY_NODE": str(node), "NIGHTLY_LEADER": leader}
+
+
+def tar_with_folders(path: Path, folders: Sequence[str]) -> tarfile.TarFile:
+    """Starts an archive with folders that anyone may write, since the image's user may be anyone."""
+    archive = tarfile.open(path, "w")  # noqa: SIM115
+    for folder in folders:
+        member = tarfile.TarInfo(folder.strip("/"))
+        member.type, member.mode = tarfile.DIRTYPE, 0o777
+        archive.addfile(member)
+    return archive
+
+
+def add_files(archive: tarfile.TarFile, files: Path | None) -> None:
+    """Adds a check's `files`, readable by all."""
+
+    def readable(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.mode |= 0o055 if member.mode & 0o100 else 0o044
+        return member
+
+    for entry in sorted(files.iterdir()) if files else ():
+        archive.add(entry, f"{CHECKS.strip('/')}/{entry.name}", filter=readable)
+
+
+def unpack_out(download: Path, out: Path) -> None:
+    """Puts what a check left in $NIGHTLY_OUT into a folder."""
+    if download.exists():
+        try:
+            with tarfile.open(download) as archive:
+                unpack(archive, out)
+        except tarfile.TarError as error:
+            raise NightlyError(f"cannot read $NIGHTLY_OUT: {error}") from None
+
+
+class Slots:
+    """Serves each lane's checks in their order. A GPU serves one check at a time, even if two lanes name it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queues: dict[str, deque[object]] = defaultdict(deque)
+        self._used: dict[str, int] = defaultdict(int)
+        self._busy_gpus: set[str] = set()
+
+    @contextlib.contextmanager
+    def hold(
+        self, lane: str, slots: int | None, gpus: Sequence[str] = (), count: int = 0, *, alone: bool = False
+    ) -> Iterator[list[str]]:
+        """Waits for a slot, or for all of the lane's if `alone`, and yields `count` of the GPUs."""
+        slots = slots or len(gpus) or DEFAULT_SLOTS
+        taken = slots if alone else 1
+        queue, ticket = self._queues[lane], object()
+        with self._changed:
+            queue.append(ticket)
+            try:
+                while True:
+                    stop.check()
+                    chosen = [gpu for gpu in gpus if gpu not in self._busy_gpus][:count]
+                    if queue[0] is ticket and self._used[lane] + taken <= slots and len(chosen) == count:
+                        break
+                    self._changed.wait(stop.TICK * 5)
+            finally:
+                queue.remove(ticket)
+                self._changed.notify_all()
+            self._used[lane] += taken
+            self._busy_gpus.update(chosen)
+        try:
+            yield chosen
+        finally:
+            with self._changed:
+                self._used[lane] -= taken
+                self._busy_gpus.difference_update(chosen)
+                self._changed.notify_all()

@@ -22,15 +22,13 @@ from nightly.config.model import Benchmark
 from nightly.plan.model import Job, PlannedCheck
 from nightly.plan.recipe import native_platform
 from nightly.records import kinds
-from nightly.records.logs import Logs
 from nightly.records.record import CheckResult, JobId, Span
-from nightly.records.store import Store
+from nightly.records.store import Logs, Store
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.errors import CannotRun, NightlyError
-from nightly.support.log import only_warning
-from nightly.support.once import Once
+from nightly.support.errors import CannotRun, NightlyError, only_warning
 from nightly.support.secrets import redact
+from nightly.support.stop import Once
 from nightly.support.text import fingerprint, printable
 
 WAYS_OUT = (

@@ -16,8 +16,7 @@ import typer
 from nightly.cli.options import app
 from nightly.report import console
 from nightly.support import stop
-from nightly.support.errors import NightlyError, UsageError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, UsageError, logger
 
 # A module adds its command to `app` when it is imported, and `--help` lists them in that order.
 _FOR_A_NIGHT = ("init", "doctor", "matrix", "resolve", "build", "verdict")

@@ -28,9 +28,7 @@ class NightOptions:
     failed: Annotated[bool, Option("--failed", help="Only what did not pass in the newest night, or --night.")] = False
     changed_since: o.ChangedSince = None
     shared: Shared = None
-    shard: Annotated[str | None, Option(metavar="I/N", help="Only compile shard I (from 0) of N into the caches.")] = (
-        None
-    )
+    shard: Annotated[str | None, Option(metavar="I/N", help="Only compile shard I (from 0) of N.")] = None
     lock_file: o.LockFile = None
     night: o.Night = None
     ref: o.Refs = None
@@ -41,9 +39,7 @@ class NightOptions:
     force: Annotated[bool, Option("--force", help="Build again what exists, and replace its dated tags.")] = False
     jobs: Annotated[int | None, Option("-j", "--jobs", min=1, metavar="N", help="Builds at once.")] = None
     against: Annotated[str | None, Option(metavar="IMAGE", help="Compare benchmarks with this image.")] = None
-    rebaseline: Annotated[bool, Option("--rebaseline", help="Accept these images as their benchmarks' baseline.")] = (
-        False
-    )
+    rebaseline: Annotated[bool, Option("--rebaseline", help="Make these images the benchmarks' baseline.")] = False
     check_reproducible: Annotated[bool, Option("--check-reproducible", help="Build twice and compare.")] = False
     wait: Annotated[bool, Option("--wait", help="Queue behind a run that holds the state folder.")] = False
     supersede: Annotated[bool, Option("--supersede", help="Cancel a run that holds the state folder.")] = False

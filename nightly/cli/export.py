@@ -24,8 +24,8 @@ def export(
     from nightly.contents.export import export as copy_out
     from nightly.contents.layers import image_to_export, layers_of, recorded_images
 
-    records = space.store.records
-    images = recorded_images(records, space.dates(), cell, night, image)
+    records = space.records()
+    images = recorded_images(records, cell, night, image)
     date, result, digest = image_to_export(images, records, night)
     layers, read = layers_of(space.store, result.image, digest, platform)
     what = f"{result.image} of night {date}" + (f" for {read}" if read else "")

@@ -23,9 +23,8 @@ def logs(
 
     if follow and (failed_step or as_json):
         raise UsageError("--follow goes with neither --failed-step nor --json")
-    if not night:
-        space.dates()  # which fails if no night is recorded
-    cell_logs = CellLogs.find(space.store.records, cell, image, night)
+    records = space.records()
+    cell_logs = CellLogs(records, records.night_with(cell, image, night)[0], cell, image)
     if follow and cell_logs.night.running:
         cell_logs.follow(space.state)
         return

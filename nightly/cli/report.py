@@ -5,7 +5,7 @@ from typer import Option
 
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.log import collecting_warnings
+from nightly.support.errors import collecting_warnings
 
 
 @o.command(example="-o site/index.html")
@@ -17,18 +17,15 @@ def report(
     as_json: o.Json = False,
 ) -> None:
     """Write recent nights as one HTML page."""
-    from nightly.report import recent
     from nightly.report.page import render
     from nightly.support.files import write_atomic
 
-    space.dates()  # which fails if no night is recorded
-    records = space.store.records
+    records = space.records()
     with collecting_warnings() as warnings:
         shown = records.nights(nights)
     if not shown:
-        raise recent.none_readable(records)
-    jobs = recent.configured_jobs(space)
-    write_atomic(output, render(shown, space.store.name, jobs, records.is_withdrawn, warnings))
+        raise records.none_readable()
+    write_atomic(output, render(shown, space.store.name, space.jobs, records.is_withdrawn, warnings))
     if as_json:
         console.out_json({"format": 1, "page": str(output), "nights": [night.lock.date for night in shown]})
     else:

@@ -1,7 +1,6 @@
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.errors import NightlyError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, logger
 
 
 @o.command(example="--ref pytorch=v2.14.1 -o lock.json", without=["registry", "no_push", "scope"])

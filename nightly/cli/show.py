@@ -16,7 +16,7 @@ def show(
     from nightly.contents.layers import recorded_images
     from nightly.report.contents import describe, print_image
 
-    images = recorded_images(space.store.records, space.dates(), cell, night, image)
+    images = recorded_images(space.records(), cell, night, image)
     described = [describe(space, found, platform) for found in images]
     if as_json:
         console.out_json({"format": 1, "cell": cell, "images": described})

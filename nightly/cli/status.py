@@ -4,8 +4,7 @@ from typer import Exit, Option
 
 from nightly.cli import options as o
 from nightly.report import console
-from nightly.support.errors import UsageError
-from nightly.support.log import collecting_warnings
+from nightly.support.errors import UsageError, collecting_warnings
 
 
 @o.command(example="--max-age 36h")
@@ -27,14 +26,13 @@ def status(
         raise UsageError(f"--max-age: {error}") from None
     space.store.set_clock()
     project = space.project if space.has_project else None
-    if not project:
-        space.dates()  # which fails if no night is recorded
+    records = space.store.records if project else space.records()  # a project's cells are worth showing all the same
     with collecting_warnings() as warnings:
-        grid = view.grid(space.store.records, project, cell or (), nights, limit)
+        grid = view.grid(records, project, cell or (), nights, limit)
     if as_json:
         console.out_json(view.as_json(grid, warnings))
     else:
-        view.print_grid(grid, space.store.records, o.same_workspace(space, space.store.scope))
+        view.print_grid(grid, records, o.same_workspace(space, space.store.scope))
     stale = [row.cell for row in grid.rows if row.stale]
     if stale:
         console.err(f"no good image within {max_age}: {', '.join(stale)}")

@@ -21,7 +21,7 @@ from pydantic import (
 
 from nightly.config.yamlfile import read_text
 from nightly.support.errors import NightlyError, UsageError
-from nightly.support.text import fingerprint
+from nightly.support.text import fingerprint, short_id
 
 FORMAT = 1
 VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+!-]{0,99}")
@@ -166,7 +166,7 @@ class Hold(Stored):
 
     def label(self, position: str) -> str:
         """What a message calls `commit` or `head`."""
-        return self.versions.get(position) or position.removeprefix("sha256:")[:7]
+        return self.versions.get(position) or short_id(position)
 
 
 class CellInputs(Stored):
@@ -223,6 +223,10 @@ class Lock(Versioned):
             return cls.parse(read_text(path), f"the lock {path}")
         except NightlyError as error:
             raise UsageError(f"{error}. `nightly resolve -o FILE` writes a lock") from None
+
+    def position(self, name: str) -> str | None:
+        """The commit of a source, or the digest of a base."""
+        return self.sources[name].commit if name in self.sources else self.bases.get(name)
 
     def source_errors(self, sources: Collection[str]) -> list[str]:
         """Why sources of these names are missing. The other errors are those of bases."""

@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 from nightly.contents.layers import Entry, Layer, clean_path, is_within, with_parents
 from nightly.contents.packages import Scanner
-from nightly.support.errors import NightlyError, UsageError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, UsageError, logger
 from nightly.support.state import State
 
 _MAX_LINKS = 8

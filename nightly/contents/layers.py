@@ -17,8 +17,7 @@ from nightly.records.record import Result
 from nightly.records.records import Records
 from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.errors import NightlyError, UsageError, unknown
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, UsageError, logger, unknown
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
@@ -33,11 +32,10 @@ class Recorded(NamedTuple):
     digest: str
 
 
-def recorded_images(
-    records: Records, dates: Sequence[str], cell: str, night: str | None, image: str | None
-) -> list[Recorded]:
+def recorded_images(records: Records, cell: str, night: str | None, image: str | None) -> list[Recorded]:
     """A cell's images in that night. Without one, each is the last that passed, or else the newest that was built."""
-    date, results = _newest_results(records, dates, cell, night, image)
+    record, results = records.night_with(cell, image, night)
+    date = record.lock.date
     chosen, missing = [], []
     for result in results:
         good = None if night else records.last_good_now(result.job_id)
@@ -56,26 +54,6 @@ def recorded_images(
     for message in missing:
         logger.warning(message)
     return chosen
-
-
-def _newest_results(
-    records: Records, dates: Sequence[str], cell: str, night: str | None, image: str | None
-) -> tuple[str, list[Result]]:
-    """The newest night that has the cell, or that image of it, and what it has."""
-    cells: set[str] = set()
-    images: set[str] = set()
-    for date in [night] if night else reversed(dates):
-        record = records.night(date) if night else records.find_night(date)
-        by_cell = record.by_cell() if record else {}
-        results = by_cell.get(cell, [])
-        wanted = [result for result in results if not image or result.image == image]
-        if wanted:
-            return date, wanted
-        cells.update(by_cell)
-        images.update(result.image for result in results)
-    if image and images:
-        raise UsageError("--image: " + unknown("image", image, images))
-    raise UsageError(unknown("cell", cell, cells) + (f" (in night {night})" if night else ""))
 
 
 def image_to_export(images: Sequence[Recorded], records: Records, night: str | None) -> Recorded:

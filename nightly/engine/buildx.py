@@ -54,7 +54,7 @@ def _environment(pod: Pod, settings: str) -> dict[str, str]:
     return {**os.environ, **pod.kubectl.variables, "BUILDX_CONFIG": settings}
 
 
-class BuildFailed(Exception):
+class BuildFailed(NightlyError):
     """A build ended without an image."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:

@@ -14,6 +14,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,12 @@ from docker.types import DeviceRequest
 from docker.utils import parse_repository_tag
 from packaging.version import Version
 
-from nightly.engine.model import Container, Exit
 from nightly.support import process, stop, web
 from nightly.support.errors import CannotRun, NightlyError, TransientError
 from nightly.support.files import tar_of
-from nightly.support.once import Once
 from nightly.support.retry import retrying
 from nightly.support.secrets import Lines
+from nightly.support.stop import Once
 
 OWNER_LABEL = "nightly.owner"
 _CALL_TIMEOUT = 600
@@ -44,6 +44,33 @@ _NO_GPU_SUPPORT = re.compile(
 )
 
 _relays: Once[str] = Once()
+
+
+@dataclass(frozen=True)
+class Container:
+    """A command to run in an image, with its files and limits."""
+
+    image: str
+    command: Sequence[str]
+    timeout: float
+    env: Mapping[str, str] = field(default_factory=dict)
+    upload: Path | None = None  # a tar file, unpacked at /
+    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # files for /run/secrets
+    downloads: Mapping[str, Path] = field(default_factory=dict)  # folders in the container, to tar files
+    volumes: Sequence[str] = ()  # as `Containers.volumes` yields them
+    gpus: Sequence[str] = ()  # indexes, UUIDs, or `all`
+    cpus: float | None = None
+    low_priority: bool = False
+    network: str = "default"
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a command ended."""
+
+    code: int | None  # None when it ran out of time
+    out_of_memory: bool = False
+    node: int | None = None  # the first of several that failed
 
 
 def connect(endpoint: str | None = None) -> Any:
@@ -270,9 +297,8 @@ class Containers:
         with explained():
             # It never starts. Volumes can be reached only through a container, and go when it is removed.
             labels = {OWNER_LABEL: self._owner}
-            holder = self._api.create_container(image, entrypoint=["none"], volumes=list(downloads), labels=labels)[
-                "Id"
-            ]
+            created = self._api.create_container(image, entrypoint=["none"], volumes=list(downloads), labels=labels)
+            holder = created["Id"]
         try:
             with explained(), upload.open("rb") as archive:
                 self._api.put_archive(holder, "/", archive)

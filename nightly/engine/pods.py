@@ -1,21 +1,58 @@
-"""The pods of a builder on buildx's `kubernetes` driver.
+"""Asks Kubernetes through kubectl, and so with the user's own logins, and finds the pods of a builder there.
 
-That driver sends all builds of one context to one pod, and can hang when the pod goes. So it only starts the pods, and
-each is then used as a builder of its own.
+buildx's `kubernetes` driver sends all builds of one context to one pod, and can hang when the pod goes. So it only
+starts the pods, and each is then used as a builder of its own.
 """
 
+import json
+import os
 import re
 import time
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qs, urlencode, urlsplit
 
-from nightly.engine.kubectl import Kubectl
-from nightly.support import stop
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support import process, stop
+from nightly.support.errors import CannotRun, NightlyError, TransientError
 from nightly.support.text import duration
 
+# kubectl tells the kind of an error only in words. These do not pass by themselves.
+_LASTING = ("(Forbidden)", "(Invalid)", "(BadRequest)", "(NotFound)", "is invalid", "error: ", "Error in configuration")
+_PASSING = ("exceeded quota", "connection refused", "timeout", "unable to handle the request")
 _WAIT_FOR_ALL, _WAIT_FOR_ONE = 60, 600  # seconds; a cluster may have to start a node first
+
+
+@dataclass(frozen=True)
+class Kubectl:
+    """One namespace of one cluster. What is not given is the kubeconfig's own."""
+
+    context: str | None = None
+    namespace: str | None = None
+    kubeconfig: str | None = None  # as the variable KUBECONFIG takes it
+
+    @property
+    def command(self) -> list[str]:
+        """The start of a command line."""
+        chosen = {"context": self.context, "namespace": self.namespace}
+        return ["kubectl", *(f"--{name}={value}" for name, value in chosen.items() if value)]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What to add to the environment."""
+        return {"KUBECONFIG": self.kubeconfig} if self.kubeconfig else {}
+
+    def __call__(self, *arguments: str, given: object = None) -> bytes:
+        """Runs kubectl, with `given` as JSON on its input. It raises CannotRun, or TransientError if that may pass."""
+        data = json.dumps(given, default=str).encode()
+        done = process.run([*self.command, *arguments], stdin=data, env=os.environ | self.variables)
+        if not done.code:
+            return done.out
+        lasts = any(words in done.err for words in _LASTING) and not any(words in done.err for words in _PASSING)
+        raise (CannotRun if lasts else TransientError)(f"Kubernetes says: {done.complaint}")
+
+    def get(self, kinds: str, selector: str) -> list[dict[str, Any]]:
+        """The objects of these kinds that an option such as --selector=a=b chooses."""
+        return list(json.loads(self("get", kinds, selector, "--output=json"))["items"])
 
 
 @dataclass(frozen=True)
@@ -28,9 +65,8 @@ class Pod:
     @property
     def address(self) -> str:
         """As buildx's `remote` driver takes it."""
-        return (
-            f"kube-pod://{self.name}?{urlencode({'namespace': self.kubectl.namespace or '', 'container': 'buildkitd'})}"
-        )
+        query = urlencode({"namespace": self.kubectl.namespace or "", "container": "buildkitd"})
+        return f"kube-pod://{self.name}?{query}"
 
     def is_gone(self) -> bool:
         """Whether it was deleted or evicted, or its node is lost. A busy pod that fails its probe is still there."""

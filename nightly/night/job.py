@@ -14,22 +14,19 @@ from nightly.check.model import CheckOrder
 from nightly.night.choosing import Work
 from nightly.night.engine import Engine
 from nightly.night.journal import Journal
-from nightly.night.observer import Observer
-from nightly.night.request import Options
+from nightly.night.request import Observer, Options
 from nightly.night.reuse import WITHDRAWN, Decision, Reuse
 from nightly.night.scheduler import ReadyJob
 from nightly.plan.model import Build, Job
-from nightly.publish.publisher import Publisher
-from nightly.records.logs import Logs
-from nightly.records.notes import Forced
+from nightly.publish.reconcile import Publisher
+from nightly.records.kinds import Forced
 from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CacheCounts, CheckResult, Failure
-from nightly.records.store import Store
+from nightly.records.store import Logs, Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError
-from nightly.support.log import logger
-from nightly.support.once import Once
+from nightly.support.errors import NightlyError, logger
 from nightly.support.secrets import redact
+from nightly.support.stop import Once
 
 _CONTAINERS_END = 3.0  # seconds after a signal
 

@@ -10,9 +10,8 @@ from nightly.records.record import JobId, Record, Result, Shard, lane_times
 from nightly.records.records import Records
 from nightly.support import retry, stop
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError, TransientError
+from nightly.support.errors import NightlyError, TransientError, logger, only_warning
 from nightly.support.files import write_atomic
-from nightly.support.log import logger, only_warning
 
 _GATHER = 1.0  # results that come within this time share one write
 _SHARE_OF_JOBS = 0.1  # news of fewer waits for more,

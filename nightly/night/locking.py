@@ -22,9 +22,8 @@ from nightly.resolve.lock import (
     with_sources,
 )
 from nightly.support.clock import now
-from nightly.support.errors import UsageError, unknown
+from nightly.support.errors import UsageError, logger, unknown
 from nightly.support.files import write_atomic
-from nightly.support.log import logger
 
 
 def carried_over(records: Records, lock: Lock) -> Lock:
@@ -50,11 +49,10 @@ def with_standing_holds(records: Records, lock: Lock, cells: Collection[str]) ->
         cell, night = good.result.cell, records.find_night(good.date)
         view = lock.for_cell(cell)
         if night and good.time < lock.time:
-            heads = view.bases | {name: source.commit for name, source in view.sources.items()}
             holds = {}
             for name, hold in night.lock.for_cell(cell).held.items():
                 if name not in view.held:
-                    holds[name] = hold.model_copy(update={"head": heads.get(name, hold.head), "ahead": []})
+                    holds[name] = hold.model_copy(update={"head": view.position(name) or hold.head, "ahead": []})
             lock = _with_holds_of(night.lock.for_cell(cell), lock, cell, holds)
     return lock
 

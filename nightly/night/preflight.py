@@ -1,25 +1,26 @@
 """Finds out, before anything is built, whatever can be known to stop a run."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
+from nightly.config.lock import LockedSource
+from nightly.config.model import Config
 from nightly.config.project import Project
 from nightly.night.choosing import Work
 from nightly.night.engine import Engine
-from nightly.night.privacy import guard_private_sources, guard_storage
 from nightly.night.request import Options
 from nightly.night.reuse import Preview, Reuse
-from nightly.plan.model import Plan
+from nightly.plan.model import Build, Plan
 from nightly.publish.wanted import MAIN, History, Tag, wanted
 from nightly.records import kinds
 from nightly.records.record import Record
-from nightly.records.records import Records
+from nightly.records.records import RECENT_NIGHTS, Records
 from nightly.records.store import Store
-from nightly.support import stop
-from nightly.support.errors import NightlyError, UsageError
-from nightly.support.log import logger
+from nightly.registry.session import Session
+from nightly.support import stop, web
+from nightly.support.errors import LoginRefused, NightlyError, UsageError, logger
+from nightly.support.reference import Reference
+from nightly.support.retry import retrying
 from nightly.support.secrets import without_credentials
-
-_RECENT = 7  # nights; an image that was renamed longer ago is not warned of
 
 
 def foreign_runs(project: Project, runs: Collection[Record]) -> list[Record]:
@@ -43,7 +44,7 @@ def warn_of_clash(plan: Plan, records: Records) -> None:
     """Warns if another project has lately stored its nights among this one's."""
     own = {kinds.GOOD.name(kinds.job_id(job_id)) for job_id in plan.jobs}
     strangers = records.read_all(kinds.GOOD, sorted(set(records.named(kinds.GOOD)) - own)).values()
-    for date in sorted({good.date for good in strangers} & set(records.dates()[-_RECENT:]), reverse=True)[:1]:
+    for date in sorted({good.date for good in strangers} & set(records.dates()[-RECENT_NIGHTS:]), reverse=True)[:1]:
         if images := sorted({r.image for run in foreign_runs(plan.project, records.runs(date)) for r in run.images}):
             logger.warning(
                 f"another project, which builds {', '.join(images)}, keeps its records and caches under the same name, "
@@ -109,3 +110,57 @@ def preflight(store: Store, engine: Engine, work: Work, options: Options, previe
         guard_private_sources(store, work.plan.project.config, builds)
         engine.builds.prepare(builds)
     engine.checks.prepare(jobs, digests)
+
+
+def guard_private_sources(store: Store, config: Config, builds: Iterable[Build]) -> None:
+    """Keeps private sources out of a layer cache that anyone can read. That cache holds every stage of a build."""
+    sources = {name: source for build in builds for name, source in build.sources.items()}
+    if config.storage or not (sources and store.storage):
+        return
+    cache = store.storage.name(f"{store.name}-cache")
+    if _is_public(Reference.parse(cache)):
+        for name, source in sources.items():
+            if _needs_credentials(source):
+                raise UsageError(
+                    f"the source {name} needs credentials, and its files would be in the layer cache {cache}, which "
+                    "anyone can read; make that repository private, or set `storage` to a private namespace"
+                )
+
+
+def _is_public(repository: Reference) -> bool:
+    """Whether anyone can read it, but not write it. A registry with no logins at all relies on its network."""
+    stranger = Session(repository.host, anonymous=True)
+
+    def is_allowed(method: str, path: str) -> bool:
+        try:
+            return stranger.call(method, repository.repository, path).status not in (401, 403)
+        except LoginRefused:
+            return False
+
+    return is_allowed("GET", "tags/list") and not is_allowed("POST", "blobs/uploads/")
+
+
+def _needs_credentials(source: LockedSource) -> bool:
+    """Asks as a stranger would. A lock's URLs have no login in them."""
+    url = source.git or source.url or ""
+    if not url.startswith(("http://", "https://")):
+        return not url.startswith("git://")  # which has no logins; ssh and this machine's folders are private
+    if source.git:
+        url = f"{url.rstrip('/')}/info/refs?service=git-upload-pack"
+    try:
+        # The function in place of a login keeps ~/.netrc out of it.
+        return not retrying(lambda: web.send("GET", url, stream=True, auth=lambda request: request)).ok
+    except NightlyError:
+        return True  # only git's own settings reach it, as with a proxy or `insteadOf`
+
+
+def guard_storage(store: Store) -> None:
+    """Raises if `storage` is new and the records are still in the registry, where no rollback would be heeded."""
+    if store.storage is store.registry or not (store.storage and store.registry) or store.records.names:
+        return
+    name = f"{store.name}-records"
+    if store.registry.tags(name):
+        raise UsageError(
+            f"`storage` has no records, and {store.registry.name(name)} has. Copy them first, as with "
+            f"`crane copy --all-tags {store.registry.name(name)} {store.storage.name(name)}`, and likewise the caches"
+        )

@@ -1,9 +1,11 @@
-"""What the user asked of a night, as the command line's options say it."""
+"""What the user asked of a night, as the options say it, and how the night tells the user what is going on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
+from nightly.records.record import JobId, Result
 from nightly.support.errors import UsageError
 from nightly.support.text import fingerprint
 
@@ -66,3 +68,19 @@ class Request:
     def is_repair(self) -> bool:
         """Whether it takes up a recorded night, and does not begin a new one."""
         return bool(self.lock.night or self.selection.failed)
+
+
+class Observer(Protocol):
+    """Whoever shows a run to the user."""
+
+    def say(self, text: str) -> None:
+        """Shows a line of news."""
+
+    def planned(self, job_id: JobId, needs: Sequence[JobId], last_seconds: float | None) -> None:
+        """This image is part of the run. `last_seconds` is how long its last build took, if it is to be built."""
+
+    def step(self, job_id: JobId, text: str, *, waiting: bool = False) -> None:
+        """Work on this image has reached a new step, which may be to wait, as for a builder."""
+
+    def finished(self, result: Result) -> None:
+        """Work on this image has ended."""

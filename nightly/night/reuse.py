@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 from nightly.night.choosing import Work
 from nightly.plan.model import BUILD_LABEL, Build, Job, differences
-from nightly.publish.publisher import tag_is_taken
-from nightly.records.kinds import BISECT_SCOPE
-from nightly.records.notes import Forced, Pause
+from nightly.publish.reconcile import tag_is_taken
+from nightly.records.kinds import BISECT_SCOPE, Forced, Pause
 from nightly.records.record import JobId, LastGood, Record, Result
+from nightly.records.records import RECENT_NIGHTS
 from nightly.records.store import Store
 from nightly.support import stop
-from nightly.support.once import Once
+from nightly.support.stop import Once
 
-_RECENT_NIGHTS = 7
 WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
 
 
@@ -126,7 +125,7 @@ class Reuse:
     def earlier_builds(self, build: Build) -> list[tuple[Result, Record]]:
         """What the last real nights have built in this build's cells, newest first, each with its night."""
         found = []
-        for night in reversed(self._nights((), lambda: self._store.records.scoped("").nights(_RECENT_NIGHTS))):
+        for night in reversed(self._nights((), lambda: self._store.records.scoped("").nights(RECENT_NIGHTS))):
             results = filter(None, map(night.find, self._jobs_by_key[build.key]))
             found += [(result, night) for result in results if result.digest and result.spans][:1]
         return found

@@ -11,23 +11,21 @@ from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.job import JobRun, Run
 from nightly.night.journal import Journal
 from nightly.night.locking import starting_points
-from nightly.night.observer import Observer
 from nightly.night.preflight import guard_published, guard_real_tags, preflight, warn_of_clash, warn_of_pauses
-from nightly.night.request import Options, Request
+from nightly.night.request import Observer, Options, Request
 from nightly.night.reuse import Reuse
 from nightly.night.scheduler import schedule
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.plan.tree import Snapshots
-from nightly.publish.publisher import Publisher
+from nightly.publish.reconcile import Publisher
 from nightly.publish.rescue import restore_pruned
-from nightly.records.logs import Logs
 from nightly.records.record import Failure, JobId, Record, Result, lane_times, merge
 from nightly.records.records import Records
-from nightly.records.store import Store
+from nightly.records.store import Logs, Store
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.log import collecting_warnings, logger, only_warning
+from nightly.support.errors import collecting_warnings, logger, only_warning
 from nightly.support.state import State, WhenHeld
 
 Refresh = Callable[[Work], Work]  # takes a run that is about to begin

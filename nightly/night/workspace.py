@@ -13,12 +13,12 @@ from nightly.config.lock import Lock
 from nightly.config.project import Project
 from nightly.night.request import LockChoice
 from nightly.plan.planner import Planner
+from nightly.plan.select import project_jobs
 from nightly.records.kinds import BISECT_SCOPE, SCOPE
-from nightly.records.record import Record
+from nightly.records.record import JobId, Record
 from nightly.records.records import Records
 from nightly.records.store import Store, registry_address
-from nightly.support.errors import NightlyError, UsageError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, UsageError, logger
 from nightly.support.state import State
 from nightly.support.text import fingerprint
 
@@ -56,6 +56,11 @@ class Workspace:
             if self.registry or self.state.folder.exists():
                 return False
             raise
+
+    @property
+    def jobs(self) -> list[JobId] | None:
+        """The configuration's jobs, if there is one."""
+        return project_jobs(self.project) if self.has_project else None
 
     @functools.cached_property
     def planner(self) -> Planner:
@@ -117,12 +122,15 @@ class Workspace:
     def recorded_night(self, date: str | None) -> Record:
         """The night of that date, or else the newest, with all its runs merged."""
         records = self.records_of(date)
-        return records.night(date or self.dates(records)[-1])
+        return records.night(date or self._with_nights(records).dates()[-1])
 
-    def dates(self, records: Records | None = None) -> list[str]:
-        """The recorded nights, oldest first. Having none is an error."""
-        if dates := (records or self.store.records).dates():
-            return dates
+    def records(self) -> Records:
+        """The records, for a command that reads nights. Having none is an error."""
+        return self._with_nights(self.store.records)
+
+    def _with_nights(self, records: Records) -> Records:
+        if records.dates():
+            return records
         where = f"{self.store.storage.registry}, or you are not logged in there" if self.store.storage else None
         raise NightlyError(f"no night is recorded in {where or self.state.folder}; `nightly build` runs one")
 

@@ -136,9 +136,8 @@ class RecipeReader:
         place = self._config.build.pull_through.get(reference.host)
         if not place:
             return written
-        return f"{place.rstrip('/')}/{reference.repository}:{reference.tag}" + (
-            reference.digest and f"@{reference.digest}"
-        )
+        name = f"{place.rstrip('/')}/{reference.repository}:{reference.tag}"
+        return f"{name}@{reference.digest}" if reference.digest else name
 
     def _analyse(self, path: str, text: str, image: Image) -> dict[str, Analysis]:
         analyses = {}

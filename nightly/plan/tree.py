@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightly.support.errors import NightlyError, UsageError
-from nightly.support.once import Once
+from nightly.support.stop import Once
 from nightly.support.text import fingerprint
 
 _USUAL_FOLDER = stat.S_IFDIR | 0o755

@@ -10,12 +10,11 @@ from nightly.plan.select import choose_cells
 from nightly.publish.reconcile import Reconciler, read_history
 from nightly.publish.rescue import announced
 from nightly.publish.wanted import MAIN, Tag, wanted
-from nightly.records.notes import Retag
+from nightly.records.kinds import Retag
 from nightly.records.record import JobId, Record, Result
 from nightly.records.store import Store, registry_address
 from nightly.registry.images import Images
-from nightly.support.errors import UsageError
-from nightly.support.log import logger
+from nightly.support.errors import UsageError, logger
 from nightly.support.reference import TAG, tag_of
 
 

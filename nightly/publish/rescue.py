@@ -14,13 +14,12 @@ from nightly.config.model import Config
 from nightly.publish.reconcile import Reconciler
 from nightly.publish.wanted import Tag
 from nightly.records import kinds
-from nightly.records.kinds import Kind, in_scope, split_scope
-from nightly.records.notes import DoomedImage, PruneNotice, Retag
+from nightly.records.kinds import DoomedImage, Kind, PruneNotice, Retag, in_scope, split_scope
 from nightly.records.record import Record, Result
 from nightly.records.records import Records
 from nightly.records.store import Store
 from nightly.support.clock import now
-from nightly.support.log import only_warning
+from nightly.support.errors import only_warning
 from nightly.support.reference import tag_of
 
 NOTICE_LIFE = timedelta(days=7)  # for so long a night takes over from a prune that was killed

@@ -8,13 +8,12 @@ import re
 import shutil
 from pathlib import Path
 
-from nightly.registry.copying import index_tag, signatures_of
-from nightly.registry.images import Images, RegistryImages
+from nightly.registry.images import Images, RegistryImages, index_tag, signatures_of
 from nightly.registry.repository import Repository
 from nightly.support import process, secrets
 from nightly.support.errors import NightlyError, TransientError
-from nightly.support.once import Once
 from nightly.support.retry import retrying
+from nightly.support.stop import Once
 from nightly.support.text import fingerprint, printable
 
 _TIMEOUT = 240  # cosign gives up by itself after three minutes

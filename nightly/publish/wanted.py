@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from nightly.records.notes import Pause, Retag
+from nightly.records.kinds import Pause, Retag
 from nightly.records.record import JobId, LastGood, Result, newest
 from nightly.support.reference import tag_of
 

@@ -1,24 +1,191 @@
-"""The table of every kind of stored document. A document's tag is `KIND-ID`, and in a scope `SCOPE___KIND-ID`.
+"""The table of every kind of stored document, after the models of the small ones.
 
-To add a kind, give it a model in notes.py, a row here, its tag in docs/architecture.md, and a sample in
-tests/stored/, whose README says how. `Records.read` and `Records.write` then take it. `nightly prune` deletes it as its
-row says, provided that its id has the form which that rule names.
+A document's tag is `KIND-ID`, and in a scope `SCOPE___KIND-ID`. To add a kind, give it a model and a row here, its tag
+in docs/architecture.md, and a sample in tests/stored/, whose README says how. `Records.read` and `Records.write` then
+take it. `nightly prune` deletes it as its row says, provided that its id has the form which that rule names.
 """
 
 import re
+import textwrap
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-from nightly.config.lock import Lock, Versioned
-from nightly.records import notes
-from nightly.records.record import JobId, LastGood, Record
+from pydantic import AwareDatetime, ConfigDict
+
+from nightly.config.lock import Lock, Stored, Versioned
+from nightly.records.record import CheckResult, Culprit, JobId, LastGood, Record, Result
+from nightly.support.errors import Cause
 from nightly.support.text import fingerprint, slug
 
+Verdict = Literal["good", "bad", "skip"]
+_ERROR_WIDTH = 300
 V = TypeVar("V", bound=Versioned)
 
 SCOPE = re.compile(r"[a-z0-9][a-z0-9-]{0,19}")
 BISECT_SCOPE = "bisect"
+
+
+class Pass(Versioned):
+    """A check's verdict for one digest."""
+
+    outcome: CheckResult
+
+
+class CellState(Versioned):
+    """What the webhooks were last told of a cell."""
+
+    failing: bool
+    date: str
+    held: list[str] = []
+    culprits: list[str] = []
+    untested: bool = False
+    paused: str | None = None  # at that night
+
+
+class Forced(Versioned):
+    """A job's last forced build that passed. Later builds start from its layers, and not from older ones."""
+
+    cache_bust: str
+    date: str
+    digest: str
+    written: AwareDatetime
+
+
+class Withdrawal(Versioned):
+    """Says that `nightly rollback` took a digest or a build back."""
+
+    written: AwareDatetime
+
+
+class Pause(Versioned):
+    """A cell's newest rollback. Until it has ended, the cell's moving tags stay with the restored images."""
+
+    cell: str
+    night: str  # that it went back to
+    written: AwareDatetime
+    ended: AwareDatetime | None = None
+    restored: list[LastGood]  # one for each image of the cell
+    left: list[LastGood]  # what those that moved had before
+    withdrawn: list[str]  # digests and own tags
+    commits: list[str] = []  # that only the withdrawn images had
+
+    def restored_for(self, job_id: JobId) -> LastGood | None:
+        """The image that a job stays at."""
+        return next((good for good in self.restored if good.result.job_id == job_id), None)
+
+
+class Retag(Record):
+    """The tags that a promotion or a rollback gives to a night's images."""
+
+    to: str = ""  # the registry that has them, if it is not the main one
+    dated_tags: list[str] = []  # those among them that name their images for good
+
+
+class NightBundle(Versioned):
+    """A copy of a finished night's lock and runs, which saves a request for each run."""
+
+    lock: Lock
+    runs: dict[str, Record]
+
+
+class DoomedImage(Stored):
+    """An image that a prune is about to delete or untag."""
+
+    model_config = ConfigDict(frozen=True)
+
+    image: str
+    digest: str
+    keys: frozenset[str] = frozenset()
+    own_tags: tuple[str, ...] = ()
+
+    def is_used_by(self, result: Result) -> bool:
+        """Whether the result names this image, may yet come to, or is built on it."""
+        if result.inputs.needs.get(self.image) in self.keys:
+            return True
+        return result.image == self.image and (result.digest == self.digest or result.key in self.keys)
+
+
+class PruneNotice(Versioned):
+    """What a prune is about to delete, with all that it takes to undo that for a run that it did not know of."""
+
+    known_runs: set[str]
+    images: list[DoomedImage]
+    backups: dict[str, list[str]]  # by reference; an index's children come first
+
+
+class Symptom(Stored):
+    """One way in which an image fails: its build, or one of its checks or benchmarks."""
+
+    job_id: JobId
+    check: str | None = None  # None for a failed build
+    is_benchmark: bool = False
+    status: str = "failed"
+    platform: str | None = None  # of the check, if the image has several
+    step: str = ""  # where the build failed
+    cause: Cause | None = None  # `memory` or `timeout`, if it failed for lack of that
+    error: str = ""  # its words differ from commit to commit, so they do not tell failures apart
+    seen: str = ""  # when; verdicts are kept for this failure, and are not trusted for a later one
+
+    def __str__(self) -> str:
+        """The failure without its error. Stored cases are named by a hash of this, so a new wording loses them."""
+        image = self.job_id.image
+        if not self.check:
+            return f"the build of {image} failed" + (f" at [{self.step}]" if self.step else "")
+        kind = "benchmark" if self.is_benchmark else "check"
+        return f"{kind} {self.check} of {image} {self.status}" + (f" on {self.platform}" if self.platform else "")
+
+    @property
+    def with_error(self) -> str:
+        """The symptom and its error in one line, which is a hold's reason."""
+        return f"{self}: {textwrap.shorten(self.error, _ERROR_WIDTH)}" if self.error else str(self)
+
+    def outcome(self, result: Result) -> CheckResult | None:
+        """The result's verdict for the check in question, on the platform in question if it has that."""
+        outcomes = result.benchmarks if self.is_benchmark else result.checks
+        named = [outcome for outcome in outcomes if outcome.name == self.check]
+        for outcome in named:
+            if outcome.platform == self.platform:
+                return outcome
+        # The image's platforms have changed, so the same failure on any of them counts.
+        for outcome in named:
+            if outcome.status == self.status:
+                return outcome
+        return named[0] if named else None
+
+    def is_absent_from(self, result: Result) -> bool:
+        """Whether the result passed and does not show this failure."""
+        outcome = self.outcome(result)
+        return result.good and (not outcome or outcome.status != self.status)
+
+
+class Case(Versioned):
+    """The two ends of a bisection, which stay as they are from night to night, and in the end its finding."""
+
+    night: str  # each night that uses a case stores it anew, so that prune can drop it with the nights
+    symptom: Symptom
+    good: Lock
+    good_result: Result
+    good_was_built: bool = False  # in the night of the failure, which clears what the build downloads
+    bad: Lock
+    bad_digest: str | None = None
+    taken_by: str | None = None  # the cell whose run bisects in that night
+    culprit: Culprit | None = None
+    first_bad: dict[str, str] = {}  # the commit of each source
+    last_good: dict[str, str] = {}
+
+
+class Trial(Versioned):
+    """What came of building and checking one image. A bisection stores a `verdict`, and a search for holds `passed`."""
+
+    verdict: Verdict = "skip"
+    step: str = ""  # where the build failed
+    reference: str | None = None
+    digest: str | None = None
+    witnessed: bool = False  # it was built for this verdict, and not taken from an earlier night
+
+    passed: bool = False
+    symptom: Symptom | None = None  # how it failed, if it did not pass
 
 
 class Format(Enum):
@@ -59,20 +226,20 @@ class Kind(Generic[V]):
 
 LOCK = Kind("lock", Lock, Format.JSON, Pruned.WITH_NIGHT)
 RUN = Kind("run", Record, Format.JSON, Pruned.WITH_NIGHT)
-NIGHT = Kind("night", notes.NightBundle, Format.JSON, Pruned.WITH_NIGHT)
+NIGHT = Kind("night", NightBundle, Format.JSON, Pruned.WITH_NIGHT)
 LOG = Kind("log", Versioned, Format.ATTACHMENT, Pruned.WITH_NIGHT)
-CASE = Kind("case", notes.Case, Format.JSON, Pruned.WITH_NIGHT)
+CASE = Kind("case", Case, Format.JSON, Pruned.WITH_NIGHT)
 SPENT = Kind("spent", Versioned, Format.JSON, Pruned.WITH_NIGHT)
 GOOD = Kind("good", LastGood, Format.JSON, Pruned.WITH_JOB)
-FORCED = Kind("forced", notes.Forced, Format.JSON, Pruned.WITH_JOB)
-PASS = Kind("pass", notes.Pass, Format.JSON, Pruned.WITH_IMAGE)
-FAIL = Kind("fail", notes.Pass, Format.JSON, Pruned.WITH_IMAGE)
-TRIAL = Kind("trial", notes.Trial, Format.JSON, Pruned.WITH_SCOPE)
-CELL = Kind("cell", notes.CellState, Format.JSON, Pruned.WITH_CELL)
-PAUSE = Kind("pause", notes.Pause, Format.JSON, Pruned.WITH_CELL)
-RETAG = Kind("retag", notes.Retag, Format.JSON, Pruned.WITH_TAGS)
-PRUNE = Kind("prune", notes.PruneNotice, Format.JSON, Pruned.AFTER_A_WEEK)
-WITHDRAWN = Kind("withdrawn", notes.Withdrawal, Format.JSON, Pruned.NEVER)
+FORCED = Kind("forced", Forced, Format.JSON, Pruned.WITH_JOB)
+PASS = Kind("pass", Pass, Format.JSON, Pruned.WITH_IMAGE)
+FAIL = Kind("fail", Pass, Format.JSON, Pruned.WITH_IMAGE)
+TRIAL = Kind("trial", Trial, Format.JSON, Pruned.WITH_SCOPE)
+CELL = Kind("cell", CellState, Format.JSON, Pruned.WITH_CELL)
+PAUSE = Kind("pause", Pause, Format.JSON, Pruned.WITH_CELL)
+RETAG = Kind("retag", Retag, Format.JSON, Pruned.WITH_TAGS)
+PRUNE = Kind("prune", PruneNotice, Format.JSON, Pruned.AFTER_A_WEEK)
+WITHDRAWN = Kind("withdrawn", Withdrawal, Format.JSON, Pruned.NEVER)
 # The cache package reads these four itself. A catalog's JSON, cache.catalog.Catalog, is an annotation of its image.
 CATALOG = Kind("catalog", Versioned, Format.IMAGE, Pruned.AS_CACHE)
 UPLOAD = Kind("upload", Versioned, Format.IMAGE, Pruned.AS_CACHE)

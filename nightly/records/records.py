@@ -7,27 +7,27 @@ import gzip
 import re
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from nightly.config.lock import Lock, Versioned
 from nightly.records import kinds
 from nightly.records.documents import Documents
-from nightly.records.kinds import Kind, in_scope, split_scope
-from nightly.records.notes import Forced, NightBundle, Pass, Pause, Withdrawal
+from nightly.records.kinds import Forced, Kind, NightBundle, Pass, Pause, Withdrawal, in_scope, split_scope
 from nightly.records.record import CheckResult, JobId, LastGood, Record, Result, merge
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError
-from nightly.support.log import logger
-from nightly.support.once import Once
+from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError, logger, unknown
+from nightly.support.stop import Once
 from nightly.support.text import fingerprint
 
 V = TypeVar("V", bound=Versioned)
 
 LOG_ENDS = 4 << 20  # a stored log keeps this much of its start, and of its end
 _WORTH_BUNDLING = 3  # runs in a night
+RECENT_NIGHTS = 7
+_LOOK_BACK = 30  # nights
 
 
 class Records:
@@ -169,6 +169,29 @@ class Records:
         advice = f"that day has {', '.join(same_day)}" if same_day else f"the newest are {', '.join(newest) or 'none'}"
         raise UsageError(f"unknown night {date!r}: it never ran or was pruned; {advice} (names are YYMMDDHH, in UTC)")
 
+    def night_with(self, cell: str, image: str | None, date: str | None) -> tuple[Record, list[Result]]:
+        """The night of that date, or else the newest that has the cell and the image, with its results for those."""
+        cells: set[str] = set()
+        images: set[str] = set()
+        nights = [self.night(date)] if date else map(self.find_night, reversed(self.dates()))
+        for night in filter(None, nights):
+            results = night.by_cell().get(cell, [])
+            if wanted := [result for result in results if image in (None, result.image)]:
+                return night, wanted
+            cells.update(night.by_cell())
+            images.update(result.image for result in results)
+        if image and images:
+            raise UsageError("--image: " + unknown("image", image, images))
+        if not cells and self.unreadable:
+            raise self.none_readable()
+        raise UsageError(unknown("cell", cell, cells) + (f" (in night {date})" if date else ""))
+
+    def none_readable(self) -> NightlyError:
+        """The error for records of which not one night can be read."""
+        return NightlyError(
+            f"none of the records of {', '.join(self.dates()[-3:])} can be read; see the warnings above"
+        )
+
     def nights(self, count: int | None = None) -> list[Record]:
         """The newest nights, oldest first."""
         return [night for night in stop.in_parallel(self.find_night, self.dates()[-(count or 0) :]) if night]
@@ -282,9 +305,6 @@ class Records:
             return gzip.decompress(Path(packed.name).read_bytes())
 
 
-_LOOK_BACK = 30  # nights
-
-
 class Latest(NamedTuple):
     """A job's newest result, and the night that it belongs to."""
 
@@ -297,6 +317,16 @@ def latest_results(nights: Iterable[Record]) -> dict[JobId, Latest]:
     # A night that is dated in the future counts from when it ran.
     ordered = sorted(nights, key=lambda night: (min(night.lock.time, night.updated), night.lock.time))
     return {result.job_id: Latest(night, result) for night in ordered for result in night.images}
+
+
+def newest_results(nights: Sequence[Record], jobs: Collection[JobId] | None) -> dict[JobId, Latest]:
+    """The newest result of each job that still counts, among these nights, which come oldest first.
+
+    Those are the newest night's jobs and the configuration's. Without a configuration, the recent nights' stand in.
+    """
+    counting = {result.job_id for night in nights[-1 if jobs else -RECENT_NIGHTS :] for result in night.images}
+    counting.update(jobs or ())
+    return {job_id: latest for job_id, latest in latest_results(nights).items() if job_id in counting}
 
 
 def read_latest_results(records: Records, job_ids: Collection[JobId]) -> dict[JobId, Latest]:

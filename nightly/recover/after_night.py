@@ -5,8 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from nightly.night.choosing import Work
-from nightly.night.observer import Observer
-from nightly.night.request import Options, Request
+from nightly.night.request import Observer, Options, Request
 from nightly.night.workspace import Workspace
 from nightly.records.record import Record
 from nightly.recover.context import Context, CurrentRun
@@ -15,7 +14,7 @@ from nightly.recover.history import lock_behind
 from nightly.recover.holds import Holding
 from nightly.recover.trials import Budget
 from nightly.support import stop
-from nightly.support.log import collecting_warnings, logger, only_warning
+from nightly.support.errors import collecting_warnings, logger, only_warning
 
 _TO_SEARCH = 12  # builds for each builder, since a wider search makes more
 
@@ -31,10 +30,9 @@ def recover(context: Context, request: Request, work: Work, record: Record) -> R
     # A run that asks for certain commits gets those, or their failure.
     is_replay = request.lock.night and not request.selection.failed
     may_recover = not (context.store.scope or request.lock.refs or is_replay or request.options.force)
-    failing = (
-        may_recover and (settings.hold or settings.bisect) and not all(result.ended_well for result in record.images)
-    )
-    if not (failing or any(result.held for result in record.images)):
+    has_failures = not all(result.ended_well for result in record.images)
+    has_work = may_recover and (settings.hold or settings.bisect) and has_failures
+    if not (has_work or any(result.held for result in record.images)):
         return record
 
     # A hold may have to build every image once more.

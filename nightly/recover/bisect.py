@@ -10,23 +10,20 @@ from typing import Literal, NamedTuple
 from nightly.config.lock import Lock, commit_url, compare_url
 from nightly.contents.packages import changed_packages
 from nightly.night.choosing import Work
-from nightly.night.observer import Observer
-from nightly.night.request import Options
+from nightly.night.request import Observer, Options
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, PlannedCheck, differences
-from nightly.records.kinds import BISECT_SCOPE
-from nightly.records.notes import Symptom, Trial, Verdict
+from nightly.records.kinds import BISECT_SCOPE, Symptom, Trial, Verdict
 from nightly.records.record import Culprit, Inputs, Result
-from nightly.recover.context import Context, position_of, with_holds
+from nightly.recover.context import Context, with_holds
 from nightly.recover.history import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
 from nightly.recover.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
 from nightly.recover.trials import Budget, OutOfBuilds, Trials, run_again, trial_work
 from nightly.resolve import wheels
 from nightly.resolve.lock import as_locked
 from nightly.resolve.upstream import Commit
-from nightly.support.errors import NightlyError, UsageError, unknown
+from nightly.support.errors import NightlyError, UsageError, logger, only_warning, unknown
 from nightly.support.files import write_atomic
-from nightly.support.log import logger, only_warning
 from nightly.support.text import fingerprint
 
 Kind = Literal["commit", "range", "release", "base", "recipe", "check", "combination", "unconfirmed"]
@@ -219,7 +216,7 @@ class Bisection:
         if old.upstream_commit and new.upstream_commit:
             message += f" (commits {old.upstream_commit[:7]}..{new.upstream_commit[:7]})"
         for other in self._mover.with_pins(name)[1:]:
-            if position_of(after, other) not in (None, position_of(before, other)):
+            if after.position(other) not in (None, before.position(other)):
                 message += f", and {other} {after.sources[other].label} came with it"
         if untested := [suspect.id for suspect in suspects[:-1]]:
             message += "; the versions between them cannot be tested"
@@ -228,7 +225,7 @@ class Bisection:
     def _in_pins(self, name: str, before: Lock, after: Lock) -> Blame | None:
         """Goes on inside a pinned source, if the move of its pin is enough to fail."""
         for pinned in self._mover.with_pins(name)[1:]:
-            if position_of(before, pinned) != position_of(after, pinned):
+            if before.position(pinned) != after.position(pinned):
                 repinned = self._mover.move(before, after, [pinned])
                 together = [repinned.sources[one] for one in self._mover.with_pins(name) if one in repinned.sources]
                 if wheels.fit(together) and self._test(repinned, f"only the pin of {pinned} moved") == "bad":
@@ -370,8 +367,7 @@ def run_bisect(space: Workspace, question: Question, observer: Observer) -> Answ
     names = {known.name for known in space.project.cells}
     if cell not in names:
         raise UsageError("--cell: " + unknown("cell", cell, names))
-    space.dates()  # which says so if no night is recorded
-    symptom, nights = history(space.store.records, question)
+    symptom, nights = history(space.records(), question)
     good, bad = nights[0].lock.date, nights[-1].lock.date
     with space.state.hold("fail", observer.say):
         observer.say(f"bisect: {symptom} in night {bad}; night {good} was good")

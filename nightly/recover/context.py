@@ -8,8 +8,7 @@ from nightly.config.lock import Hold, Lock, LockedSource
 from nightly.config.model import Source
 from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
-from nightly.night.observer import Observer
-from nightly.night.request import Options
+from nightly.night.request import Observer, Options
 from nightly.night.stages import run_jobs
 from nightly.plan.model import Job
 from nightly.plan.planner import Planner
@@ -38,11 +37,6 @@ class Context:
     def mover(self) -> "Mover":
         """What moves this project's sources and bases between locks."""
         return Mover(self)
-
-
-def position_of(view: Lock, name: str) -> str | None:
-    """The commit of a source, or the digest of a base."""
-    return view.sources[name].commit if name in view.sources else view.bases.get(name)
 
 
 def with_holds(view: Lock, held: dict[str, Hold]) -> Lock:
@@ -76,9 +70,7 @@ class Mover:
         for job in jobs:
             if job.build:
                 used.update(job.build.inputs.sources, job.build.bases.values())
-        changed = [
-            name for name in (*self.sources, *new.bases) if position_of(old, name) not in (None, position_of(new, name))
-        ]
+        changed = [name for name in (*self.sources, *new.bases) if old.position(name) not in (None, new.position(name))]
         used_and_changed = used.intersection(changed)
         return [name for name in self.leaders(changed) if used_and_changed.intersection(self.with_pins(name))]
 
@@ -106,7 +98,7 @@ class Mover:
             for name in self.with_pins(leader):
                 if name in old.bases:
                     view = self.move(view, old, [name])
-                elif name in old.sources and position_of(view, name) not in (None, position_of(old, name)):
+                elif name in old.sources and view.position(name) not in (None, old.position(name)):
                     view = self.at_commit(view, name, old.sources[name])
         return view
 

@@ -7,15 +7,14 @@ import functools
 
 from nightly.config.lock import Lock
 from nightly.records import kinds
-from nightly.records.notes import Case, Symptom
+from nightly.records.kinds import Case, Symptom
 from nightly.records.record import Culprit, Result
 from nightly.records.records import Records
 from nightly.recover.bisect import Bisection
 from nightly.recover.context import Context, CurrentRun
 from nightly.recover.history import PastResult, fault_of_the_code, lock_behind
 from nightly.recover.trials import Budget, OutOfBuilds
-from nightly.support.errors import NightlyError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, logger
 from nightly.support.text import fingerprint
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nightly.config.lock import Lock
-from nightly.records.notes import Symptom
+from nightly.records.kinds import Symptom
 from nightly.records.record import CheckResult, Failure, Record, Result
 from nightly.records.records import Records
 from nightly.support.errors import UsageError

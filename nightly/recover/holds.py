@@ -13,16 +13,15 @@ from nightly.night.choosing import Work
 from nightly.night.request import Options
 from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.records import kinds
-from nightly.records.notes import Case, Symptom, Trial
+from nightly.records.kinds import Case, Symptom, Trial
 from nightly.records.record import JobId, Result
-from nightly.recover.context import Context, CurrentRun, position_of, with_holds
+from nightly.recover.context import Context, CurrentRun, with_holds
 from nightly.recover.culprits import case_of_hold, load_case, open_case
 from nightly.recover.history import PastResult, fault_of_the_code
 from nightly.recover.search import shrinking_holds
 from nightly.recover.trials import Budget, OutOfBuilds, Trials, run_again, trial_work
 from nightly.support import stop
-from nightly.support.errors import NightlyError
-from nightly.support.log import logger
+from nightly.support.errors import NightlyError, logger
 from nightly.support.text import fingerprint
 
 Names = frozenset[str]
@@ -59,7 +58,7 @@ class HoldSearch:
     def kind(self) -> tuple[object, ...]:
         """Equal for cells that fail alike after the same moves, which one search can speak for."""
         sources = [name for name in self.moved if name in self.view.sources]
-        moves = [(name, position_of(self.good.lock, name), position_of(self.view, name)) for name in sources]
+        moves = [(name, self.good.lock.position(name), self.view.position(name)) for name in sources]
         return str(self.symptom), *moves
 
     def find(
@@ -133,7 +132,7 @@ class HoldSearch:
             if leader not in failures and (last_night := self.good.lock.held.get(leader)):
                 symptom, reason = last_night.symptom, last_night.reason
             for name in self._mover.with_pins(leader):
-                commit, head = position_of(view, name), position_of(self.view, name)
+                commit, head = view.position(name), self.view.position(name)
                 if commit and head and commit != head:
                     hold = Hold(commit=commit, head=head, since=self._since(leader), symptom=symptom, reason=reason)
                     ends = [lock.sources[name] for lock in (view, self.view) if name in lock.sources]

@@ -8,13 +8,12 @@ from nightly.config.lock import night_time
 from nightly.contents.packages import changed_packages
 from nightly.night import locking
 from nightly.night.choosing import Work
-from nightly.night.observer import Observer
-from nightly.night.request import Request
+from nightly.night.request import Observer, Request
 from nightly.night.reuse import Reuse
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
-from nightly.publish.publisher import Publisher
-from nightly.records.notes import Forced
+from nightly.publish.reconcile import Publisher
+from nightly.records.kinds import Forced
 from nightly.records.record import JobId, Result
 from nightly.records.records import read_latest_results
 from nightly.recover.context import Context
@@ -27,12 +26,8 @@ _MOST_PACKAGES = 20  # in a warning
 
 
 def before_night(space: Workspace, request: Request, observer: Observer, work: Work) -> Work:
-    """Refreshes what is due in a run of `nightly build`. This is what `run_night` takes as `refresh`."""
-    return refresh(Context(space.store, space.state, space.planner, observer), request, work)
-
-
-def refresh(context: Context, request: Request, work: Work) -> Work:
     """Gives the work with the builds that were refreshed, and a warning for those that were not."""
+    context = Context(space.store, space.state, space.planner, observer)
     store, config = context.store, work.plan.project.config
     if store.scope or request.is_repair or work.forced or work.shard or not _due(Reuse(store, work), work):
         return work

@@ -8,14 +8,13 @@ from nightly.plan.select import choose_cells, project_jobs
 from nightly.publish.reconcile import Reconciler
 from nightly.publish.rescue import announced
 from nightly.records import kinds
-from nightly.records.notes import Forced, Pause, Retag
+from nightly.records.kinds import Forced, Pause, Retag
 from nightly.records.record import JobId, LastGood, Record, merge, newest
 from nightly.records.records import passes
 from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.errors import UsageError
-from nightly.support.log import logger
+from nightly.support.errors import UsageError, logger
 from nightly.support.reference import tag_of
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from nightly.records.notes import Verdict
+from nightly.records.kinds import Verdict
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ from nightly.night.stages import run_jobs
 from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.plan.tree import Snapshots
 from nightly.records import kinds
-from nightly.records.logs import Logs
-from nightly.records.notes import Trial
+from nightly.records.kinds import Trial
 from nightly.records.record import JobId, Record, Result
 from nightly.records.records import Records
+from nightly.records.store import Logs
 from nightly.recover.context import Context
 from nightly.support import stop
 from nightly.support.clock import now

@@ -11,12 +11,11 @@ from nightly.contents.packages import PackageChange, changed_packages, unread_by
 from nightly.night.workspace import Workspace
 from nightly.plan.select import choose_cells
 from nightly.records.record import JobId, Record
-from nightly.records.records import Latest, Records, latest_results, read_latest_results
-from nightly.report import console, recent
-from nightly.report.problems import IsWithdrawn, cell_list, short_id
+from nightly.records.records import RECENT_NIGHTS, Latest, Records, latest_results, newest_results, read_latest_results
+from nightly.report import console
+from nightly.report.problems import IsWithdrawn, cell_list
 from nightly.support import text
-from nightly.support.errors import UsageError
-from nightly.support.log import logger, only_warning
+from nightly.support.errors import UsageError, logger, only_warning
 
 Pair = dict[str, Any]  # {"old": ..., "new": ...}
 
@@ -36,9 +35,8 @@ class Side(NamedTuple):
 
 def choose_sides(space: Workspace, old: str | None, new: str | None, globs: Sequence[str]) -> tuple[Side, Side]:
     """The named nights. The default for `new` is each job's newest result, and for `old` the last all-good night."""
-    records = space.store.records
-    space.dates()  # which fails if no night is recorded
-    after = _named(records, new) if new else _newest(records, recent.configured_jobs(space))
+    records = space.records()
+    after = _named(records, new) if new else _newest(records, space.jobs)
     chosen = choose_cells([Cell(job.cell, "", {}) for job in after.results], globs, ())
     cells = {cell.name for cell in chosen} if globs else None
     after = after.of_cells(cells)
@@ -52,10 +50,10 @@ def _named(records: Records, date: str) -> Side:
 
 
 def _newest(records: Records, jobs: Collection[JobId] | None) -> Side:
-    nights = list(islice(_nights_back(records, records.dates()), 1 if jobs else recent.RECENT_NIGHTS))[::-1]
+    nights = list(islice(_nights_back(records, records.dates()), 1 if jobs else RECENT_NIGHTS))[::-1]
     if not nights:
-        raise recent.none_readable(records)
-    results = recent.newest_results(nights, jobs)
+        raise records.none_readable()
+    results = newest_results(nights, jobs)
     return Side(nights[-1].lock, results | read_latest_results(records, set(jobs or ()) - results.keys()))
 
 
@@ -65,7 +63,7 @@ def _last_good(records: Records, after: Side, cells: Collection[str] | None) -> 
     failing = map(records.last_good, _failing(after, records))
     end = min((good.date for good in failing if good and good.date in earlier), default=after.lock.date)
     nights: list[Record] = []
-    for night in islice(_nights_back(records, [date for date in earlier if date <= end]), recent.RECENT_NIGHTS):
+    for night in islice(_nights_back(records, [date for date in earlier if date <= end]), RECENT_NIGHTS):
         nights.insert(0, night)
         if after.results.keys() <= {result.job_id for result in night.images if records.stands(result)}:
             break
@@ -73,7 +71,7 @@ def _last_good(records: Records, after: Side, cells: Collection[str] | None) -> 
         raise UsageError(f"no night before {after.lock.date} has a record to read, so there is nothing to compare")
     sides = []  # newest first, each with what the nights before it add
     for count in range(len(nights), 0, -1):
-        results = recent.newest_results(nights[:count], after.results.keys())
+        results = newest_results(nights[:count], after.results.keys())
         sides.append(Side(nights[count - 1].lock, results).of_cells(cells))
     for side in sides:
         if side.results and not _failing(side, records):
@@ -195,7 +193,7 @@ def print_difference(found: dict[str, Any]) -> None:
     images = [_image_row(image, found) for image in found["images"]]
     tables: dict[console.Row, Sequence[console.Row]] = {
         ("SOURCE", "COMMIT", "VERSION", "PATCHES", "COMPARE"): [_source_row(source) for source in found["sources"]],
-        ("BASE", "DIGEST"): [(base["base"], _arrow(base["digest"], short_id)) for base in found["bases"]],
+        ("BASE", "DIGEST"): [(base["base"], _arrow(base["digest"], text.short_id)) for base in found["bases"]],
         ("CELL", "IMAGE", "STATUS", "NIGHT", "HELD", "SIZE", "TO PULL", "BUILD TIME"): images,
         ("IMAGE", "PACKAGE", "KIND", "VERSION", "CELLS"): _package_rows(found["images"]),
         ("CELL", "BENCHMARK", "PLATFORM", "MEDIAN", "UNIT"): [_metric_row(metric) for metric in found["benchmarks"]],
@@ -204,7 +202,7 @@ def print_difference(found: dict[str, Any]) -> None:
 
 
 def _source_row(source: dict[str, Any]) -> console.Row:
-    commit = _arrow(source["commit"], short_id)
+    commit = _arrow(source["commit"], text.short_id)
     return source["source"], commit, _arrow(source["version"]), _arrow(source["patches"]), source["compare"] or ""
 
 

@@ -13,8 +13,8 @@ from nightly.config.lock import Lock, commit_url
 from nightly.records.record import Record
 from nightly.report import console, terminal
 from nightly.report.problems import culprit_lines, culprit_link, failures_and_holds
+from nightly.support.errors import only_warning
 from nightly.support.files import write_atomic
-from nightly.support.log import only_warning
 from nightly.support.secrets import redact
 from nightly.support.text import printable
 

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from nightly.records.kinds import in_scope
 from nightly.records.record import JobId, Record, Result
 from nightly.records.records import Records
-from nightly.report import console, recent
+from nightly.report import console
 from nightly.report.problems import check_name
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError, UsageError, unknown
+from nightly.support.errors import NightlyError
 from nightly.support.state import State
 
 _POLL = 10  # seconds between two looks at the registry
@@ -34,24 +34,6 @@ class CellLogs:
     night: Record
     cell: str
     image: str | None
-
-    @classmethod
-    def find(cls, records: Records, cell: str, image: str | None, date: str | None) -> Self:
-        """Looks in the night of that date, or else in the newest that has the cell and the image."""
-        cells: set[str] = set()
-        images: set[str] = set()
-        nights = [records.night(date)] if date else map(records.find_night, reversed(records.dates()))
-        for night in filter(None, nights):
-            logs = cls(records, night, cell, image)
-            if logs.results(night):
-                return logs
-            cells |= night.by_cell().keys()
-            images |= {result.image for result in night.by_cell().get(cell, ())}
-        if images:
-            raise UsageError("--image: " + unknown("image", image or "", images))
-        if not cells and records.unreadable:
-            raise recent.none_readable(records)
-        raise UsageError(unknown("cell", cell, cells))
 
     def results(self, night: Record) -> list[Result]:
         """The results whose logs these are, as that record has them."""

@@ -12,14 +12,13 @@ from nightly.config.model import Webhook
 from nightly.config.project import Project
 from nightly.plan.select import project_jobs
 from nightly.records import kinds
-from nightly.records.notes import CellState, Pause
+from nightly.records.kinds import CellState, Pause
 from nightly.records.record import Record, Result
 from nightly.records.records import Latest, Records, read_latest_results
 from nightly.report.problems import cell_list, check_name, culprit_lines, hold_event
 from nightly.support import secrets, stop, web
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError
-from nightly.support.log import only_warning
+from nightly.support.errors import NightlyError, only_warning
 from nightly.support.retry import retrying
 from nightly.support.text import printable
 

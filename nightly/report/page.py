@@ -15,9 +15,8 @@ import jinja2
 
 from nightly.config.lock import commit_url, compare_url
 from nightly.records.record import JobId, Record, Result, Span, cell_status
-from nightly.records.records import Latest
+from nightly.records.records import RECENT_NIGHTS, Latest, newest_results
 from nightly.report.problems import IsWithdrawn, Problem, check_name, culprit_link, find_problems
-from nightly.report.recent import RECENT_NIGHTS, newest_results
 from nightly.support import secrets, text
 
 _TEMPLATES = Path(__file__).with_name("templates")

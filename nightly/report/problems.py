@@ -106,8 +106,7 @@ def check_name(check: CheckResult) -> str:
 
 def hold_event(hold: Hold) -> str:
     """Says where a source or base is held and since when, as in `is held at 1a2b3c4 since night 26122505`."""
-    held, head = (hold.versions.get(position) or short_id(position) for position in (hold.commit, hold.head))
-    return f"is held at {held} since night {hold.since} (the head is {head})"
+    return f"is held at {hold.label(hold.commit)} since night {hold.since} (the head is {hold.label(hold.head)})"
 
 
 def culprit_lines(culprit: Culprit | None) -> list[str]:
@@ -124,11 +123,6 @@ def culprit_lines(culprit: Culprit | None) -> list[str]:
 def culprit_link(culprit: Culprit) -> str | None:
     """The culprit's web page, if its address can stand in HTML and Markdown as it is."""
     return culprit.link if re.fullmatch(r"https?://[\w./:-]+", culprit.link or "", re.ASCII) else None
-
-
-def short_id(commit_or_digest: str) -> str:
-    """The start of a commit id or of a digest, as git and Docker shorten them."""
-    return commit_or_digest[: 19 if ":" in commit_or_digest else 7]
 
 
 def _of_image(result: Result, is_withdrawn: IsWithdrawn) -> Iterator[Problem]:

@@ -9,7 +9,7 @@ from nightly.config.template import Cell
 from nightly.plan.select import choose_cells, project_jobs
 from nightly.records.record import LastGood, Result, cell_status
 from nightly.records.records import Latest, Records, latest_results, read_latest_results
-from nightly.report import console, recent
+from nightly.report import console
 from nightly.report.problems import check_name, culprit_lines, find_problems, next_steps
 from nightly.report.terminal import remarks
 from nightly.support.clock import now
@@ -50,7 +50,7 @@ def grid(records: Records, project: Project | None, globs: Sequence[str], count:
     nights = records.nights(count)
     newest = latest_results(nights)
     if not (project or newest) and records.unreadable:
-        raise recent.none_readable(records)
+        raise records.none_readable()
     jobs = project_jobs(project) if project else list(newest)
     cells = project.cells if project else [Cell(job_id.cell, "", {}) for job_id in jobs]
     chosen = {cell.name for cell in choose_cells(cells, globs, ())}

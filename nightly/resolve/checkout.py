@@ -15,7 +15,7 @@ from nightly.resolve.git import Git
 from nightly.support import stop
 from nightly.support.errors import NightlyError, TransientError
 from nightly.support.files import write_atomic
-from nightly.support.once import Once
+from nightly.support.stop import Once
 
 # A folder whose mark has another format may hold LFS pointers, and is laid out again.
 _FORMAT = 2

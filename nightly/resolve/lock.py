@@ -16,9 +16,9 @@ from nightly.resolve.patches import lock_file
 from nightly.resolve.source import Resolved, resolve
 from nightly.support import stop
 from nightly.support.errors import NightlyError
-from nightly.support.once import Once
 from nightly.support.reference import Reference
 from nightly.support.secrets import redact, without_credentials
+from nightly.support.stop import Once
 from nightly.support.text import fingerprint
 
 if TYPE_CHECKING:
@@ -209,9 +209,8 @@ class _Resolver:
             try:
                 answer = stop.result(future)
                 lock.sources[key] = answer.locked
-                answer.locked.unpinned = bool(
-                    request.ref and name in self.cell_sources and self.sources[name].pinned_by
-                )
+                has_own_ref = request.ref and name in self.cell_sources
+                answer.locked.unpinned = bool(has_own_ref and self.sources[name].pinned_by)
                 lock.warnings += [redact(f"{key}: {warning}") for warning in answer.warnings]
             except (NightlyError, ValidationError) as error:
                 lock.errors[key] = redact(f"cannot resolve {key}: {error}")

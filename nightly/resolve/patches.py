@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nightly.config.lock import LockedPatch, LockedSource
 from nightly.config.model import Patch
 from nightly.config.yamlfile import decode
-from nightly.resolve import patchfile, upstream
+from nightly.resolve import upstream
 from nightly.resolve.git import Git
 from nightly.support.errors import NightlyError, TransientError
 
@@ -22,6 +22,20 @@ _FAILED_FILE = re.compile(r"error: ((?:(?!error:).)+?): (?:patch does not apply|
 # A fixed author and time, so that the same patches make the same commits.
 _AUTHOR = {"NAME": "nightly", "EMAIL": "nightly@localhost", "DATE": "2000-01-01T00:00:00Z"}
 _IDENTITY = {f"GIT_{role}_{field}": value for role in ("AUTHOR", "COMMITTER") for field, value in _AUTHOR.items()}
+_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_COMMIT = re.compile(rb"^(?=From [0-9a-f]{40,64} Mon Sep 17 00:00:00 2001$|commit [0-9a-f]{40,64}\b)", re.MULTILINE)
+_A_DIFF = re.compile(rb"^(diff --git |\+\+\+ )", re.MULTILINE)
+_AS_GIT_DOES = "write it with plain `git diff --binary` or `git format-patch`"
+# git passes over these lines without a word.
+_IGNORED = {
+    r"diff --(cc|combined) ": f"has a merge's combined diff; {_AS_GIT_DOES}",
+    r"(Only in .*: |Binary files .* differ$|File .* is a .* while file )": (
+        f"names a file and lacks its content; {_AS_GIT_DOES}"
+    ),
+    r"Submodule \S+ [0-9a-f]+\.\.|index [0-9a-f.]+ 160000$|(new|deleted) file mode 160000$": (
+        "moves a submodule, which a file cannot do; push the commit to a branch, and `pick` that"
+    ),
+}
 
 
 def lock_file(path: str) -> LockedPatch:
@@ -38,7 +52,7 @@ def lock_file(path: str) -> LockedPatch:
     if diff.count(b"\r\n") == diff.count(b"\n"):  # even in a patch of CRLF files, git ends the headers with LF
         diff = diff.replace(b"\r\n", b"\n")
     diff = diff.removesuffix(b"\n") + b"\n"
-    if problem := patchfile.what_git_would_misread(diff.decode(errors="replace")):
+    if problem := _what_git_would_misread(diff.decode(errors="replace")):
         raise NightlyError(f"the patch {path} {problem}")
     content = base64.b64encode(diff).decode()
     return LockedPatch(kind="file", name=Path(path).name, id=hashlib.sha256(diff).hexdigest(), content=content)
@@ -172,7 +186,7 @@ def _conflict(source: LockedSource, patch: LockedPatch, files: str) -> NightlyEr
 
 def _apply_file(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, str]:
     """Gives whether the patch was needed, and any warning. Of several commits in one file, upstream may have some."""
-    commits = patchfile.commits(patch.diff)
+    commits = _commits_in(patch.diff)
     # The later ones of those that it has may change the lines of the earlier, so they are looked for together.
     taken = next((count for count in range(len(commits), 0, -1) if _is_taken(git, b"".join(commits[:count]))), 0)
     if taken == len(commits):
@@ -190,10 +204,10 @@ def _is_taken(git: Git, diff: bytes) -> bool:
     """Whether the source has the change. A line or two that stand elsewhere in the file do not show that."""
     with _on_disk(diff) as file:
         backwards = _fit(git, file, ["--reverse"])
-        if not backwards and patchfile.has_usual_context(diff) and patchfile.adds_everywhere(diff):
+        if not backwards and _has_usual_context(diff) and _adds_everywhere(diff):
             backwards = _fit(git, file, ["--reverse", "--unidiff-zero"])  # what was a file's edge need not be now
             return bool(backwards) and not _fit(git, file, [])
-        if not backwards or (backwards[0] and not patchfile.has_usual_context(diff)):
+        if not backwards or (backwards[0] and not _has_usual_context(diff)):
             return False
         forwards = _fit(git, file, [])
         return not forwards or backwards < forwards
@@ -263,3 +277,73 @@ def _merge(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, st
 
 def _commit(git: Git, tree: str, parent: str) -> str:
     return str(git.commit_tree(tree, "-p", parent, "-m", "patch", no_gpg_sign=True, env=_IDENTITY))
+
+
+# The rest reads as much of a patch file as it takes to see where `git apply` would not do what its author did.
+
+
+class _Hunk(NamedTuple):
+    first_line: int
+    context: int  # the number of lines that it leaves as they are
+    adds: bool
+
+
+def _read(text: str) -> Iterator[str | _Hunk]:
+    """Yields the hunks, and the lines that lie outside them."""
+    lines = iter(text.split("\n"))
+    for line in lines:
+        if not (header := _HUNK.match(line)):
+            yield line
+            continue
+        old, new, context = int(header[2] or 1), int(header[4] or 1), 0
+        while (old > 0 or new > 0) and (sign := next(lines, None)) is not None:
+            old -= sign[:1] in ("", " ", "-")
+            new -= sign[:1] in ("", " ", "+")
+            context += sign[:1] in ("", " ")
+        yield _Hunk(int(header[1]) + (header[2] == "0" and header[1] != "0"), context, int(header[4] or 1) > context)
+
+
+def _what_git_would_misread(text: str) -> str | None:
+    """Says what would be dropped or would land elsewhere, and how to mend it."""
+    parts = list(_read(text))
+    lines = [part for part in parts if isinstance(part, str)]
+    for pattern, problem in _IGNORED.items():
+        if any(re.match(pattern, line) for line in lines):
+            return problem
+    if any(isinstance(part, _Hunk) and not part.context and part.first_line > 1 for part in parts):
+        return f"has no lines of context, so nothing shows where it belongs; {_AS_GIT_DOES}"
+    if _lacks_prefixes(lines):
+        return f"has paths without the `a/` and `b/` before them; {_AS_GIT_DOES}, and without `diff.noprefix`"
+    return None
+
+
+def _lacks_prefixes(lines: list[str]) -> bool:
+    """git drops each path's first folder, which is right only if the two sides differ in it."""
+    if headers := [line.removeprefix("diff --git ") for line in lines if line.startswith("diff --git ")]:
+        sides = (re.fullmatch(r'"?([^/ ]+)/.* "?([^/ ]+)/.*', header) for header in headers)
+        moves = {line.split(" ", 2)[2] for line in lines if re.match("(rename|copy) from ", line)}
+        return any(not found or found[1] == found[2] for found in sides) or any(
+            header.startswith(f"{path} ") for header in headers for path in moves
+        )
+    names = [line[4:].partition("\t")[0].strip('"') for line in lines if line.startswith(("--- ", "+++ "))]
+    tops = [name.partition("/")[0] if "/" in name else "" for name in names]
+    pairs = list(zip(tops[::2], tops[1::2], strict=False))
+    prefixes = {"a", "b", ".", *(top for pair in pairs if all(pair) and pair[0] != pair[1] for top in pair)}
+    return any(top and top not in prefixes for top in tops)
+
+
+def _commits_in(diff: bytes) -> list[bytes]:
+    """The commits of a file that has several, as `git format-patch --stdout` writes it."""
+    return [part for part in _COMMIT.split(diff) if _A_DIFF.search(part)] or [diff]
+
+
+def _has_usual_context(diff: bytes) -> bool:
+    """Whether each change has as many lines round it as git writes by default, even at the edge of a file."""
+    return all(
+        part.context >= 3 for part in _read(diff.decode(errors="replace")) if isinstance(part, _Hunk) and part.context
+    )
+
+
+def _adds_everywhere(diff: bytes) -> bool:
+    """Whether each change adds a line. One that only deletes leaves nothing to recognise it by."""
+    return all(part.adds for part in _read(diff.decode(errors="replace")) if isinstance(part, _Hunk))

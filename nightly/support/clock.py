@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 
-from nightly.support.log import logger
+from nightly.support.errors import logger
 from nightly.support.text import duration
 
 TOLERANCE = timedelta(minutes=1)

@@ -1,11 +1,21 @@
-"""The errors that users see, each with its exit code."""
+"""The errors that users see, each with its exit code, and warnings.
 
+Warnings go through `logging`: the command line prints them, and a run collects its own for its record.
+"""
+
+import contextlib
 import difflib
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Literal
+
+from nightly.support.secrets import redact
 
 # `step` is the code's own fault; the others lie with the machine or a service.
 Cause = Literal["step", "network", "memory", "disk", "timeout", "login", "builder", "input", "other"]
+logger = logging.getLogger("nightly")
+_collected: ContextVar[list[str]] = ContextVar("collected")
 
 
 class NightlyError(Exception):
@@ -51,3 +61,38 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
         return f"unknown {kind} {name!r}; did you mean {match!r}?"
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return f"unknown {kind} {name!r}; " + (f"choose from {listed}" if names else "none is defined")
+
+
+class _Collector(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warnings = _collected.get([])
+        text = redact(record.getMessage())
+        if text not in warnings:
+            warnings.append(text)
+
+
+logger.addHandler(_Collector())
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Yields a list that gets each warning of the block and its threads once.
+
+    It starts with the warnings of an enclosing block, which gets none of these in return: a bisection's trials run
+    inside a night, and their warnings are not the night's.
+    """
+    warnings = list(_collected.get([]))
+    token = _collected.set(warnings)
+    try:
+        yield warnings
+    finally:
+        _collected.reset(token)
+
+
+@contextlib.contextmanager
+def only_warning(action: str, errors: tuple[type[Exception], ...] = (NightlyError, OSError)) -> Iterator[None]:
+    """Turns these errors in the block into the warning "could not ACTION"."""
+    try:
+        yield
+    except errors as error:
+        logger.warning(f"could not {action}: {error}")

@@ -7,10 +7,10 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from nightly.support import stop
-from nightly.support.errors import CannotRun, NightlyError
+from nightly.support.errors import CannotRun
 
 Sink = Callable[[bytes], object]
 TIMED_OUT = 124
@@ -68,18 +68,7 @@ def stream(
     watch: Callable[[], None] = lambda: None,
 ) -> int:
     """Runs a command and hands its output, both streams in one, to the sink as it comes."""
-    stop.check()
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=env,
-            start_new_session=True,
-        )
-    except FileNotFoundError:
-        raise NightlyError(_not_on_path(command)) from None
+    process = _start(command, env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     return follow(process, timeout, {process.stdout: sink}, watch)
 
 
@@ -115,20 +104,9 @@ def run(
     env: Mapping[str, str] | None = None,
 ) -> Done:
     """Runs a command that takes an input, or whose output is data. Running out of time is TIMED_OUT."""
-    stop.check()
     data = stdin if isinstance(stdin, bytes) else None
     source = subprocess.PIPE if isinstance(stdin, bytes) else stdin
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=source,
-            stdout=stdout or subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=env,
-            start_new_session=True,
-        )
-    except FileNotFoundError:
-        raise CannotRun(_not_on_path(command)) from None
+    process = _start(command, env, stdin=source, stdout=stdout or subprocess.PIPE, stderr=subprocess.PIPE)
     try:
         out, err = stop.result(stop.spawn(lambda: process.communicate(data)), timeout)
     except TimeoutError:
@@ -138,5 +116,9 @@ def run(
     return Done(process.returncode, out or b"", err.decode(errors="replace").strip())
 
 
-def _not_on_path(command: Sequence[str]) -> str:
-    return f"{command[0]} is not on PATH; install it, or under cron set PATH"
+def _start(command: Sequence[str], env: Mapping[str, str] | None, **streams: Any) -> "subprocess.Popen[bytes]":
+    stop.check()
+    try:
+        return subprocess.Popen(command, env=env, start_new_session=True, **streams)
+    except FileNotFoundError:
+        raise CannotRun(f"{command[0]} is not on PATH; install it, or under cron set PATH") from None

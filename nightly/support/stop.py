@@ -1,13 +1,13 @@
-"""Cooperative shutdown: a signal sets one flag, and every wait looks at it."""
+"""Threads, and their cooperative shutdown: a signal sets one flag, and every wait looks at it."""
 
 import contextlib
 import contextvars
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -117,3 +117,32 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], width: int = 8) -> l
     finally:
         todo.clear()  # after an error, the other threads start nothing more
     return [done[index] for index in range(len(done))]
+
+
+class Once(Generic[R]):
+    """Does the work for each key once, and gives every caller its value.
+
+    After an error the next caller tries again. With `keep_errors`, every caller gets that error instead.
+    """
+
+    def __init__(self, *, keep_errors: bool = False) -> None:
+        self._keep_errors = keep_errors
+        self._futures: dict[Hashable, Future[R]] = {}
+
+    def __call__(self, key: Hashable, work: Callable[[], R]) -> R:
+        mine: Future[R] = Future()
+        while True:
+            first = self._futures.setdefault(key, mine)  # atomic, so exactly one caller gets its own back
+            if first is mine:
+                break
+            if not first.done():
+                first_done([first])
+            if self._keep_errors or not first.exception():
+                return first.result()
+        try:
+            mine.set_result(work())
+        except BaseException as error:
+            if not self._keep_errors:
+                del self._futures[key]
+            mine.set_exception(error)
+        return mine.result()

@@ -24,6 +24,11 @@ def slug(*parts: str) -> str:
     return re.sub(r"[^A-Za-z0-9-]+", "_", "-".join(parts))[:55] + "-" + fingerprint(parts, 8)
 
 
+def short_id(commit_or_digest: str) -> str:
+    """The start of a commit id or of a digest, as git and Docker shorten them."""
+    return commit_or_digest[: 19 if ":" in commit_or_digest else 7]
+
+
 def counted(count: int, noun: str) -> str:
     """Returns text such as `1 cell` or `2 cells`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"

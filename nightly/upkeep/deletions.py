@@ -1,29 +1,33 @@
-"""Lists what a prune deletes, given what the inventory keeps: tags and images, caches, records and logs."""
+"""Lists what a prune deletes, given what the inventory keeps: tags and images, caches, mirrors, records and logs."""
 
+import contextlib
 import functools
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from nightly.cache.prune import CachePruner
 from nightly.config.validate import OWN_TAG_PREFIX
+from nightly.publish.reconcile import Reconciler
 from nightly.publish.rescue import NOTICE_LIFE
+from nightly.publish.wanted import Tag
 from nightly.records import kinds
-from nightly.records.kinds import BISECT_SCOPE, Pruned, split_scope
-from nightly.records.notes import DoomedImage
-from nightly.registry.copying import SIGNATURE_TAG, index_tag, signature_digests
-from nightly.registry.repository import placeholder
+from nightly.records.kinds import BISECT_SCOPE, DoomedImage, Pruned, split_scope
+from nightly.registry.images import SIGNATURE_TAG, Images, RegistryImages, index_tag, signature_digests
+from nightly.registry.repository import DeletionRefused, placeholder
 from nightly.support import stop
 from nightly.support.clock import now
+from nightly.support.errors import NightlyError, logger
 from nightly.support.reference import tag_of
 from nightly.support.state import State
 from nightly.upkeep.inventory import Inventory
 
 _OWN_TAG = re.compile(rf"{OWN_TAG_PREFIX}(?P<key>[0-9a-f]{{32}})(-[0-9a-f]{{12}})?(\.(?P<scope>[a-z0-9-]+))?(_.+)?")
 _FEW_TAGS = 100
+_ALSO_WITH_SCOPE = (Pruned.WITH_IMAGE, Pruned.WITH_JOB, Pruned.WITH_CELL, Pruned.WITH_SCOPE)
 
 
 @dataclass(frozen=True)
@@ -201,13 +205,7 @@ def of_records(inventory: Inventory, gone_digests: set[str]) -> Iterator[Deletio
         night = kinds.night_of(name)
         if not kind:
             return ""
-        goes_with_scope = night or kind.pruned in (
-            Pruned.WITH_IMAGE,
-            Pruned.WITH_JOB,
-            Pruned.WITH_CELL,
-            Pruned.WITH_SCOPE,
-        )
-        if goes_with_scope and inventory.scope_is_over(scope):
+        if (night or kind.pruned in _ALSO_WITH_SCOPE) and inventory.scope_is_over(scope):
             return f"the scope {scope} is over"
         match kind.pruned:
             case Pruned.WITH_NIGHT if night and inventory.night_is_over(scope, night):
@@ -242,3 +240,57 @@ def of_logs(inventory: Inventory, state: State) -> Iterator[Deletion]:
         if re.fullmatch(r"\d{8}", date) and (over or inventory.night_is_over(scope, date)):
             why = f"the scope {scope} is over" if over else f"nothing of night {date} is kept"
             yield Deletion("logs", str(folder), why, functools.partial(shutil.rmtree, folder))
+
+
+def of_mirrors(inventory: Inventory) -> Iterator[Deletion]:
+    """One deletion for each image in each mirror. If one fails, the records stay, and so a later prune tries again."""
+    store, kept = inventory.store, {tag for result in inventory.kept for tag in result.tags}
+    dropped: dict[str, dict[str, set[str | None]]] = defaultdict(lambda: defaultdict(set))  # digests by image and tag
+    for result, _, _ in inventory.scopes[""].dropped:
+        references = result.tags if result.job_id in inventory.retired else result.dated_tags
+        for reference in set(references) - kept:
+            dropped[result.image][tag_of(reference)].add(result.digest)
+    for address in inventory.project.config.mirrors if store.in_registry else ():
+        mirror = store.elsewhere(address)
+        for image, tags in sorted(dropped.items()):
+            name = ", ".join(f"{mirror.name(image)}:{tag}" for tag in sorted(tags))
+            follow = functools.partial(_follow, inventory, mirror, image, tags)
+            yield Deletion("mirror", name, "the registry drops it", follow)
+
+
+def _follow(inventory: Inventory, mirror: Images, image: str, dropped: dict[str, set[str | None]]) -> None:
+    main = inventory.store.images
+    with _as_the_mirrors_own_fault(mirror.name(image)):
+        tags = [tag for tag in mirror.tags(image) if not SIGNATURE_TAG.fullmatch(tag)]
+        digests = dict(zip(tags, stop.in_parallel(functools.partial(mirror.digest, image), tags), strict=True))
+        going = {tag for tag in tags if digests[tag] in dropped.get(tag, ()) and not main.digest(image, tag)}
+        staying = {digest for tag, digest in digests.items() if digest and tag not in going}
+        staying.update(*(mirror.children(image, digest) for digest in list(staying)))
+        for tag in sorted(going):
+            digest = digests[tag] or ""
+            # The main registry may keep the image under another tag, which a night is copying right now.
+            if digest in staying or main.digest(image, digest):
+                mirror.untag(image, tag)
+            elif mirror.digest(image, digest):
+                _delete(mirror, image, [digest, *(set(mirror.children(image, digest)) - staying)])
+        # A night may have brought some back meanwhile.
+        back = [Tag(image, tag) for tag in sorted(set(main.tags(image)) & going)]
+        Reconciler(inventory.store, inventory.project.config).mirror(back)
+
+
+def _delete(mirror: Images, image: str, digests: Collection[str]) -> None:
+    for digest in digests:
+        signatures = signature_digests(mirror.repository(image), digest) if isinstance(mirror, RegistryImages) else []
+        for one in (*signatures, digest):
+            mirror.delete(image, one)
+
+
+@contextlib.contextmanager
+def _as_the_mirrors_own_fault(name: str) -> Iterator[None]:
+    """What a mirror does must not make the prune give up on the main registry."""
+    try:
+        yield
+    except DeletionRefused as refusal:
+        logger.warning(f"the mirror {name} keeps its old images: {refusal}")
+    except NightlyError as error:
+        raise NightlyError(f"cannot prune the mirror {name}: {error}") from None

@@ -2,33 +2,43 @@
 
 import contextlib
 import functools
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from nightly.build.inputs import load_secrets
 from nightly.build.pool import Pool
 from nightly.build.push import try_push
-from nightly.config.model import Config
+from nightly.check.command import allocated, cluster_lane
+from nightly.check.local import DockerLanes
+from nightly.check.model import CommandFailed, Lane, PullFailed, Task
+from nightly.check.runner import WAYS_OUT
+from nightly.config.model import Check, Config
 from nightly.engine import buildx
+from nightly.engine.containers import Containers
 from nightly.night import locking
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan, PlannedCheck
+from nightly.plan.recipe import native_platform
 from nightly.publish.signing import Signer
 from nightly.records.documents import RegistryDocuments
 from nightly.records.store import Store, registry_address
 from nightly.registry.repository import DeletionRefused, Repository
 from nightly.support import process, stop, text
-from nightly.support.errors import NightlyError, UsageError
-from nightly.support.once import Once
+from nightly.support.errors import CannotRun, NightlyError, UsageError
 from nightly.support.state import State
-from nightly.upkeep import lanes
+from nightly.support.stop import Once
 
 TAG = "nightly-doctor"
 _FIRST, _SECOND = b'{"format": 1, "write": 1}', b'{"format": 1, "write": 2}'
 Examination = tuple[str, Callable[[], str]]  # a name, and what says what it found, or raises
+_LONGEST_WAIT = 600
+_NO_LOGIN = re.compile(r"\b40[13]\b|unauthorized|denied|credentials|authoriz|authentication", re.IGNORECASE)
 
 
 def try_writing(repository: Repository, *, moves_tags: bool, is_public: bool) -> str:
@@ -91,7 +101,7 @@ def examine(space: Workspace) -> list[Finding]:
     project = [*_of_project(space, plan), *_of_builders(space), *_of_publishing(config, store)]
     findings = stop.in_parallel(_finding, [*machine, *project])
     # The lanes pull from the repositories, which the first write may have made.
-    return findings + stop.in_parallel(_finding, lanes.examinations(space, checks, plan))
+    return findings + stop.in_parallel(_finding, _of_lanes(space, checks, plan))
 
 
 def _finding(examination: Examination) -> Finding:
@@ -103,11 +113,6 @@ def _finding(examination: Examination) -> Finding:
 
 
 def _of_machine(state: State, *, needs_engine: bool) -> Iterator[Examination]:
-    def engine() -> str:
-        from nightly.engine.containers import Containers
-
-        return Containers("doctor").version
-
     def disk() -> str:
         existing = next(folder for folder in (state.folder, *state.folder.parents) if folder.exists())
         try:
@@ -119,7 +124,7 @@ def _of_machine(state: State, *, needs_engine: bool) -> Iterator[Examination]:
     yield "git", lambda: process.capture(["git", "--version"])[1]
     yield "buildx", buildx.version
     if needs_engine:
-        yield "engine", engine
+        yield "engine", lambda: Containers("doctor").version
     yield "disk", disk
 
 
@@ -201,3 +206,74 @@ def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
     if config.sign:
         signer = Signer(config.sign.key)
         yield "sign", lambda: f"cosign, as {signer.check()}"
+
+
+def _of_lanes(
+    space: Workspace, checks: Sequence[tuple[Job, PlannedCheck]], plan: Callable[[], Plan]
+) -> Iterator[Examination]:
+    """A tiny job in each lane that a check has to run in, with the nodes and GPUs of the lane's largest check."""
+    config = space.project.config
+    for name, lane in config.lanes.items():
+        users = [(job, check) for job, check in checks if check.spec.lane == name]
+        if not lane.is_cluster:
+            users = [(job, check) for job, check in users if check.spec.required and not check.spec.allow_skip]
+        if users:
+            job, check = max(users, key=lambda user: (user[1].spec.nodes, config.gpus_of(user[1].spec)))
+            is_for_gpus = lane.gpus and not lane.is_cluster
+            yield "gpus" if is_for_gpus else "lane", functools.partial(_try_lane, space, job, check, plan)
+
+
+def _try_lane(space: Workspace, job: Job, check: PlannedCheck, plan: Callable[[], Plan]) -> str:
+    name, config = check.spec.lane, space.project.config
+    wait = min(config.lane(name).queue_timeout, _LONGEST_WAIT)
+    impatient = config.lane(name).model_copy(update={"queue_timeout": wait})
+    config = config.model_copy(update={"lanes": {name: impatient}})
+    spec = Check(run=("sh", "-c", ":"), lane=name, nodes=check.spec.nodes, gpus=check.spec.gpus, timeout=60)
+    platform = job.build.platforms[0] if job.build else native_platform()
+    task = Task(uuid.uuid4().hex, spec, (), platform, log=lambda text: None, is_probe=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = State(Path(folder))  # a night may hold the real one
+        scratch.work.mkdir()
+        scratch.slurm = space.state.slurm  # but the nodes may share only that
+        lane = cluster_lane(config, name, space.store, scratch) or DockerLanes(config, scratch)
+        try:
+            lane.require(spec, platform)
+        except CannotRun as error:
+            needs = "needs a GPU" if config.gpus_of(spec) and not impatient.is_cluster else "cannot run"
+            raise CannotRun(f"the check {check.name} {needs} in the lane {name}: {error}\n{WAYS_OUT}") from None
+        try:
+            own = _last_good(space, job)
+            image = own or _a_base(plan(), job)
+            if not own and impatient.is_cluster:
+                _try_login(lane, task, space.store.images.reference(job.name, "sha256:" + "0" * 64), scratch.work)
+            if not image:
+                return f"{name} would take a job; there is no image to run one in yet"
+            with allocated(lane, task, [image]) as run:
+                run(scratch.work / "out")
+        except (CommandFailed, NightlyError) as error:
+            raise NightlyError(f"a job in the lane {name} failed: {error}") from None
+    return f"{name} ran a job in {image}"
+
+
+def _last_good(space: Workspace, job: Job) -> str | None:
+    good = space.store.records.last_good_now(job.id)
+    return good.result.reference if good else None
+
+
+def _a_base(plan: Plan, job: Job) -> str | None:
+    """A base of the job's image, or of one that it needs."""
+    for build in (one.build for one in reversed(plan.with_needs({job.id}))):
+        if build and build.bases:
+            return build.pinned_base(list(build.bases)[-1])
+    return None
+
+
+def _try_login(lane: Lane, task: Task, absent: str, folder: Path) -> None:
+    """The registry has no image of ours yet, but its answer to a pull tells "not found" from "not allowed"."""
+    try:
+        with allocated(lane, task, [absent]) as run:
+            run(folder / "out")
+    except PullFailed as error:
+        if _NO_LOGIN.search(error.said.replace(absent, "")):
+            raise

@@ -14,8 +14,7 @@ from nightly.night.preflight import foreign_runs
 from nightly.plan.select import project_jobs
 from nightly.publish.wanted import History, Tag, wanted
 from nightly.records import kinds
-from nightly.records.kinds import in_scope, split_scope
-from nightly.records.notes import Retag
+from nightly.records.kinds import Retag, in_scope, split_scope
 from nightly.records.record import PRESUMED_DEAD, CheckResult, JobId, LastGood, Record, Result
 from nightly.records.store import Store
 from nightly.support import process, stop

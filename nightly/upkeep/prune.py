@@ -8,20 +8,19 @@ from typing import NamedTuple
 
 from nightly.config.model import Config, Retention
 from nightly.config.project import Project
+from nightly.engine.images import EngineImages
 from nightly.publish.rescue import restore_from_notice, restore_pruned, unknown_runs
 from nightly.records import kinds
-from nightly.records.notes import PruneNotice
+from nightly.records.kinds import PruneNotice
 from nightly.records.record import Result
 from nightly.records.store import Store
 from nightly.registry.repository import DeletionRefused
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.errors import CannotRun, LoginRefused, NightlyError, TransientError
-from nightly.support.log import only_warning
+from nightly.support.errors import CannotRun, LoginRefused, NightlyError, TransientError, only_warning
 from nightly.support.state import State
-from nightly.upkeep.deletions import Deletion, ImagePruner, of_caches, of_logs, of_records
+from nightly.upkeep.deletions import Deletion, ImagePruner, of_caches, of_logs, of_mirrors, of_records
 from nightly.upkeep.inventory import Inventory
-from nightly.upkeep.mirrors import of_mirrors
 
 _REREAD_EVERY = timedelta(seconds=2)
 
@@ -116,8 +115,6 @@ class _Deleter:
 
 
 def _remove_from_engine(references: list[str]) -> None:
-    from nightly.engine.images import EngineImages  # the SDK is slow to import
-
     engine = EngineImages()
     with contextlib.suppress(CannotRun):
         for reference in references:

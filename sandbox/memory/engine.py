@@ -15,15 +15,14 @@ from nightly.check.local import PlatformEngines
 from nightly.check.model import CheckOrder, RunRound, Task
 from nightly.check.runner import CheckRunner
 from nightly.config.model import Check, Config
-from nightly.engine.model import Exit
+from nightly.engine.containers import Exit
 from nightly.night.engine import Engine
 from nightly.night.request import Options
 from nightly.plan.model import BUILD_LABEL, Build, PlannedCheck
 from nightly.plan.recipe import native_platform
 from nightly.plan.tree import Snapshots
-from nightly.records.logs import Logs
 from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CheckResult, Failure, Span
-from nightly.records.store import Store
+from nightly.records.store import Logs, Store
 from nightly.support.clock import now
 from nightly.support.errors import CannotRun, NightlyError
 from nightly.support.state import State

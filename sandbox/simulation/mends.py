@@ -11,9 +11,8 @@ from nightly.night.job import JobRun
 from nightly.night.reuse import Reuse
 from nightly.night.workspace import Workspace
 from nightly.publish import wanted
-from nightly.publish.publisher import Publisher
-from nightly.publish.reconcile import Reconciler
-from nightly.records.notes import DoomedImage
+from nightly.publish.reconcile import Publisher, Reconciler
+from nightly.records.kinds import DoomedImage
 from nightly.records.records import Records
 from nightly.recover.rollback import _Rollback
 

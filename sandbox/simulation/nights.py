@@ -19,8 +19,7 @@ from nightly.records.record import Record
 from nightly.records.store import Store
 from nightly.recover.rollback import resume, roll_back
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError, TransientError, UsageError
-from nightly.support.log import collecting_warnings
+from nightly.support.errors import NightlyError, TransientError, UsageError, collecting_warnings
 from nightly.support.reference import tag_of
 from sandbox.memory.project import MemoryProject
 from sandbox.memory.upstreams import commit_id

@@ -12,12 +12,10 @@ from nightly.publish.reconcile import Reconciler
 from nightly.publish.signing import Signer
 from nightly.publish.wanted import Tag
 from nightly.records.store import Store
-from nightly.registry.copying import copy_image, signature_digests
-from nightly.registry.images import RegistryImages
+from nightly.registry.images import RegistryImages, copy_image, signature_digests
 from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
 from nightly.support import retry
-from nightly.support.errors import NightlyError
-from nightly.support.log import collecting_warnings
+from nightly.support.errors import NightlyError, collecting_warnings
 from sandbox import programs, registry
 from sandbox.cosign import Cosign
 from sandbox.faults import FaultyRegistry, docker_config

@@ -8,11 +8,11 @@ from unittest.mock import Mock
 import pytest
 from docker.errors import APIError
 
+from nightly.check import local
 from nightly.check.command import Commands
 from nightly.check.local import DockerLanes, PlatformEngines
 from nightly.check.runner import CheckRunner
-from nightly.engine.containers import Containers
-from nightly.engine.model import Container, Exit
+from nightly.engine.containers import Container, Containers, Exit
 from nightly.support.errors import CannotRun
 from tests.nights import night, statuses
 
@@ -37,13 +37,14 @@ class GpuEngine:
 
 
 @pytest.fixture
-def gpus(project):
+def gpus(project, monkeypatch):
     """Gives the project the real check runner on that engine, and `app` a GPU check."""
     containers, in_memory = GpuEngine(), project.engine
+    monkeypatch.setattr(local, "Containers", lambda owner, endpoint: containers.others.get(endpoint, containers))
 
     def engine(config, store, state, options, snapshots, logs):
         commands = Commands(config, store, state, snapshots)
-        lanes = DockerLanes(config, state, lambda endpoint: containers.others.get(endpoint, containers))
+        lanes = DockerLanes(config, state)
         engines = PlatformEngines(lanes, config.build.builders, lambda name: [name] * (name in containers.others))
         return in_memory(config, store, state, options, snapshots, logs)._replace(
             checks=CheckRunner(store, commands, engines, logs, chosen_baseline=False)

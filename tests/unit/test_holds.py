@@ -458,7 +458,8 @@ def test_the_logs_of_a_held_cell_show_how_the_head_failed(lab):
     lab.night()
     lab.commit("torch", add="app.breaks")
     assert all_good(lab.night())
-    logs = CellLogs.find(lab.project.registry.store().records, "v-1", None, None).read(failed_only=True)
+    records = lab.project.registry.store().records
+    logs = CellLogs(records, records.nights(1)[0], "v-1", None).read(failed_only=True)
     assert [log.title for log in logs] == ["before the hold, app: failed"]
 
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from nightly.support.errors import NightlyError, TransientError, UsageError
-from nightly.support.once import Once
+from nightly.support.stop import Once
 from tests.nights import night, public_tags, statuses
 
 

@@ -12,7 +12,7 @@ from nightly.config.model import Webhook
 from nightly.engine.containers import driver_fits
 from nightly.plan.tree import Ignore
 from nightly.report import notify
-from nightly.support.log import collecting_warnings
+from nightly.support.errors import collecting_warnings
 from nightly.support.text import printable
 from sandbox import httpd
 

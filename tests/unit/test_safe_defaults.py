@@ -132,7 +132,7 @@ def test_an_image_without_checks_is_exported_from_the_last_night_that_proved_it(
     project.engine.passes = lambda order, check: False
     assert statuses(night(project, 2, cell="v-1")) == {"v-1/app": "built", "v-1/child": "rejected"}
     records = project.registry.store().records
-    images = recorded_images(records, records.dates(), "v-1", None, "app")
+    images = recorded_images(records, "v-1", None, "app")
     assert image_to_export(images, records, None).digest == first["v-1/app"].digest
 
 

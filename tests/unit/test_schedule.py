@@ -3,7 +3,7 @@ import time
 
 from nightly.build import pool
 from nightly.build.pool import UnfinishedBuild, WaitingBuild, share
-from nightly.check.slots import Slots
+from nightly.check.model import Slots
 from nightly.night.scheduler import longest_paths
 from nightly.support.stop import in_parallel
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from nightly.support import files, process, retry, secrets, stop, text
 from nightly.support.errors import NightlyError, TransientError, unknown
-from nightly.support.once import Once
 from nightly.support.reference import TAG, Reference, is_loopback
+from nightly.support.stop import Once
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 DIGEST = "sha256:" + "a" * 64
