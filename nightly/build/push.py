@@ -48,11 +48,6 @@ class Push:
         """Returns the request with its output and attestations."""
         settings, name = self.settings, f"{self.store.images.name(self.order.build.name)}:{self.tag}"
         flags = [*request.flags, f"--provenance={settings.provenance}".lower(), f"--sbom={settings.sbom}".lower()]
-        # A host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
-        if self.order.cache_bust:
-            flags.append(f"--add-host=nightly-{self.order.cache_bust}.invalid:127.0.0.1")
-        if self.store.is_unreviewed:  # its layers come of its own mounts, so no real night may take them
-            flags.append(f"--add-host=scope-{self.store.scope}-nightly.invalid:127.0.0.1")
         if not self.store.in_registry:
             return replace(request, flags=flags, output=f"type=image,name={name}")
         return replace(request, flags=flags, output=_output(settings, request.builder, name))

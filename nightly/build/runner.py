@@ -184,7 +184,8 @@ class BuildRunner:
         build, progress = order.build, shards.Progress(len(indexes), order.on_step)
 
         def one(index: int) -> None:
-            log = order.log.with_suffix(f".shard-{index}{f'-{slug(platform)}' if build.platforms[1:] else ''}.log")
+            which = f"{index}-{slug(platform)}" if len(build.platforms) > 1 else index
+            log = order.log.with_suffix(f".shard-{which}.log")
             shard = Shard(
                 cell=build.first_cell, image=build.name, key=build.key, platform=platform, index=index, count=count
             )
@@ -207,28 +208,15 @@ class BuildRunner:
         with self._pool.slot(shard.platform, order.priority, (), self._caches.of(build, shard.platform)) as slot:
             shard.builder, clock = slot.builder.name, time.monotonic()
 
-            def on_step(step: str) -> None:
-                progress.step(
-                    shard.index, f"on {shard.builder} {step.partition(' [')[0] if '] [' in step else ''}".strip()
-                )
-
+            on_step = functools.partial(progress.step, shard)
             on_step("")
-            request = Push(self._config.build, self._store, self._pool, order, "", log).publishing(
-                self._request(order, slot, shard.platform)
-            )
-            request = self._with_caches(request, order)
-            flags = [flag for flag in request.flags if not flag.startswith(("--target=", "--cache-to="))]
-            args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count)}
-            request = replace(
-                request, flags=[*flags, f"--target={build.image.shards.target}"], args=args, output="type=cacheonly"
-            )
+            request = self._with_caches(self._request(order, slot, shard.platform), order)
+            request = shards.as_shard(request, build.image.shards.target, shard)
             caches = self._caches.use(build, request, log, slot.release_caches)
             try:
                 caches.begin()
                 request = self._inputs.with_sources(request, build)
-                watcher = Watcher(
-                    on_step, on_begin=caches.step_began, is_unwanted=lambda: progress.is_slow(shard.index)
-                )
+                watcher = Watcher(on_step, on_begin=caches.step_began, is_unwanted=lambda: progress.is_slow(shard))
                 buildx.build(request, log, watcher)
             except buildx.BuildFailed as failure:
                 if failure.diagnosis.cause != "step" and self._pool.drop_if_dead(slot.builder):
@@ -244,6 +232,11 @@ class BuildRunner:
     def _with_caches(self, request: buildx.Request, order: BuildOrder) -> buildx.Request:
         build, args = order.build, dict(request.args)
         flags = self._layer_caches.flags(build.cache_name(request.platform), order.cache_bust, request.builder)
+        # A host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
+        if order.cache_bust:
+            flags.append(f"--add-host=nightly-{order.cache_bust}.invalid:127.0.0.1")
+        if self._store.is_unreviewed:  # its layers come of its own mounts, so no real night may take them
+            flags.append(f"--add-host=scope-{self._store.scope}-nightly.invalid:127.0.0.1")
         if build.image.caches or self._store.is_unreviewed:
             args["BUILDKIT_CACHE_MOUNT_NS"] = self._caches.namespace(build, request.platform)
         return replace(request, flags=[*request.flags, *flags], args=args)

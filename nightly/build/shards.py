@@ -9,8 +9,10 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from statistics import mean
 
+from nightly.engine import buildx
 from nightly.records.record import Inputs, Record, Result, Shard
 from nightly.support import stop
 
@@ -50,6 +52,13 @@ def _compiled_share(result: Result, night: Record) -> float:
     return (result.cache.misses + in_shards) / (result.cache.hits + result.cache.misses)
 
 
+def as_shard(request: buildx.Request, target: str, shard: Shard) -> buildx.Request:
+    """A build's request, turned into that of one of its shards. It must not overwrite the build's layer cache."""
+    flags = [flag for flag in request.flags if not flag.startswith(("--target=", "--cache-to="))]
+    args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count)}
+    return replace(request, flags=[*flags, f"--target={target}", "--provenance=false"], args=args)
+
+
 class Turns:
     """Lets the shards of builds that share a cache go one build after another, so that a common file compiles once."""
 
@@ -78,10 +87,11 @@ class Progress:
         self._started: dict[int, float] = {}
         self._ended: list[Shard] = []
 
-    def step(self, index: int, text: str) -> None:
-        """Notes what a shard is doing, and shows all that run."""
-        self._started.setdefault(index, time.monotonic())
-        self._steps[index] = text
+    def step(self, shard: Shard, step: str) -> None:
+        """Notes where a shard runs and how far its step has counted, and shows all that run."""
+        count = step.partition(" [")[0] if "] [" in step else ""
+        self._started.setdefault(shard.index, time.monotonic())
+        self._steps[shard.index] = f"on {shard.builder} {count}".strip()
         self._show()
 
     def end(self, shard: Shard) -> None:
@@ -94,9 +104,9 @@ class Progress:
         running = [f"{index} {text}" for index, text in sorted(self._steps.items())]
         self._on_step("; ".join([f"shards, {len(self._ended)} of {self._count} ended", *running]))
 
-    def is_slow(self, index: int) -> bool:
+    def is_slow(self, shard: Shard) -> bool:
         """Whether a shard holds the build up: at least half have ended well, and it has taken far longer than they."""
-        times = [shard.seconds for shard in self._ended if shard.status == "built"]
-        if 2 * len(times) < self._count or index not in self._started:
+        times = [other.seconds for other in self._ended if other.status == "built"]
+        if 2 * len(times) < self._count:
             return False
-        return time.monotonic() - self._started[index] > _PATIENCE * max(times) + _GRACE
+        return time.monotonic() - self._started[shard.index] > _PATIENCE * max(times) + _GRACE

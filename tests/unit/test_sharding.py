@@ -52,14 +52,14 @@ def test_a_shard_is_slow_only_beside_others_that_have_ended(monkeypatch):
     clock, shown = [0], []
     monkeypatch.setattr(shards.time, "monotonic", lambda: clock[0])
     progress = shards.Progress(4, shown.append)
-    progress.step(3, "on big [5/9]")
+    progress.step(shard(3, builder="big"), "[5/9] [shard 1/1] RUN make")
     progress.end(shard(0, seconds=100))
     clock[0] = 1000
-    assert not progress.is_slow(3)
+    assert not progress.is_slow(shard(3))
     progress.end(shard(1, seconds=450))
-    assert progress.is_slow(3) and shown[-1] == "shards, 2 of 4 ended; 3 on big [5/9]"
+    assert progress.is_slow(shard(3)) and shown[-1] == "shards, 2 of 4 ended; 3 on big [5/9]"
     progress.end(shard(2, seconds=480))
-    assert not progress.is_slow(3)
+    assert not progress.is_slow(shard(3))
 
 
 def test_the_parts_are_level_in_cuda_files_and_the_same_in_every_cell():
