@@ -30,7 +30,7 @@ compile() {
 }
 
 compile cold 0
-compile warm 12
+compile warm 8
 cmp cold.sums warm.sums
 sed --in-place 's/CUDA_MAX_THREADS_PER_SM = 1536/CUDA_MAX_THREADS_PER_SM = 1024/' c10/macros/Macros.h
 compile edited 0

@@ -141,11 +141,14 @@ class Audit:
     def _is_withdrawn(self, digest: str) -> bool:
         return kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self._registry.documents["nightly-records"]
 
+    def _stands(self, digest: str) -> bool:
+        return digest not in self.refuted and not self._is_withdrawn(digest)
+
     def _newest(self, job_id: JobId) -> list[str]:
-        """The job's newest published image, if its run reported it and no rollback has taken it back."""
+        """The job's newest published image, if its run reported it and it still stands."""
         date = max(self._tagged[job_id])
         newest = self._tagged[job_id][date][-1]
-        return [newest] if date in self._promised[job_id] and not self._is_withdrawn(newest) else []
+        return [newest] if date in self._promised[job_id] and self._stands(newest) else []
 
     def is_forced(self, order: BuildOrder) -> bool:
         """Whether the calling run was asked to force this build."""
@@ -157,9 +160,7 @@ class Audit:
         for job_id, nights in self._tagged.items():
             tags = self._registry.tags[job_id.image]
             for date in set(sorted(nights)[-KEEP_LAST:]) & self._promised[job_id]:
-                if tags.get(f"{job_id.cell}-{date}") not in nights[date] and not any(
-                    map(self._is_withdrawn, nights[date])
-                ):
+                if tags.get(f"{job_id.cell}-{date}") not in nights[date] and all(map(self._stands, nights[date])):
                     self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
             if self._is_withdrawn(tags.get(job_id.cell, "")):
                 self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} names a withdrawn image")
@@ -182,7 +183,7 @@ class Audit:
                 tag = cell + ending
                 reference, digest = f"{registry.address}/{image}:{tag}", registry.tags[image].get(tag, "")
                 newest = self.promoted.get((registry.address, image, tag))
-                if newest and not self._is_withdrawn(newest) and newest not in (digest, *self.refuted):
+                if newest and self._stands(newest) and digest != newest:
                     self.broken.append(f"wrong tag: {reference} is not the newest promotion")
                 if self._is_withdrawn(digest) and f"{reference}:" not in self.warned:
                     self.broken.append(f"wrong tag: {reference} names a withdrawn image, and nobody was told")

@@ -211,7 +211,7 @@ def test_a_rollback_that_makes_no_sense_changes_nothing(project):
     night(project, 3)
     project.engine.passes = lambda order, check: True
     night(project, 4)
-    refused(project, "app in v-1 was rejected in night 26010305", rollback, "v-1", "26010305")
+    refused(project, "app in v-1 of night 26010305 was rejected", rollback, "v-1", "26010305")
     refused(project, "unknown night", rollback, "v-1", "26020105")
     refused(project, "unknown cell", rollback, "v-9")
     project.registry.store().images.delete("child", public_tags(project, "child")["v-1-26010105"])
@@ -237,7 +237,7 @@ def test_a_promotion_that_makes_no_sense_changes_nothing(project, caplog):
     night(project, 2)
     for words, *arguments in [
         ("say what to do", None),
-        ("child in v-2 was rejected", "${{ cell }}-stable", "v-2"),
+        ("child in v-2 of night 26010105 was rejected", "${{ cell }}-stable", "v-2"),
         ("app differs between v-1 and v-2", "stable"),
         ("cannot be a tag", "a b", "v-1"),
         ("unknown name", "${{ cel }}", "v-1"),

@@ -57,6 +57,16 @@ def test_an_untested_image_loses_its_moving_tags_when_it_fails_the_skipped_check
     assert public_tags(project, "app")["v-1"] == untested.digest
 
 
+def test_a_failure_outlives_the_prune_of_its_image(project, skippable):
+    project.engine.can_run, project.engine.passes = lambda check: True, lambda order, check: check.name != "gpu"
+    failed = night(project, 1)["v-1/app"].digest
+    project.engine.passes = lambda order, check: True
+    night(project, 2)
+    project.prune(keep_last=1)
+    assert failed not in project.registry.labels["app"]
+    assert project.registry.store().records.failure(kinds.verdict_id(failed, "gpu", None, is_benchmark=False))
+
+
 def test_an_allowed_skip_is_called_untested_everywhere(project, skippable, monkeypatch):
     posted = []
     monkeypatch.setattr(notify, "_post", lambda hook, date, events: posted.extend(events) or True)

@@ -34,7 +34,7 @@ def test_every_promise_holds_for_200_nights():
         ("ref-scope", "belongs to a scope"),
         ("signing", "unsigned"),
         ("mirror-catch-up", "the mirror's"),
-        ("promotions-follow", "nobody was told"),
+        ("promotions-follow", "nobody was told|stable differs"),
     ],
 )
 def test_without_a_mend_a_promise_breaks(mend, words):
