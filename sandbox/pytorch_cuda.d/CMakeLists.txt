@@ -1,4 +1,4 @@
-# Eight of pytorch's own kernels, with the flags that its build gives them.
+# Twelve of pytorch's own kernels, with the flags that its build gives them.
 cmake_minimum_required(VERSION 3.27)
 project(sample CUDA)
 
@@ -12,8 +12,8 @@ foreach(header aten/src/ATen/Config.h aten/src/ATen/cuda/CUDAConfig.h c10/macros
   configure_file(${PYTORCH}/${header}.in ${PYTORCH}/${header})
 endforeach()
 
-set(kernels AbsKernel ActivationGeluKernel AveragePool2d FillKernel LossCTC MaxUnpooling RangeFactories
-    UpSampleBilinear2d)
+set(kernels AbsKernel ActivationGeluKernel AveragePool2d CompareEQKernel CrossKernel FillKernel Lerp LossCTC
+    MaxUnpooling RangeFactories TriangularOps UpSampleBilinear2d)
 list(TRANSFORM kernels REPLACE .+ ${PYTORCH}/aten/src/ATen/native/cuda/\\0.cu)
 add_library(sample OBJECT ${kernels})
 target_include_directories(sample PRIVATE ${PYTORCH} ${PYTORCH}/aten/src ${PYTORCH}/generated)

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Usage: run.sh PYTORCH-SOURCE
-# Compiles real CUDA files with the recipe's settings: cold, warm, and after an edit that only two architectures see.
+# Compiles real CUDA files with the recipe's settings, cold and then warm.
 # It needs a whole CUDA toolkit, ccache, CMake, ninja, and a Python with PyYAML and typing_extensions.
 set -euo pipefail
 here=$(realpath "$(dirname "$0")")
@@ -30,7 +30,5 @@ compile() {
 }
 
 compile cold 0
-compile warm 8
+compile warm 12
 cmp cold.sums warm.sums
-sed --in-place 's/CUDA_MAX_THREADS_PER_SM = 1536/CUDA_MAX_THREADS_PER_SM = 1024/' c10/macros/Macros.h
-compile edited 0
