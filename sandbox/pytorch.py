@@ -55,6 +55,14 @@ def _edit(repo: Repo) -> None:
     repo.commit(files, "Reword four messages")
 
 
+def _shard(nightly: Shipped, date: str) -> None:
+    """Compiles the first eighth of the objects through the shard stage, which the night then finds in the cache."""
+    for shard in nightly.json("build", "--date", date, "--shard", "0/8")["shards"]:
+        if shard["status"] != "built":
+            raise SandboxError(f"the shard failed: {shard['reason']}")
+        print(f"The shard took {shard['seconds']:.0f} s. ccache: {shard['cache']}", flush=True)
+
+
 def _night(nightly: Shipped, repo: Repo, date: str) -> str:
     """Builds the head, prints the night's figures, and returns what torch says in the tagged image."""
     start = time.monotonic()
@@ -81,6 +89,7 @@ def main() -> None:
         nightly = Shipped(box, box.folder, additions=("torch-only.yml",))
         nightly.override(settings)
         if repo.git("rev-list", "--count", "HEAD") == "1":
+            _shard(nightly, "2026-01-01T05:00:00Z")
             _night(nightly, repo, "2026-01-01T05:00:00Z")
             _edit(repo)
             box.engine.wipe()  # as on a throw-away runner, the cache must come from the registry

@@ -9,6 +9,7 @@ vars:
     libcpp-httplib-dev libcpuinfo-dev libeigen3-dev libflatbuffers-dev libfmt-dev libfp16-dev libfxdiv-dev libnuma-dev
     libonnx-dev libprotobuf-dev libprotoc-dev libpsimd-dev libpthreadpool-dev libsleef-dev nlohmann-json3-dev
     protobuf-compiler pybind11-dev
+  # It also needs sleef's symbols, which the submodule would have put in libtorch; LDFLAGS has torch load them for all.
   # With the larger heap GCC collects less garbage, and is a tenth faster.
   torch-env: >-
     USE_SYSTEM_LIBS=ON ONNX_NAMESPACE=onnx
@@ -16,6 +17,7 @@ vars:
     CMAKE_DISABLE_FIND_PACKAGE_AVX=ON
     CMAKE_CXX_FLAGS_RELEASE="-O0 -DNDEBUG"
     CXXFLAGS="-I/usr -w --param=ggc-min-heapsize=2000000"
+    LDFLAGS="-Wl,--no-as-needed -lsleef"
 
 variants:
   base:
