@@ -20,7 +20,7 @@ _EDITS = {
     "torch/csrc/autograd/engine.cpp": "could not compute gradients",
     "torch/csrc/Module.cpp": "set_num_threads expects a positive integer",
 }
-_MARK = "Tonight"
+_MARK = "Night two"
 _REPORT = """
 import torch
 print(torch.__version__, torch.version.git_version)

@@ -22,8 +22,8 @@ from nightly.support.text import counted, size
 
 R = TypeVar("R")
 
-# BuildKit takes an image of about 120 layers at most.
-_LAYERS_PER_IMAGE = 100
+# To mount an image, the paths of all its layers on the builder must fit in 4,096 bytes.
+_LAYERS_PER_IMAGE = 16
 # What a larger transfer leaves on the builder is freed at once, and the rest when the run ends.
 _LARGE = 300 << 20
 

@@ -408,6 +408,17 @@ def test_with_no_registry_caches_are_kept_in_the_state_folder(lab, engine):
     assert found(lab.night()) == "new old"
 
 
+@pytest.mark.slow
+def test_a_cache_of_more_layers_than_one_mount_takes_comes_back_whole(lab, engine):
+    for night in range(4):
+        drop_mounts(engine)
+        fill = f"for n in $(seq 24); do dd if=/dev/zero of={night}-$n bs=1M count=4; done" if night < 3 else ""
+        lab.up.commit({"build.sh": f"echo found: $(ls | wc -l)\n{fill}\n"})
+        record = lab.night()
+        assert (found(record), record["warnings"]) == (str(24 * night), [])
+    assert int(re.search(r"restored .* in (\d+) layers", log(record["images"][0]))[1]) > 40
+
+
 def test_new_layers_are_compressed_with_zstd_if_asked(lab):
     lab.config["build"]["compression"] = "zstd"
     (image,) = lab.night()["images"]
