@@ -32,7 +32,7 @@ class _Activity:
 
 
 class PlainView:
-    """Shows a run as timestamped lines on standard error. This is a `night.observer.Observer`."""
+    """Shows a run as timestamped lines on standard error. This is a `night.request.Observer`."""
 
     def __init__(self) -> None:
         self._jobs: dict[JobId, _Activity] = {}

@@ -69,7 +69,7 @@ class MemorySigner:
 
 @dataclass
 class MemoryImages:
-    """`store.images.Images` on a registry in memory."""
+    """`registry.images.Images` on a registry in memory."""
 
     registry: MemoryRegistry
     network: Network
@@ -145,7 +145,7 @@ class MemoryImages:
 
 @dataclass
 class MemoryDocuments:
-    """`store.documents.Documents` on a registry in memory. It keeps no attachments."""
+    """`records.documents.Documents` on a registry in memory. It keeps no attachments."""
 
     registry: MemoryRegistry
     repository: str
