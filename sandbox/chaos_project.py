@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import requests
+from requests.adapters import HTTPAdapter, Retry
 
 from sandbox import Sandbox
 from sandbox.faults import FaultyRegistry, docker_config
@@ -43,6 +44,8 @@ class Project:
         self._api = f"http://{box.registry}/v2/{self._name}"
         self._http = requests.Session()
         self._http.trust_env = False
+        # The registry answers 500 for a manifest that a killed run's last request is still writing.
+        self._http.mount("http://", HTTPAdapter(max_retries=Retry(total=5, backoff_factor=0.2, status_forcelist=[500])))
         self._upstream, self._version = box.repo(self._name), 0
         self._expected: dict[str, int] = {}  # each night's version
         self._identities: dict[str, str] = {}  # by digest
@@ -67,7 +70,7 @@ class Project:
                 "app": {**app, **tags, "checks": {"has-identity": {"run": "test -s /identity"}}},
                 "child": {"context": "child", "needs": ["app"], "args": {"CELL": "${{ cell }}"}, **tags},
             },
-            "build": {"network": "host"},
+            "build": {"network": "host", "refresh": "never"},  # which would build again on purpose
         }
         call = self.steps.call("$(cat /identity)")
         docker = shlex.quote(shutil.which("docker", path=box.env["PATH"]) or "docker")
