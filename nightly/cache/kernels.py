@@ -83,12 +83,12 @@ class KernelCache:
         sync = self._sync
         sync.start()
         archives.take_over(sync, archive_name, self._folder, lambda archive: self._add({archive: ()}))
+        require_room(self._folder, sum(layer.content.size for layer in sync.index.layers_to_restore()))
         sync.restore_layers(self._restore_layers)
         if times := sync.index.times_to_restore():
             self._add({}, times=times)
 
     def _restore_layers(self, layers: Sequence[Layer]) -> None:
-        require_room(self._folder, sum(layer.content.size for layer in layers))
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             parts = {}
             for layer in layers:
