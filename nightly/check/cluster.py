@@ -18,8 +18,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
-from nightly.check import model
-from nightly.check.model import ClusterFault, PullFailed, RunRound, Slots, Task, node_variables
+from nightly.check.model import (
+    ClusterFault,
+    PullFailed,
+    RunRound,
+    Slots,
+    Task,
+    add_files,
+    node_variables,
+    tar_with_folders,
+    unpack_out,
+)
 from nightly.config.model import Check, Config
 from nightly.engine.containers import Exit
 from nightly.registry.repository import Repository
@@ -189,8 +198,8 @@ class _JobRun:
                 raise CannotRun(status.reason)
             self._wait(status.reason, waited)
         self._task.log(f"nightly: the job has its nodes after {duration(time.monotonic() - started)}\n")
-        with model.tar_with_folders(self._scratch / "upload.tar", ()) as archive:
-            model.add_files(archive, self._task.files)
+        with tar_with_folders(self._scratch / "upload.tar", ()) as archive:
+            add_files(archive, self._task.files)
             self._task.restore_caches(archive)
         stop.in_parallel(functools.partial(self._upload, status.leader), self._nodes)
 
@@ -229,7 +238,7 @@ class _JobRun:
             download = self._scratch / "out.tar"
             try:
                 self._download(node.number, f"out-{number}", download)
-                model.unpack_out(download, out / f"node-{node.number}" if node.number else out)
+                unpack_out(download, out / f"node-{node.number}" if node.number else out)
             except NightlyError:
                 if node.code is not None and not self._was_killed:  # else the node is gone, or is still writing
                     raise

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nightly.check import model
-from nightly.check.model import RunRound, Slots, Task, node_variables
+from nightly.check.model import RunRound, Slots, Task, add_files, node_variables, tar_with_folders, unpack_out
 from nightly.config.model import Benchmark, Check, Config, PoolMember
 from nightly.engine.containers import Container, Containers, Exit
 from nightly.registry.session import find_login
@@ -82,7 +81,7 @@ class DockerLanes:
             return
         with self._state.scratch() as scratch:
             downloads = {folder: scratch / f"{index}.tar" for index, folder in enumerate(task.caches)}
-            with model.tar_with_folders(scratch / "upload.tar", task.caches) as archive:
+            with tar_with_folders(scratch / "upload.tar", task.caches) as archive:
                 task.restore_caches(archive)
             with self.engine().volumes(task.images[-1], scratch / "upload.tar", downloads) as volumes:
                 yield volumes
@@ -94,8 +93,8 @@ class DockerLanes:
         spec, lane = task.spec, self._config.lane(task.spec.lane)
         self._fetch(image)
         with self._state.scratch() as scratch:
-            with model.tar_with_folders(scratch / "upload.tar", [_OUT, *task.folders]) as archive:
-                model.add_files(archive, task.files)
+            with tar_with_folders(scratch / "upload.tar", [_OUT, *task.folders]) as archive:
+                add_files(archive, task.files)
             container = Container(
                 image=image,
                 command=spec.command,
@@ -111,7 +110,7 @@ class DockerLanes:
                 network=self._config.build.network,
             )
             ended = self.engine().run(container, task.log)
-            model.unpack_out(scratch / "out.tar", out)
+            unpack_out(scratch / "out.tar", out)
         return ended
 
 

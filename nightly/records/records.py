@@ -229,9 +229,8 @@ class Records:
             return result.status
         for skipped in result.untested:
             is_benchmark = skipped in result.benchmarks
-            if self._had_failed(
-                kinds.verdict_id(result.digest, skipped.name, skipped.platform, is_benchmark=is_benchmark)
-            ):
+            verdict_id = kinds.verdict_id(result.digest, skipped.name, skipped.platform, is_benchmark=is_benchmark)
+            if self._had_failed(verdict_id):
                 return f"untested, and has failed {skipped.name} since"
         return ""
 
