@@ -156,7 +156,7 @@ def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> 
                 raise NightlyError(f"{problem}\n{_PUSH_MENDS}") from None
         finally:
             buildx.forget_pushed(builder, name)
-    with contextlib.suppress(NightlyError), retry.impatient():
+    with contextlib.suppress(NightlyError), retry.single_try():
         repository.discard(*filter(None, [repository.digest(tag)]))
 
 

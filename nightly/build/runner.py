@@ -6,7 +6,7 @@ import itertools
 import shlex
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -26,7 +26,8 @@ from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failur
 from nightly.records.store import Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
-from nightly.support.errors import Cause, LoginRefused, NightlyError, TransientError, logger, only_warning
+from nightly.support.errors import Cause, LoginRefused, NightlyError, TransientError, logger
+from nightly.support.files import append_to_log
 from nightly.support.secrets import redact
 from nightly.support.state import State
 from nightly.support.stop import Once
@@ -70,8 +71,7 @@ class BuildRunner:
     def build(self, order: BuildOrder) -> BuildOutcome:
         """Builds and pushes one image. A failure is part of the outcome, and is not raised."""
         outcome = BuildOutcome()
-        log = self._log_writer(order, "")
-        log("")
+        append_to_log(order.log, "")  # so that `logs --follow` finds it
         try:
             outcome.digest = self._all_platforms(order, outcome)
         except buildx.BuildFailed as error:
@@ -80,7 +80,7 @@ class BuildRunner:
             outcome.failure = Failure(cause=found.cause, step=found.step, excerpt=found.excerpt)
         except (NightlyError, OSError) as error:
             outcome.error, outcome.failure = redact(str(error)), Failure(cause=_CAUSES.get(type(error), "input"))
-            log(f"nightly: {outcome.error}\n")
+            append_to_log(order.log, f"nightly: {outcome.error}\n")
         finally:
             with self._lock:
                 self._unfinished.pop(order.build.key, None)
@@ -134,7 +134,7 @@ class BuildRunner:
     def _on_builder(self, order: BuildOrder, outcome: BuildOutcome, slot: Slot, platform: str, tag: str) -> None:
         """Restores the caches, then builds and pushes. What is left to upload goes on in the background."""
         build, builder = order.build, slot.builder
-        log = self._log_writer(order, f"{platform} " if len(build.platforms) > 1 else "")
+        log = functools.partial(append_to_log, order.log, prefix=f"{platform} " if len(build.platforms) > 1 else "")
         started, clock = now(), time.monotonic()
         order.on_step(f"building on {builder.name}")
         with self._lock:
@@ -203,7 +203,7 @@ class BuildRunner:
         stop.in_parallel(one, indexes, width=len(indexes))
 
     def _build_one_shard(self, order: BuildOrder, shard: Shard, progress: shards.Progress) -> None:
-        build, log = order.build, self._log_writer(order, "")
+        build, log = order.build, functools.partial(append_to_log, order.log)
         assert build.image.shards
         with self._pool.slot(shard.platform, order.priority, (), self._caches.of(build, shard.platform)) as slot:
             shard.builder, clock = slot.builder.name, time.monotonic()
@@ -265,16 +265,6 @@ class BuildRunner:
             self._caches.finish()
             if deleted:
                 stop.result(deleted)
-
-    def _log_writer(self, order: BuildOrder, prefix: str) -> Callable[[str], None]:
-        """Returns what appends to the build's log. A full disk costs the log, and not the build."""
-        action = f"write the log of {order.build.name} in {order.build.first_cell}"
-
-        def write(text: str) -> None:
-            with only_warning(action), order.log.open("a", encoding="utf-8") as log:
-                log.write("".join(prefix + line for line in text.splitlines(keepends=True)) if prefix else text)
-
-        return write
 
 
 def _retry_budget_for(outcome: BuildOutcome) -> AbstractContextManager[object]:

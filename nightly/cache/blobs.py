@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.cache.catalog import Blob, Catalog, Layer
-from nightly.registry.repository import OCI_INDEX, OCI_MANIFEST, Manifest, Repository, digest_of
+from nightly.registry.repository import OCI_CONFIG, OCI_INDEX, OCI_LAYER, OCI_MANIFEST, Manifest, Repository, digest_of
 from nightly.support import stop
 from nightly.support.errors import LoginRefused, NightlyError, TransientError
 from nightly.support.files import write_atomic
+from nightly.support.reference import platform_fields
 
-_CONFIG = "application/vnd.oci.image.config.v1+json"
-_TAR = "application/vnd.oci.image.layer.v1.tar"
-_GZIP = f"{_TAR}+gzip"
+_GZIP = f"{OCI_LAYER}+gzip"
 _CATALOG = "nightly.catalog"
 _MOST_BLOBS = 198  # GitLab takes 200 references in a manifest, so a larger catalog is an index of several
 
@@ -64,7 +63,7 @@ class BlobStore(Protocol):
 def _describe(file: Path) -> Blob:
     digest, size = digest_of(file), file.stat().st_size
     if file.suffix == ".tar":
-        return Blob(media_type=_TAR, digest=digest, size=size, diff_id=digest)
+        return Blob(media_type=OCI_LAYER, digest=digest, size=size, diff_id=digest)
     with gzip.open(file) as unpacked:
         diff_id = "sha256:" + hashlib.file_digest(unpacked, "sha256").hexdigest()
     return Blob(media_type=_GZIP, digest=digest, size=size, diff_id=diff_id)
@@ -164,12 +163,12 @@ class RegistryBlobs:
         return manifest.digest, blobs
 
     def _image(self, blobs: Sequence[Blob], platform: str, annotations: dict[str, str]) -> Manifest:
-        config: dict[str, object] = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
-        config["rootfs"] = {"type": "layers", "diff_ids": [blob.diff_id for blob in blobs]}
-        described = self.repository.put_blob(json.dumps(config).encode(), _CONFIG)
+        rootfs = {"type": "layers", "diff_ids": [blob.diff_id for blob in blobs]}
+        config = {**platform_fields(platform), "rootfs": rootfs}
+        described = self.repository.put_blob(json.dumps(config).encode(), OCI_CONFIG)
         layers = [{"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size} for blob in blobs]
         # Some registries refuse an image with no layer.
-        layers = layers or [{**described, "mediaType": _TAR}]
+        layers = layers or [{**described, "mediaType": OCI_LAYER}]
         return Manifest.of(OCI_MANIFEST, config=described, layers=layers, annotations=annotations)
 
 

@@ -16,6 +16,7 @@ from nightly.cache.sync import CacheSync, Save, require_room
 from nightly.engine import buildx
 from nightly.engine.progress import is_refusal
 from nightly.records.record import CacheCounts
+from nightly.registry.repository import BlobUnknown
 from nightly.support import retry, stop
 from nightly.support.errors import NightlyError, TransientError, only_warning
 from nightly.support.text import counted, size
@@ -191,10 +192,9 @@ class Transfer:
             with self._uploaded(mount, save, folder) as contents:
                 try:
                     self._sync.commit(save, contents)
-                except TransientError as error:
-                    if "BLOB_UNKNOWN" in str(error):  # the registry's code for a manifest that names a lost blob
-                        with self._sync_lock:
-                            self._sync.drop_layers_unless(self._blobs.has, self._sync.layers())
+                except BlobUnknown:
+                    with self._sync_lock:
+                        self._sync.drop_layers_unless(self._blobs.has, self._sync.layers())
                     raise
         total = sum(blob.size for blob in contents)
         self._tidy_after(total)

@@ -39,7 +39,7 @@ from nightly.support.reference import Reference
 from nightly.support.secrets import Lines
 from nightly.support.state import State
 from nightly.support.stop import Once
-from nightly.support.text import duration
+from nightly.support.text import duration, prefixed
 
 LEASE = 600  # seconds for which a job that has nothing to do waits for a run to take it up
 _SILENCE = 120  # seconds after which a node that does not answer counts as lost
@@ -160,7 +160,7 @@ class _Node:
         self.ended = ""  # the time, as text that sorts
         self.bytes_read = 0
         prefix = f"[node {number}] " if is_one_of_several else ""
-        self.lines = Lines(lambda text: log("".join(prefix + line for line in text.splitlines(keepends=True))))
+        self.lines = Lines(lambda text: log(prefixed(text, prefix)))
 
     def take(self, answer: bytes) -> None:
         state, _, output = answer.partition(b"\n")

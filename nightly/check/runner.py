@@ -27,6 +27,7 @@ from nightly.records.store import Logs, Store
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import CannotRun, NightlyError, only_warning
+from nightly.support.files import append_to_log
 from nightly.support.secrets import redact
 from nightly.support.stop import Once
 from nightly.support.text import fingerprint, printable
@@ -183,7 +184,7 @@ class CheckRunner:
             starts.append((now(), time.monotonic()))
 
         try:
-            write = functools.partial(self._logs.append, log)
+            write = functools.partial(append_to_log, log)
             task = self._commands.task(job, check, target.platform or _first_platform(job), write)
             task = replace(task, on_start=on_start, on_wait=lambda why: order.on_step(f"{title} is queued: {why}"))
             try:

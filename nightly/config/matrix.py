@@ -145,10 +145,11 @@ def expand(matrix: Values) -> Expansion:
         return found
 
     product = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())] if axes else []
+    kept = product
     for address, entry in excludes.items():
         if not any(matches(entry, cell) for cell in product):
             found.warnings.append(Mistake(address, "this exclude matches no cell"))
-    kept = [cell for cell in product if not any(matches(entry, cell) for entry in excludes.values())]
+        kept = [cell for cell in kept if not matches(entry, cell)]
     found.cells = list(kept)
     for entry in includes.values():
         # An include adds its other keys to the cells that its axis keys match. With no such cell, it becomes one.

@@ -56,17 +56,16 @@ class Project:
                 texts[key] = Template(("variants", cell.variant, "vars", key), text)
         view = lock.for_cell(cell.name) if lock and cell else lock
         if view and self.check_variables:
-            view = view.model_copy(update={"env": self.check_variables | view.env})
+            view = view.model_copy()
+            view.env = self.check_variables | view.env
         return Names(self.config.sources, texts, view, cell)
 
     @functools.cached_property
     def check_variables(self) -> dict[str, str]:
         """The environment variables that only checks' `env` reads. They decide no tag, so no lock has them."""
-        uses = template.variables(self.templates)
-        for_checks = {name for address, name, _ in uses if self._is_only_for_checks(address)}
-        uses = template.variables(self.templates)
-        for_checks -= {name for address, name, _ in uses if not self._is_only_for_checks(address)}
-        values = {name: os.environ.get(name, "") for name in for_checks}
+        uses = list(template.variables(self.templates))
+        used_elsewhere = {name for address, name, _ in uses if not self._is_only_for_checks(address)}
+        values = {name: os.environ.get(name, "") for _, name, _ in uses if name not in used_elsewhere}
         for value in values.values():
             if len(value) >= template.SHORTEST_SECRET:
                 register(value)
@@ -83,8 +82,11 @@ class Project:
 
     def require_check_variables(self) -> None:
         """Raises if one of `check_variables` is not set, and has no fallback."""
-        uses = template.variables(self.templates)
-        if mistakes := [m for use in uses if use[1] in self.check_variables for m in _if_unset(*use)]:
+        mistakes = []
+        for address, name, optional in template.variables(self.templates):
+            if name in self.check_variables:
+                mistakes += _if_unset(address, name, optional)
+        if mistakes:
             raise self.error(mistakes)
 
     def images_of(self, cell: Cell) -> list[str]:

@@ -45,7 +45,10 @@ def _section(section: Schema, *, merged: bool) -> Schema:
 
 
 def _either(value: Schema, *, nullable: bool) -> Schema:
-    forms = [form for kind in value.get("anyOf", [value]) if kind.get("type") != "null" for form in _forms(kind)]
+    forms = []
+    for kind in value.get("anyOf", [value]):
+        if kind.get("type") != "null":
+            forms += _forms(kind)
     return {"anyOf": [*forms, {"type": "null"}] if nullable else forms}
 
 

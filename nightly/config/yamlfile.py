@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,10 +70,14 @@ class Node:
                 break
         return node
 
+    @property
+    def children(self) -> "Iterable[Node]":
+        """A list's items, or a mapping's values."""
+        return self.value if isinstance(self.value, list) else self.entries.values()
+
     def size(self) -> int:
         """The number of values in this one, itself included."""
-        children = self.value if isinstance(self.value, list) else self.entries.values()
-        return 1 + sum(child.size() for child in children)
+        return 1 + sum(child.size() for child in self.children)
 
 
 def overlay(base: Node | None, top: Node) -> Node:
@@ -141,14 +146,6 @@ def _syntax_error(path: Path, lines: list[str], error: yaml.MarkedYAMLError) -> 
     return f"{path}:{index + 1}: not valid YAML: {error.problem}{context}{hint}"
 
 
-class _Extent(NamedTuple):
-    """How large a value is with its aliases expanded."""
-
-    values: int
-    characters: int
-    levels: int
-
-
 class _Loader(yaml.SafeLoader):
     """PyYAML's composer, which here also makes a Node of each value and stops as soon as a limit is passed."""
 
@@ -156,8 +153,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self._path, self._problems = path, problems
         self._nodes: dict[yaml.Node, Node] = {}
-        self._extents: dict[yaml.Node, _Extent] = {}
-        self._values = self._characters = self._depth = self._deepest = 0
+        self._values = self._characters = self._depth = 0
 
     def document(self) -> Node:
         """The file's one document. Empty ones, such as a closing `---` makes, do not count."""
@@ -172,35 +168,32 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
-        here = Node(None, self._path, event.start_mark.line + 1)
+        here = Node(getattr(event, "value", None), self._path, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
-            if self.anchors.get(event.anchor) not in self._extents:
+            if self.anchors.get(event.anchor) not in self._nodes:
                 raise UsageError(f"{here.where}: no finished anchor &{event.anchor} comes before this alias")
-            self._count(here, self._extents[self.anchors[event.anchor]])
+            self._count(self._nodes[self.anchors[event.anchor]], self._depth, here)
             return super().compose_node(parent, index)
+
         self.anchors.pop(event.anchor, None)  # YAML lets an anchor's name be used again, and PyYAML does not
-        values, characters, deepest = self._values, self._characters, self._deepest
-        self._deepest = 0
-        self._count(here, _Extent(1, len(getattr(event, "value", "")), 0))
+        self._count(here, self._depth, here)
         self._depth += 1
         composed: Any = super().compose_node(parent, index)
         self._depth -= 1
-        levels = self._deepest - self._depth
-        self._deepest = max(deepest, self._deepest)
-        self._extents[composed] = _Extent(self._values - values, self._characters - characters, levels)
         self._nodes[composed] = replace(here, value=self._value(composed, here))
         return composed
 
-    def _count(self, here: Node, extent: _Extent) -> None:
-        self._values += extent.values
-        self._characters += extent.characters
-        self._deepest = max(self._deepest, self._depth + extent.levels)
-        if self._deepest > MAX_DEPTH:
+    def _count(self, node: Node, depth: int, here: Node) -> None:
+        """Counts a value and all that is in it. An alias counts each time, since the readers will expand it."""
+        self._values += 1 + len(node.entries)
+        self._characters += len(node.value) if isinstance(node.value, str) else sum(map(len, node.entries))
+        if depth > MAX_DEPTH:
             raise UsageError(f"{here.where}: nested deeper than the limit of {MAX_DEPTH} levels")
         if self._values > MAX_VALUES or self._characters > MAX_TEXT:
-            raise UsageError(
-                f"{here.where}: with aliases expanded, over the limit of {MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB"
-            )
+            limit = f"{MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB"
+            raise UsageError(f"{here.where}: with aliases expanded, over the limit of {limit}")
+        for child in node.children:
+            self._count(child, depth + 1, here)
 
     def _value(self, composed: yaml.Node, here: Node) -> str | list[Node] | dict[str, Node] | None:
         if isinstance(composed, yaml.SequenceNode):

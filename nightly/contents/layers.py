@@ -204,8 +204,7 @@ def layers_of(store: Store, image: str, digest: str, platform: str | None = None
     manifest = repository.manifest(digest)
     if not manifest:
         raise gone
-    digests = {_platform(child.get("platform", {})): child["digest"] for child in manifest.children}
-    digests.pop("unknown/unknown", None)  # attestations
+    digests = {_platform(child.get("platform", {})): child["digest"] for child in manifest.images}
     if platform and not digests:  # an image that is no index names its platform only in its configuration
         digests = {_platform(json.loads(repository.blob(manifest.fields["config"]["digest"]))): digest}
     matching = [name for name in digests if is_within(name, platform or "")]

@@ -25,6 +25,7 @@ from nightly.records.store import Logs, Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError, logger
+from nightly.support.files import append_to_log
 from nightly.support.secrets import redact
 from nightly.support.stop import Once
 
@@ -296,5 +297,5 @@ class JobRun:
         if isinstance(error, NightlyError | OSError | stop.Interrupted):
             return str(error) or "interrupted"
         log = self._run.logs.path(self._job.id, "bug.log")
-        self._run.logs.append(log, redact("".join(traceback.format_exception(error))))
+        append_to_log(log, redact("".join(traceback.format_exception(error))))
         return f"a bug in nightly ({type(error).__name__}: {error}); please report it with {log}"

@@ -50,11 +50,7 @@ class Signer:
         assert isinstance(images, RegistryImages)
         repository = images.repository(image)
         # A policy may verify the part that a node pulls, and not the index.
-        parts = [
-            one["digest"]
-            for one in repository.existing(digest).children
-            if one.get("platform", {}).get("os") != "unknown"
-        ]
+        parts = [child["digest"] for child in repository.existing(digest).images]
         for part in (*parts, digest):
             attempt = functools.partial(self._sign, repository, part)
             self._signed((repository.name, part), functools.partial(retrying, attempt))
@@ -106,7 +102,7 @@ def _is_signed_by(name: str, repository: Repository, digest: str) -> bool:
     found = signatures_of(repository, digest)
     referrers = [repository.manifest(referrer["digest"]) for referrer in found.referrers]
     for manifest in filter(None, [found.tagged.get(f"{index_tag(digest)}.sig"), *referrers]):
-        for layer in manifest.fields.get("layers") or []:
+        for layer in manifest.layers:
             if layer["mediaType"].startswith(_SIGNATURES) and _signer_in(repository.blob(layer["digest"])) == name:
                 return True
     return False

@@ -289,6 +289,11 @@ def newest(candidates: Iterable[LastGood]) -> LastGood:
     return functools.reduce(lambda best, other: other if other.outranks(best) else best, candidates)
 
 
+def all_results(runs: Iterable[Record]) -> list[Result]:
+    """The results of these runs, in their order."""
+    return [result for run in runs for result in run.images]
+
+
 def cell_status(results: Iterable[Result]) -> Status:
     """The worst status among a cell's images."""
     order: list[Status] = ["failed", "rejected", "blocked", "cancelled", "paused", "build", "built", "reuse", "reused"]
@@ -297,7 +302,10 @@ def cell_status(results: Iterable[Result]) -> Status:
 
 def lane_times(results: Iterable[Result]) -> dict[str, float]:
     """For each lane and builder, how long at least one thing ran in it."""
-    spans = [span for result in results for span in (*result.spans, *(c.span for c in result.outcomes)) if span]
+    spans: list[Span] = []
+    for result in results:
+        spans += result.spans
+        spans += [outcome.span for outcome in result.outcomes if outcome.span]
     times: dict[str, float] = {}
     busy_until: dict[str, float] = {}
     for span in sorted(spans, key=lambda span: span.started):
@@ -310,8 +318,10 @@ def lane_times(results: Iterable[Result]) -> dict[str, float]:
 def merge(lock: Lock, runs: Iterable[Record]) -> Record:
     """Joins a night's runs. Each job's latest result wins, but an interrupted or repeated run erases nothing."""
     ordered = sorted(runs, key=lambda run: run.updated)
-    results: dict[JobId, Result] = {result.job_id: result for run in ordered for result in run.images}
-    ended = [r for run in ordered for r in run.images if r.finished and r.key == results[r.job_id].key]
+    every = all_results(ordered)
+    results = {result.job_id: result for result in every}
+    # A result for another key comes of commits or a recipe that the night has left behind.
+    ended = [result for result in every if result.finished and result.key == results[result.job_id].key]
     latest: dict[JobId, Result] = {}
     for result in sorted(ended, key=lambda result: result.finished or lock.time):
         earlier = latest.get(result.job_id)
@@ -335,7 +345,10 @@ def merge(lock: Lock, runs: Iterable[Record]) -> Record:
 
 def _amended(lock: Lock, runs: Iterable[Record]) -> Lock:
     """The night's lock with the holds and repairs of its runs, which come oldest first."""
-    newest = {result.cell: run for run in runs if run.lock.time == lock.time for result in run.images}
+    newest: dict[str, Record] = {}  # by cell
+    for run in runs:
+        if run.lock.time == lock.time:
+            newest |= dict.fromkeys(run.by_cell(), run)
     for cell, run in newest.items():
         if run.amends:
             lock = lock.with_cell(cell, run.lock)

@@ -341,9 +341,9 @@ def read_latest_results(records: Records, job_ids: Collection[JobId]) -> dict[Jo
 
 def passes(runs: Iterable[Record]) -> list[LastGood]:
     """Every result of these runs that passed, each as it would be noted as the last good one."""
-    return [
-        LastGood.of(run.lock, result, result.finished)
-        for run in runs
-        for result in run.images
-        if result.good and result.digest
-    ]
+    found = []
+    for run in runs:
+        for result in run.images:
+            if result.good and result.digest:
+                found.append(LastGood.of(run.lock, result, result.finished))
+    return found

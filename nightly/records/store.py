@@ -46,6 +46,7 @@ class Store:
         records: Documents,
         caches: Documents,
         scope: str,
+        *,
         in_registry: bool,
         storage: RegistryImages | None = None,
     ) -> None:
@@ -74,14 +75,7 @@ class Store:
         return cls(name, address, images, records, caches, scope, in_registry=True, storage=storage)
 
     @classmethod
-    def of_machine(
-        cls,
-        name: str,
-        images: Images,
-        state: State,
-        scope: str = "",
-        address: str | None = None,
-    ) -> Self:
+    def of_machine(cls, name: str, images: Images, state: State, scope: str = "", address: str | None = None) -> Self:
         """The store in the engine and the state folder. `address` is the registry that --no-push passes over."""
         records, caches = (FolderDocuments(state.folder / f"{name}-{kind}") for kind in ("records", "cache"))
         return cls(name, address or state.owner, images, records, caches, scope, in_registry=False)
@@ -170,11 +164,6 @@ class Logs:
         with only_warning("make a folder for logs"):
             folder.mkdir(parents=True, exist_ok=True)
         return folder / f"{job_id.image.replace('/', '_')}.{self.run_id}.{name}"
-
-    def append(self, log: Path, text: str) -> None:
-        """Adds to a log. A full disk costs the log, and not the image."""
-        with only_warning("write a log"), log.open("a", encoding="utf-8") as file:
-            file.write(text)
 
     def upload(self, log: Path) -> str | None:
         """Copies a log to the registry, for machines that did not run the night, and gives its name there."""

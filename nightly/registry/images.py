@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from nightly.registry.repository import DOCKER_LIST, DOCKER_MANIFEST, OCI_INDEX, Descriptor, Manifest, Repository
 from nightly.support import stop
 from nightly.support.errors import NightlyError
+from nightly.support.reference import platform_fields
 
 SIGNATURE_TAG = re.compile(r"sha256-[0-9a-f]{64}(\.(sig|att|sbom))?")
 _BLOBS_AT_ONCE = 4
@@ -101,10 +102,7 @@ class RegistryImages:
 
     def _first_platform(self, image: str, digest: str) -> Manifest:
         manifest = self.repository(image).existing(digest)
-        for child in manifest.children:
-            if child.get("platform", {}).get("os") != "unknown":  # which is an attestation
-                return self._first_platform(image, child["digest"])
-        return manifest
+        return self._first_platform(image, manifest.images[0]["digest"]) if manifest.images else manifest
 
     def settings(self, image: str, digest: str) -> dict[str, Any]:
         """An image's labels, working directory and the like, under the names that `docker inspect` shows."""
@@ -140,7 +138,7 @@ class RegistryImages:
     def platform_digest(self, image: str, digest: str, platform: str) -> str:
         """The digest of the image that an index lists for a platform such as linux/arm/v7."""
         for child in self.repository(image).existing(digest).children:
-            if _platform_fields(platform).items() <= child.get("platform", {}).items():
+            if platform_fields(platform).items() <= child.get("platform", {}).items():
                 return str(child["digest"])
         raise NightlyError(f"{self.reference(image, digest)} has no image for {platform}")
 
@@ -149,7 +147,7 @@ class RegistryImages:
         children: list[Descriptor] = []
         for platform, digest in digests.items():
             part = self.repository(image).existing(digest)
-            described = _platform_fields(platform)
+            described = platform_fields(platform)
             alone = {"mediaType": part.media_type, "digest": digest, "size": len(part.body), "platform": described}
             children += part.children or [alone]
         all_docker = all(child["mediaType"] == DOCKER_MANIFEST for child in children)
@@ -169,10 +167,6 @@ class RegistryImages:
 
     def delete(self, image: str, digest: str) -> None:
         self.repository(image).delete(digest)
-
-
-def _platform_fields(platform: str) -> dict[str, str]:
-    return dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
 
 
 class Signatures(NamedTuple):
@@ -199,11 +193,15 @@ def signatures_of(repository: Repository, digest: str) -> Signatures:
     return Signatures(tagged, list(distinct.values()), index)
 
 
-def signature_digests(repository: Repository, digest: str) -> list[str]:
-    """Lists the manifests to delete along with an image, in the order in which a registry lets them go."""
-    found = signatures_of(repository, digest)
-    tagged = [manifest.digest for manifest in (found.referrer_index, *found.tagged.values()) if manifest]
-    return [*tagged, *(referrer["digest"] for referrer in found.referrers)]
+def delete_signatures(images: Images, image: str, digest: str) -> None:
+    """Deletes all that is attached to an image, in the order in which a registry lets it go."""
+    if not isinstance(images, RegistryImages):
+        return
+    found = signatures_of(images.repository(image), digest)
+    for manifest in filter(None, (found.referrer_index, *found.tagged.values())):
+        images.delete(image, manifest.digest)
+    for referrer in found.referrers:
+        images.delete(image, referrer["digest"])
 
 
 def copy_image(source: Repository, target: Repository, digest: str) -> None:
@@ -236,7 +234,7 @@ def _copy_manifest(source: Repository, target: Repository, digest: str) -> None:
 
 
 def _copy_blobs(source: Repository, target: Repository, manifest: Manifest) -> None:
-    named: list[Descriptor] = [manifest.fields.get("config") or {}, *(manifest.fields.get("layers") or [])]
+    named: list[Descriptor] = [manifest.fields.get("config") or {}, *manifest.layers]
     blobs = {blob["digest"]: blob for blob in named if blob and not blob.get("urls")}  # those live outside registries
     stop.in_parallel(lambda blob: target.copy_blob(source, blob), blobs.values(), _BLOBS_AT_ONCE)
 

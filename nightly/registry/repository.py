@@ -43,6 +43,10 @@ class DeletionRefused(NightlyError):
     """The registry does not allow deletion, or does not allow it to this login."""
 
 
+class BlobUnknown(TransientError):
+    """A manifest names a blob that the registry has lost, or hides while another client uploads it again."""
+
+
 def digest_of(content: bytes | Path) -> str:
     """Returns the `sha256:...` digest of some bytes or of a file."""
     with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
@@ -90,6 +94,11 @@ class Manifest:
     def children(self) -> list[Descriptor]:
         """The descriptors of the manifests that an index lists. An image manifest has none."""
         return list(self.fields.get("manifests") or [])
+
+    @property
+    def images(self) -> list[Descriptor]:
+        """The children that are images for a platform. The others are attestations."""
+        return [child for child in self.children if child.get("platform", {}).get("os") != "unknown"]
 
     @property
     def layers(self) -> list[Descriptor]:
@@ -201,8 +210,8 @@ class Repository:
         def put() -> None:
             headers = {"Content-Type": manifest.media_type}
             reply = self._session.request("PUT", self.path, f"manifests/{tag}", manifest.body, headers)
-            if b"BLOB_UNKNOWN" in reply.body:  # distribution hides a blob while another client uploads it again
-                raise TransientError(f"cannot write the tag {tag} to {self.name}: {reply}")
+            if b"BLOB_UNKNOWN" in reply.body:
+                raise BlobUnknown(f"cannot write the tag {tag} to {self.name}: {reply}")
             # An immutable tag refuses a repeat, also that of a PUT whose answer was lost.
             if not reply.ok and self.digest(tag) != manifest.digest:
                 self._expect(reply, f"write the tag {tag} to")
@@ -387,7 +396,7 @@ class Repository:
         """Deletes manifests, in this order, if that goes at once. Tidying must never hold a night up."""
         if time.monotonic() > self._session.no_tidying_until:
             try:
-                with retry.impatient():
+                with retry.single_try():
                     for digest in digests:
                         self.delete(digest)
             except NightlyError as error:

@@ -9,6 +9,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
+from nightly.support.errors import only_warning
+from nightly.support.text import prefixed
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -31,6 +34,12 @@ def write_atomic(path: Path, text: str) -> None:
         return
     with replacing(path.resolve()) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def append_to_log(log: Path, text: str, prefix: str = "") -> None:
+    """Adds lines to a log, each after the prefix. A full disk costs the log, and not the image."""
+    with only_warning(f"write the log {log}"), log.open("a", encoding="utf-8") as file:
+        file.write(prefixed(text, prefix))
 
 
 def tar_of(files: Mapping[str, bytes], mode: int) -> bytes:

@@ -50,6 +50,11 @@ def tag_of(reference: str) -> str:
     return reference.rpartition(":")[2]
 
 
+def platform_fields(platform: str) -> dict[str, str]:
+    """A platform such as linux/arm/v7, as an index or an image's configuration spells it."""
+    return dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
+
+
 def is_loopback(host: str) -> bool:
     """Says whether a host, with or without a port, is this machine."""
     name = re.sub(r":\d+$", "", host).strip("[]")

@@ -44,7 +44,7 @@ def budget(seconds: float) -> Iterator[RetryBudget]:
 
 
 @contextlib.contextmanager
-def impatient() -> Iterator[None]:
+def single_try() -> Iterator[None]:
     """In this block, nothing is tried a second time."""
     with budget(-1):
         yield

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import textwrap
 
 _COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]|\r")
 # Control characters could drive a terminal, and these of Unicode's turn the text round.
@@ -12,6 +13,11 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u
 def printable(text: str) -> str:
     """Drops colour codes and carriage returns, and writes other control characters out, as in `\\x07`."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), _COLOURS.sub("", text))
+
+
+def prefixed(text: str, prefix: str) -> str:
+    """Puts a prefix before each line, to tell apart those of several programs in one log."""
+    return textwrap.indent(text, prefix, lambda line: True) if prefix else text
 
 
 def fingerprint(value: object, length: int = 32) -> str:

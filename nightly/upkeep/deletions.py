@@ -5,7 +5,7 @@ import functools
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,7 +16,7 @@ from nightly.publish.rescue import NOTICE_LIFE
 from nightly.publish.wanted import Tag
 from nightly.records import kinds
 from nightly.records.kinds import BISECT_SCOPE, DoomedImage, Pruned, split_scope
-from nightly.registry.images import SIGNATURE_TAG, Images, RegistryImages, index_tag, signature_digests
+from nightly.registry.images import SIGNATURE_TAG, Images, delete_signatures, index_tag
 from nightly.registry.repository import DeletionRefused, placeholder
 from nightly.support import stop
 from nightly.support.clock import now
@@ -115,10 +115,8 @@ class ImagePruner:
 
     def _delete(self, digest: str) -> None:
         """Signatures go first, so that a prune that is killed leaves none without its image."""
-        registry = self._inventory.store.registry
-        if registry and (index_tag(digest) in self._signed or self._inventory.project.config.sign):
-            for signature in signature_digests(registry.repository(self._image), digest):
-                self._images.delete(self._image, signature)
+        if index_tag(digest) in self._signed or self._inventory.project.config.sign:
+            delete_signatures(self._images, self._image, digest)
         self._images.delete(self._image, digest)
 
     def _doomed(self, digest: str, tags: list[str]) -> DoomedImage:
@@ -272,17 +270,12 @@ def _follow(inventory: Inventory, mirror: Images, image: str, dropped: dict[str,
             if digest in staying or main.digest(image, digest):
                 mirror.untag(image, tag)
             elif mirror.digest(image, digest):
-                _delete(mirror, image, [digest, *(set(mirror.children(image, digest)) - staying)])
+                for part in (digest, *(set(mirror.children(image, digest)) - staying)):
+                    delete_signatures(mirror, image, part)
+                    mirror.delete(image, part)
         # A night may have brought some back meanwhile.
         back = [Tag(image, tag) for tag in sorted(set(main.tags(image)) & going)]
         Reconciler(inventory.store, inventory.project.config).mirror(back)
-
-
-def _delete(mirror: Images, image: str, digests: Collection[str]) -> None:
-    for digest in digests:
-        signatures = signature_digests(mirror.repository(image), digest) if isinstance(mirror, RegistryImages) else []
-        for one in (*signatures, digest):
-            mirror.delete(image, one)
 
 
 @contextlib.contextmanager

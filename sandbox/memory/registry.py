@@ -36,7 +36,7 @@ class MemoryRegistry:
     def store(self, network: Network = lambda *_: None, scope: str = "") -> Store:
         """The store as one process sees it."""
         records, caches = (MemoryDocuments(self, f"nightly-{kind}", network) for kind in ("records", "cache"))
-        return _Store("nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, True)
+        return _Store("nightly", ADDRESS, MemoryImages(self, network), records, caches, scope, in_registry=True)
 
 
 class _Store(Store):

@@ -12,7 +12,7 @@ from nightly.publish.reconcile import Reconciler
 from nightly.publish.signing import Signer
 from nightly.publish.wanted import Tag
 from nightly.records.store import Store
-from nightly.registry.images import RegistryImages, copy_image, signature_digests
+from nightly.registry.images import RegistryImages, copy_image, delete_signatures, signatures_of
 from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
 from nightly.support import retry
 from nightly.support.errors import NightlyError, collecting_warnings
@@ -147,9 +147,10 @@ def test_a_signature_is_made_once_travels_and_is_deleted(lab, store, far, cosign
     assert [key.signatures(f"{far}/{lab.name}/app:v") for key in (cosign, rotated, local)] == [1, 1, 1]
     assert not caplog.records
 
-    doomed = signature_digests(app, digest)
-    for signature in doomed:
-        app.delete(signature)
+    attached = signatures_of(app, digest)
+    doomed = [manifest.digest for manifest in (attached.referrer_index, *attached.tagged.values()) if manifest]
+    doomed += [referrer["digest"] for referrer in attached.referrers]
+    delete_signatures(store.images, "app", digest)
     assert lab.tags("app") == ["v"] and len(doomed) == (3 if bundle == "true" else 1)
     assert not any(lab.digest("app", signature) for signature in doomed)
 

@@ -86,7 +86,7 @@ def test_a_network_error_in_a_step_gets_only_the_quick_tries(one, pauses):
 
 def test_a_full_disk_costs_the_log_and_not_the_build(one, caplog):
     assert one.build(log=Path("/dev/full")).digest
-    assert "could not write the log of app in default: [Errno 28]" in caplog.messages[0]
+    assert "could not write the log /dev/full: [Errno 28]" in caplog.messages[0]
 
 
 @pytest.mark.parametrize("settings", [{"provenance": True}, {"sbom": True}, {"compression": "zstd"}])
