@@ -1,13 +1,13 @@
 """What a build is asked for, and what comes of it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.plan.model import Build
-from nightly.records.record import CacheCounts, CheckResult, Failure, Shard, Span
+from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span
 
 
 class BuiltImage(NamedTuple):
@@ -28,10 +28,20 @@ class BuildOrder:
     on_step: Callable[[str], None]
     on_wait: Callable[[str], None]
     priority: float = 0
-    last_builders: Collection[str] = ()
+    last_spans: Sequence[Span] = ()  # where and how long its last build ran
     cache_bust: str = ""  # only layers that were built with the same value are reused
     is_worth_sharding: Callable[[], bool] = lambda: False
     on_shard: Callable[[Shard], None] = lambda shard: None  # one has ended
+
+    @property
+    def last_builders(self) -> set[str]:
+        """The builders that are likely to have its layers and caches."""
+        return {span.lane.removeprefix(LANE_PREFIX) for span in self.last_spans}
+
+    @property
+    def last_seconds(self) -> float:
+        """How long its last build took."""
+        return max((span.seconds for span in self.last_spans), default=0)
 
     @property
     def own_tag(self) -> str:

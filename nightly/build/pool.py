@@ -23,6 +23,8 @@ _GATHER = 0.05
 class NoBuilder(NightlyError):
     """No builder that works can build the platform."""
 
+    cause = "builder"
+
 
 @dataclass(eq=False)
 class WaitingBuild:

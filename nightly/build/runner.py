@@ -19,14 +19,14 @@ from nightly.cache.builds import BuildCaches
 from nightly.cache.layers import LayerCaches
 from nightly.config.model import Config
 from nightly.engine import buildx
-from nightly.engine.progress import Watcher
+from nightly.engine.progress import StepNews, Watcher
 from nightly.plan.model import Build
 from nightly.plan.tree import Snapshots
 from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span
 from nightly.records.store import Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
-from nightly.support.errors import Cause, LoginRefused, NightlyError, TransientError, logger
+from nightly.support.errors import NightlyError, logger
 from nightly.support.files import append_to_log
 from nightly.support.secrets import redact
 from nightly.support.state import State
@@ -35,7 +35,6 @@ from nightly.support.text import slug
 
 _LONGEST_SAVE = 120  # seconds
 _MOST_DEATHS = 3  # pods are replaced, so a build that kills its builder would go on for ever
-_CAUSES: dict[type, Cause] = {NoBuilder: "builder", LoginRefused: "login", TransientError: "network"}
 
 
 class BuildRunner:
@@ -49,7 +48,7 @@ class BuildRunner:
         self._caches = BuildCaches(config, store, state, snapshots.folder)
         self._layer_caches = LayerCaches(store, config.build.compression)
         self._unfinished: dict[str, pool.UnfinishedBuild] = {}
-        self._shard_turns = shards.Turns()
+        self._shard_locks = shards.CacheLocks()
         self._lock = threading.Lock()
 
     @property
@@ -79,7 +78,8 @@ class BuildRunner:
             outcome.error = found.summary
             outcome.failure = Failure(cause=found.cause, step=found.step, excerpt=found.excerpt)
         except (NightlyError, OSError) as error:
-            outcome.error, outcome.failure = redact(str(error)), Failure(cause=_CAUSES.get(type(error), "input"))
+            outcome.error = redact(str(error))
+            outcome.failure = Failure(cause=error.cause if isinstance(error, NightlyError) else "input")
             append_to_log(order.log, f"nightly: {outcome.error}\n")
         finally:
             with self._lock:
@@ -110,7 +110,7 @@ class BuildRunner:
         caches = self._caches.of(order.build, platform)
         if order.build.image.shards and self.count_builders(platform) > 1 and order.is_worth_sharding():
             in_turn = functools.partial(order.on_wait, "waiting for another cell's shards")
-            with self._shard_turns.of(frozenset(caches) or order.build.key, in_turn):
+            with self._shard_locks.hold(frozenset(caches) or order.build.key, in_turn):
                 count = order.build.image.shards.count
                 self._build_shards(order, platform, range(count), count)
         step = "waiting for a builder and its turn with the cache" if caches else "waiting for a builder"
@@ -144,9 +144,9 @@ class BuildRunner:
         request = self._with_caches(push.publishing(self._request(order, slot, platform)), order)
         caches = self._caches.use(build, request, log, slot.release_caches)
 
-        def on_step(name: str) -> None:
-            order.on_step(name)
-            if name.startswith(PUSHING):
+        def on_step(news: StepNews) -> None:
+            order.on_step(str(news))
+            if news.name.startswith(PUSHING):
                 caches.end()
 
         def export_layer_cache(error: str) -> list[CacheCounts]:
@@ -155,7 +155,7 @@ class BuildRunner:
 
         noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform), order.cache_bust))
         try:
-            caches.begin()  # while the sources are still being fetched
+            caches.begin(order.last_seconds)  # while the sources are still being fetched
             request = self._inputs.with_sources(request, build)
             stop.result(noted)
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
@@ -207,16 +207,18 @@ class BuildRunner:
         assert build.image.shards
         with self._pool.slot(shard.platform, order.priority, (), self._caches.of(build, shard.platform)) as slot:
             shard.builder, clock = slot.builder.name, time.monotonic()
-
-            on_step = functools.partial(progress.step, shard)
-            on_step("")
+            progress.count(shard, "")
             request = self._with_caches(self._request(order, slot, shard.platform), order)
             request = shards.as_shard(request, build.image.shards.target, shard)
             caches = self._caches.use(build, request, log, slot.release_caches)
             try:
-                caches.begin()
+                caches.begin(order.last_seconds)
                 request = self._inputs.with_sources(request, build)
-                watcher = Watcher(on_step, on_begin=caches.step_began, is_unwanted=lambda: progress.is_slow(shard))
+                watcher = Watcher(
+                    on_step=lambda news: progress.count(shard, news.count_so_far),
+                    on_begin=caches.step_began,
+                    is_unwanted=lambda: progress.is_slow(shard),
+                )
                 buildx.build(request, log, watcher)
             except buildx.BuildFailed as failure:
                 if failure.diagnosis.cause != "step" and self._pool.drop_if_dead(slot.builder):

@@ -20,7 +20,7 @@ from nightly.support import stop
 _WORTH_SHARDING = 0.1  # of a build's compiles
 _BUILDS_CONSIDERED = 3
 # A shard is stopped once it has taken this many times as long as any other, and a little more.
-_PATIENCE, _GRACE = 2, 60
+_TIMES_AS_LONG, _SPARE_SECONDS = 2, 60
 
 
 def is_worth_sharding(tonight: Inputs, earlier: Sequence[tuple[Result, Record]]) -> bool:
@@ -59,14 +59,14 @@ def as_shard(request: buildx.Request, target: str, shard: Shard) -> buildx.Reque
     return replace(request, flags=[*flags, f"--target={target}", "--provenance=false"], args=args)
 
 
-class Turns:
+class CacheLocks:
     """Lets the shards of builds that share a cache go one build after another, so that a common file compiles once."""
 
     def __init__(self) -> None:
         self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
 
     @contextlib.contextmanager
-    def of(self, caches: Hashable, on_wait: Callable[[], None]) -> Iterator[None]:
+    def hold(self, caches: Hashable, on_wait: Callable[[], None]) -> Iterator[None]:
         """Waits until no other build's shards fill these caches."""
         lock = self._locks[caches]
         while not lock.acquire(timeout=stop.TICK):
@@ -87,9 +87,8 @@ class Progress:
         self._started: dict[int, float] = {}
         self._ended: list[Shard] = []
 
-    def step(self, shard: Shard, step: str) -> None:
+    def count(self, shard: Shard, count: str) -> None:
         """Notes where a shard runs and how far its step has counted, and shows all that run."""
-        count = step.partition(" [")[0] if "] [" in step else ""
         self._started.setdefault(shard.index, time.monotonic())
         self._steps[shard.index] = f"on {shard.builder} {count}".strip()
         self._show()
@@ -109,4 +108,4 @@ class Progress:
         times = [other.seconds for other in self._ended if other.status == "built"]
         if 2 * len(times) < self._count:
             return False
-        return time.monotonic() - self._started[shard.index] > _PATIENCE * max(times) + _GRACE
+        return time.monotonic() - self._started[shard.index] > _TIMES_AS_LONG * max(times) + _SPARE_SECONDS

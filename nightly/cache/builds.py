@@ -29,9 +29,8 @@ from nightly.support.text import fingerprint, slug
 
 # A running build's caches are saved after the first wait, and then after twice as long each time.
 _FIRST_SAVE, _LONGEST_BETWEEN_SAVES = 15.0, 300.0
-_WORTH_A_LOOK = 4  # seconds; a step that ends sooner has lost little without its cache
-# A cold compile costs more than this wait for a registry.
-_RESTORE_BUDGET = 30
+_SHORT_STEP = 4  # seconds; a step that ends sooner has lost little without its cache
+_LEAST_WAIT, _MOST_WAIT = 30, 3600  # seconds, for a registry that is down when a cache is to be restored
 # Kubernetes kills a pod 30 s after its SIGTERM.
 _AFTER_SIGNAL = 25
 
@@ -107,10 +106,12 @@ class CacheUse:
         self._released: Future[None] = Future()
         self._released.add_done_callback(lambda _: release())
 
-    def begin(self) -> None:
+    def begin(self, last_build_seconds: float) -> None:
         """Restores the caches, and starts saving them now and then."""
+        # A cold build would take longer than the last one did, so the registry is worth waiting for that long.
+        seconds = min(max(last_build_seconds, _LEAST_WAIT), _MOST_WAIT)
         for transfer, mount in self._transfers.items():
-            with self._only_a_warning("restore", mount), retry.budget(_RESTORE_BUDGET):
+            with self._only_a_warning("restore", mount), retry.budget(seconds):
                 self._say(mount, transfer.restore(mount, self._build.first_cell))
                 self._restored.add(transfer)
         if self._transfers:
@@ -120,15 +121,15 @@ class CacheUse:
     def step_began(self, step: str) -> None:
         """Until a step mounts a cache, nothing keeps BuildKit from dropping it. So it is looked at again then."""
 
-        def look() -> None:
-            if not wait([self._ended], _WORTH_A_LOOK).done:
+        def restore_if_it_lasts() -> None:
+            if not wait([self._ended], _SHORT_STEP).done:
                 for transfer, mount in self._transfers.items():
                     if mount.id in mounted and not mount.written.exclusive:
                         with self._only_a_warning("restore", mount):
                             self._restore_if_dropped(transfer, mount)
 
         if mounted := _caches_mounted_by(step):
-            stop.spawn(look)
+            stop.spawn(restore_if_it_lasts)
 
     def _restore_if_dropped(self, transfer: Transfer, mount: Mount) -> None:
         if said := transfer.restore_if_dropped():

@@ -62,18 +62,23 @@ def summarise(new: Sequence[Round], old: Sequence[Round], threshold: float) -> l
     readings = {name: reading for round_ in new for name, reading in round_.items()}
     metrics = []
     for name, (_, unit, higher_is_better) in readings.items():
-        now, before = ([r[name].value for r in side if name in r and r[name].unit == unit] for side in (new, old))
+        now, before = _values(new, name, unit), _values(old, name, unit)
         metric = Metric(name=name, unit=unit, value=median(now), higher_is_better=higher_is_better)
         if before:
             metric.baseline = median(before)
             worse, better = (before, now) if higher_is_better else (now, before)
             gap = median(worse) - median(better)
-            metric.slowdown = gap / abs(metric.baseline) if metric.baseline else (gap > 0) - (gap < 0)
+            metric.slowdown = gap / (abs(metric.baseline) or abs(gap) or 1)  # from 0, any change counts as 100%
             metric.p_value = p_larger(worse, better)
             is_significant = metric.p_value <= FALSE_ALARMS / MAX_BATCHES / len(readings)
             metric.regressed = metric.slowdown > threshold and is_significant
         metrics.append(metric)
     return metrics
+
+
+def _values(rounds: Sequence[Round], name: str, unit: str) -> list[float]:
+    """A reading in another unit cannot be compared, and is left out."""
+    return [round_[name].value for round_ in rounds if name in round_ and round_[name].unit == unit]
 
 
 def in_doubt(metrics: Sequence[Metric], threshold: float) -> bool:

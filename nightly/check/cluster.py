@@ -36,6 +36,7 @@ from nightly.support import process, stop
 from nightly.support.errors import CannotRun, NightlyError, TransientError, only_warning
 from nightly.support.files import tar_of
 from nightly.support.reference import Reference
+from nightly.support.retry import retrying
 from nightly.support.secrets import Lines
 from nightly.support.state import State
 from nightly.support.stop import Once
@@ -104,6 +105,17 @@ class Cluster(Protocol):
 
     def job(self, request: Request) -> ClusterJob:
         """A job that is yet to be submitted."""
+
+
+def dry_run(submit: Callable[[], object], list_jobs: Callable[[], object]) -> None:
+    """Raises CannotRun if a cluster refuses a job or is out of reach. A full queue or quota may have room later."""
+    try:
+        submit()
+    except TransientError:
+        try:
+            retrying(list_jobs)
+        except TransientError as error:
+            raise CannotRun(str(error)) from None
 
 
 class ClusterLane:

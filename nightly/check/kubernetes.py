@@ -12,12 +12,12 @@ from typing import Any
 
 import yaml
 
-from nightly.check.cluster import LEASE, Request, Status
+from nightly.check.cluster import LEASE, Request, Status, dry_run
 from nightly.check.model import ClusterFault, PullFailed
 from nightly.config import model, yamlfile
 from nightly.engine.pods import Kubectl
-from nightly.support import process, retry
-from nightly.support.errors import CannotRun, TransientError, UsageError
+from nightly.support import process
+from nightly.support.errors import CannotRun, UsageError
 
 _TOOLS_IMAGE = "busybox:1.37"
 _LACKS_TOOLS = 127
@@ -49,13 +49,10 @@ class Kubernetes:
 
     def require(self, request: Request) -> None:
         job = manifest(self.template, request, "nightly-dry-run", None)
-        try:
-            self.kubectl("create", "--dry-run=server", "--filename=-", given=job)
-        except TransientError:  # a full quota may have room later, but a cluster that is out of reach should be known
-            try:
-                retry.retrying(lambda: self.kubectl.get("jobs", f"--selector={JOB_LABEL}=none"))
-            except TransientError as error:
-                raise CannotRun(str(error)) from None
+        dry_run(
+            lambda: self.kubectl("create", "--dry-run=server", "--filename=-", given=job),
+            lambda: self.kubectl.get("jobs", f"--selector={JOB_LABEL}=none"),
+        )
         asking = [*self.kubectl.command, "auth", "can-i"]
         if lacking := [one for one in _PERMISSIONS if process.run([*asking, *one.split()]).out.startswith(b"no")]:
             raise CannotRun(f"this login may not {', '.join(lacking)}; give it the Role in kubernetes/role.yml")

@@ -7,13 +7,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from nightly.check.cluster import LEASE, Request, Status
+from nightly.check.cluster import LEASE, Request, Status, dry_run
 from nightly.check.model import ClusterFault, PullFailed
 from nightly.config import model
 from nightly.plan.recipe import native_platform
 from nightly.registry.images import RegistryImages
 from nightly.registry.session import find_login
-from nightly.support import process, retry
+from nightly.support import process
 from nightly.support.errors import CannotRun, TransientError
 from nightly.support.reference import Reference, is_loopback
 from nightly.support.secrets import redact
@@ -61,13 +61,7 @@ class Slurm:
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
             raise CannotRun(f"cannot write to {self.folder}: {error.strerror}; choose another `folder`") from None
-        try:
-            _slurm(*self.sbatch(request), "--test-only", "--wrap=true")
-        except TransientError:  # a full queue may have room later, but a cluster that is out of reach should be known
-            try:
-                retry.retrying(lambda: _slurm("squeue", "--me"))
-            except TransientError as error:
-                raise CannotRun(str(error)) from None
+        dry_run(lambda: _slurm(*self.sbatch(request), "--test-only", "--wrap=true"), lambda: _slurm("squeue", "--me"))
 
     def sbatch(self, request: Request) -> list[str]:
         """The start of the command that submits a job. The user's options come last, and so win."""

@@ -38,11 +38,7 @@ def bisect(
         rest = {"inputs": answer.blame.inputs, "reproduce": shlex.join(command), "builds": answer.builds}
         console.out_json({"format": 1, **asked, **ends, **culprit.model_dump(), **rest})
     else:
-        console.out(culprit.message)
-        for detail in filter(None, [culprit.subject, culprit.link, *culprit.candidates, *culprit.packages]):
-            console.out(f"  {detail}")
-        if culprit.revert:
-            console.out(f"to carry on past it, add to the patches of {culprit.source}: {culprit.revert}")
+        console.out("\n  ".join([*culprit.lines(), *(f"candidate: {commit}" for commit in culprit.candidates)]))
         console.out(f"reproduce: {shlex.join(command)}\nbuilds: {answer.builds}")
     if culprit.kind == "unconfirmed":
         raise Exit(1)

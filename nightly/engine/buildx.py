@@ -20,7 +20,7 @@ from nightly.support.text import duration
 MIN_BUILDX = (0, 12)
 MIN_BUILDKIT = (0, 12)
 _START_TIMEOUT = 180
-_BETWEEN_LOOKS_AT_A_POD = 15
+_POD_POLL_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -203,16 +203,16 @@ def forget_pushed(builder: Builder, name: str) -> None:
 def build(request: Request, log: Callable[[str], object] = lambda _: None, watcher: Watcher | None = None) -> Progress:
     """Runs a build to its end, and raises BuildFailed if it fails."""
     watcher = watcher or Watcher()
-    progress, pod, looked = Progress(watcher), request.builder.pod, time.monotonic()
+    progress, pod, polled = Progress(watcher), request.builder.pod, time.monotonic()
 
     def watch() -> None:
-        nonlocal looked
+        nonlocal polled
         if watcher.is_unwanted():
             raise BuildFailed(progress.stopped("timeout", "it took too long, and the build went on without it"))
-        if pod and time.monotonic() - looked > _BETWEEN_LOOKS_AT_A_POD:
+        if pod and time.monotonic() - polled > _POD_POLL_SECONDS:
             if pod.is_gone():
                 raise BuildFailed(progress.stopped("builder", f"the pod {pod.name} is gone"))
-            looked = time.monotonic()
+            polled = time.monotonic()
 
     def take(text: str) -> None:
         log(text)

@@ -64,12 +64,21 @@ class Diagnosis(NamedTuple):
     excerpt: str
 
 
+class StepNews(NamedTuple):
+    """A step such as `[2/5] RUN make` has begun, or its command has counted further, as to `[4127/7310]`."""
+
+    name: str
+    count_so_far: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.count_so_far} {self.name}".strip()
+
+
 @dataclass(frozen=True)
 class Watcher:
     """Hears how a build is getting on."""
 
-    # A step has begun, or has counted further: `[2/5] RUN make`, then `[4127/7310] [2/5] RUN make`.
-    on_step: Callable[[str], None] = lambda _: None
+    on_step: Callable[[StepNews], None] = lambda _: None
     # A step has ended well. It gets the whole instruction, and False if the step came from the layer cache.
     on_end: Callable[[str, bool], None] = lambda _step, _ran: None
     # A step has begun. It gets the whole instruction.
@@ -139,7 +148,7 @@ class Progress:
 
     def feed(self, text: str) -> None:
         """Takes whole lines."""
-        news: dict[str, str] = {}  # held back to the end, so that a step from the layer cache is not announced
+        news: dict[str, StepNews] = {}  # held back to the end, so that a step from the layer cache is not announced
         for line in filter(None, text.split("\n")):
             found = _STEP_LINE.match(line)
             if not found:
@@ -152,12 +161,12 @@ class Progress:
             if not step:
                 step = self._steps[number] = _Step(said)
                 if re.match(r"\[.*\d+/\d+\]|exporting", step.name):  # the others are BuildKit's housekeeping
-                    news[number] = step.short_name
+                    news[number] = StepNews(step.short_name)
                     self._watcher.on_begin(step.instruction)
             elif found["time"]:
                 step.take_output(said)
                 if count := step.new_count(said):
-                    news[f"{number} count"] = f"{count} {step.short_name}"
+                    news[f"{number} count"] = StepNews(step.short_name, count)
             elif said.startswith("ERROR: "):
                 step.error = said.removeprefix("ERROR: ")
             elif said.startswith("CACHED"):
@@ -165,8 +174,8 @@ class Progress:
                 self._watcher.on_end(step.instruction, False)
             elif said.startswith("DONE "):
                 self._watcher.on_end(step.instruction, True)
-        for name in news.values():
-            self._watcher.on_step(name)
+        for one in news.values():
+            self._watcher.on_step(one)
 
     def cache_export_error(self) -> str | None:
         """Returns why the layer cache was not exported, which does not fail a build."""

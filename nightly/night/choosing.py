@@ -52,7 +52,7 @@ def jobs_of(plan: Plan, cells: Collection[str], images: Sequence[str] | None) ->
 
 
 def work_for(
-    plan: Plan, cells: Collection[str], request: Request, only: Collection[JobId] | None, amends: bool = False
+    plan: Plan, cells: Collection[str], request: Request, only: Collection[JobId] | None, *, amends: bool = False
 ) -> Work:
     """The chosen jobs and those that they need. `only` narrows the choice further."""
     chosen = [job for job in jobs_of(plan, cells, request.selection.images) if only is None or job.id in only]
@@ -61,12 +61,12 @@ def work_for(
     uses = Counter(job.build.key for job in plan.jobs.values() if job.build)
     shared = frozenset(key for key, count in uses.items() if count > 1)
     if request.selection.shared == "only":
-        chosen = [job for job in plan.with_needs({job.id for job in chosen}) if job.build and job.build.key in shared]
+        needed = plan.with_needs({job.id for job in chosen})
+        chosen = [job for job in needed if job.build and job.build.key in shared]
     left_to_others = shared if request.selection.shared == "never" else frozenset()
     forced = frozenset(job.build.key for job in chosen if job.build and request.options.force) - left_to_others
     jobs = plan.with_needs({job.id for job in chosen})
-    # An image that passed with the head keeps its tags, although a held image needs an older one of it.
-    supporting = frozenset(job.id for job in jobs if any(job.name in hold.ahead for hold in job.held.values()))
+    supporting = frozenset(job.id for job in jobs if job.is_ahead)
     return Work(plan, jobs, forced, left_to_others, amends, supporting)
 
 

@@ -20,7 +20,7 @@ from nightly.night.scheduler import ReadyJob
 from nightly.plan.model import Build, Job
 from nightly.publish.reconcile import Publisher
 from nightly.records.kinds import Forced
-from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CacheCounts, CheckResult, Failure
+from nightly.records.record import REPRODUCIBLE, CacheCounts, CheckResult, Failure
 from nightly.records.store import Logs, Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
@@ -160,7 +160,7 @@ class JobRun:
             on_step=functools.partial(run.observer.step, self._job.id),
             on_wait=functools.partial(run.observer.step, self._job.id, waiting=True),
             priority=self._ready.priority,
-            last_builders={span.lane.removeprefix(LANE_PREFIX) for span in (good.spans if good else ())},
+            last_spans=good.spans if good else (),
             cache_bust=cache_bust,
             is_worth_sharding=lambda: is_worth_sharding(build.inputs, run.reuse.earlier_builds(build)),
             on_shard=run.journal.add_shard,
@@ -231,7 +231,8 @@ class JobRun:
         own_images = run.store.images.reference(job.name, "sha256:")  # and not one that --against named
         # The note of a last good image is older than its optional benchmarks.
         night = run.store.records.find_night(good.date)
-        for outcome in ((night and night.find(job.id)) or good.result).benchmarks:
+        recorded = night.find(job.id) if night else None
+        for outcome in (recorded or good.result).benchmarks:
             lags = outcome.name == benchmark and outcome.status != "passed"
             if lags and outcome.baseline and outcome.baseline.startswith(own_images):
                 return outcome.baseline

@@ -52,7 +52,8 @@ def with_standing_holds(records: Records, lock: Lock, cells: Collection[str]) ->
             holds = {}
             for name, hold in night.lock.for_cell(cell).held.items():
                 if name not in view.held:
-                    holds[name] = hold.model_copy(update={"head": view.position(name) or hold.head, "ahead": []})
+                    holds[name] = tonights = hold.model_copy()
+                    tonights.head, tonights.ahead = view.position(name) or hold.head, []
             lock = _with_holds_of(night.lock.for_cell(cell), lock, cell, holds)
     return lock
 
@@ -125,7 +126,9 @@ def plan_from(space: Workspace, lock: Lock, engine_bases: bool = False) -> Plan:
 def write_lock(lock: Lock, choice: LockChoice) -> None:
     """Writes the lock to the file that -o names, if any."""
     if choice.output:
-        written = lock if choice.output_bases else lock.model_copy(update={"bases": {}})
+        written = lock.model_copy()
+        if not choice.output_bases:
+            written.bases = {}
         write_atomic(choice.output, written.model_dump_json(indent=2) + "\n")
 
 

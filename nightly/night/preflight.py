@@ -12,7 +12,7 @@ from nightly.night.reuse import Preview, Reuse
 from nightly.plan.model import Build, Plan
 from nightly.publish.wanted import MAIN, History, Tag, wanted
 from nightly.records import kinds
-from nightly.records.record import Record
+from nightly.records.record import Record, all_results
 from nightly.records.records import RECENT_NIGHTS, Records
 from nightly.records.store import Store
 from nightly.registry.session import Session
@@ -36,7 +36,8 @@ def foreign_runs(project: Project, runs: Collection[Record]) -> list[Record]:
         return bool(related) and (not run.images or any(result.image in images for result in run.images))
 
     # An image that has left the configuration is known by the runs that it shared with one that has not.
-    images = {*config.images, *(result.image for run in runs if is_own(run, config.images) for result in run.images)}
+    surely_own = [run for run in runs if is_own(run, config.images)]
+    images = {*config.images, *(result.image for result in all_results(surely_own))}
     return [run for run in runs if not is_own(run, images)]
 
 
@@ -44,12 +45,15 @@ def warn_of_clash(plan: Plan, records: Records) -> None:
     """Warns if another project has lately stored its nights among this one's."""
     own = {kinds.GOOD.name(kinds.job_id(job_id)) for job_id in plan.jobs}
     strangers = records.read_all(kinds.GOOD, sorted(set(records.named(kinds.GOOD)) - own)).values()
-    for date in sorted({good.date for good in strangers} & set(records.dates()[-RECENT_NIGHTS:]), reverse=True)[:1]:
-        if images := sorted({r.image for run in foreign_runs(plan.project, records.runs(date)) for r in run.images}):
-            logger.warning(
-                f"another project, which builds {', '.join(images)}, keeps its records and caches under the same name, "
-                f"{plan.project.config.name!r}, where their locks can collide; give one of them a `name` of its own"
-            )
+    dates = {good.date for good in strangers}.intersection(records.dates()[-RECENT_NIGHTS:])
+    if not dates:
+        return
+    foreign = foreign_runs(plan.project, records.runs(max(dates)))
+    if images := sorted({result.image for result in all_results(foreign)}):
+        logger.warning(
+            f"another project, which builds {', '.join(images)}, keeps its records and caches under the same name, "
+            f"{plan.project.config.name!r}, where their locks can collide; give one of them a `name` of its own"
+        )
 
 
 def warn_of_pauses(work: Work, reuse: Reuse) -> None:
@@ -104,9 +108,8 @@ def preflight(store: Store, engine: Engine, work: Work, options: Options, previe
     digests = {job.id: preview.results[job.id].digest for job in jobs}
     to_build = [job.build for job in jobs if job.build and (options.check_reproducible or not digests[job.id])]
     if builds := [build for build in dict.fromkeys(to_build) if build.key not in work.left_to_others]:
-        repositories = [(store.images, name) for name in sorted({job.name for job in jobs})]
-        repositories.append((store.storage or store.images, f"{store.name}-records"))
-        stop.in_parallel(lambda one: one[0].check_push_access(one[1]), repositories)
+        stop.in_parallel(store.images.check_push_access, sorted({job.name for job in jobs}))
+        (store.storage or store.images).check_push_access(f"{store.name}-records")
         guard_private_sources(store, work.plan.project.config, builds)
         engine.builds.prepare(builds)
     engine.checks.prepare(jobs, digests)

@@ -77,7 +77,9 @@ class Reuse:
 
     def _existing(self, job: Job, build: Build, own_tag: str, dated: set[str]) -> str | None:
         """The image to reuse. The key may have been built again, and then what this night published comes first."""
-        digest = next(filter(None, (self._digest(job.name, tag) for tag in self._store.own_tags(own_tag))), None)
+        digest = None
+        for tag in self._store.own_tags(own_tag):
+            digest = digest or self._digest(job.name, tag)
         published = dated - {digest}
         date = self._work.plan.lock.date
         forced = None if job.tags else self.last_forced(build)

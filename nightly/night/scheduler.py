@@ -62,9 +62,12 @@ def schedule(
     undecided: dict[Future[Result], JobId] = {}
     threads: list[Future[None]] = []
 
+    def has_passed(variant: str) -> bool:
+        return all(verdicts[job_id].ended_well for job_id in waits_for[variant])
+
     def start(job: Job) -> None:
         after = [node for node in waits_for[job.id] if isinstance(node, str)]
-        failed = [name for name in after if not all(verdicts[other].ended_well for other in waits_for[name])]
+        failed = [name for name in after if not has_passed(name)]
         ready_job = ReadyJob(job, [verdicts[need] for need in job.needs], failed, priority[job.id], Future())
         undecided[ready_job.verdict] = job.id
         threads.append(stop.spawn(functools.partial(_run, run, ready_job)))

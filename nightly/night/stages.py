@@ -19,7 +19,7 @@ from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.plan.tree import Snapshots
 from nightly.publish.reconcile import Publisher
-from nightly.publish.rescue import restore_pruned
+from nightly.publish.restore import restore_pruned
 from nightly.records.record import Failure, JobId, Record, Result, lane_times, merge
 from nightly.records.records import Records
 from nightly.records.store import Logs, Store
@@ -85,7 +85,7 @@ def lock_and_plan(space: Workspace, request: Request, cells: set[str]) -> list[W
         if not space.store.scope:
             lock.scope = ""  # it is published, so its replays are real nights too
         plan = locking.plan_from(space, lock, engine_bases=not space.store.in_registry)
-        works.append(choosing.work_for(plan, cells, request, start.only, start.amends))
+        works.append(choosing.work_for(plan, cells, request, start.only, amends=start.amends))
     locking.write_lock(works[-1].plan.lock, request.lock)
     return works
 

@@ -96,6 +96,11 @@ class Job:
         """The job's cell and image."""
         return JobId(self.cell.name, self.name)
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it passed with the head, and keeps those tags, although a held image needs an older one of it."""
+        return any(self.name in hold.ahead for hold in self.held.values())
+
     def blank_result(self) -> Result:
         """The job's result before any work is done on it."""
         result = Result(cell=self.cell.name, image=self.name, variant=self.cell.variant, held=dict(self.held))

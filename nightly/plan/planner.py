@@ -150,10 +150,7 @@ class _Draft:
             folders=recipe.folders,
             bases=recipe.bases,
             sources={source: lock.sources[source] for source in image.sources if recipe.takes(source)},
-            mounts={
-                platform: {cache: analysis.mounts[cache] for cache in image.caches if cache in analysis.mounts}
-                for platform, analysis in recipe.analyses.items()
-            },
+            mounts={platform: recipe.cache_mounts(platform) for platform in recipe.platforms},
             cache_keys={cache: cache_keys[cache] for cache in image.caches},
             labels=_labels(name, key, inputs, recipe),
             inputs=inputs,

@@ -10,7 +10,7 @@ from pathlib import Path
 from nightly.config.model import BuildSettings, Config, Image
 from nightly.config.validate import is_context_name
 from nightly.config.yamlfile import Address
-from nightly.plan.dockerfile import Analysis, analyse
+from nightly.plan.dockerfile import Analysis, CacheMount, analyse
 from nightly.plan.tree import Tree
 from nightly.support.errors import NightlyError, nearest
 from nightly.support.reference import Reference
@@ -62,6 +62,11 @@ class Recipe:
     def takes(self, context: str) -> bool:
         """Says whether the stages that are built use a named context."""
         return any(context in analysis.outside for analysis in self.analyses.values())
+
+    def cache_mounts(self, platform: str) -> dict[str, CacheMount]:
+        """Gives those of the image's `caches` that the stages for this platform mount."""
+        mounts = self.analyses[platform].mounts
+        return {cache: mounts[cache] for cache in self.image.caches if cache in mounts}
 
     def fingerprints(self, settings: BuildSettings) -> dict[str, str]:
         """Gives a hash of each part, under the name by which a change in it is reported."""

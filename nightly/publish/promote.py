@@ -8,7 +8,7 @@ from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.select import choose_cells
 from nightly.publish.reconcile import Reconciler, read_history
-from nightly.publish.rescue import announced
+from nightly.publish.restore import announced
 from nightly.publish.wanted import MAIN, Tag, wanted
 from nightly.records.kinds import Retag
 from nightly.records.record import JobId, Record, Result

@@ -90,18 +90,18 @@ class Reconciler:
             since = "" if registries != () or self._mirrors else _oldest_that_counts(records, known, cells)
             history = read_history(records, known, since)
             tags = wanted(history)
-            corrections = [
-                functools.partial(self._correct, registry, tag, want)
-                for registry in sorted({MAIN, *(tags if registries is None else registries)})
-                for tag, want in tags[registry].items()
-                if want.cell in cells and want.rule is not Rule.NEVER
-            ]
+            corrections = []
+            for registry in sorted({MAIN, *(tags if registries is None else registries)}):
+                for tag, want in tags[registry].items():
+                    if want.cell in cells and want.rule is not Rule.NEVER:
+                        corrections.append((registry, tag, want))
             wrote = self._note(last_good(history), notes, cells)
-            if not (any(stop.in_parallel(lambda correct: correct(), corrections)) or wrote):
+            moved = stop.in_parallel(lambda correction: self._correct(*correction), corrections)
+            if not (wrote or any(moved)):
                 break
             records.refresh()
-        self._down.clear()  # hours may have passed
-        stop.in_parallel(lambda mirror: self._catch_up(mirror, tags[MAIN], cells), self._mirrors)
+        if self._mirrors:
+            self._catch_up(tags[MAIN], cells)
 
     def _note(self, best: Mapping[JobId, LastGood], notes: Mapping[JobId, LastGood], cells: Collection[str]) -> bool:
         """Stores the last good images that differ from their notes, and says whether there were any."""
@@ -136,8 +136,8 @@ class Reconciler:
         """Makes these tags name, on each mirror, what they now name in the main registry."""
         stop.in_parallel(lambda mirror: self._follow(mirror, dict.fromkeys(tags, frozenset())), self._mirrors)
 
-    def _catch_up(self, mirror: Images, tags: Mapping[Tag, Want], cells: Collection[str]) -> None:
-        """Follows the tags that can have moved, and then those that the mirror lacks, the newest nights first."""
+    def _catch_up(self, tags: Mapping[Tag, Want], cells: Collection[str]) -> None:
+        """Has each mirror follow the tags that can have moved, and then those that it lacks."""
         chosen = {tag: want for tag, want in tags.items() if want.cell in cells or want.is_promoted}
         # A killed run's write is in no record. It can move a dated tag of a recent night, or of one that was forced.
         records = self._store.records
@@ -146,14 +146,18 @@ class Reconciler:
         for tag, want in chosen.items():
             if want.rule is not Rule.NEVER or want.others or want.night in nights:
                 moved[tag] = want.others
-        self._follow(mirror, moved)
 
-        for image in sorted({tag.image for tag in chosen}):
-            if mirror not in self._down:
-                with self._reaching(mirror, image):
-                    names = set(self._store.images.tags(image)) - set(mirror.tags(image))
-                    lacking = sorted((Tag(image, name) for name in names if Tag(image, name) in tags), reverse=True)
-                    self._follow(mirror, dict.fromkeys(lacking, frozenset()))
+        def catch_up(mirror: Images) -> None:
+            self._follow(mirror, moved)
+            for image in sorted({tag.image for tag in chosen}):
+                if mirror not in self._down:
+                    with self._reaching(mirror, image):
+                        names = set(self._store.images.tags(image)) - set(mirror.tags(image))
+                        lacking = [Tag(image, name) for name in sorted(names, reverse=True)]  # the newest nights first
+                        self._follow(mirror, {tag: () for tag in lacking if tag in tags})
+
+        self._down.clear()  # hours may have passed
+        stop.in_parallel(catch_up, self._mirrors)
 
     def _follow(self, mirror: Images, tags: Mapping[Tag, Iterable[str]]) -> None:
         """Each tag comes with the digests that it may be taken away from, if the main registry no longer has it."""

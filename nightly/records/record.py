@@ -133,6 +133,14 @@ class Culprit(Stored):
     candidates: list[str] = []
     packages: list[str] = []
 
+    def lines(self) -> list[str]:
+        """Says what broke the image, where to read about it, and how to build on without it."""
+        lines = [f"culprit: {self.message}", self.subject and f"subject: {self.subject}", self.link]
+        lines += [f"changed package: {change}" for change in self.packages]
+        if self.revert:
+            lines.append(f"to build the head without it, add to the `patches` of {self.source}: {self.revert}")
+        return [line for line in lines if line]
+
 
 class Result(Stored):
     """What became of one image in one cell."""

@@ -11,7 +11,7 @@ from nightly.records.record import Record
 from nightly.recover.context import Context, CurrentRun
 from nightly.recover.culprits import bisect_open_cases, name_culprits
 from nightly.recover.history import lock_behind
-from nightly.recover.holds import Holding
+from nightly.recover.holds import Holds
 from nightly.recover.trials import Budget
 from nightly.support import stop
 from nightly.support.errors import collecting_warnings, logger, only_warning
@@ -44,7 +44,7 @@ def recover(context: Context, request: Request, work: Work, record: Record) -> R
         with only_warning("finish the holds"):
             _repeat_images_ahead(run, request.options)
             if may_recover and settings.hold:
-                Holding(run, replace(request.options, check_reproducible=False), budget).mend()
+                Holds(run, replace(request.options, check_reproducible=False), budget).mend()
         _warn_of_holds(run)
         with only_warning("look for the culprits"):
             run.save()  # a bisection takes hours

@@ -1,8 +1,7 @@
 """Finds what broke an image between a lock with which it was good and one with which it fails."""
 
-import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,7 +17,7 @@ from nightly.records.record import Culprit, Inputs, Result
 from nightly.recover.context import Context, with_holds
 from nightly.recover.history import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
 from nightly.recover.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
-from nightly.recover.trials import Budget, OutOfBuilds, Trials, run_again, trial_work
+from nightly.recover.trials import Budget, Trials, run_again, trial_work
 from nightly.resolve import wheels
 from nightly.resolve.lock import as_locked
 from nightly.resolve.upstream import Commit
@@ -186,7 +185,7 @@ class Bisection:
 
         def test(indexes: list[int]) -> list[Verdict]:
             locks.update({index: self._mover.at_commit(good, name, commits[index].id) for index in indexes})
-            self._try_at_once([locks[index] for index in indexes])
+            self._make_trials([locks[index] for index in indexes])
             return [self._test(locks[index], f"{name} {labels[index]}") for index in indexes]
 
         try:
@@ -197,9 +196,9 @@ class Bisection:
             return Blame("unconfirmed", f"{message}; it broke more than once, or the fault comes and goes", bad, name)
         before, after = locks[last_good], locks[first]
         suspects = commits[last_good + 1 : first + 1]
-        blame = self._in_pins(name, before, after) or (
-            self._among_wheels(name, suspects, before, after) if new.wheel else _among(name, suspects, after)
-        )
+        blame = self._in_pins(name, before, after)
+        if not blame:
+            blame = self._among_wheels(name, suspects, before, after) if new.wheel else _among(name, suspects, after)
         blame.first_bad[name], blame.last_good[name] = commits[first].id, before.sources[name].commit
         return blame
 
@@ -245,40 +244,32 @@ class Bisection:
         return verdict
 
     def _trial(self, lock: Lock, redo: Redo = _NOTHING) -> Trial:
-        """The verdict of a lock: remembered, or by building and checking it."""
-        work = self._work_for(lock, redo)
-        if not work.jobs[-1].build:
-            return Trial(verdict="skip")
-        name = self._trial_name(work.jobs[-1], redo)
-        if known := self.trials.recall(name):
-            return known
-        self.trials.pay_for(self.trials.preview(work).values())
-        self._run({name: work})
-        return self.trials.known[name]
+        """The verdict of a lock: remembered, or by building and checking it. One that has no build is skipped."""
+        [name] = self._make_trials([lock], redo)
+        return self.trials.known.get(name, Trial(verdict="skip"))
 
-    def _try_at_once(self, locks: Sequence[Lock]) -> None:
-        """Makes these trials side by side, as many as the budget covers. `_trial` then knows them."""
-        paid = {}
-        with contextlib.suppress(OutOfBuilds):  # which `_trial` meets again
-            for work in map(self._work_for, locks):
-                name = self._trial_name(work.jobs[-1], _NOTHING)
-                if work.jobs[-1].build and not (name in paid or self.trials.recall(name)):
-                    self.trials.pay_for(self.trials.preview(work).values())
-                    paid[name] = work
-        if paid:
-            self._run(paid)
+    def _make_trials(self, locks: Sequence[Lock], redo: Redo = _NOTHING) -> list[str]:
+        """Makes the new ones side by side, as many as the budget covers, and returns the names of all."""
+        works, previews = {}, {}
+        for lock in locks:
+            work = self._work_for(lock, redo)
+            name = self._trial_name(work.jobs[-1], redo)
+            works[name] = work
+            if self.trials.is_new(name, work.jobs[-1]):
+                previews[name] = self.trials.preview(work).values()
+        paid = self.trials.pay_for(previews)
+        outcomes = self.trials.run_side_by_side([works[name] for name in paid], Options(against=self.baseline))
 
-    def _run(self, works: Mapping[str, Work]) -> None:
-        """Notes each trial's verdict under its name. A fault of the machine is raised once the others are noted."""
+        # A fault of the machine is raised only once the other verdicts are noted.
         faults = []
-        outcomes = self.trials.run_side_by_side(list(works.values()), Options(against=self.baseline))
-        for name, results in zip(works, outcomes, strict=True):
+        for name, results in zip(paid, outcomes, strict=True):
             own = [result.reason for result in results if result.failure and result.failure.cause in NOT_THE_CODE]
             if not own:
                 self.trials.remember(name, _judge(self._symptom, results[-1]))
             faults += own
         if faults:
             raise NightlyError(f"bisect stopped: {faults[0]}\nRun it again to go on from here")
+        return list(works)
 
     def remember_failed_build(self, lock: Lock) -> None:
         """Stores the verdict that a night has already paid for."""

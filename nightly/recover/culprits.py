@@ -8,7 +8,7 @@ import functools
 from nightly.config.lock import Lock
 from nightly.records import kinds
 from nightly.records.kinds import Case, Symptom
-from nightly.records.record import Culprit, Result
+from nightly.records.record import Result
 from nightly.records.records import Records
 from nightly.recover.bisect import Bisection
 from nightly.recover.context import Context, CurrentRun
@@ -153,21 +153,8 @@ def name_culprits(run: CurrentRun) -> None:
             for name in held.keys() & case.first_bad.keys():
                 held[name].culprit = case.first_bad[name]
             if result.cell in run.cells:
-                logger.warning(f"{case.symptom}: {_in_words(culprit)}")
+                logger.warning("; ".join([str(case.symptom), *culprit.lines()]))
         own = run.results.get(result.job_id, result)
         if any((known.held, known.culprit) != (held, culprit) for known in (result, own)):
             for amended in run.to_amend(result):
                 amended.held, amended.culprit = held, culprit
-
-
-def _in_words(culprit: Culprit) -> str:
-    words = culprit.message
-    if culprit.subject:
-        words += f" ({culprit.subject})"
-    if culprit.link:
-        words += f", {culprit.link}"
-    if culprit.packages:
-        words += f"; these packages changed: {', '.join(culprit.packages)}"
-    if culprit.revert:
-        words += f"; to carry on past it, add to the patches of {culprit.source}: {culprit.revert}"
-    return words

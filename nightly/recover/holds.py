@@ -19,7 +19,7 @@ from nightly.recover.context import Context, CurrentRun, with_holds
 from nightly.recover.culprits import case_of_hold, load_case, open_case
 from nightly.recover.history import PastResult, fault_of_the_code
 from nightly.recover.search import shrinking_holds
-from nightly.recover.trials import Budget, OutOfBuilds, Trials, run_again, trial_work
+from nightly.recover.trials import Budget, OutOfBuilds, Trials, required_checks, run_again, trial_work
 from nightly.support import stop
 from nightly.support.errors import NightlyError, logger
 from nightly.support.text import fingerprint
@@ -161,7 +161,7 @@ class HoldSearch:
         return [name for name in self.moved if set(self._mover.with_pins(name)).intersection(words)]
 
 
-class Holding:
+class Holds:
     """The holds of one run."""
 
     def __init__(self, run: CurrentRun, options: Options, budget: Budget) -> None:
@@ -214,7 +214,9 @@ class Holding:
             return
         yield first, found
         self._learnt.insert(0, found.names)
-        self._try_together({search: search.views(found.names.intersection(search.moved))[0] for search in others})
+        views = {search: search.views(found.names.intersection(search.moved))[0] for search in others}
+        with contextlib.suppress(OutOfBuilds):  # which each cell's own search meets again, like any fault
+            self._try(self._work_for(views), others)
         for search in others:
             if found := self._search(search, speaks_for=[search]):
                 yield search, found
@@ -239,65 +241,49 @@ class Holding:
     def _verdict(self, search: HoldSearch, view: Lock) -> Trial:
         """Whether the search's image passes with this lock. A fault of the machine is raised."""
         work = self._work_for({search: view})
-        job = work.jobs[-1]
-        if not job.build:
-            return Trial(passed=False)
-        if not self._trials.recall(self._trial_name(job)):
-            preview = self._trials.preview(work)
-            self._trials.pay_for(preview.values())
-            if faults := self._try(work.plan, [search], preview):
-                raise NightlyError(faults[0])
-        return self._trials.known[self._trial_name(job)]
+        if faults := self._try(work, [search]):
+            raise NightlyError(faults[0])
+        return self._trials.known.get(self._trial_name(work.jobs[-1]), Trial(passed=False))
+
+    def _try(self, work: Work, searches: list[HoldSearch]) -> list[str]:
+        """Makes these cells' new trials side by side, as many as the budget covers. Returns the machine's faults."""
+        jobs = {search: work.plan.jobs[search.failed.job_id] for search in searches}
+        new = [search for search, job in jobs.items() if self._trials.is_new(self._trial_name(job), job)]
+        if not new:
+            return []
+        preview = self._trials.preview(work)
+        by_search = {}
+        for search in new:
+            by_search[search] = [result for result in preview.values() if result.cell == search.failed.cell]
+        paid = self._trials.pay_for(by_search)
+        record = self._trials.run(self._with_checks(work.plan, paid, preview), self._options)
+        return self._note(work.plan, paid, record.images)
 
     def _try_ahead(self, search: HoldSearch, views: Iterable[Lock]) -> None:
         """If the first of these needs a build, the other builders try the next ones. `_verdict` then knows them."""
-        trials: dict[str, Work] = {}
-        with contextlib.suppress(OutOfBuilds):  # which `_verdict` meets again
-            for view in views:
-                work = self._work_for({search: view})
-                name = self._trial_name(work.jobs[-1])
-                if work.jobs[-1].build and not (name in trials or self._trials.recall(name)):
-                    preview = self._trials.preview(work)
-                    if not trials and (preview[search.failed.job_id].digest or self._trials.width(work) == 1):
-                        return
-                    self._trials.pay_for(preview.values())
-                    trials[name] = self._with_checks(work.plan, [search], preview)
-                if not trials or len(trials) == self._trials.width(work):
-                    break
-        if trials:
-            outcomes = self._trials.run_side_by_side(list(trials.values()), self._options)
-            for work, results in zip(trials.values(), outcomes, strict=True):
-                self._note(work.plan, [search], results)
-
-    def _try_together(self, views: Mapping[HoldSearch, Lock]) -> None:
-        """Tries different cells side by side, as many as the budget covers. `_verdict` then knows them."""
-        work = self._work_for(views)
-        preview = self._trials.preview(work)
-        paid = []
-        for search in views:
-            job = work.plan.jobs[search.failed.job_id]
-            if job.build and not self._trials.recall(self._trial_name(job)):
-                try:
-                    self._trials.pay_for(result for result in preview.values() if result.cell == job.cell.name)
-                except OutOfBuilds:
-                    break
-                paid.append(search)
-        if paid:
-            self._try(work.plan, paid, preview)
+        works: dict[str, Work] = {}
+        previews = {}
+        for view in views:
+            work = self._work_for({search: view})
+            name = self._trial_name(work.jobs[-1])
+            if name not in works and self._trials.is_new(name, work.jobs[-1]):
+                preview = self._trials.preview(work)
+                if not works and (preview[search.failed.job_id].digest or self._trials.width(work) == 1):
+                    return
+                works[name], previews[name] = self._with_checks(work.plan, [search], preview), preview.values()
+            if not works or len(works) == self._trials.width(work):
+                break
+        paid = [works[name] for name in self._trials.pay_for(previews)]
+        for work, results in zip(paid, self._trials.run_side_by_side(paid, self._options), strict=True):
+            self._note(work.plan, [search], results)
 
     def _work_for(self, views: Mapping[HoldSearch, Lock]) -> Work:
         plan = self._context.planner.plan(_with_views(self._first_lock, views))
-        return trial_work(plan, {search.failed.job_id for search in views}, _required_checks)
+        return trial_work(plan, {search.failed.job_id for search in views}, required_checks)
 
     def _trial_name(self, job: Job) -> str:
-        definitions = [check.definition for check in _required_checks(job)]
+        definitions = [check.definition for check in required_checks(job)]
         return fingerprint(["hold", self._first_lock.time.isoformat(), job.build and job.build.key, definitions])
-
-    def _try(self, plan: Plan, searches: list[HoldSearch], preview: Mapping[JobId, Result]) -> list[str]:
-        """Runs the trials and notes their verdicts. It returns the faults that left some without one."""
-        return self._note(
-            plan, searches, self._trials.run(self._with_checks(plan, searches, preview), self._options).images
-        )
 
     def _with_checks(self, plan: Plan, searches: list[HoldSearch], preview: Mapping[JobId, Result]) -> Work:
         symptoms = {search.failed.job_id: search.symptom for search in searches}
@@ -305,7 +291,7 @@ class Holding:
         def checks_of(job: Job) -> Iterator[PlannedCheck]:
             digest = preview[job.id].digest
             is_old = digest and digest not in self._trials.built
-            for check in _required_checks(job):
+            for check in required_checks(job):
                 # An old image faces the failing check anew: the world may have moved since it passed.
                 is_failing = job.id in symptoms and check.name == symptoms[job.id].check and not check.is_benchmark
                 yield run_again(check, self._first_lock.date) if is_old and is_failing else check
@@ -333,7 +319,7 @@ class Holding:
         wanted = self._with_unblocked({search.failed.job_id for search in found})
         # What has passed tonight is only built on, and its optional checks need not run again.
         jobs = [
-            job if job.id in wanted else replace(job, checks=_required_checks(job)) for job in plan.with_needs(wanted)
+            job if job.id in wanted else replace(job, checks=required_checks(job)) for job in plan.with_needs(wanted)
         ]
         supporting = frozenset(job.id for job in jobs) - wanted
         if self._settings.bisect:
@@ -410,7 +396,3 @@ def _with_views(lock: Lock, views: Mapping[HoldSearch, Lock]) -> Lock:
     for search, view in views.items():
         lock = lock.with_cell(search.failed.cell, view)
     return lock
-
-
-def _required_checks(job: Job) -> tuple[PlannedCheck, ...]:
-    return tuple(check for check in job.checks if check.spec.required)

@@ -17,7 +17,7 @@ from nightly.records.kinds import Forced
 from nightly.records.record import JobId, Result
 from nightly.records.records import read_latest_results
 from nightly.recover.context import Context
-from nightly.recover.trials import Trials, trial_work
+from nightly.recover.trials import Trials, required_checks, trial_work
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError
@@ -37,14 +37,15 @@ def before_night(space: Workspace, request: Request, observer: Observer, work: W
         plan = context.planner.plan(locking.with_standing_holds(store.records, plan.lock, cells))
     reuse = Reuse(store, Work(plan, list(plan.jobs.values())))
     due = _due(reuse, replace(work, plan=plan, jobs=[plan.jobs[job.id] for job in work.jobs]))
-    due -= _keys_under(plan, _settled(reuse, plan))
-    stale = [job for job in _built_on(plan, due) if job.id in {chosen.id for chosen in work.jobs}]
+    due -= _keys_under(plan, _fixed_jobs(reuse, plan))
+    chosen = {job.id for job in work.jobs}
+    stale = [job for job in _built_on(plan, due) if job.id in chosen]
     if not stale:
         return work
 
     context.observer.say(f"refresh: taking the downloads of {_names(stale)} anew")
     trials = Trials(context, "")
-    trial = trial_work(plan, {job.id for job in stale}, lambda job: [c for c in job.checks if c.spec.required])
+    trial = trial_work(plan, {job.id for job in stale}, required_checks)
     trial = replace(trial, forced=_keys(stale), left_to_others=work.left_to_others, defers_adoption=True)
     results = {result.job_id: result for result in trials.run(trial, request.options).images}
     trials.leave_to_prune([results[job.id] for job in stale])
@@ -69,7 +70,7 @@ def _due(reuse: Reuse, work: Work) -> frozenset[str]:
     return _keys(job for job, age in zip(work.jobs, ages, strict=True) if age >= limit) - work.left_to_others
 
 
-def _settled(reuse: Reuse, plan: Plan) -> list[Job]:
+def _fixed_jobs(reuse: Reuse, plan: Plan) -> list[Job]:
     """The jobs that may get no other image: a rollback withdrew theirs, or their dated tags are given."""
     results = reuse.preview().results
     return [job for job in plan.jobs.values() if results[job.id].status == "paused" or reuse.dated_tags(job)]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from nightly.plan.planner import Planner
 from nightly.plan.select import choose_cells, project_jobs
 from nightly.publish.reconcile import Reconciler
-from nightly.publish.rescue import announced
+from nightly.publish.restore import announced
 from nightly.records import kinds
 from nightly.records.kinds import Forced, Pause, Retag
-from nightly.records.record import JobId, LastGood, Record, merge, newest
+from nightly.records.record import JobId, LastGood, Record, all_results, merge, newest
 from nightly.records.records import passes
 from nightly.records.store import Store
 from nightly.support import stop
@@ -43,7 +43,9 @@ def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | 
 
     restored = [good for pause in pauses for good in pause.restored]
     retag = Retag(lock=records.lock(pauses[0].night))
-    retag.images = [good.result.model_copy(update={"tags": good.result.moving_tags}) for good in restored]
+    for good in restored:
+        retag.images.append(good.result.model_copy())
+        retag.images[-1].tags = good.result.moving_tags
     with announced(store, planner.project.config, retag):
         # The pauses come first: from then on they tell a second call what this one meant to do.
         stop.in_parallel(records.save_pause, pauses)
@@ -75,13 +77,13 @@ def resume(planner: Planner, store: Store, globs: Sequence[str]) -> Outcome:
         pause.ended = now()
         records.save_pause(pause)
     records.refresh()
-    reconciler.reconcile({pause.cell for pause in pauses})
+    paused_cells = {pause.cell for pause in pauses}
+    reconciler.reconcile(paused_cells)
 
     restored = {good.result.job_id: good for pause in pauses for good in pause.restored}
-    reached = [good for good in records.all_last_good() if any(good.result.cell == pause.cell for pause in pauses)]
-    return Outcome(
-        ending, [Move(restored.get(good.result.job_id), good, []) for good in reached], reconciler.shortfalls
-    )
+    reached = [good for good in records.all_last_good() if good.result.cell in paused_cells]
+    moves = [Move(restored.get(good.result.job_id), good, removed=[]) for good in reached]
+    return Outcome(ending, moves, reconciler.shortfalls)
 
 
 def _cells(planner: Planner, globs: Sequence[str]) -> set[str]:
@@ -172,7 +174,7 @@ class _Rollback:
         reached = [self._before(good, digests) for good in left]
         restored = [*reached, *(good for good in own if good not in left)]
 
-        gone = [result for run in self._runs for result in run.images if result.digest in digests]
+        gone = [result for result in all_results(self._runs) if result.digest in digests]
         gone += [good.result for good in left]
         # A build is withdrawn with its image, or after a prune the same commits would be built and published again.
         builds = {result.own_tag for result in gone} - {good.result.own_tag for good in restored}

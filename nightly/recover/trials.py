@@ -1,8 +1,9 @@
 """Builds and checks images for a verdict alone, within the night's budget. Holds and bisections both do."""
 
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from nightly.config.lock import Lock, Versioned
 from nightly.night.choosing import Work
@@ -20,6 +21,8 @@ from nightly.recover.context import Context
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.text import fingerprint
+
+T = TypeVar("T")
 
 
 class OutOfBuilds(Exception):
@@ -54,6 +57,11 @@ def trial_work(plan: Plan, job_ids: set[JobId], checks_of: Callable[[Job], Itera
     return Work(plan, jobs, supporting=frozenset(job.id for job in jobs))
 
 
+def required_checks(job: Job) -> tuple[PlannedCheck, ...]:
+    """The checks that decide whether a job's image passes."""
+    return tuple(check for check in job.checks if check.spec.required)
+
+
 def run_again(check: PlannedCheck, occasion: str) -> PlannedCheck:
     """The check under another definition, for which no pass from before this occasion is remembered."""
     return replace(check, definition=fingerprint([check.definition, occasion], 16))
@@ -80,6 +88,10 @@ class Trials:
             self.known[name] = stored
         return self.known.get(name)
 
+    def is_new(self, name: str, job: Job) -> bool:
+        """Whether the trial of this job can be made, and has not been."""
+        return bool(job.build) and not self.recall(name)
+
     def remember(self, name: str, trial: Trial) -> None:
         """Stores a verdict, so that the same trial is not made again after an interruption."""
         self.known[name] = trial
@@ -89,11 +101,19 @@ class Trials:
         """Which of the work's images exist, and which would be built."""
         return Reuse(self._store, work).preview().results
 
-    def pay_for(self, preview: Iterable[Result]) -> None:
-        """Books the builds among these results, or raises OutOfBuilds."""
-        builds = sum(result.status == "build" for result in preview)
-        if builds and self._budget:
-            self._budget.spend(builds)
+    def pay_for(self, previews: Mapping[T, Iterable[Result]]) -> list[T]:
+        """Books each trial's builds in turn, and lists those that the budget covers. For none it raises OutOfBuilds."""
+        paid: list[T] = []
+        try:
+            for trial, preview in previews.items():
+                builds = sum(result.status == "build" for result in preview)
+                if builds and self._budget:
+                    self._budget.spend(builds)
+                paid.append(trial)
+        except OutOfBuilds:
+            if not paid:
+                raise
+        return paid
 
     def run(self, work: Work, options: Options) -> Record:
         """Builds and checks the jobs."""
@@ -117,8 +137,8 @@ class Trials:
 
     def run_side_by_side(self, works: Sequence[Work], options: Options) -> list[list[Result]]:
         """Runs trials of one cell in one run, in which each has a cell of its own. It gives each trial's results."""
-        if len(works) == 1:
-            return [self.run(works[0], options).images]
+        if len(works) <= 1:
+            return [self.run(work, options).images for work in works]
         jobs, numbers = [], {}
         for number, work in enumerate(works):
             for job in work.jobs:

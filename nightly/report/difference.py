@@ -96,7 +96,10 @@ def package_changes(old: Side, new: Side, space: Workspace, *, at_any_size: bool
         before = old.results.get(job_id)
         if before and before.result.digest and after.result.digest:
             jobs.setdefault((job_id.image, before.result.digest, after.result.digest), []).append(job_id)
-    to_read = [(image, digest) for image, was, now in jobs if was != now for digest in (was, now)]
+    to_read = []
+    for image, was, now in jobs:
+        if was != now:
+            to_read += [(image, was), (image, now)]
     found: dict[JobId, list[PackageChange]] = {}
     with only_warning("compare the packages"):
         unread = 0 if at_any_size else unread_bytes(space.store, to_read, space.state)

@@ -12,7 +12,7 @@ from pathlib import Path
 from nightly.config.lock import Lock, commit_url
 from nightly.records.record import Record
 from nightly.report import console, terminal
-from nightly.report.problems import culprit_lines, culprit_link, failures_and_holds
+from nightly.report.problems import culprit_link, failures_and_holds
 from nightly.support.errors import only_warning
 from nightly.support.files import write_atomic
 from nightly.support.secrets import redact
@@ -48,7 +48,7 @@ def publish_record(record: Record) -> None:
     """Adds a record to the step's summary, and annotates its failures and holds."""
     _add_to_summary(record_markdown(record))
     for problem in failures_and_holds(record):
-        lines = [problem.title, problem.excerpt, *culprit_lines(problem.culprit)]
+        lines = [problem.title, problem.excerpt, *problem.culprit_lines]
         console.annotate("error" if problem.is_failure else "warning", "\n".join(filter(None, lines)))
 
 

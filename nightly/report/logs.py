@@ -69,9 +69,9 @@ class CellLogs:
         patterns = [f"{r.cell}/{r.image.replace('/', '_')}.*.log" for r in self.night.images if r.key in keys]
         offsets: dict[Path, int] = {}
         current = None
-        last_look = False
-        while not last_look:
-            last_look = not state.is_held()  # asked before reading, so that no last line is lost
+        has_ended = False
+        while not has_ended:
+            has_ended = not state.is_held()  # asked before reading, so that no last line is lost
             paths = {path for pattern in patterns for path in folder.glob(pattern)}
             for path in sorted(paths, key=lambda path: path.stat().st_mtime):
                 with path.open("rb") as file:
@@ -84,7 +84,7 @@ class CellLogs:
                             console.out(f"==> {path.name} <==")
                         console.out(line[:-1].decode(errors="replace"))
                         offsets[path] = offsets.get(path, 0) + len(line)
-            stop.sleep(0 if last_look else 0.2)
+            stop.sleep(0 if has_ended else 0.2)
 
     def _follow_records(self) -> None:
         shown: set[JobId] = set()

@@ -15,7 +15,7 @@ from nightly.records import kinds
 from nightly.records.kinds import CellState, Pause
 from nightly.records.record import Record, Result
 from nightly.records.records import Latest, Records, read_latest_results
-from nightly.report.problems import cell_list, check_name, culprit_lines, hold_event
+from nightly.report.problems import cell_list, check_name, hold_event
 from nightly.support import secrets, stop, web
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError, only_warning
@@ -77,7 +77,8 @@ def of_pauses(project: Project, records: Records, pauses: Sequence[Pause]) -> No
             if state.paused != night:
                 text = f"is rolled back to night {night}, and paused until `nightly resume`" if night else "is resumed"
                 events.append(Event(pause.cell, "rolled-back" if night else "resumed", text, details={"night": night}))
-                states[pause.cell] = state.model_copy(update={"paused": night})
+                state.paused = night
+                states[pause.cell] = state
         _tell(project, records, Lock.at(now()).date, events, states)
 
 
@@ -96,14 +97,19 @@ def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[
     broken = [result for result in results if result.status in ("failed", "rejected", "blocked")]
     on_holds = [result for result in results if result.good and result.held]
     held = {name: hold for result in on_holds for name, hold in result.held.items()}
-    culprits = {found.commit or found.message: found for found in filter(None, (r.culprit for r in results))}
+    culprits = {}
+    checks = []
+    for result in results:
+        if result.culprit:
+            culprits[result.culprit.commit or result.culprit.message] = result.culprit
+        checks += [(f"{check_name(check)} of {result.image}", check) for check in result.outcomes]
 
     events = []
     if broken and not told.failing:
         text = f"is failing: {broken[0].image} {broken[0].status}, {broken[0].reason[:_REASON_WIDTH]}"
         events.append(Event(cell, "failing", text, broken))
     elif all_good and told.failing:
-        flaky = [f"{check_name(check)} of {r.image}" for r in results for check in r.outcomes if check.flaky]
+        flaky = [name for name, check in checks if check.flaky]
         text = "has recovered" + (f", but only on a later try of {', '.join(flaky)}" if flaky else "")
         events.append(Event(cell, "recovered", text, details={"flaky": flaky} if flaky else {}))
     if held.keys() - told.held:
@@ -119,7 +125,7 @@ def _news(cell: str, newest: Sequence[Latest | None], told: CellState) -> tuple[
         events.append(Event(cell, "released", f"no longer holds {', '.join(released)}", details={"released": released}))
     for identity, culprit in culprits.items():
         if identity not in told.culprits:
-            text = "has a " + "\n  ".join(culprit_lines(culprit))
+            text = "has a " + "\n  ".join(culprit.lines())
             blamed = [result for result in results if result.culprit == culprit]
             events.append(Event(cell, "culprit", text, blamed, {"culprit": culprit.model_dump(mode="json")}))
 

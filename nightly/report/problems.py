@@ -59,6 +59,11 @@ class Problem:
         return f"{self.subject} in {first} {self.event}{step}{reason}{shared}"
 
     @property
+    def culprit_lines(self) -> list[str]:
+        """What is known of its culprit, if anything is."""
+        return self.culprit.lines() if self.culprit else []
+
+    @property
     def rank(self) -> int:
         """The place of its severity among all, counted from the worst."""
         return get_args(Severity).index(self.severity)
@@ -107,17 +112,6 @@ def check_name(check: CheckResult) -> str:
 def hold_event(hold: Hold) -> str:
     """Says where a source or base is held and since when, as in `is held at 1a2b3c4 since night 26122505`."""
     return f"is held at {hold.label(hold.commit)} since night {hold.since} (the head is {hold.label(hold.head)})"
-
-
-def culprit_lines(culprit: Culprit | None) -> list[str]:
-    """Says what broke an image, where to read about it, and how to build on without it."""
-    if not culprit:
-        return []
-    lines = [f"culprit: {culprit.message}", culprit.subject and f"subject: {culprit.subject}", culprit.link]
-    lines += [f"changed package: {change}" for change in culprit.packages]
-    if culprit.revert:
-        lines.append(f"to build the head without it, add to the `patches` of {culprit.source}: {culprit.revert}")
-    return [line for line in lines if line]
 
 
 def culprit_link(culprit: Culprit) -> str | None:

@@ -10,7 +10,7 @@ from nightly.plan.select import choose_cells, project_jobs
 from nightly.records.record import LastGood, Result, cell_status
 from nightly.records.records import Latest, Records, latest_results, read_latest_results
 from nightly.report import console
-from nightly.report.problems import check_name, culprit_lines, find_problems, next_steps
+from nightly.report.problems import check_name, find_problems, next_steps
 from nightly.report.terminal import remarks
 from nightly.support.clock import now
 from nightly.support.text import duration
@@ -146,7 +146,7 @@ def print_grid(found: Grid, records: Records, options: Sequence[str]) -> None:
     console.table(("CELL", *found.dates, "AGE", "IMAGE", "LAST GOOD", "DOWNLOADS", "TAG"), lines)
 
     problems = find_problems(found.ended, records.is_withdrawn)
-    titles = ["\n  ".join([problem.title, *culprit_lines(problem.culprit)]) for problem in problems]
+    titles = ["\n  ".join([problem.title, *problem.culprit_lines]) for problem in problems]
     for row in found.rows:
         if row.paused:
             titles.append(f"{row.cell} is paused at night {row.paused}; `nightly resume --cell {row.cell}` ends that")

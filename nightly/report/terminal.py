@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from nightly.config.lock import Lock
 from nightly.records.record import LANE_PREFIX, JobId, Metric, Record, Result
 from nightly.report import console
-from nightly.report.problems import Problem, check_name, culprit_lines, failures_and_holds, find_problems
+from nightly.report.problems import Problem, check_name, failures_and_holds, find_problems
 from nightly.support.text import counted, duration, size
 
 PLAN_HEADER = ("Cell", "Image", "Action", "Why")
@@ -91,9 +91,9 @@ def tags(record: Record) -> str:
 def headline(record: Record) -> str:
     """The night's name and a count of its results, as in `26122505: 3 built, 1 failed`."""
     counts = Counter(result.status for result in record.images)
-    tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or (
-        counted(len(record.shards), "shard") if record.shards else "nothing to do"
-    )
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    if not tally:
+        tally = counted(len(record.shards), "shard") if record.shards else "nothing to do"
     held = dict.fromkeys(name for result in record.images for name in result.held)
     if untested := sum(bool(result.untested) for result in record.images):
         tally += f"; {untested} untested"
@@ -108,7 +108,7 @@ def details(problem: Problem) -> Iterator[str]:
     if problem.check and reference:
         platform = ["--platform", problem.check.platform] if problem.check.platform else []
         yield f"shell: docker run --rm -it --entrypoint sh {shlex.join([*platform, reference])}"
-    yield from culprit_lines(problem.culprit)
+    yield from problem.culprit_lines
 
 
 def problem_text(problem: Problem) -> str:

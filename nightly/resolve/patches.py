@@ -319,17 +319,24 @@ def _what_git_would_misread(text: str) -> str | None:
 
 def _lacks_prefixes(lines: list[str]) -> bool:
     """git drops each path's first folder, which is right only if the two sides differ in it."""
-    if headers := [line.removeprefix("diff --git ") for line in lines if line.startswith("diff --git ")]:
-        sides = (re.fullmatch(r'"?([^/ ]+)/.* "?([^/ ]+)/.*', header) for header in headers)
-        moves = {line.split(" ", 2)[2] for line in lines if re.match("(rename|copy) from ", line)}
-        return any(not found or found[1] == found[2] for found in sides) or any(
-            header.startswith(f"{path} ") for header in headers for path in moves
-        )
+    headers = [line.removeprefix("diff --git ") for line in lines if line.startswith("diff --git ")]
+    # A move between two folders looks like a pair of prefixes, but its own line has the whole path.
+    moved = tuple(line.split(" ", 2)[2] + " " for line in lines if re.match("(rename|copy) from ", line))
+    for header in headers:
+        sides = re.fullmatch(r'"?([^/ ]+)/.* "?([^/ ]+)/.*', header)
+        if not sides or sides[1] == sides[2] or header.startswith(moved):
+            return True
+    if headers:
+        return False
+
+    # Plain `diff -r` wrote it, so the prefixes are the names of the two folders that it compared.
     names = [line[4:].partition("\t")[0].strip('"') for line in lines if line.startswith(("--- ", "+++ "))]
     tops = [name.partition("/")[0] if "/" in name else "" for name in names]
-    pairs = list(zip(tops[::2], tops[1::2], strict=False))
-    prefixes = {"a", "b", ".", *(top for pair in pairs if all(pair) and pair[0] != pair[1] for top in pair)}
-    return any(top and top not in prefixes for top in tops)
+    prefixes = {"", "a", "b", "."}
+    for old, new in zip(tops[::2], tops[1::2], strict=False):
+        if old and new and old != new:
+            prefixes |= {old, new}
+    return not prefixes.issuperset(tops)
 
 
 def _commits_in(diff: bytes) -> list[bytes]:

@@ -140,10 +140,10 @@ class _Offer:
 
     def with_hash(self, wheel: LockedSource) -> LockedSource:
         """The wheel with its SHA-256, which may take a download, and so is asked of the chosen one only."""
-        if wheel is self._kept:
-            return wheel.model_copy()
-        file = next(file for file in self.files if file.url == wheel.url)
-        return wheel.model_copy(update={"commit": self._indexes.sha256(file)})
+        hashed = wheel.model_copy()
+        if wheel is not self._kept:
+            hashed.commit = self._indexes.sha256(next(file for file in self.files if file.url == wheel.url))
+        return hashed
 
 
 def _installable(indexes: Indexes, source: Source) -> list[File]:

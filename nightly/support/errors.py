@@ -22,6 +22,7 @@ class NightlyError(Exception):
     """Something went wrong that a message explains better than a traceback."""
 
     exit_code = 3
+    cause: Cause = "input"  # in the record of a build that it ends
 
 
 class UsageError(NightlyError):
@@ -33,6 +34,8 @@ class UsageError(NightlyError):
 class LoginRefused(NightlyError):
     """A registry refused the credentials. This is not retried, since that could lock the account."""
 
+    cause = "login"
+
 
 class CannotRun(NightlyError):
     """This machine lacks what a command needs: an engine, a GPU, or the image's platform."""
@@ -40,6 +43,8 @@ class CannotRun(NightlyError):
 
 class TransientError(NightlyError):
     """A fault that may pass, so the call is worth repeating."""
+
+    cause = "network"
 
     def __init__(self, message: str, retry_after: float = 0, may_last: float = 0) -> None:
         """`retry_after` is the pause that the server asked for. The fault is retried for `may_last` seconds or more."""

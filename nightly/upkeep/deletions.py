@@ -12,7 +12,7 @@ from typing import Literal
 from nightly.cache.prune import CachePruner
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.publish.reconcile import Reconciler
-from nightly.publish.rescue import NOTICE_LIFE
+from nightly.publish.restore import NOTICE_LIFE
 from nightly.publish.wanted import Tag
 from nightly.records import kinds
 from nightly.records.kinds import BISECT_SCOPE, DoomedImage, Pruned, split_scope

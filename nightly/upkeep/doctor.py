@@ -226,8 +226,8 @@ def _of_lanes(
 def _try_lane(space: Workspace, job: Job, check: PlannedCheck, plan: Callable[[], Plan]) -> str:
     name, config = check.spec.lane, space.project.config
     wait = min(config.lane(name).queue_timeout, _LONGEST_WAIT)
-    impatient = config.lane(name).model_copy(update={"queue_timeout": wait})
-    config = config.model_copy(update={"lanes": {name: impatient}})
+    short_wait = config.lane(name).model_copy(update={"queue_timeout": wait})
+    config = config.model_copy(update={"lanes": {name: short_wait}})
     spec = Check(run=("sh", "-c", ":"), lane=name, nodes=check.spec.nodes, gpus=check.spec.gpus, timeout=60)
     platform = job.build.platforms[0] if job.build else native_platform()
     task = Task(uuid.uuid4().hex, spec, (), platform, log=lambda text: None, is_probe=True)
@@ -240,12 +240,12 @@ def _try_lane(space: Workspace, job: Job, check: PlannedCheck, plan: Callable[[]
         try:
             lane.require(spec, platform)
         except CannotRun as error:
-            needs = "needs a GPU" if config.gpus_of(spec) and not impatient.is_cluster else "cannot run"
+            needs = "needs a GPU" if config.gpus_of(spec) and not short_wait.is_cluster else "cannot run"
             raise CannotRun(f"the check {check.name} {needs} in the lane {name}: {error}\n{WAYS_OUT}") from None
         try:
             own = _last_good(space, job)
             image = own or _a_base(plan(), job)
-            if not own and impatient.is_cluster:
+            if not own and short_wait.is_cluster:
                 _try_login(lane, task, space.store.images.reference(job.name, "sha256:" + "0" * 64), scratch.work)
             if not image:
                 return f"{name} would take a job; there is no image to run one in yet"

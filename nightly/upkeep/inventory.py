@@ -15,7 +15,7 @@ from nightly.plan.select import project_jobs
 from nightly.publish.wanted import History, Tag, wanted
 from nightly.records import kinds
 from nightly.records.kinds import Retag, in_scope, split_scope
-from nightly.records.record import PRESUMED_DEAD, CheckResult, JobId, LastGood, Record, Result
+from nightly.records.record import PRESUMED_DEAD, CheckResult, JobId, LastGood, Record, Result, all_results
 from nightly.records.store import Store
 from nightly.support import process, stop
 from nightly.support.clock import now
@@ -155,7 +155,7 @@ class Inventory:
 
         self.dropped = [dropped for retained in self.scopes.values() for dropped in retained.dropped]
         self.kept = [result for retained in self.scopes.values() for result in retained.kept]
-        self.kept += [result for run in self.foreign.values() for result in run.images]
+        self.kept += all_results(self.foreign.values())
         self.kept_keys = {result.key for result in self.kept} | self._mentioned
         self.kept_keys |= {key for result in self.kept for key in result.inputs.needs.values()}
         # A run that is still going can come to use what is not kept, so it is read again before anything is deleted.
@@ -180,11 +180,9 @@ class Inventory:
         real.kept += [good.result for good in restored]
         ends = {(good.result.cell, good.date) for good in restored}
         for good in last_good:
+            own = [one for one in real.dropped if one.result.job_id == good.result.job_id and one.result.good]
             for hold in good.result.held.values():
-                before = [
-                    one.date for one in real.dropped if one.result.job_id == good.result.job_id and one.result.good
-                ]
-                last_free = max((date for date in before if date < hold.since), default="")
+                last_free = max((one.date for one in own if one.date < hold.since), default="")
                 ends |= {(good.result.cell, hold.since), (good.result.cell, last_free)}
         cases = [name for name in records.named(kinds.CASE) if kinds.night_of(name) in real.kept_dates]
         for case in records.read_all(kinds.CASE, cases).values():
@@ -225,9 +223,12 @@ class Inventory:
             return any(images.digest(result.image, tag_of(tag)) == result.digest for tag in result.tags)
 
         def is_wanted_elsewhere(retag: Retag) -> bool:
-            moving = [(r, tag) for r in retag.images for tag in r.tags if tag not in retag.dated_tags]
-            there = {(tag, want.digest) for tag, want in tags[retag.to].items()}
-            return any((Tag(r.image, tag_of(tag)), r.digest) in there for r, tag in moving)
+            for result in retag.images:
+                for reference in set(result.tags) - set(retag.dated_tags):
+                    want = tags[retag.to].get(Tag(result.image, tag_of(reference)))
+                    if want and want.digest == result.digest:
+                        return True
+            return False
 
         spent = []
         for name, retag in retags.items():

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from nightly.config.model import Config, Retention
 from nightly.config.project import Project
 from nightly.engine.images import EngineImages
-from nightly.publish.rescue import restore_from_notice, restore_pruned, unknown_runs
+from nightly.publish.restore import restore_from_notice, restore_pruned, unknown_runs
 from nightly.records import kinds
 from nightly.records.kinds import PruneNotice
-from nightly.records.record import Result
+from nightly.records.record import Result, all_results
 from nightly.records.store import Store
 from nightly.registry.repository import DeletionRefused
 from nightly.support import stop
@@ -106,8 +106,7 @@ class _Deleter:
         started = now()
         if deletion.images and started >= self._reread_at:
             self._store.records.refresh()
-            runs = unknown_runs(self._store.records, self._notice.known_runs).values()
-            self._in_use = [result for run in runs for result in run.images]
+            self._in_use = all_results(unknown_runs(self._store.records, self._notice.known_runs).values())
             self._reread_at = now() + max(_REREAD_EVERY, now() - started)  # so reading takes half the time at most
         if deletion.kind == "tag" and not any(doomed.own_tags for doomed in deletion.images):
             return any(deletion.name in result.tags for result in self._in_use)

@@ -33,7 +33,7 @@ def _without_builds(_: Any, pause: Any) -> Any:
 
 WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "prune-notice": lambda: _changing(DoomedImage, "is_used_by", lambda *_: False),
-    "settling": lambda: mock.patch.object(Publisher, "reconcile", lambda *_: None),
+    "reconciling": lambda: mock.patch.object(Publisher, "reconcile", lambda *_: None),
     "force-own-tag": lambda: _changing(JobRun, "_build_order", lambda _, order: replace(order, tag=order.own_tag)),
     "force-layers": lambda: _changing(
         Reuse, "last_forced", lambda _, note: note and note.model_copy(update={"cache_bust": ""})

@@ -66,7 +66,7 @@ def test_a_failed_check_is_narrowed_by_images_and_steps_round_what_does_not_buil
 
     done = lab.run("bisect", "--cell", "v-1")
 
-    assert f"the first bad commit is up {culprit}\n  Add a bug\n" in done.stdout
+    assert f"the first bad commit is up {culprit}\n  subject: Add a bug\n" in done.stdout
     assert f"up {unbuildable[:7]}: cannot be tested" in done.stderr
     assert not any(commit[:7] in done.stderr for commit in later)
     assert "builds: 2\n" in done.stdout

@@ -12,10 +12,11 @@ from nightly.config.lock import Lock
 from nightly.engine import buildx
 from nightly.plan.planner import Planner
 from nightly.plan.tree import Snapshots
+from nightly.records.record import Span
 from nightly.records.store import Store
 from nightly.support import process
 from nightly.support.clock import now
-from nightly.support.errors import NightlyError
+from nightly.support.errors import NightlyError, TransientError
 from nightly.support.state import State
 
 BUILDER = buildx.Builder("default", "docker", "v0.13", ("linux/amd64",), exports_cache=True)
@@ -29,6 +30,7 @@ class OneBuild:
     def __init__(self, folder, monkeypatch):
         self.folder, self.outputs, self.commands = folder, [], []
         self.builder, self.pushed = BUILDER, False
+        self.dockerfile, self.image, self.last_spans = "FROM scratch\n", {"context": "app"}, []
         self.store = Store.of_registry("nightly", "registry.invalid/ml")
         monkeypatch.setattr(process, "stream", self._stream)
         monkeypatch.setattr("nightly.build.runner.try_push", lambda *_: None)
@@ -48,18 +50,15 @@ class OneBuild:
 
     def build(self, log=None, **settings):
         (self.folder / "app").mkdir()
-        (self.folder / "app/Dockerfile").write_text("FROM scratch\n")
-        (self.folder / "nightly.yml").write_text(
-            yaml.safe_dump({"images": {"app": {"context": "app"}}, "build": settings})
-        )
+        (self.folder / "app/Dockerfile").write_text(self.dockerfile)
+        (self.folder / "nightly.yml").write_text(yaml.safe_dump({"images": {"app": self.image}, "build": settings}))
         project = load([self.folder / "nightly.yml"])
         (job,) = Planner(project, self.folder / "state").plan(Lock.at(now())).jobs.values()
         (scratch := self.folder / "scratch").mkdir()
         runner = BuildRunner(project.config, self.store, State(scratch), Snapshots(scratch), None)
         runner.prepare([job.build])
-        return runner.build(
-            BuildOrder(job.build, {}, "tag", log or self.folder / "log", lambda _: None, lambda _: None)
-        )
+        log = log or self.folder / "log"
+        return runner.build(BuildOrder(job.build, {}, "tag", log, print, print, last_spans=self.last_spans))
 
 
 @pytest.fixture
@@ -82,6 +81,23 @@ def test_a_push_goes_through_after_two_minutes_of_503(one, pauses):
 def test_a_network_error_in_a_step_gets_only_the_quick_tries(one, pauses):
     one.outputs = [STEP_FAILS] * 100
     assert (one.build().failure.cause, len(one.commands)) == ("network", 5)
+
+
+@pytest.mark.parametrize(("last_build", "wait"), [(5, 30), (720, 720), (10_000, 3600)])
+def test_a_restore_waits_out_an_outage_rather_than_compile_for_longer(
+    one, pauses, monkeypatch, caplog, last_build, wait
+):
+    def down(_):
+        raise TransientError("503")
+
+    monkeypatch.setattr("nightly.registry.repository.Repository.tags", down)
+    monkeypatch.setattr("nightly.cache.transfer.Transfer.list_mount", lambda _: None)
+    one.dockerfile = "FROM base\nRUN --mount=type=cache,id=objects,target=/cache make\n"
+    one.image |= {"contexts": {"base": "app"}, "caches": ["objects"]}
+    one.last_spans = [Span(lane="build:default", started=now(), seconds=last_build)]
+    assert one.build().digest
+    assert wait <= sum(pauses) < wait + 60  # the quick tries follow
+    assert caplog.messages == ["could not restore the cache objects of app in default: 503"]
 
 
 def test_a_full_disk_costs_the_log_and_not_the_build(one, caplog):

@@ -32,7 +32,7 @@ def test_a_night_that_reuses_an_old_key_beside_a_prune_keeps_its_images(project,
     assert set(statuses(night(project, 4, version=1)).values()) == {"reused"}
 
 
-def test_the_next_run_finishes_the_rescue_for_a_prune_that_was_killed(project):
+def test_the_next_run_finishes_the_restore_for_a_prune_that_was_killed(project):
     first = night(project, 1)
     night(project, 2)
     deleted = []
@@ -90,7 +90,7 @@ def test_a_bug_in_one_job_costs_only_that_job_and_waits_for_its_containers(proje
     assert not project.registry.store().records.night("26010105").running
 
 
-def test_a_rescue_does_not_give_a_pruned_key_to_a_forced_build_that_was_rejected(project):
+def test_a_restore_does_not_give_a_pruned_key_to_a_forced_build_that_was_rejected(project):
     pruned = night(project, 1)["v-1/app"]
     night(project, 2)
 
@@ -105,7 +105,7 @@ def test_a_rescue_does_not_give_a_pruned_key_to_a_forced_build_that_was_rejected
     assert project.registry.tags["app"].get(pruned.own_tag) != rejected.digest
 
 
-def test_a_rescues_slow_write_does_not_outlast_a_newer_night(project):
+def test_a_restores_slow_write_does_not_outlast_a_newer_night(project):
     night(project, 1)
     night(project, 2)
     meanwhile = {("DELETE", "app"): (3, 1), ("PUT", "app", "v-1"): (4, 4)}  # the night's day and version

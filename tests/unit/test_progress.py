@@ -95,7 +95,7 @@ def test_caches_and_bystanders_take_no_blame():
 
 def test_steps_are_announced_once_and_a_timeout_names_the_last():
     seen = []
-    progress = Progress(Watcher(seen.append))
+    progress = Progress(Watcher(lambda news: seen.append(str(news))))
     progress.feed(f"#1 [internal] load build definition\n#7 {STEP}\n#7 0.1 one\n\n#7 {STEP}\n#7 0.2 two\n")
     assert seen == [STEP]
     assert progress.stopped("timeout", "late") == ("timeout", STEP, "late", "one\ntwo")
@@ -104,7 +104,7 @@ def test_steps_are_announced_once_and_a_timeout_names_the_last():
 def test_a_steps_own_count_is_passed_on_sparingly(monkeypatch):
     seen, clock = [], [100.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    progress = Progress(Watcher(seen.append))
+    progress = Progress(Watcher(lambda news: seen.append(str(news))))
     progress.feed(f"#7 {STEP}\n")
     for seconds, line in [(0, "[4127/7310] a.o"), (0, "[5000/7310] b.o"), (9, "[4128/7310] c.o"), (0, "[ 90%] Built")]:
         clock[0] += seconds

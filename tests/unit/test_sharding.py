@@ -52,7 +52,7 @@ def test_a_shard_is_slow_only_beside_others_that_have_ended(monkeypatch):
     clock, shown = [0], []
     monkeypatch.setattr(shards.time, "monotonic", lambda: clock[0])
     progress = shards.Progress(4, shown.append)
-    progress.step(shard(3, builder="big"), "[5/9] [shard 1/1] RUN make")
+    progress.count(shard(3, builder="big"), "[5/9]")
     progress.end(shard(0, seconds=100))
     clock[0] = 1000
     assert not progress.is_slow(shard(3))

@@ -22,7 +22,7 @@ def test_every_promise_holds_for_200_nights():
     ("mend", "words"),
     [
         ("prune-notice", "lost image|repeated build|does not follow"),
-        ("settling", "does not follow|the mirror's|its pause"),
+        ("reconciling", "does not follow|the mirror's|its pause"),
         ("force-own-tag", "an unchecked forced build took|repeated build"),
         ("force-layers", "forced build undone"),
         ("pass-per-check", "did not pass"),

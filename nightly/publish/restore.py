@@ -5,6 +5,7 @@ other's document again when it ends, so at least one of them sees an overlap, an
 """
 
 import contextlib
+import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -50,8 +51,9 @@ def restore_from_notice(store: Store, config: Config, notice: PruneNotice) -> bo
     """Brings back the images and tags that runs unknown to the prune use. Says whether the notice is still needed."""
     needed = False
     for name, run in unknown_runs(store.records, notice.known_runs).items():
-        uses = [(result, doomed) for result in run.images for doomed in notice.images if doomed.is_used_by(result)]
-        for result, doomed in uses:
+        for result, doomed in itertools.product(run.images, notice.images):
+            if not doomed.is_used_by(result):
+                continue
             reference = store.images.reference(doomed.image, doomed.digest)
             restored = False
             with only_warning(f"bring back {reference}, which a prune deleted while it was in use"):
