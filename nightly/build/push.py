@@ -90,7 +90,7 @@ class Push:
             raise TransientError(found.summary)
 
         try:
-            with retry.budget(0) as budget:
+            with retry.quick_tries() as budget:
                 return retry.retrying(attempt)
         except TransientError:
             raise failures[-1] from None

@@ -1,6 +1,6 @@
 """Decides when a build's cache mounts are restored and saved: before it, now and then during it, and after it.
 
-A transfer that fails costs only time, so it is a warning.
+A transfer that fails costs only time, so it is a warning, unless the image lacks the tools for any transfer.
 """
 
 import contextlib
@@ -110,10 +110,11 @@ class CacheUse:
         """Restores the caches, and starts saving them now and then."""
         # A cold build would take longer than the last one did, so the registry is worth waiting for that long.
         seconds = min(max(last_build_seconds, _LEAST_WAIT), _MOST_WAIT)
-        for transfer, mount in self._transfers.items():
-            with self._only_a_warning("restore", mount), retry.budget(seconds):
-                self._say(mount, transfer.restore(mount, self._build.first_cell))
-                self._restored.add(transfer)
+        with retry.budget(seconds):
+            for transfer, mount in self._transfers.items():
+                with self._reporting_faults("restore", mount):
+                    self._say(mount, transfer.restore(mount, self._build.first_cell))
+                    self._restored.add(transfer)
         if self._transfers:
             with stop.shielded():
                 self.saved = stop.spawn(self._save_until_ended)
@@ -125,7 +126,7 @@ class CacheUse:
             if not wait([self._ended], _SHORT_STEP).done:
                 for transfer, mount in self._transfers.items():
                     if mount.id in mounted and not mount.written.exclusive:
-                        with self._only_a_warning("restore", mount):
+                        with self._reporting_faults("restore", mount):
                             self._restore_if_dropped(transfer, mount)
 
         if mounted := _caches_mounted_by(step):
@@ -164,11 +165,11 @@ class CacheUse:
             meanwhile = stop.spawn(self._save_now_and_then)  # the next build must not wait for such a save
             self._ended.result()
             counts = self._list_at_end()
-            self._save(exclusive=True)  # a build that came in now would be handed an empty mount
+            self._save(exclusive_mounts=True)  # a build that came in now would be handed an empty mount
         finally:
             self._released.set_result(None)
         meanwhile.result()
-        self._save(exclusive=False)
+        self._save(exclusive_mounts=False)
         return counts
 
     def _save_now_and_then(self) -> None:
@@ -189,23 +190,23 @@ class CacheUse:
         for transfer, mount in self._transfers.items():
             steps = self._steps[mount.id]
             ran_all_steps = len(steps) >= mount.written.steps and all(steps.values())
-            with self._only_a_warning("save", mount):
+            with self._reporting_faults("save", mount):
                 if found := transfer.end_build(full=ran_all_steps and transfer in self._restored):
                     counts.append(found)
         return counts
 
-    def _save(self, *, exclusive: bool) -> None:
+    def _save(self, *, exclusive_mounts: bool) -> None:
         with retry.budget(retry.worth_waiting(time.monotonic() - self._started)):
             for transfer, mount in self._transfers.items():
-                if mount.written.exclusive == exclusive:
-                    with self._only_a_warning("save", mount):
+                if mount.written.exclusive == exclusive_mounts:
+                    with self._reporting_faults("save", mount):
                         self._say(mount, transfer.save())
 
     def _say(self, mount: Mount, text: str) -> None:
         self._log(f"nightly: cache {mount.id}: {text}\n")
 
     @contextlib.contextmanager
-    def _only_a_warning(self, action: str, mount: Mount) -> Iterator[None]:
+    def _reporting_faults(self, action: str, mount: Mount) -> Iterator[None]:
         what = f"the cache {mount.id} of {self._build.name} in {self._build.first_cell}"
         try:
             yield

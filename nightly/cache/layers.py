@@ -35,7 +35,7 @@ class LayerCaches:
         """Notes which cache a build is about to overwrite."""
         if repository := self._repository():
             tag = tag_of(self._store.layer_caches(name, cache_bust)[0])
-            with contextlib.suppress(NightlyError), retry.budget(0):
+            with contextlib.suppress(NightlyError), retry.quick_tries():
                 if digest := repository.digest(tag):
                     self._overwritten[digest] = tag
 
@@ -44,7 +44,7 @@ class LayerCaches:
         if not (self._overwritten and (repository := self._repository())):
             return
         images = {_image_of(tag) for tag in self._overwritten.values()}
-        with contextlib.suppress(NightlyError), retry.budget(0):
+        with contextlib.suppress(NightlyError), retry.quick_tries():
             # Cells and scopes whose steps are equal have equal caches, and a deletion takes every tag of a digest.
             tags = [tag for tag in repository.tags() if _image_of(tag) in images]
             stop.in_parallel(

@@ -1,4 +1,4 @@
-"""Keeps a folder and a stored cache in step during one run, wherever the folder is."""
+"""Keeps a stored cache in step with its folder, which is a builder's cache mount or a check's tar file."""
 
 import shutil
 import uuid

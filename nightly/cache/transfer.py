@@ -37,7 +37,7 @@ class Transfer:
     """One cache on one builder. Builds use it one after another, and one's save may run on beside the next."""
 
     def __init__(self, sync: CacheSync, folder: Path) -> None:
-        self._sync, self._blobs, self._folder = sync, sync.caches.blobs, folder
+        self._sync, self._blobs, self._scratch_root = sync, sync.caches.blobs, folder
         self._mount: Mount  # of the last build that began
         self._cell = ""
         self._build = 0  # the number of the running build, if there is one
@@ -69,7 +69,7 @@ class Transfer:
             with self._scratch() as folder:
                 self._take(self._mount.list(folder))
 
-        with self._sync_lock, retry.budget(0):
+        with self._sync_lock, retry.quick_tries():
             _retrying(attempt)
 
     def restore_if_dropped(self) -> str | None:
@@ -108,7 +108,7 @@ class Transfer:
         mine = self._saves_asked
 
         def attempt() -> str:
-            with self._save_lock, retry.budget(0):  # the long waits are outside, where they hold no lock
+            with self._save_lock, retry.quick_tries():  # the long waits are outside, where they hold no lock
                 if mine != self._saves_asked:
                     return "will be saved with the next build's files"
                 return self._try_save()
@@ -142,7 +142,7 @@ class Transfer:
     def _try_restore(self) -> str:
         self._sync.start()
         archive_name = archives.name_for_build(self._sync.spec, self._cell)
-        archive = archives.take_over(self._sync, archive_name, self._folder, self._unpack_archive)
+        archive = archives.take_over(self._sync, archive_name, self._scratch_root, self._unpack_archive)
         layers = self._sync.restore_layers(self._restore_layers)
         if times := self._sync.index.times_to_restore():
             with self._scratch() as folder:
@@ -232,7 +232,7 @@ class Transfer:
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as name:
+        with tempfile.TemporaryDirectory(dir=self._scratch_root, ignore_cleanup_errors=True) as name:
             yield Path(name)
 
 

@@ -35,7 +35,7 @@ def prune(
     if not (keep.keep_last or keep.keep_days):
         if not if_configured:
             raise UsageError("say what to keep: --keep-last N, --keep-days N, or the same under `retention`")
-        deletions, done = pruning.Pruned([], set())
+        deletions, done = pruning.PruneResult([], set())
     else:
         with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
             store = space.real_store(to_write=yes)

@@ -74,7 +74,7 @@ class JobRun:
     def run(self) -> None:
         """Does the job. Those that need its image start before the cleaning up."""
         result = self._result
-        with retry.budget(0) as self._retry_budget:
+        with retry.quick_tries() as self._retry_budget:
             try:
                 stop.check()
                 self._build_check_and_publish()

@@ -184,7 +184,7 @@ class Reconciler:
     @contextlib.contextmanager
     def _reaching(self, mirror: Images, image: str) -> Iterator[None]:
         action = f"the mirror {mirror.name(image)} is behind, and catches up in a later night"
-        with self._falling_short(action), retry.budget(0):  # nothing is lost by giving up
+        with self._falling_short(action), retry.quick_tries():  # nothing is lost by giving up
             try:
                 yield
             except TransientError:

@@ -1,8 +1,9 @@
 """The table of every kind of stored document, after the models of the small ones.
 
-A document's tag is `KIND-ID`, and in a scope `SCOPE___KIND-ID`. To add a kind, give it a model and a row here, its tag
-in docs/architecture.md, and a sample in tests/stored/, whose README says how. `Records.read` and `Records.write` then
-take it. `nightly prune` deletes it as its row says, provided that its id has the form which that rule names.
+A document's tag is `KIND-ID`, and in a scope `SCOPE___KIND-ID`, so KIND has no dash. To add a kind, give it a model and
+a row above `KINDS`, its tag in docs/architecture.md, and a sample in tests/stored/unreleased/, as the README there
+says. `Records.read` and `Records.write` then take it, and `nightly prune` deletes it by its row's rule. See `Pruned`
+for the id that each rule needs.
 """
 
 import re
@@ -26,8 +27,8 @@ SCOPE = re.compile(r"[a-z0-9][a-z0-9-]{0,19}")
 BISECT_SCOPE = "bisect"
 
 
-class Pass(Versioned):
-    """A check's verdict for one digest."""
+class StoredVerdict(Versioned):
+    """A check's verdict for one digest: a pass, or a failure."""
 
     outcome: CheckResult
 
@@ -189,7 +190,7 @@ class Trial(Versioned):
 
 
 class Format(Enum):
-    """How a document is stored. The JSON has its model's `format` number in it."""
+    """Tells a reader how a kind is stored; no code goes by it. The JSON has its model's `format` number in it."""
 
     JSON = "a JSON document"
     ATTACHMENT = "a JSON document with a gzipped file"
@@ -199,14 +200,14 @@ class Format(Enum):
 class Pruned(Enum):
     """When `nightly prune` deletes a document. The first five also go when their scope is over."""
 
-    WITH_NIGHT = "when nothing of its night is kept"  # the id must start with the night's date
+    WITH_NIGHT = "when nothing of its night is kept"  # the id must be its date, perhaps with dashes and hex digits
     WITH_IMAGE = "when its image goes"  # the id must be `digest_id`, a dash and one more word
-    WITH_JOB = "when its job is retired"  # the id must be `job_id`
+    WITH_JOB = "when its job is retired, by `retention.retired-days`"  # the id must be `job_id`
     WITH_SCOPE = "when its scope is over"
     WITH_CELL = "when its cell is retired"  # the id must be `cell_id`
-    WITH_TAGS = "when its tags have moved on"
+    WITH_TAGS = "when its tags have moved on"  # only for RETAG
     AFTER_A_WEEK = "after a week"  # the id must start with the hour of writing
-    AS_CACHE = "when no later night would use it"  # cache/prune.py decides
+    AS_CACHE = "when no later night would use it"  # only in the cache repository; cache/prune.py decides
     NEVER = "never"
 
 
@@ -232,8 +233,8 @@ CASE = Kind("case", Case, Format.JSON, Pruned.WITH_NIGHT)
 SPENT = Kind("spent", Versioned, Format.JSON, Pruned.WITH_NIGHT)
 GOOD = Kind("good", LastGood, Format.JSON, Pruned.WITH_JOB)
 FORCED = Kind("forced", Forced, Format.JSON, Pruned.WITH_JOB)
-PASS = Kind("pass", Pass, Format.JSON, Pruned.WITH_IMAGE)
-FAIL = Kind("fail", Pass, Format.JSON, Pruned.WITH_SCOPE)  # a pruned image can come back, with the same digest
+PASS = Kind("pass", StoredVerdict, Format.JSON, Pruned.WITH_IMAGE)
+FAIL = Kind("fail", StoredVerdict, Format.JSON, Pruned.WITH_SCOPE)  # a pruned image can come back, with the same digest
 TRIAL = Kind("trial", Trial, Format.JSON, Pruned.WITH_SCOPE)
 CELL = Kind("cell", CellState, Format.JSON, Pruned.WITH_CELL)
 PAUSE = Kind("pause", Pause, Format.JSON, Pruned.WITH_CELL)
@@ -282,6 +283,11 @@ def job_id(job: JobId) -> str:
 def cell_id(cell: str) -> str:
     """The id of a document about one cell."""
     return slug(cell)
+
+
+def pass_id(digest: str, definition: str) -> str:
+    """The id of a check's pass in one image. It goes by the check's definition, so an edited check runs again."""
+    return f"{digest_id(digest)}-{definition}"
 
 
 def verdict_id(digest: str, check: str, platform: str | None, *, is_benchmark: bool) -> str:

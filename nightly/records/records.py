@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from nightly.config.lock import Lock, Versioned
 from nightly.records import kinds
 from nightly.records.documents import Documents
-from nightly.records.kinds import Forced, Kind, NightBundle, Pass, Pause, Withdrawal, in_scope, split_scope
+from nightly.records.kinds import Forced, Kind, NightBundle, Pause, StoredVerdict, Withdrawal, in_scope, split_scope
 from nightly.records.record import CheckResult, JobId, LastGood, Record, Result, merge
 from nightly.support import stop
 from nightly.support.clock import now
@@ -267,13 +267,13 @@ class Records:
 
     def remembered(self, digest: str, definition: str) -> CheckResult | None:
         """The verdict of a check that this digest has passed before."""
-        pass_id = f"{kinds.digest_id(digest)}-{definition}"
+        pass_id = kinds.pass_id(digest, definition)
         found = self._read_listed(kinds.PASS, pass_id, self.scope) or self._read_listed(kinds.PASS, pass_id, "")
         return found.outcome if found else None
 
     def remember(self, digest: str, definition: str, outcome: CheckResult) -> None:
         """Notes that a digest has passed a check."""
-        self.write(kinds.PASS, f"{kinds.digest_id(digest)}-{definition}", Pass(outcome=outcome))
+        self.write(kinds.PASS, kinds.pass_id(digest, definition), StoredVerdict(outcome=outcome))
 
     def failure(self, verdict_id: str) -> CheckResult | None:
         """The verdict of a check that an image has failed, and has not passed since."""
@@ -283,7 +283,7 @@ class Records:
     def note_verdict(self, verdict_id: str, outcome: CheckResult) -> None:
         """Notes a failure, or the pass that ends one."""
         if outcome.status != "passed" or self.failure(verdict_id):
-            self.write(kinds.FAIL, verdict_id, Pass(outcome=outcome))
+            self.write(kinds.FAIL, verdict_id, StoredVerdict(outcome=outcome))
             self._failures = Once()
 
     def save_log(self, log_id: str, log: Path) -> str:

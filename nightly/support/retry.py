@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar, cast
@@ -43,11 +44,14 @@ def budget(seconds: float) -> Iterator[RetryBudget]:
         _budget.reset(token)
 
 
-@contextlib.contextmanager
-def single_try() -> Iterator[None]:
+def quick_tries() -> AbstractContextManager[RetryBudget]:
+    """In this block, a fault gets only the few quick tries, whatever an enclosing block allows."""
+    return budget(0)
+
+
+def single_try() -> AbstractContextManager[RetryBudget]:
     """In this block, nothing is tried a second time."""
-    with budget(-1):
-        yield
+    return budget(-1)
 
 
 def worth_waiting(build_seconds: float) -> float:

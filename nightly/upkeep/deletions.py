@@ -252,11 +252,11 @@ def of_mirrors(inventory: Inventory) -> Iterator[Deletion]:
         mirror = store.elsewhere(address)
         for image, tags in sorted(dropped.items()):
             name = ", ".join(f"{mirror.name(image)}:{tag}" for tag in sorted(tags))
-            follow = functools.partial(_follow, inventory, mirror, image, tags)
-            yield Deletion("mirror", name, "the registry drops it", follow)
+            delete = functools.partial(_prune_mirror, inventory, mirror, image, tags)
+            yield Deletion("mirror", name, "the registry drops it", delete)
 
 
-def _follow(inventory: Inventory, mirror: Images, image: str, dropped: dict[str, set[str | None]]) -> None:
+def _prune_mirror(inventory: Inventory, mirror: Images, image: str, dropped: dict[str, set[str | None]]) -> None:
     main = inventory.store.images
     with _as_the_mirrors_own_fault(mirror.name(image)):
         tags = [tag for tag in mirror.tags(image) if not SIGNATURE_TAG.fullmatch(tag)]

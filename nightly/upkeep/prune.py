@@ -25,7 +25,7 @@ from nightly.upkeep.inventory import Inventory
 _REREAD_EVERY = timedelta(seconds=2)
 
 
-class Pruned(NamedTuple):
+class PruneResult(NamedTuple):
     """What a prune listed, and what of that it deleted."""
 
     deletions: list[Deletion]
@@ -34,7 +34,7 @@ class Pruned(NamedTuple):
 
 def prune(
     project: Project, store: Store, state: State, keep: Retention, say: Callable[[str], None], *, yes: bool
-) -> Pruned:
+) -> PruneResult:
     """Lists the deletions, and with `yes` makes them. Records come last, since they show which tags are nightly's."""
     if yes:
         restore_pruned(store, project.config)
@@ -50,7 +50,7 @@ def prune(
     notice.images = list(dict.fromkeys(doomed for deletion in deletions for doomed in deletion.images))
     deletions += [*of_caches(inventory, state), *of_mirrors(inventory)]
     deletions += [*of_records(inventory, gone_digests), *of_logs(inventory, state)]
-    return _Deleter(store, project.config, notice, say).delete(deletions) if yes else Pruned(deletions, set())
+    return _Deleter(store, project.config, notice, say).delete(deletions) if yes else PruneResult(deletions, set())
 
 
 class _Deleter:
@@ -65,7 +65,7 @@ class _Deleter:
         self._in_use: list[Result] = []
         self._reread_at = datetime.min.replace(tzinfo=UTC)
 
-    def delete(self, deletions: list[Deletion]) -> Pruned:
+    def delete(self, deletions: list[Deletion]) -> PruneResult:
         """Announces the deletions, makes them, and then undoes any that another machine's run came to need."""
         records, notice_name = self._store.records, None
         if self._store.in_registry and self._notice.images:
@@ -83,7 +83,7 @@ class _Deleter:
             _remove_from_engine(copies)
         if self._called_off:
             self._say("some images stay, since a night that began meanwhile uses them")
-        return Pruned([deletion for deletion in deletions if deletion not in self._called_off], self._done)
+        return PruneResult([deletion for deletion in deletions if deletion not in self._called_off], self._done)
 
     def _delete(self, deletion: Deletion) -> None:
         if (self._gave_up and deletion.kind != "logs") or (self._failed and deletion.kind == "record"):

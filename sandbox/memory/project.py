@@ -19,7 +19,7 @@ from nightly.records.store import Store
 from nightly.recover.after_night import recover
 from nightly.recover.context import Context
 from nightly.support.state import State
-from nightly.upkeep.prune import Pruned, prune
+from nightly.upkeep.prune import PruneResult, prune
 from sandbox.memory.engine import MemoryEngine
 from sandbox.memory.registry import MemoryRegistry
 from sandbox.memory.upstreams import MemoryUpstreams, commit_id
@@ -96,7 +96,7 @@ class MemoryProject:
             records.append(recover(context, request, work, record))
         return records
 
-    def prune(self, store: Store | None = None, yes: bool = True, **keep: object) -> Pruned:
+    def prune(self, store: Store | None = None, yes: bool = True, **keep: object) -> PruneResult:
         """Runs `nightly prune`, with the keys of `retention` as arguments."""
         store, retention = store or self.registry.store(), Retention().model_copy(update=keep)
         return prune(self.planner.project, store, State(self.folder / "elsewhere"), retention, Silent().say, yes=yes)
