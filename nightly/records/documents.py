@@ -19,8 +19,9 @@ from nightly.support.files import replacing
 
 _FORMAT = "nightly.document"  # the annotation that marks a document, with the version of this layout
 _FORMAT_1 = "application/vnd.nightly.document.v1+json"  # there the document was the config, and had this type
-# Up to this size a document is repeated in its manifest, which saves its reader a request.
-_INLINE = 32 << 10
+# Up to this size a document is repeated in its manifest, which saves its reader a request. OCI asks registries to take
+# manifests of 4 MB, but some can be set to less.
+_INLINE = 128 << 10
 
 
 class Documents(Protocol):

@@ -11,10 +11,14 @@ import pytest
 
 from nightly.cache.blobs import RegistryBlobs
 from nightly.cache.catalog import Catalog, Layer
+from nightly.config.lock import Lock
 from nightly.records.documents import RegistryDocuments
+from nightly.records.record import Record, Result
+from nightly.records.records import Records
 from nightly.registry import session
 from nightly.registry.repository import OCI_MANIFEST, Manifest, Repository
 from nightly.support import stop
+from nightly.support.clock import now
 from nightly.support.errors import LoginRefused, NightlyError
 from sandbox import hosted
 from sandbox.faults import docker_config
@@ -154,7 +158,7 @@ def test_a_throttle_is_waited_out_and_is_never_absence(lab, service, monkeypatch
     assert sum(waited) >= 90
 
 
-@pytest.mark.parametrize("document", [b"short", b"long" * 10_000], ids=["inline", "blob"])
+@pytest.mark.parametrize("document", [b"short", b"long" * 40_000], ids=["inline", "blob"])
 def test_a_document_of_the_first_format_still_reads(lab, tmp_path, document):
     repository = records(lab).repository
     config = repository.put_blob(document, "application/vnd.nightly.document.v1+json")
@@ -175,6 +179,20 @@ def test_a_damaged_document_is_an_error_of_its_own(lab):
     documents.repository.put_manifest("a", Manifest.of(OCI_MANIFEST, **fields | {"layers": []}))
     with pytest.raises(NightlyError, match="nightly-records:a is damaged"):
         documents.get("a")
+
+
+def test_a_finished_night_of_forty_cells_costs_one_request(lab, proxy):
+    records = Records(RegistryDocuments(Repository(f"{proxy.address}/{lab.name}/nightly-records")), "")
+    lock = Lock.at(now())
+    results = [Result(cell=f"v-{n}", image="app", tags=[f"{lab.registry}/app:v-{n}-{lock.date}"]) for n in range(40)]
+    for result in results:
+        result.key, result.digest = "0" * 32, "sha256:" + "0" * 64
+        records.add_run(Record(lock=lock, images=[result]))
+    records.bundle(lock.date)
+
+    proxy.seen.clear()
+    assert records.night(lock.date).images == results
+    assert len(proxy.seen) == 1
 
 
 def test_on_docker_hub_an_image_goes_with_tags_that_were_never_looked_up(lab, service, monkeypatch):
