@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -144,24 +144,35 @@ def expand(matrix: Values) -> Expansion:
     if found.errors:
         return found
 
-    product = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())] if axes else []
-    kept = product
+    crossed = _crossed(found, excludes)
+    found.cells = crossed + _apply_includes(crossed, axes, includes.values())
+    if not found.cells:
+        found.refuse(("exclude",), "every cell is excluded; remove an exclude, or the variant")
+    return found
+
+
+def _crossed(found: Expansion, excludes: dict[Address, Values]) -> list[Values]:
+    """Every combination of the axes' values that no exclude matches."""
+    combinations = itertools.product(*found.axes.values()) if found.axes else ()
+    kept = product = [dict(zip(found.axes, values, strict=True)) for values in combinations]
     for address, entry in excludes.items():
         if not any(matches(entry, cell) for cell in product):
             found.warnings.append(Mistake(address, "this exclude matches no cell"))
         kept = [cell for cell in kept if not matches(entry, cell)]
-    found.cells = list(kept)
-    for entry in includes.values():
-        # An include adds its other keys to the cells that its axis keys match. With no such cell, it becomes one.
+    return kept
+
+
+def _apply_includes(cells: list[Values], axes: Values, includes: Iterable[Values]) -> list[Values]:
+    """An include adds its other keys to the cells that its axis keys match. Those that match none are returned."""
+    new_cells = []
+    for entry in includes:
         pattern = {key: value for key, value in entry.items() if find_key(axes, key)}
-        matching = [cell for cell in kept if matches(pattern, cell)]
+        matching = [cell for cell in cells if matches(pattern, cell)]
         for cell in matching:
             cell.update({find_key(cell, key) or key: value for key, value in entry.items() if key not in pattern})
         if not matching:
-            found.cells.append(entry)
-    if not found.cells:
-        found.refuse(("exclude",), "every cell is excluded; remove an exclude, or the variant")
-    return found
+            new_cells.append(entry)
+    return new_cells
 
 
 def _entries(matrix: Values, key: str, found: Expansion) -> dict[Address, Values]:

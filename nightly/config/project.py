@@ -85,7 +85,7 @@ class Project:
         mistakes = []
         for address, name, optional in template.variables(self.templates):
             if name in self.check_variables:
-                mistakes += _if_unset(address, name, optional)
+                mistakes += _if_unset(address, name, optional=optional)
         if mistakes:
             raise self.error(mistakes)
 
@@ -139,7 +139,7 @@ class Project:
             if name in lock.env or name in self.check_variables:
                 continue
             result.env[name] = os.environ.get(name, "")
-            mistakes += _if_unset(address, name, optional)
+            mistakes += _if_unset(address, name, optional=optional)
             if template.holds_secret(self.config, result.env[name]):
                 mistakes.append(Mistake(address, template.secret_refusal(name)))
         if mistakes:
@@ -234,7 +234,7 @@ class Project:
         return locked
 
 
-def _if_unset(address: Address, name: str, optional: bool) -> list[Mistake]:
+def _if_unset(address: Address, name: str, *, optional: bool) -> list[Mistake]:
     if name in os.environ or optional:
         return []
     advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"

@@ -67,7 +67,7 @@ def work_for(
     forced = frozenset(job.build.key for job in chosen if job.build and request.options.force) - left_to_others
     jobs = plan.with_needs({job.id for job in chosen})
     supporting = frozenset(job.id for job in jobs if job.is_ahead)
-    return Work(plan, jobs, forced, left_to_others, amends, supporting)
+    return Work(plan, jobs, forced=forced, left_to_others=left_to_others, amends=amends, supporting=supporting)
 
 
 def _shard_work(plan: Plan, chosen: Sequence[Job], shard: tuple[int, int]) -> Work:

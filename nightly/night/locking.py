@@ -106,7 +106,7 @@ def with_refs(space: Workspace, lock: Lock, refs: Sequence[str], cells: Collecti
     return lock
 
 
-def plan_from(space: Workspace, lock: Lock, engine_bases: bool = False) -> Plan:
+def plan_from(space: Workspace, lock: Lock, *, engine_bases: bool = False) -> Plan:
     """Plans from a lock. Only a plan tells which bases there are, so if the lock lacks some it takes a second.
 
     With `engine_bases`, a base that no registry has may be one that only the engine has.

@@ -72,7 +72,7 @@ class Workspace:
         """Where the project keeps its images, records and caches."""
         return self._store(local=self.no_push)
 
-    def _store(self, local: bool) -> Store:
+    def _store(self, *, local: bool) -> Store:
         config = self.project.config if self.has_project else None
         name = config.name if config else "nightly"
         written = self.registry or (config and config.registry)

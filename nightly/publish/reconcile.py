@@ -240,7 +240,8 @@ class Publisher:
         """
         self.reconciler.sign(job.name, digest)
         for reference in self._references(job, job.tags):
-            self._written((reference, digest), functools.partial(self._write_dated, job, reference, digest, replace))
+            write = functools.partial(self._write_dated, job, reference, digest, replace=replace)
+            self._written((reference, digest), write)
             result.tags = [*result.tags, reference]
 
         moving = self._references(job, job.moving_tags)
@@ -270,7 +271,7 @@ class Publisher:
     def _references(self, job: Job, tags: Collection[str]) -> list[str]:
         return [self._store.public_reference(job.name, tag) for tag in tags]
 
-    def _write_dated(self, job: Job, reference: str, digest: str, replace: bool) -> None:
+    def _write_dated(self, job: Job, reference: str, digest: str, *, replace: bool) -> None:
         present = self._store.images.digest(job.name, tag_of(reference))
         if present != digest:
             # Another machine can have taken the tag in the hours since the night began.

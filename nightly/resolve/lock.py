@@ -83,7 +83,7 @@ def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collectio
     def changed(*moving: str) -> Lock:
         return _Resolver(_without(lock, moving), sources, {name: ref}, {}).complete(moving)
 
-    is_by_cell = sources[name].wheel or "${{" in (sources[name].index or "")
+    is_by_cell = _is_asked_by_cell(sources[name])
     if is_by_cell and cells is None and not lock.cells:
         return with_commit(lock, sources, name, ref)
     if cells is None and not (is_by_cell or any(source.unpinned for source in lock.sources.values())):
@@ -96,6 +96,11 @@ def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collectio
         warnings += own.warnings
     result.warnings = list(dict.fromkeys(warnings))
     return result
+
+
+def _is_asked_by_cell(source: Source) -> bool:
+    """Whether one version can be another file in each cell, as it is for a wheel or on another index."""
+    return bool(source.wheel) or "${{" in (source.index or "")
 
 
 def followers(sources: Sources, name: str) -> list[str]:
@@ -246,7 +251,7 @@ class _Resolver:
         entry = self.lock.cells[cell].sources.get(name, name) if cell in self.lock.cells else name
         if entry in self.lock.sources:
             return _Request(name, entry=entry)
-        if source.wheel or "${{" in (source.index or ""):
+        if _is_asked_by_cell(source):
             return self._index_request(name, cell)
         ref = self._ref(name, cell)
         if not ref and source.pinned_by:

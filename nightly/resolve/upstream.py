@@ -97,11 +97,11 @@ def fetch(git: Git, ref: str, *, for_files: bool = True) -> Fetched:
     tag = re.match("tag '(.*)' of ", described)
     if not tag:
         return Fetched(commit)
-    if tag[1] == ref and (branch := _fetch_tip(git, f"refs/heads/{ref}", objects)):
-        if branch != commit:
-            raise NightlyError(f"{ref} is both a tag and a branch; write refs/tags/{ref} or refs/heads/{ref}")
-        return Fetched(commit)
-    return Fetched(commit, tag[1])
+    # Given a bare name, git takes the tag without a word, although the user may mean the branch.
+    branch = _fetch_tip(git, f"refs/heads/{ref}", objects) if tag[1] == ref else None
+    if branch and branch != commit:
+        raise NightlyError(f"{ref} is both a tag and a branch; write refs/tags/{ref} or refs/heads/{ref}")
+    return Fetched(commit, None if branch else tag[1])
 
 
 def _fetch_tip(git: Git, ref: str, objects: str) -> str | None:

@@ -91,7 +91,7 @@ def examine(space: Workspace) -> list[Finding]:
 
     def plan() -> Plan:
         lock = functools.partial(locking.lock_sources, space, LockChoice(), None)
-        return plans((), lambda: locking.plan_from(space, lock(), not store.in_registry))
+        return plans((), lambda: locking.plan_from(space, lock(), engine_bases=not store.in_registry))
 
     checks: list[tuple[Job, PlannedCheck]] = []
     with contextlib.suppress(UsageError):  # which `configuration` reports
