@@ -47,6 +47,7 @@ class Reconciler:
         self._mirrors = [store.elsewhere(address) for address in config.mirrors] if is_real else []
         self._down: list[Images] = []
         self._copied: Once[None] = Once()
+        self._pruned: set[str] = set()  # digests that a tag should have gone to, and that are gone
         self.removed: set[Tag] = set()  # from the main registry
         self.shortfalls: list[str] = []  # what is not as it should be; each was a warning too
 
@@ -87,8 +88,9 @@ class Reconciler:
         for _ in range(_ROUNDS):
             notes = {good.result.job_id: good for good in records.all_last_good()}
             known = [*notes.values(), *claims]
-            since = "" if registries != () or self._mirrors else _oldest_that_counts(records, known, cells)
-            history = read_history(records, known, since)
+            needs_all = registries != () or self._mirrors or self._pruned
+            history = read_history(records, known, "" if needs_all else _oldest_that_counts(records, known, cells))
+            history.pruned = frozenset(self._pruned)
             tags = wanted(history)
             corrections = []
             for registry in sorted({MAIN, *(tags if registries is None else registries)}):
@@ -114,7 +116,7 @@ class Reconciler:
         return bool(stale)
 
     def _correct(self, registry: str, tag: Tag, want: Want) -> bool:
-        """Says whether the tag had to be written."""
+        """Says whether the tag had to be written, or has to be decided anew."""
         target = self._store.elsewhere(registry) if registry else self._store.images
         reference = f"{target.name(tag.image)}:{tag.name}"
         with self._falling_short(f"could not correct {reference}"):
@@ -124,13 +126,25 @@ class Reconciler:
             if want.is_promoted and not (want.digest and target.digest(tag.image, want.digest)):
                 # Deployments use it, so it is not removed.
                 raise NightlyError("its image was withdrawn or has failed, and none is left; `nightly promote` another")
-            if want.digest:
-                self.point(tag, want.digest, registry)
-            else:
+            if not want.digest:
                 target.untag(tag.image, tag.name)
                 self.removed.add(tag)
+                return True
+            try:
+                self.point(tag, want.digest, registry)
+            except NightlyError:
+                # The tag must leave a failed or withdrawn image, even if the one before that has been pruned.
+                if want.is_promoted or present not in want.others or not self._is_pruned(tag.image, want):
+                    raise
             return True
         return False
+
+    def _is_pruned(self, image: str, want: Want) -> bool:
+        """Says whether the wanted image is gone. It notes all that are, so that one more round finds the right one."""
+        for digest in sorted(filter(None, {want.digest, *want.others})):
+            if not self._store.images.digest(image, digest):
+                self._pruned.add(digest)
+        return want.digest in self._pruned
 
     def mirror(self, tags: Sequence[Tag]) -> None:
         """Makes these tags name, on each mirror, what they now name in the main registry."""

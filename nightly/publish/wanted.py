@@ -47,10 +47,12 @@ class History:
     pauses: Mapping[str, Pause]  # by cell; those that have not ended
     stands: Callable[[Result], bool]
     promotions: Sequence[Retag] = field(default_factory=list)
+    pruned: frozenset[str] = frozenset()  # digests that are known to be gone, although their records are not
 
     def all_passes(self) -> list[LastGood]:
         """The passes, and those that a rollback went back to."""
-        return [*self.passes, *(good for pause in self.pauses.values() for good in pause.restored)]
+        restored = [good for pause in self.pauses.values() for good in pause.restored]
+        return [good for good in (*self.passes, *restored) if good.result.digest not in self.pruned]
 
     def may_have_moving_tags(self, good: LastGood) -> bool:
         """Whether the image still stands, and is not newer than its cell's pause."""

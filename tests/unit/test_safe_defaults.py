@@ -57,6 +57,18 @@ def test_an_untested_image_loses_its_moving_tags_when_it_fails_the_skipped_check
     assert public_tags(project, "app")["v-1"] == untested.digest
 
 
+@pytest.mark.parametrize("is_one_left", [False, True])
+def test_a_failed_image_loses_its_moving_tags_although_those_before_it_are_pruned(project, skippable, is_one_left):
+    earlier = [night(project, day)["v-1/app"].digest for day in range(1, 9)]
+    night(project, 9)
+    for digest in earlier[is_one_left:]:  # their records stay, as when the nights are kept for another cell
+        project.registry.store().images.delete("app", digest)
+    project.engine.can_run, project.engine.passes = lambda check: True, lambda order, check: check.name != "gpu"
+    for day in (10, 11):
+        assert night(project, day, version=9)["v-1/app"].status == "rejected"
+        assert public_tags(project, "app").get("v-1") == (earlier[0] if is_one_left else None)
+
+
 def test_a_failure_outlives_the_prune_of_its_image(project, skippable):
     project.engine.can_run, project.engine.passes = lambda check: True, lambda order, check: check.name != "gpu"
     failed = night(project, 1)["v-1/app"].digest
