@@ -88,7 +88,7 @@ def _render_tags(
     cells = {cell.name: cell for cell in project.cells}
     history = read_history(store.records, store.records.all_last_good())
     nights_own = {
-        (store.images.name(tag.image), tag.name) for tag, want in wanted(history)[MAIN].items() if not want.is_promoted
+        (store.images.name(tag.image), tag.name) for tag, want in wanted(history)[MAIN].items() if not want.promotion
     }
     first_with: dict[tuple[str, str], Result] = {}
     tags = {}

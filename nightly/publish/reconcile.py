@@ -14,7 +14,7 @@ from nightly.plan.model import Job, Plan
 from nightly.publish.signing import Signer
 from nightly.publish.wanted import MAIN, History, Rule, Tag, Want, last_good, wanted
 from nightly.records import kinds
-from nightly.records.kinds import Forced
+from nightly.records.kinds import Forced, Retag
 from nightly.records.record import JobId, LastGood, Result
 from nightly.records.records import Records, passes
 from nightly.records.store import Store
@@ -35,6 +35,11 @@ def read_history(records: Records, known: Sequence[LastGood], since: str = "") -
     found = passes(run for runs in nights for run in runs)
     promotions = [] if since else list(records.read_all(kinds.RETAG).values())
     return History([*known, *found], records.pauses(), records.stands, promotions)
+
+
+def promoted_tags(records: Records, retags: Iterable[Retag]) -> dict[str, dict[Tag, Want]]:
+    """The tags that these promotions give, by registry."""
+    return wanted(History([], {}, records.stands, list(retags)))
 
 
 class Reconciler:
@@ -123,9 +128,11 @@ class Reconciler:
             present = target.digest(tag.image, tag.name)
             if present == want.digest or (want.rule is Rule.IF_OURS and present not in want.others):
                 return False
-            if want.is_promoted and not (want.digest and target.digest(tag.image, want.digest)):
+            if want.promotion and not (want.digest and target.digest(tag.image, want.digest)):
                 # Deployments use it, so it is not removed.
                 raise NightlyError("its image was withdrawn or has failed, and none is left; `nightly promote` another")
+            if want.promotion and not registry:
+                self._store.records.add_retag(want.promotion)  # a prune under way has taken the old record for spent
             if not want.digest:
                 target.untag(tag.image, tag.name)
                 self.removed.add(tag)
@@ -134,7 +141,7 @@ class Reconciler:
                 self.point(tag, want.digest, registry)
             except NightlyError:
                 # The tag must leave a failed or withdrawn image, even if the one before that has been pruned.
-                if want.is_promoted or present not in want.others or not self._is_pruned(tag.image, want):
+                if want.promotion or present not in want.others or not self._is_pruned(tag.image, want):
                     raise
             return True
         return False
@@ -152,7 +159,7 @@ class Reconciler:
 
     def _catch_up(self, tags: Mapping[Tag, Want], cells: Collection[str]) -> None:
         """Has each mirror follow the tags that can have moved, and then those that it lacks."""
-        chosen = {tag: want for tag, want in tags.items() if want.cell in cells or want.is_promoted}
+        chosen = {tag: want for tag, want in tags.items() if want.cell in cells or want.promotion}
         # A killed run's write is in no record. It can move a dated tag of a recent night, or of one that was forced.
         records = self._store.records
         nights = {*records.dates()[-_RECENT:], *(forced.date for forced in records.read_all(kinds.FORCED).values())}

@@ -6,14 +6,13 @@ other's document again when it ends, so at least one of them sees an overlap, an
 
 import contextlib
 import itertools
-import uuid
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 from nightly.config.model import Config
-from nightly.publish.reconcile import Reconciler
-from nightly.publish.wanted import Tag
+from nightly.publish.reconcile import Reconciler, promoted_tags
+from nightly.publish.wanted import MAIN, Tag
 from nightly.records import kinds
 from nightly.records.kinds import DoomedImage, Kind, PruneNotice, Retag, in_scope, split_scope
 from nightly.records.record import Record, Result
@@ -43,16 +42,22 @@ def restore_pruned(store: Store, config: Config) -> None:
     records = store.records.scoped("")
     oldest = kinds.PRUNE.name(f"{now() - NOTICE_LIFE:%y%m%d%H}")
     recent = [name for name in records.named(kinds.PRUNE) if name >= oldest]
-    for notice in records.read_all(kinds.PRUNE, recent).values():
-        restore_from_notice(store, config, notice)
+    notices = list(records.read_all(kinds.PRUNE, recent).values())
+    for notice in notices:
+        restore_from_notice(store, config, notice, notices)
 
 
-def restore_from_notice(store: Store, config: Config, notice: PruneNotice) -> bool:
+def restore_from_notice(store: Store, config: Config, notice: PruneNotice, others: Sequence[PruneNotice] = ()) -> bool:
     """Brings back the images and tags that runs unknown to the prune use. Says whether the notice is still needed."""
     needed = False
     for name, run in unknown_runs(store.records, notice.known_runs).items():
+        # What a later prune deletes in full knowledge of the run stays deleted.
+        meant: set[str] = set()
+        for other in others:
+            if name in other.known_runs:
+                meant.update(doomed.digest for doomed in other.images)
         for result, doomed in itertools.product(run.images, notice.images):
-            if not doomed.is_used_by(result):
+            if doomed.digest in meant or not doomed.is_used_by(result):
                 continue
             reference = store.images.reference(doomed.image, doomed.digest)
             restored = False
@@ -90,18 +95,23 @@ def _restore_tags(store: Store, config: Config, run: Record, result: Result) -> 
     if isinstance(run, Retag) and run.to:
         return  # its tags are in another registry
     missing = [tag for tag in result.tags if not store.images.digest(result.image, tag_of(tag))]
-    if missing:
-        reconciler = Reconciler(store, config)
-        for reference in set(missing) - set(result.moving_tags):
-            reconciler.point(Tag(result.image, tag_of(reference)), result.digest or "")
-        store.records.refresh()
-        reconciler.reconcile([result.cell])
+    if not missing:
+        return
+    reconciler, records = Reconciler(store, config), store.records
+    promoted = promoted_tags(records, records.read_all(kinds.RETAG).values())[MAIN] if isinstance(run, Retag) else {}
+    for reference in set(missing) - set(result.moving_tags):
+        tag = Tag(result.image, tag_of(reference))
+        # A later promotion, or a rollback, may have taken the tag from this image.
+        if tag not in promoted or promoted[tag].digest == result.digest:
+            reconciler.point(tag, result.digest or "")
+    records.refresh()
+    reconciler.reconcile([result.cell])
 
 
 @contextlib.contextmanager
 def announced(store: Store, config: Config, retag: Retag) -> Iterator[None]:
     """Stores which tags the block will give to which images, so that a prune keeps those."""
-    store.records.write(kinds.RETAG, f"{retag.lock.date}-{uuid.uuid4().hex[:8]}", retag)
+    store.records.add_retag(retag)
     yield
     store.records.refresh()
     restore_pruned(store, config)

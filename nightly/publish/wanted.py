@@ -35,7 +35,7 @@ class Want(NamedTuple):
     rule: Rule
     cell: str
     others: frozenset[str] = frozenset()  # what else the records have given it
-    is_promoted: bool = False
+    promotion: Retag | None = None  # that gave it
     night: str = ""  # that gave it, unless a promotion did
 
 
@@ -116,19 +116,25 @@ def _moving_tags(history: History) -> dict[Tag, Want]:
     return tags
 
 
+class _Promoted(NamedTuple):
+    result: Result
+    rule: Rule
+    promotion: Retag
+
+
 def _promoted_tags(history: History) -> Iterable[tuple[str, Tag, Want]]:
     """A promoted tag names the image of its newest promotion that still stands."""
-    claims: dict[tuple[str, Tag], list[tuple[Result, Rule]]] = defaultdict(list)
+    claims: dict[tuple[str, Tag], list[_Promoted]] = defaultdict(list)
     for promotion in sorted(history.promotions, key=lambda promotion: promotion.updated):
         for result in promotion.images:
             for reference in result.tags:
                 if reference not in result.moving_tags or promotion.to:  # else it is a rollback's announcement
                     rule = Rule.NEVER if reference in promotion.dated_tags else Rule.IF_OURS
-                    claims[promotion.to, Tag(result.image, tag_of(reference))].append((result, rule))
-
+                    tag = Tag(result.image, tag_of(reference))
+                    claims[promotion.to, tag].append(_Promoted(result, rule, promotion))
     for (registry, tag), claimed in claims.items():
-        standing = [result for result, rule in claimed if rule is Rule.NEVER or history.stands(result)]
-        digest = standing[-1].digest if standing else None
-        others = frozenset(result.digest or "" for result, _ in claimed) - {digest}
-        last, rule = claimed[-1]
-        yield registry, tag, Want(digest, rule, last.cell, others, is_promoted=True)
+        standing = [claim for claim in claimed if claim.rule is Rule.NEVER or history.stands(claim.result)]
+        digest = standing[-1].result.digest if standing else None
+        others = frozenset(claim.result.digest or "" for claim in claimed) - {digest}
+        last = claimed[-1]
+        yield registry, tag, Want(digest, last.rule, last.result.cell, others, (standing or claimed)[-1].promotion)

@@ -14,7 +14,17 @@ from typing import NamedTuple, TypeVar
 from nightly.config.lock import Lock, Versioned
 from nightly.records import kinds
 from nightly.records.documents import Documents
-from nightly.records.kinds import Forced, Kind, NightBundle, Pause, StoredVerdict, Withdrawal, in_scope, split_scope
+from nightly.records.kinds import (
+    Forced,
+    Kind,
+    NightBundle,
+    Pause,
+    Retag,
+    StoredVerdict,
+    Withdrawal,
+    in_scope,
+    split_scope,
+)
 from nightly.records.record import CheckResult, JobId, LastGood, Record, Result, merge
 from nightly.support import stop
 from nightly.support.clock import now
@@ -122,6 +132,10 @@ class Records:
     def add_run(self, record: Record) -> None:
         """Stores a run that has ended, under a new name."""
         self.write(kinds.RUN, f"{record.lock.date}-{uuid.uuid4().hex[:8]}-0", record)
+
+    def add_retag(self, retag: Retag) -> None:
+        """Stores which tags are about to go to which images. Under a new name, it is news to every prune."""
+        self.write(kinds.RETAG, f"{retag.lock.date}-{uuid.uuid4().hex[:8]}", retag)
 
     def _run_names(self, date: str) -> list[str]:
         return self.named(kinds.RUN, f"{date}-")

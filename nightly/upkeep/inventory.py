@@ -12,7 +12,8 @@ from nightly.config.model import Check, Retention
 from nightly.config.project import Project
 from nightly.night.preflight import foreign_runs
 from nightly.plan.select import project_jobs
-from nightly.publish.wanted import History, Tag, wanted
+from nightly.publish.reconcile import promoted_tags
+from nightly.publish.wanted import Tag
 from nightly.records import kinds
 from nightly.records.kinds import Retag, in_scope, split_scope
 from nightly.records.record import PRESUMED_DEAD, CheckResult, JobId, LastGood, Record, Result, all_results
@@ -217,7 +218,7 @@ class Inventory:
         """Keeps the images that a promotion's or a rollback's tags still name, and gives the records that can go."""
         records, images, real = self.store.records, self.store.images, self.scopes[""]
         retags = records.read_all(kinds.RETAG)
-        tags = wanted(History([], {}, records.stands, list(retags.values())))
+        tags = promoted_tags(records, retags.values())
 
         def is_named(result: Result) -> bool:
             return any(images.digest(result.image, tag_of(tag)) == result.digest for tag in result.tags)

@@ -5,9 +5,14 @@ from datetime import timedelta
 
 import pytest
 
+from nightly.publish.promote import promote
+from nightly.publish.restore import restore_from_notice
+from nightly.records.kinds import DoomedImage, PruneNotice
 from nightly.records.record import JobId
+from nightly.recover.rollback import roll_back
 from nightly.support.clock import now
 from nightly.support.stop import Interrupted
+from nightly.upkeep import inventory
 from tests.nights import interrupted_by, night, public_tags, statuses
 
 
@@ -117,3 +122,50 @@ def test_a_restores_slow_write_does_not_outlast_a_newer_night(project):
 
     project.prune(project.registry.store(network), keep_last=1)
     assert not meanwhile and public_tags(project, "app")["v-1"] == newest["v-1/app"].digest
+
+
+def promote_as_stable(project, day):
+    store, template = project.registry.store(), "${{ cell }}-stable"
+    promote(project.planner.project, store, f"26010{day}05", ["v-1"], template=template, to=None)
+
+
+@pytest.mark.parametrize("moment", ["PUT nightly-records prune-.*", "DELETE app .*"])
+def test_a_promoted_tag_that_a_rollback_takes_back_beside_a_prune_keeps_its_image(project, monkeypatch, moment):
+    monkeypatch.setattr(inventory, "PRESUMED_DEAD", timedelta())  # so that the promotions are old
+    first, _, _ = (night(project, day, cell="v-1") for day in (1, 2, 3))
+    promote_as_stable(project, 1)
+    promote_as_stable(project, 3)
+    store = interrupted_by(project, moment, lambda: roll_back(project.planner, project.registry.store(), ["v-1"], None))
+    project.prune(store, keep_last=2)
+    for result in first.values():
+        assert public_tags(project, result.image).get("v-1-stable") == result.digest
+
+
+@pytest.mark.parametrize(("days", "rolls_back"), [((1, 2), False), ((2, 1), False), ((1, 2), True), ((2,), True)])
+def test_a_restore_gives_a_promoted_tag_only_to_the_newest_promotion_that_stands(project, days, rolls_back):
+    digests = {day: night(project, day, cell="v-1")["v-1/app"].digest for day in (1, 2)}
+    for day in days:
+        promote_as_stable(project, day)
+    if rolls_back:
+        roll_back(project.planner, project.registry.store(), ["v-1"], None)
+    del project.registry.tags["app"]["v-1-stable"]
+    doomed = [DoomedImage(image="app", digest=digest) for digest in digests.values()]
+    notice = PruneNotice(known_runs=set(), images=doomed, backups={})
+    restore_from_notice(project.registry.store(), project.planner.project.config, notice)
+    standing = [digests[day] for day in days if not (rolls_back and day == 2)]
+    assert public_tags(project, "app").get("v-1-stable") == (standing[-1] if standing else None)
+
+
+def test_an_old_notice_does_not_undo_a_later_prune_that_knew_of_the_run(project):
+    def killed(method, repository, tag):
+        if method == "DELETE":
+            raise Interrupted
+
+    pruned = night(project, 1)["v-1/app"]
+    night(project, 2)
+    with contextlib.suppress(Interrupted):
+        project.prune(project.registry.store(killed), keep_last=1)
+    night(project, 3, version=1)
+    night(project, 4)
+    project.prune(interrupted_by(project, "DELETE nightly-records .*", lambda: night(project, 5)), keep_last=1)
+    assert pruned.digest not in project.registry.labels["app"]
