@@ -58,7 +58,7 @@ def toolkit() -> Path:
 def online_cuda(box: Sandbox, parent: str) -> str:
     """An online base with nvcc. The headers of cuBLAS and the like are those that come with torch's wheel."""
     steps = f"{_ADD_TOOLKIT}\nENV CPATH=/opt/venv/lib/python{_PYTHON}/site-packages/nvidia/cu13/include"
-    return extend(box, "base/online-cuda:1", parent, steps, toolkit())
+    return extend(box, _named_after(parent, "cuda"), parent, steps, toolkit())
 
 
 def without_blas(box: Sandbox) -> str:
@@ -74,7 +74,12 @@ def online(box: Sandbox, parent: str, certificates: Path | None) -> str:
     with tempfile.TemporaryDirectory() as context:
         shutil.copy(certificates, Path(context, "pip.pem"))
         steps = "COPY pip.pem /etc/ssl/\nENV PIP_CERT=/etc/ssl/pip.pem"
-        return extend(box, "base/online:1", parent, steps, Path(context))
+        return extend(box, _named_after(parent, "online"), parent, steps, Path(context))
+
+
+def _named_after(parent: str, addition: str) -> str:
+    """A name is pushed only once, so each parent needs one of its own."""
+    return f"{parent.partition('/')[2]}-{addition}"
 
 
 def plain(box: Sandbox) -> str:
