@@ -139,8 +139,7 @@ def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> 
     tag = f"probe-{fingerprint(builder.name.partition('/')[0], 8)}"
     name = f"{repository.name}:{tag}"
     with tempfile.TemporaryDirectory() as folder:
-        dockerfile = Path(folder, "Dockerfile")
-        dockerfile.write_text("FROM scratch\nCOPY Dockerfile /\n")
+        dockerfile = buildx.write_dockerfile(Path(folder), ["FROM scratch", "COPY Dockerfile /"])
         output = _output(settings, builder, name)
         flags = [f"--provenance={settings.provenance}".lower()]
         try:

@@ -15,8 +15,8 @@ from nightly.records.record import REPRODUCIBLE, CheckResult
 
 def compare(build: Build, itself: Mapping[str, str], request: buildx.Request, folder: Path, log: Path) -> CheckResult:
     """Runs the request again with no cache of any kind, and compares the result with the image in `itself`."""
-    (folder / "Dockerfile").write_text(f"FROM {build.name}\n")
-    first = replace(request, dockerfile=folder / "Dockerfile", args={}, flags=[], contexts=itself)
+    dockerfile = buildx.write_dockerfile(folder, [f"FROM {build.name}"])
+    first = replace(request, dockerfile=dockerfile, args={}, flags=[], contexts=itself)
     args = {**request.args, "BUILDKIT_CACHE_MOUNT_NS": f"afresh-{build.cache_name(request.platform)}"}
     again = replace(request, args=args, flags=[*request.flags, "--no-cache"])
     with log.open("a", encoding="utf-8", errors="replace") as file:

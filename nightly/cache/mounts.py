@@ -156,12 +156,12 @@ class Mount:
             "FROM scratch",
             *copies,
         ]
-        (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
+        dockerfile = buildx.write_dockerfile(folder, lines)
         request = buildx.Request(
             builder=self.request.builder,
             platform=self.request.platform,
-            context=folder,  # no step reads it
-            dockerfile=folder / "Dockerfile",
+            context=dockerfile.parent,  # no step reads it
+            dockerfile=dockerfile,
             output=output,
             timeout=_TIMEOUT,
             contexts={"nightly-tools": self.tools, **contexts},

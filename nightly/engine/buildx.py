@@ -186,6 +186,15 @@ class Request:
         return [*command, *self.flags, str(self.context)]
 
 
+def write_dockerfile(scratch: Path, lines: Sequence[str]) -> Path:
+    """Writes the Dockerfile of one of nightly's own small builds. Its folder is that build's context."""
+    # A builder keeps a copy of each context by its folder's name, so copies of scratch folders would pile up.
+    dockerfile = scratch / "nightly-context" / "Dockerfile"
+    dockerfile.parent.mkdir(exist_ok=True)
+    dockerfile.write_text("\n".join(lines) + "\n")
+    return dockerfile
+
+
 def push_output(builder: Builder, name: str) -> str:
     """Returns the value of --output that pushes an image under this name."""
     # On the containerd store, `true` makes buildx push a second time, through the engine, which points the tag

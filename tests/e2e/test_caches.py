@@ -245,8 +245,11 @@ def test_only_the_change_travels_and_nothing_piles_up(lab, engine, proxy):
     def builders_bytes():
         return sum(file.lstat().st_size for file in (engine.folder / "data/containerd").rglob("*") if file.is_file())
 
+    def copied_contexts():
+        return engine.docker("buildx", "du", "--verbose").count("local source for context")
+
     night("for n in $(seq 20); do head -c 1000000 /dev/urandom > $n; done; echo a > note")
-    before, on_builder = stored_bytes(lab), builders_bytes()
+    before, on_builder, contexts = stored_bytes(lab), builders_bytes(), copied_contexts()
     proxy.seen.clear()
     # As ccache does, it touches all that it uses. One file changes, but neither its size nor its time.
     change = "touch *; head -c 2000000 /dev/urandom > new; rm 1; echo b > note; touch -r 2 note"
@@ -257,6 +260,7 @@ def test_only_the_change_travels_and_nothing_piles_up(lab, engine, proxy):
 
     drop_mounts(engine)
     assert night("true") == "21 b"
+    assert copied_contexts() <= contexts + 3  # only builds that overlap need one each
     manifests = lab.box.folder.glob(f"registry/**/{lab.name}/nightly-cache/_manifests/revisions/sha256/*/link")
     assert len(list(manifests)) == len(lab.tags("nightly-cache")) == 2  # no overwritten one holds on to its layers
 
