@@ -36,8 +36,9 @@ def load_secrets(settings: BuildSettings) -> None:
     for name, _, paths in (entry.partition("=") for entry in settings.ssh):
         if not paths and not os.environ.get("SSH_AUTH_SOCK"):
             raise UsageError(f"build.ssh: no ssh agent is running; start one, or name a key: {name}=PATH")
-        if missing := [path for path in paths.split(",") if path and not Path(path).exists()]:
-            raise UsageError(f"build.ssh: there is no {missing[0]}")
+        for path in paths.split(","):
+            if path and not Path(path).exists():
+                raise UsageError(f"build.ssh: there is no {path}")
     for name in settings.secrets:
         settings.read_secret(name)
 

@@ -40,6 +40,7 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
     contexts |= image.contexts
     layers = [reference for platform in build.platforms for reference in store.layer_caches(build.cache_name(platform))]
     attestations = {"provenance": settings.provenance, "sbom": settings.sbom}
+    network = image.network or settings.network
     target = {
         "context": image.context,
         "dockerfile": None if build.dockerfile_is_edited else image.dockerfile or "Dockerfile",
@@ -51,7 +52,7 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
         "labels": dict(build.labels),
         "secret": secret_options(settings, build.image),
         "ssh": list(settings.ssh),
-        "network": network if (network := build.image.network or settings.network) != "default" else None,
+        "network": None if network == "default" else network,
         "cache-from": [f"type=registry,ref={reference}" for reference in layers],
         "attest": [f"type={kind},disabled={'false' if wanted else 'true'}" for kind, wanted in attestations.items()],
     }

@@ -172,8 +172,9 @@ def _of_builders(space: Workspace) -> Iterator[Examination]:
 
     def platforms() -> str:
         builds = [job.build for job in space.planner.offline().jobs.values() if job.build]
-        if not pushes and (several := [build.name for build in builds if len(build.platforms) > 1]):
-            raise NightlyError(f"{several[0]} is for several platforms, which needs a registry")
+        for build in builds:
+            if len(build.platforms) > 1 and not pushes:
+                raise NightlyError(f"{build.name} is for several platforms, which needs a registry")
         wanted = sorted({platform for build in builds for platform in build.platforms})
         for platform in wanted:
             pool().able(platform)
