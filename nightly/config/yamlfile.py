@@ -170,9 +170,10 @@ class _Loader(yaml.SafeLoader):
         event = self.peek_event()  # type: ignore[no-untyped-call]
         here = Node(getattr(event, "value", None), self._path, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
-            if self.anchors.get(event.anchor) not in self._nodes:
+            anchored = self.anchors.get(event.anchor or "")
+            if anchored is None or anchored not in self._nodes:
                 raise UsageError(f"{here.where}: no finished anchor &{event.anchor} comes before this alias")
-            self._count(self._nodes[self.anchors[event.anchor]], self._depth, here)
+            self._count(self._nodes[anchored], self._depth, here)
             return super().compose_node(parent, index)
 
         self.anchors.pop(event.anchor, None)  # YAML lets an anchor's name be used again, and PyYAML does not
