@@ -32,12 +32,12 @@ def main() -> None:
         settings["images"] = {_EXTRAS: {"sources": ["deepspeed", "xformers", "causal-conv1d"], "args": own}}
         nightly = Shipped(box, box.folder, prebuilt.CONFIGURATION)
         nightly.override(settings)
-        _show_checks(result(nightly.json("build"), _EXTRAS))
+        _show_checks(result(nightly.json("build", "--date", "2026-01-01T05:00Z"), _EXTRAS))
         print(f"That took {time.monotonic() - start:.0f} s. Now xFormers 0.0.36, which has no attention kernel.\n")
 
         settings["sources"]["xformers"]["version"] = "0.0.36"
         nightly.override(settings)
-        hollow = result(nightly.json("build", expect=1), _EXTRAS)
+        hollow = result(nightly.json("build", "--date", "2026-01-02T05:00Z", expect=1), _EXTRAS)
         _show_checks(hollow)
         if hollow["status"] != "rejected":
             raise SandboxError(f"the image with xFormers 0.0.36 was {hollow['status']}, not rejected")

@@ -23,7 +23,8 @@ def main() -> None:
             torch = {"args": {"OTHER_WHEELS": "numpy triton==3.8.0"}, "checks": {"kernels": check}}
             images = {"nightly-torch": torch, "nightly-torch-extras": None}
             nightly.override(settings | {"sources": {"deepspeed": None}, "images": images})
-            out = result(nightly.json("build"), "nightly-torch")["checks"][0]["out"]
+            record = nightly.json("build", "--date", f"2026-01-{number:02}T05:00Z")
+            out = result(record, "nightly-torch")["checks"][0]["out"]
             runs.append(json.loads(Path(out, "kernels.json").read_text()))
             if number == 1:
                 # As on a throw-away runner, only the registry remembers.

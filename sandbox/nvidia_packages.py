@@ -102,7 +102,8 @@ def main() -> None:
         settings["build"]["network"] = "host"
         nightly = Shipped(box, box.folder)
         nightly.override(settings)
-        image = result(nightly.json("build", "--cell", _CELL, "--image", "nightly-torch"), "nightly-torch")["reference"]
+        record = nightly.json("build", "--date", "2026-01-01T05:00Z", "--cell", _CELL, "--image", "nightly-torch")
+        image = result(record, "nightly-torch")["reference"]
 
         print("The image gets the versions that torch was compiled with, and an nvcc that works.")
         pins = (f"libnccl2={_NCCL}", f"libcudnn9-cuda-13={_CUDNN}", f"cuda-nvcc-13-0={_NVCC}")

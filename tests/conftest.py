@@ -3,6 +3,7 @@ import uuid
 
 import pytest
 
+from nightly.registry.repository import forget_sessions
 from nightly.support import stop
 from sandbox import Sandbox
 from sandbox import kubernetes as kubernetes_cluster
@@ -17,6 +18,12 @@ def _no_outer_settings():
     """The tests may themselves run under GitHub Actions, or beside a real installation."""
     for name in [name for name in os.environ if name.startswith(("GITHUB_", "GH_", "NIGHTLY_"))]:
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _new_registry_sessions():
+    """A test's server may be given the port that an earlier test's had."""
+    forget_sessions()
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,12 @@ class BlobUnknown(TransientError):
     """A manifest names a blob that the registry has lost, or hides while another client uploads it again."""
 
 
+def forget_sessions() -> None:
+    """Drops what is known of each host: its logins and its clock."""
+    _session.cache_clear()
+    _ghcr_package.cache_clear()
+
+
 def digest_of(content: bytes | Path) -> str:
     """Returns the `sha256:...` digest of some bytes or of a file."""
     with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
