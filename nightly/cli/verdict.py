@@ -22,6 +22,7 @@ def verdict(
     from nightly.cli.outcome import conclude
     from nightly.config.lock import Lock
     from nightly.night.choosing import cell_names, jobs_of
+    from nightly.night.preflight import guard_private_storage
     from nightly.night.request import LockChoice, Selection
     from nightly.night.stages import judge
     from nightly.report import notify
@@ -30,6 +31,7 @@ def verdict(
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
     space.take_scope_of(LockChoice(lock_file, publish=publish))
     space.store.set_clock()
+    guard_private_storage(space.store, space.project.config)
     record = judge(plan, jobs, space.store.records)
     notify.notify(space.project, space.store.records, record)
     conclude(space, record, summary, as_json=as_json)

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from pydantic import (
+    AliasChoices,
     AwareDatetime,
     BaseModel,
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
     ValidationError,
+    field_validator,
     model_serializer,
     model_validator,
 )
@@ -87,8 +89,9 @@ class LockedSource(Stored):
 
     git: str | None = None
     pypi: str | None = None
-    url: str | None = None  # of the sdist or wheel
-    index: str | None = None  # that it was found on, for a wheel or a template
+    # The name of the sdist or wheel. Its link is never stored, since a token can be anywhere in it.
+    file: str = Field("", validation_alias=AliasChoices("file", "url"))
+    index: str | None = None  # as the configuration names it, for a wheel or a template
     wheel: LockedWheel | None = None
     commit: CommitId  # for an sdist or wheel, its SHA-256
     version: str | None = Field(None, pattern=f"^{VERSION.pattern}$")
@@ -97,9 +100,15 @@ class LockedSource(Stored):
     tag: str | None = Field(None, pattern=r"^\w")  # with keep_git, the tag that the commit was asked for by
     unpinned: bool = False  # it has a pin, but the `ref` of its cells took the pin's place
 
+    @field_validator("file", mode="before")
+    @classmethod
+    def _only_the_name(cls, link: Any) -> str:
+        """Earlier releases stored the whole link."""
+        return file_name(str(link or ""))
+
     @model_serializer
     def _fields_in_use(self) -> dict[str, Any]:
-        origin = {"git": self.git} if self.git else {"pypi": self.pypi, "url": self.url}
+        origin = {"git": self.git} if self.git else {"pypi": self.pypi, "file": self.file}
         patches = [patch.model_dump(exclude_none=True) for patch in self.patches]
         optional: dict[str, Any] = {"index": self.index, "wheel": self.wheel and self.wheel.model_dump()}
         optional |= {"patches": patches, "keep_git": self.keep_git, "tag": self.tag, "unpinned": self.unpinned}
@@ -110,11 +119,6 @@ class LockedSource(Stored):
     def short(self) -> str:
         """The commit's first seven digits."""
         return self.commit[:7]
-
-    @property
-    def file_name(self) -> str:
-        """The name of the sdist or wheel."""
-        return PurePosixPath(unquote(urlsplit(self.url or "").path)).name
 
     @property
     def upstream_commit(self) -> str | None:
@@ -288,6 +292,11 @@ class Lock(Versioned):
             count += 1
             key = f"{name}@{label}~{count}"
         return key
+
+
+def file_name(link: str) -> str:
+    """The name of the file that a link leads to."""
+    return PurePosixPath(unquote(urlsplit(link).path)).name
 
 
 def night_name(time: datetime) -> str:

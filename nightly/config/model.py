@@ -365,6 +365,7 @@ class Config(Section):
     )
     registry: str | None = Field(None, description="Host and namespace. With none, images go to the local engine.")
     storage: str | None = Field(None, description="Host and namespace of records and caches. Default: the registry.")
+    allow_public_storage: bool = Field(False, description="Run although anyone can read the records and caches.")
     sources: dict[Name, Source] = Field({}, description="Upstreams that move.")
     vars: dict[Name, Text] = Field({}, description="Named templates.")
     variants: dict[Name, Variant] = Field({}, description="Matrices. With none, there is one cell, `default`.")

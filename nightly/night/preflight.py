@@ -1,25 +1,21 @@
 """Finds out, before anything is built, whatever can be known to stop a run."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from nightly.config.lock import LockedSource
 from nightly.config.model import Config
 from nightly.config.project import Project
 from nightly.night.choosing import Work
 from nightly.night.engine import Engine
 from nightly.night.request import Options
 from nightly.night.reuse import Preview, Reuse
-from nightly.plan.model import Build, Plan
+from nightly.plan.model import Plan
 from nightly.publish.wanted import MAIN, History, Tag, wanted
 from nightly.records import kinds
 from nightly.records.record import Record, all_results
 from nightly.records.records import RECENT_NIGHTS, Records
 from nightly.records.store import Store
-from nightly.registry.session import Session
-from nightly.support import stop, web
-from nightly.support.errors import LoginRefused, NightlyError, UsageError, logger
-from nightly.support.reference import Reference
-from nightly.support.retry import retrying
+from nightly.support import stop
+from nightly.support.errors import NightlyError, UsageError, logger
 from nightly.support.secrets import without_credentials
 
 
@@ -101,6 +97,7 @@ def guard_published(store: Store, work: Work, preview: Preview) -> None:
 def preflight(store: Store, engine: Engine, work: Work, options: Options, preview: Preview) -> None:
     """Tries the sources, builders, push access and engine, each only if the run will need it."""
     guard_storage(store)
+    guard_private_storage(store, work.plan.project.config)
     unresolved = work.plan.lock.source_errors(work.plan.project.config.sources)
     if unresolved and not any(job.build for job in work.jobs):
         raise NightlyError("\n".join(unresolved))
@@ -110,51 +107,21 @@ def preflight(store: Store, engine: Engine, work: Work, options: Options, previe
     if builds := [build for build in dict.fromkeys(to_build) if build.key not in work.left_to_others]:
         stop.in_parallel(store.images.check_push_access, sorted({job.name for job in jobs}))
         (store.storage or store.images).check_push_access(f"{store.name}-records")
-        guard_private_sources(store, work.plan.project.config, builds)
         engine.builds.prepare(builds)
     engine.checks.prepare(jobs, digests)
 
 
-def guard_private_sources(store: Store, config: Config, builds: Iterable[Build]) -> None:
-    """Keeps private sources out of a layer cache that anyone can read. That cache holds every stage of a build."""
-    sources = {name: source for build in builds for name, source in build.sources.items()}
-    if config.storage or not (sources and store.storage):
+def guard_private_storage(store: Store, config: Config) -> None:
+    """Raises if strangers can read the caches or the records. Call it before a lock, log or layer is stored."""
+    if config.allow_public_storage or not store.storage:
         return
-    cache = store.storage.name(f"{store.name}-cache")
-    if _is_public(Reference.parse(cache)):
-        for name, source in sources.items():
-            if _needs_credentials(source):
-                raise UsageError(
-                    f"the source {name} needs credentials, and its files would be in the layer cache {cache}, which "
-                    "anyone can read; make that repository private, or set `storage` to a private namespace"
-                )
-
-
-def _is_public(repository: Reference) -> bool:
-    """Whether anyone can read it, but not write it. A registry with no logins at all relies on its network."""
-    stranger = Session(repository.host, anonymous=True)
-
-    def is_allowed(method: str, path: str) -> bool:
-        try:
-            return stranger.call(method, repository.repository, path).status not in (401, 403)
-        except LoginRefused:
-            return False
-
-    return is_allowed("GET", "tags/list") and not is_allowed("POST", "blobs/uploads/")
-
-
-def _needs_credentials(source: LockedSource) -> bool:
-    """Asks as a stranger would. A lock's URLs have no login in them."""
-    url = source.git or source.url or ""
-    if not url.startswith(("http://", "https://")):
-        return not url.startswith("git://")  # which has no logins; ssh and this machine's folders are private
-    if source.git:
-        url = f"{url.rstrip('/')}/info/refs?service=git-upload-pack"
-    try:
-        # The function in place of a login keeps ~/.netrc out of it.
-        return not retrying(lambda: web.send("GET", url, stream=True, auth=lambda request: request)).ok
-    except NightlyError:
-        return True  # only git's own settings reach it, as with a proxy or `insteadOf`
+    for name in (f"{store.name}-records", f"{store.name}-cache"):
+        if store.storage.repository(name).is_public():
+            raise UsageError(
+                f"anyone can read {store.storage.name(name)}, and caches and records hold sources, patches and logs. "
+                "Make it private, or set `storage` to a private namespace, "
+                "or set `allow-public-storage: true` if nothing in your builds is secret"
+            )
 
 
 def guard_storage(store: Store) -> None:

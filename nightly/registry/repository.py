@@ -275,6 +275,27 @@ class Repository:
         """Raises an error unless this login may push. It starts an upload, as a token may grant less than asked."""
         retrying(self._start_upload)
 
+    def is_public(self) -> bool:
+        """Whether strangers can read it. A registry that also lets them write has no logins, and relies on its network.
+
+        It stores an empty manifest without a tag, since a repository that is not there yet may be public once it is.
+        """
+        stranger = session.Session(self.host, anonymous=True)
+
+        def is_allowed(method: str, path: str) -> bool:
+            try:
+                return stranger.call(method, self.path, path, _ACCEPT).ok
+            except LoginRefused:
+                return False
+
+        if is_allowed("POST", "blobs/uploads/"):
+            return False
+        probe = placeholder("probe")
+        if not self.digest(probe.digest):
+            self.put_blob(EMPTY_CONFIG, OCI_CONFIG)
+            self.put_manifest(probe.digest, probe)
+        return is_allowed("GET", f"manifests/{probe.digest}")
+
     def denial_has_passed(self, error: str) -> bool:
         """Says whether a push that BuildKit gave up with this 403 error is worth another try.
 

@@ -36,7 +36,7 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
     image, settings = build.image, plan.project.config.build
     contexts = {name: f"docker-image://{build.pinned_base(name)}" for name in build.bases}
     contexts |= {name: f"target:{_name(name, key)}" for name, key in build.inputs.needs.items()}
-    contexts |= {name: _source(name, locked, helpers) for name, locked in build.sources.items()}
+    contexts |= {name: _source(plan, name, locked, helpers) for name, locked in build.sources.items()}
     contexts |= image.contexts
     layers = [reference for platform in build.platforms for reference in store.layer_caches(build.cache_name(platform))]
     attestations = {"provenance": settings.provenance, "sbom": settings.sbom}
@@ -59,7 +59,7 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
     return {key: value for key, value in target.items() if value}
 
 
-def _source(name: str, source: LockedSource, helpers: dict[str, dict[str, Any]]) -> str:
+def _source(plan: Plan, name: str, source: LockedSource, helpers: dict[str, dict[str, Any]]) -> str:
     if source.content_id != source.commit:
         raise UsageError(
             f"bake cannot apply the patches or keep-git of the source {name}; "
@@ -69,12 +69,20 @@ def _source(name: str, source: LockedSource, helpers: dict[str, dict[str, Any]])
         # BuildKit takes an HTTP URL for git only by its ending.
         url = re.sub(r"(\.git)?/?$", ".git", source.git, count=1) if source.git.startswith("http") else source.git
         return f"{url}#{source.commit}"
+    from nightly.resolve.index import Indexes  # its libraries are slow to import
+
+    link = Indexes(plan.project.config.sources[name], source.index).public_link(source)
+    if not link:
+        raise UsageError(
+            f"bake would print the link to {source.file}, which may hold a token; "
+            f"give the source {name} an `index` whose links have none"
+        )
     helper = _name(f"sdist-{name}", source.commit)
     if source.wheel:
-        add = f"ADD --checksum=sha256:{source.commit} {json.dumps([source.url, f'/{source.file_name}'])}"
+        add = f"ADD --checksum=sha256:{source.commit} {json.dumps([link, f'/{source.file}'])}"
         helpers[helper] = {"dockerfile-inline": f"FROM scratch\n{add}\n"}
     else:
-        helpers[helper] = {"context": source.url, "dockerfile-inline": "FROM scratch\nCOPY * /\n"}
+        helpers[helper] = {"context": link, "dockerfile-inline": "FROM scratch\nCOPY * /\n"}
     return f"target:{helper}"
 
 

@@ -23,14 +23,14 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pypi_simple import ACCEPT_JSON_PREFERRED, PYPI_SIMPLE_ENDPOINT, DistributionPackage, Link, ProjectPage
 
-from nightly.config.lock import LockedSource
+from nightly.config.lock import LockedSource, file_name
 from nightly.config.model import Source
 from nightly.registry.repository import digest_of
 from nightly.support import web
 from nightly.support.errors import NightlyError
 from nightly.support.files import unpack
 from nightly.support.retry import retrying
-from nightly.support.secrets import without_credentials
+from nightly.support.secrets import register_tokens, without_credentials
 from nightly.support.text import printable
 
 
@@ -66,6 +66,12 @@ def _pip_files() -> list[Path]:
     return [Path(file).expanduser() for file in (*files, f"{sys.prefix}/pip.conf", named) if file]
 
 
+def _pip_indexes(settings: dict[str, str]) -> list[str]:
+    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+        return []
+    return [settings.get("index-url", PYPI_SIMPLE_ENDPOINT), *settings.get("extra-index-url", "").split()]
+
+
 class File(NamedTuple):
     """An sdist or a wheel on an index."""
 
@@ -82,6 +88,11 @@ class File(NamedTuple):
         """Where it is, without a login."""
         return without_credentials(self.package.url)
 
+    @property
+    def name(self) -> str:
+        """The file's name."""
+        return file_name(self.url)
+
     def admits_python(self, version: str) -> bool:
         """Whether the index says nothing against this version of Python."""
         try:
@@ -91,7 +102,7 @@ class File(NamedTuple):
 
     def locked(self, source: Source, sha256: str) -> LockedSource:
         """The file as a lock has it."""
-        return LockedSource(pypi=source.pypi, url=self.url, commit=sha256, version=str(self.version))
+        return LockedSource(pypi=source.pypi, file=self.name, commit=sha256, version=str(self.version))
 
 
 class _Remote(io.RawIOBase):
@@ -125,16 +136,33 @@ class _Absent(NightlyError):
 class Indexes:
     """The source's own index, or else all the places that pip is set to search."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, locked_index: str | None = None) -> None:
         settings = self._settings = _pip_settings()
-        self._find_links = [] if source.index else settings.get("find-links", "").split()
-        if source.index:
-            self._indexes = [source.index]
-        elif settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
-            self._indexes = []
-        else:
-            extra = settings.get("extra-index-url", "").split()
-            self._indexes = [settings.get("index-url", PYPI_SIMPLE_ENDPOINT), *extra]
+        self._own = locked_index or source.index
+        self._indexes, self._find_links = [self._own] if self._own else _pip_indexes(settings), []
+        if not self._own:
+            self._find_links = settings.get("find-links", "").split()
+            register_tokens(" ".join([*self._indexes, *self._find_links]))
+        self._logins = [source.index or "", *self._indexes, *self._find_links]
+
+    def find(self, locked: LockedSource) -> File:
+        """The locked file, by its name and hash."""
+        named = [file for file in self.files(locked.pypi or "") if file.name == locked.file]
+        for file in named:
+            if len(named) == 1 or self.sha256(file) == locked.commit:  # the download checks the hash in any case
+                return file
+        raise NightlyError(f"the index no longer has {locked.file} with the locked SHA-256")
+
+    def public_link(self, locked: LockedSource) -> str | None:
+        """The locked file's link, unless a token may be in it: in its query, or in the path of one of pip's indexes."""
+        link = self.find(locked).url
+        places = [] if self._own else [*self._indexes, *self._find_links]
+        paths = {urlsplit(place).path.strip("/") for place in places if place.startswith("http")}
+        return None if urlsplit(link).query or paths - {"", "simple"} else link
+
+    def _shown(self, url: str) -> str:
+        """What a message calls a URL. Only what the configuration says is sure to hold no token."""
+        return f"{file_name(url)} on {without_credentials(self._own or '') or urlsplit(url).hostname}"
 
     def files(self, project: str) -> list[File]:
         """Every file of the project that has a valid version, from all the places."""
@@ -172,7 +200,7 @@ class Indexes:
                 return ProjectPage.from_json_data(json.loads(reply.body), base).packages
             return ProjectPage.from_html(project, reply.body, base).packages
         except ValueError:
-            raise NightlyError(f"{base} is not a page of a simple package index") from None
+            raise NightlyError(f"{self._shown(url)} is not a page of a simple package index") from None
 
     @contextlib.contextmanager
     def download(self, url: str) -> Iterator[Path]:
@@ -211,7 +239,7 @@ class Indexes:
             return digest_of(path).removeprefix("sha256:")
 
     def _get(self, url: str, **options: Any) -> web.Reply:
-        for place in (*self._indexes, *self._find_links):
+        for place in self._logins:
             if urlsplit(url)[:2] == urlsplit(without_credentials(place))[:2]:
                 url = urlsplit(url)._replace(netloc=urlsplit(place).netloc).geturl()  # with that place's login
         settings = self._request_options(url) | options
@@ -219,7 +247,7 @@ class Indexes:
         if not reply.ok:
             is_absent_from_s3 = reply.status == 403 and b"<Code>AccessDenied</Code>" in reply.body
             kind = _Absent if reply.status == 404 or is_absent_from_s3 else NightlyError
-            raise kind(f"{without_credentials(url)} answered HTTP {reply.status}; check the name and the index")
+            raise kind(f"{self._shown(url)} answered HTTP {reply.status}; check the name and the index")
         return reply
 
     def _request_options(self, url: str) -> dict[str, Any]:
@@ -296,12 +324,13 @@ def _surprises(chosen: File, files: list[File], allowed: SpecifierSet, *, pre: b
 def download(source: Source, locked: LockedSource, into: Path) -> None:
     """Puts the locked wheel in a folder, or unpacks the sdist there, less a top folder that holds everything."""
     what = f"the {'wheel' if locked.wheel else 'sdist'} of {locked.pypi} {locked.version}"
-    with Indexes(source).download(locked.url or "") as path:
+    indexes = Indexes(source, locked.index)
+    with indexes.download(indexes.find(locked).url) as path:
         if digest_of(path) != f"sha256:{locked.commit}":
             raise NightlyError(f"{what} does not have the locked SHA-256")
         if locked.wheel:
             into.mkdir(parents=True)
-            shutil.copyfile(path, into / locked.file_name)
+            shutil.copyfile(path, into / locked.file)
             return
         try:
             (_unpack_tar if tarfile.is_tarfile(path) else _unpack_zip)(path, into)

@@ -142,7 +142,7 @@ class _Offer:
         """The wheel with its SHA-256, which may take a download, and so is asked of the chosen one only."""
         hashed = wheel.model_copy()
         if wheel is not self._kept:
-            hashed.commit = self._indexes.sha256(next(file for file in self.files if file.url == wheel.url))
+            hashed.commit = self._indexes.sha256(next(file for file in self.files if file.name == wheel.file))
         return hashed
 
 

@@ -13,6 +13,7 @@ _USERINFO = re.compile(rf"(?<=://)(?:[^/\s]+@|{_PASSWORD})")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 # Masking anything shorter would shred the logs, and show the value by what goes missing.
 SHORTEST = 4
+_TOKEN = re.compile(r"(?=.*[A-Z0-9]).{12,}")  # too long for a version, and not plain words
 LONGEST_LINE = 1 << 16
 _HELD_BACK = 1 << 12  # of a line that is cut, since its end may be the start of a secret
 _known: list[str] = []  # the longest first, so that a secret that contains another is masked whole
@@ -22,9 +23,19 @@ _lock = threading.Lock()
 def register(secret: str) -> None:
     """Masks this value from now on; line by line, since logs put a prefix before each line."""
     lines = {line.strip() for line in _CERTIFICATE.sub("", secret).splitlines()}
-    long_enough = {line for line in lines if len(line) >= SHORTEST}
+    _mask({line for line in lines if len(line) >= SHORTEST})
+    register_tokens(secret)
+
+
+def register_tokens(text: str) -> None:
+    """Masks what may be a token in each URL's path or query, since a tool repeats it in the URLs that it derives."""
+    for path in re.findall(r"https?://[^/\s]+(\S*)", text):
+        _mask({part for part in re.split("[/?&=#]", path) if _TOKEN.fullmatch(part)})
+
+
+def _mask(secrets: set[str]) -> None:
     with _lock:
-        _known[:] = sorted(long_enough.union(_known), key=len, reverse=True)
+        _known[:] = sorted(secrets.union(_known), key=len, reverse=True)
 
 
 def without_credentials(url: str) -> str:

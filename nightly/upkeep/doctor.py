@@ -21,6 +21,7 @@ from nightly.config.model import Check, Config
 from nightly.engine import buildx
 from nightly.engine.containers import Containers
 from nightly.night import locking
+from nightly.night.preflight import guard_private_storage
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan, PlannedCheck
@@ -198,6 +199,11 @@ def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
         repository = Repository(f"{registry_address(address)}/{config.repositories.get(name, name)}")
         return repository.name + try_writing(repository, moves_tags=moves_tags[name], is_public=name in config.images)
 
+    def storage() -> str:
+        guard_private_storage(store, config)
+        return "may be public" if config.allow_public_storage else "private, or in a registry without logins"
+
+    yield "storage", storage
     for name in moves_tags:
         home = store.registry if name in config.images else store.storage or store.registry
         yield "push", functools.partial(push, home.registry, name)

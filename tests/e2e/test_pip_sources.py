@@ -13,8 +13,10 @@ import zipfile
 
 import pytest
 
+from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Source
 from nightly.resolve.checkout import check_out
+from nightly.support.errors import NightlyError
 from sandbox import httpd
 from tests.forge import files_in, resolved
 
@@ -173,3 +175,30 @@ def test_patch_files_apply_to_an_sdist(index):
     )
     assert "upstream has taken the patch a.patch" in patched("false", "true")[1].warnings[0]
     assert "at 1.0, the patch a.patch conflicts in tools/run.sh" in patched("other", "new")[1].errors["lib"]
+
+
+@pytest.mark.parametrize(("path", "query"), [("t0ken", ""), ("simple", "?key=t0ken")])
+def test_a_token_in_a_url_is_neither_stored_nor_printed(index, lab, monkeypatch, path, query):
+    index.add("2.0", to=path)
+    page = index.folder / path / "my-lib/index.html"
+    page.write_text(page.read_text().replace("#", f"{query}#"))
+    lab.env |= {"PIP_CONFIG_FILE": os.devnull, "PIP_INDEX_URL": index.url(path), "PIP_EXTRA_INDEX_URL": ""}
+    lab.config["sources"]["up"] = {"pypi": "my-lib"}
+    said = [lab.run("resolve", "-o", "lock.json"), lab.run("bake", code=2)]
+    stored = (lab.folder / "lock.json").read_text()
+
+    monkeypatch.setenv("PIP_INDEX_URL", index.url(path))
+    replayed = check_out(Source(pypi="my-lib"), Lock.parse(stored, "it").sources["up"], index.folder / "ours")
+    assert "Version: 2.0" in (replayed / "PKG-INFO").read_text()
+
+    (page.parent / "my_lib-2.0.tar.gz").unlink()
+    with pytest.raises(NightlyError, match=r"my_lib-2\.0\.tar\.gz on 127\.0\.0\.1 answered HTTP 404") as gone:
+        check_out(Source(pypi="my-lib"), Lock.parse(stored, "it").sources["up"], index.folder / "again")
+    assert "t0ken" not in f"{stored} {gone.value} {[(one.stdout, one.stderr) for one in said]}"
+
+
+def test_a_lock_with_a_whole_link_replays_and_loses_the_link(index):
+    locked = resolved(lib={"pypi": "my-lib"}).sources["lib"]
+    earlier = locked.model_dump() | {"url": f"{index.url('t0ken')}/{locked.file}?key=t0ken"}
+    del earlier["file"]
+    assert LockedSource.model_validate(earlier) == locked

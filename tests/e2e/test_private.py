@@ -1,34 +1,54 @@
-"""A private source stays out of a registry that anyone can read."""
+"""Nothing of a build reaches caches or records that anyone can read."""
 
-from dataclasses import replace
+import pytest
 
-from sandbox import githttp, httpd
 from sandbox.faults import docker_config
 
 
-def test_a_private_source_needs_a_private_place_for_its_layers(lab, proxy):
-    def respond(request):
-        if "/private/" in request.path and not request.headers.get("Authorization"):
-            return httpd.Answer(401, b"", {"WWW-Authenticate": 'Basic realm="git"'})
-        return githttp.respond(lab.up.path.parent, replace(request, path=request.path.replace("/private/", "/")))
-
-    proxy.auth, proxy.public = "basic", f"^{lab.name}/(?!inside/)"
+def log_in(lab, proxy, public, auth="basic"):
+    proxy.auth, proxy.public = auth, public
     lab.env |= docker_config(lab.folder / "docker", lab.env, {"auths": {proxy.address: {"auth": proxy.login}}})
-    with httpd.serve(respond) as host:
-        lab.config["sources"]["up"]["git"] = f"http://me:hunter2-of-git@{host}/private/{lab.up.path.name}"
-        assert "set `storage`" in lab.run("build", code=2).stderr
-        assert proxy.tagged == []
 
-        lab.config["storage"] = f"{lab.registry}/inside"
-        lab.night()
-        assert lab.public_tags("app") == ["v-1", "v-1-26010105"]
-        assert lab.tags("nightly-cache") == lab.tags("nightly-records") == []
-        assert [tag.partition("-")[0] for tag in lab.tags("inside/nightly-cache")] == ["layers"]
-        assert lab.json("status")["nights"] == ["26010105"]
 
-        del lab.config["storage"]
-        lab.config["sources"]["up"]["git"] = f"http://{host}/{lab.up.path.name}"
-        lab.up.commit({"version.txt": "2.0"})
-        lab.night()
-        lab.config["storage"] = f"{lab.registry}/inside/new"
-        assert "Copy them first" in lab.run("build", code=2).stderr
+def tags_written(proxy):
+    return [tag for _, tag, _ in proxy.tagged if ":" not in tag]
+
+
+@pytest.mark.parametrize("auth", ["basic", "token"])
+@pytest.mark.parametrize("public", ["nightly-cache", "nightly-records", "elsewhere/nightly-cache"])
+def test_a_first_night_is_refused_where_a_push_makes_a_public_repository(lab, proxy, public, auth):
+    log_in(lab, proxy, f"^{lab.name}/{public}$", auth)
+    proxy.missing = 401
+    if "/" in public:
+        lab.config["storage"] = f"{lab.registry}/elsewhere"
+    assert f"anyone can read {lab.registry}/{public}" in lab.run("build", code=2).stderr
+    assert tags_written(proxy) == []
+
+
+def test_neither_a_verdict_nor_the_doctor_passes_public_storage(lab, proxy):
+    log_in(lab, proxy, "records")
+    lab.run("resolve", "-o", "lock.json")
+    assert "anyone can read" in lab.run("verdict", "--lock", "lock.json", code=2).stderr
+    assert tags_written(proxy) == []
+    assert "anyone can read" in lab.run("doctor", code=2).stdout
+
+
+def test_public_images_go_with_private_storage_or_with_leave(lab, proxy):
+    log_in(lab, proxy, f"^{lab.name}/(?!inside/)")
+    lab.config["storage"] = f"{lab.registry}/inside"
+    lab.night()
+    assert lab.public_tags("app") == ["v-1", "v-1-26010105"]
+    assert lab.tags("nightly-cache") == lab.tags("nightly-records") == []
+    assert [tag.partition("-")[0] for tag in lab.tags("inside/nightly-cache")] == ["layers"]
+
+    proxy.public = "."  # a night that builds nothing still stores a lock
+    assert "anyone can read" in lab.run("build", code=2).stderr
+    lab.config["allow-public-storage"] = True
+    lab.night()
+    assert lab.json("status")["nights"] == ["26010105", "26010205"]
+
+
+def test_a_new_storage_needs_the_records_copied(lab):
+    lab.night()
+    lab.config["storage"] = f"{lab.registry}/new"
+    assert "Copy them first" in lab.run("build", code=2).stderr

@@ -73,7 +73,7 @@ def test_wheels_of_one_day_are_chosen_together_as_pip_chooses_them(index, publis
     publish_day(publish, 9)
     publish_day(publish, 10, vision=False)
     lock = resolved(**sources(index.url(), "torch", "triton", "torchvision"))
-    ours = {source.file_name for source in lock.sources.values()}
+    ours = {source.file for source in lock.sources.values()}
     assert ours == pip_takes(index, tmp_path, "torch", "triton", "torchvision")
     assert versions(lock)["torch"] == "2.15.0.dev20260109+cu130"
     assert "cannot go with 2.15.0.dev20260110+cu130" in lock.warnings[0]

@@ -57,3 +57,9 @@ def test_a_colour_code_inside_a_secret_does_not_hide_it():
     secrets.register("correct-horse")
     assert printable(secrets.redact("got correct\x1b[31m-horse\x1b[0m")) == "got ***"
     assert secrets.redact("\x1b[31mred") == "\x1b[31mred"
+
+
+def test_a_token_in_the_path_of_a_secrets_url_is_masked_in_other_urls():
+    secrets.register("[global]\nindex-url = https://index.invalid/aBcD3fGh1jKlMn0p/acme/simple\n")
+    line = "Downloading https://index.invalid/aBcD3fGh1jKlMn0p/acme/files/a.whl"
+    assert secrets.redact(line) == "Downloading https://index.invalid/***/acme/files/a.whl"
