@@ -1,5 +1,6 @@
 """Follows buildx's plain progress, and works out what failed and why."""
 
+import itertools
 import re
 import time
 from collections import deque
@@ -19,7 +20,7 @@ _STEP_LINE = re.compile(r"#(?P<number>\d+) (?P<time>\d+\.\d+ )?(?P<text>.*)")
 _COUNT = re.compile(r"\[ *(\d+)(?:/([1-9]\d*)|%)\]")
 _COMPILER_ERROR = re.compile(
     r"[\d)]: (?:fatal |internal compiler |catastrophic )?error[: ]|(?:cc1\w*|\+\+|gcc|cc|lld?): (?:fatal )?error:"
-    r"|undefined reference to|^CMake Error|^error\[E\d+\]|(?:nvcc|ptxas|nvlink) (?:fatal|error)|ld: cannot find"
+    r"|undefined reference to|^\s*CMake Error|^error\[E\d+\]|(?:nvcc|ptxas|nvlink) (?:fatal|error)|ld: cannot find"
 )
 # Compilers quote the source, and that can hold any words: "CUDA out of memory", say.
 _QUOTED_CODE = re.compile(r"\s*\d+ \| ")
@@ -223,7 +224,7 @@ def _explain(step: _Step, message: str) -> tuple[Cause, str]:
     if _MEMORY.search(evidence):
         return "memory", "killed for lack of memory; lower --jobs, or the recipe's compile jobs (MAX_JOBS)"
     if step.first_error:
-        return cause, step.first_error[0].strip()
+        return cause, _error_line(step.first_error)
     if not command_failed and _LOGIN.search(message):
         return "login", summary
     if _NETWORK.search(evidence) or (not command_failed and may_pass(message)):
@@ -231,6 +232,16 @@ def _explain(step: _Step, message: str) -> tuple[Cause, str]:
     if output:
         return cause, f"{output[-1].strip()} ({summary})"
     return cause, summary
+
+
+def _error_line(lines: list[str]) -> str:
+    """A compiler's error in one line. CMake ends its line with a colon, and indents the cause below it."""
+    headline = lines[0].strip()
+    if not (headline.startswith("CMake Error") and headline.endswith(":")):
+        return headline
+    below = " " * (lines[0].index(headline) + 1)  # pip indents all that a build prints
+    cause = itertools.takewhile(lambda line: line.startswith(below) or not line.strip(), lines[1:])
+    return " ".join([headline, *" ".join(cause).split()])[:_WIDTH]
 
 
 def _not_overcome(lines: list[str]) -> list[str]:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 
 import pytest
@@ -81,6 +83,22 @@ def test_the_first_compiler_error_outlives_a_long_tail():
     assert diagnosis.excerpt.startswith(diagnosis.summary)
     assert diagnosis.excerpt.endswith("ninja: stopped")
     assert len(diagnosis.excerpt) < 10_000
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("include(cmake/gone.cmake)", "(include): include could not find requested file: cmake/gone.cmake"),
+        ('message(FATAL_ERROR "No cuDNN.\\nSet CUDNN_ROOT.")', "(message): No cuDNN. Set CUDNN_ROOT."),
+    ],
+)
+def test_a_cmake_error_comes_with_its_cause(tmp_path, script, cause):
+    (tmp_path / "CMakeLists.txt").write_text(f"cmake_minimum_required(VERSION 3.20)\nproject(p NONE)\n{script}\n")
+    command = [sys.executable, "-m", "cmake", "-S", tmp_path, "-B", tmp_path / "build"]
+    said = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    assert failed_step(*said.splitlines()).summary == f"CMake Error at CMakeLists.txt:3 {cause}"
+    # pip indents all that a build prints.
+    assert failed_step(*(f"  {line}" for line in said.splitlines())).summary.endswith(cause)
 
 
 def test_caches_and_bystanders_take_no_blame():
