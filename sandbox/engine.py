@@ -44,6 +44,7 @@ class Engine:
     def __init__(self, folder: Path, classic_store: bool = False) -> None:
         self.folder = folder.resolve()
         self.buildx = self.folder / "config/cli-plugins/docker-buildx"
+        self.cdi = self.folder / "cdi"  # for the files that describe devices; it hands out no others
         self._running = contextlib.ExitStack()
         self.name = containers.new_name()
         self._bridge = f"ns-{self.name[-8:]}"  # an interface's name has 15 characters at most
@@ -55,12 +56,14 @@ class Engine:
             raise SandboxError(f"SANDBOX_DOCKER is {self.version!r}; choose {' or '.join(_SUITES)}")
         self._settings = {
             "exec-opts": ["native.cgroupdriver=cgroupfs"],  # systemd cannot see into the PID namespace
-            "features": {"containerd-snapshotter": not classic_store},
+            "features": {"containerd-snapshotter": not classic_store, "cdi": True},
+            "cdi-spec-dirs": [str(self.cdi)],
             **dict.fromkeys(("iptables", "ip6tables", "ip-forward", "ip-masq", "userland-proxy"), False),
         }
 
     def __enter__(self) -> Self:
         self.host = f"unix://{self._socket}"
+        self.cdi.mkdir(parents=True, exist_ok=True)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(("DOCKER_", "BUILDX_"))}
         self.env |= {"DOCKER_HOST": self.host, "DOCKER_CONFIG": str(self.folder / "config")}
         if containers.why_needed():
@@ -136,7 +139,8 @@ class Engine:
         dial = ["docker", "exec", "--interactive", self.name, "docker", "system", "dial-stdio"]
         stack.enter_context(relaying(server, dial, containers.ENV))
         variables = _UNCLIPPED_LOGS | {"SETTINGS": json.dumps(self._settings)}
-        options = ["--privileged", "--volume=/var/lib/docker", *(f"--env={k}={v}" for k, v in variables.items())]
+        options = ["--privileged", "--volume=/var/lib/docker", f"--volume={self.cdi}:{self.cdi}:ro"]
+        options += [f"--env={name}={value}" for name, value in variables.items()]
         script = f'echo "$SETTINGS" > /daemon.json\n{_SPARE_DOCKER0}'
         command = ["sh", "-c", script, self._bridge, "dockerd-entrypoint.sh", "dockerd", "--config-file=/daemon.json"]
         after = f"docker run --rm --network=host --cap-add=NET_ADMIN {image} ip link delete {self._bridge} 2>/dev/null"

@@ -173,44 +173,43 @@ class Measurement:
 
     def compare(self, reference: str, baseline: str | None, out: Path) -> CheckResult:
         """Measures both images, and says whether the new one has regressed."""
-        reason = "no earlier image to compare with"
-        if baseline and baseline != reference:
-            try:
-                return self._measure(reference, baseline, out)
-            except (_BaselineFailed, PullFailed) as error:
-                if isinstance(error, PullFailed) and error.image == reference:
-                    raise
-                if self.needs_baseline:
-                    raise NightlyError(f"in {baseline}: {error}") from None
-                reason = f"not compared, since in the last good image: {error}"
-        outcome = self._measure(reference, None, out)
-        outcome.reason = reason
-        return outcome
+        if baseline is None or baseline == reference:
+            return self._alone(reference, out, "no earlier image to compare with")
+        try:
+            return self._in_turn(reference, baseline, out)
+        except (_BaselineFailed, PullFailed) as error:
+            if isinstance(error, PullFailed) and error.image == reference:
+                raise
+            if self.needs_baseline:
+                raise NightlyError(f"in {baseline}: {error}") from None
+            return self._alone(reference, out, f"not compared, since in the last good image: {error}")
 
-    def _measure(self, reference: str, baseline: str | None, out: Path) -> CheckResult:
+    def _alone(self, reference: str, out: Path, reason: str) -> CheckResult:
+        """One round shows that the benchmark runs. More would tell nothing, since a baseline is measured anew."""
+        with allocated(self.lane, self.task, [reference]) as run:
+            metrics = summarise([self._round(run, reference, out)], [], self.spec.threshold)
+        return CheckResult(name="", status="passed", reason=reason, metrics=metrics, rounds=1)
+
+    def _in_turn(self, reference: str, baseline: str, out: Path) -> CheckResult:
         spec, outcome = self.spec, CheckResult(name="", status="passed", baseline=baseline)
-        images = [baseline, reference] * spec.rounds * MAX_BATCHES if baseline else [reference] * spec.rounds
-        with allocated(self.lane, self.task, images) as run:
-
-            def old_round() -> Round:
-                if not baseline:
-                    return {}
-                try:
-                    with self.state.scratch() as folder:
-                        return self._round(run, baseline, folder / "out")
-                except ClusterFault:
-                    raise
-                except (CommandFailed, NightlyError) as error:
-                    raise _BaselineFailed(str(error)) from None
-
-            outcome.metrics, outcome.rounds = compare(
-                lambda: self._round(run, reference, out), old_round, spec.rounds, spec.threshold
-            )
+        with allocated(self.lane, self.task, [baseline, reference] * spec.rounds * MAX_BATCHES) as run:
+            new_round = functools.partial(self._round, run, reference, out)
+            old_round = functools.partial(self._baseline_round, run, baseline)
+            outcome.metrics, outcome.rounds = compare(new_round, old_round, spec.rounds, spec.threshold)
         if slower := [f"{m.name} {m.slowdown:.0%} worse" for m in outcome.metrics if m.regressed]:
             outcome.status, outcome.reason = "regressed", ", ".join(slower)
         elif in_doubt(outcome.metrics, spec.threshold):
             outcome.reason = "over the threshold, but not significant; more `rounds` would tell"
         return outcome
+
+    def _baseline_round(self, run: RunCommand, baseline: str) -> Round:
+        try:
+            with self.state.scratch() as folder:
+                return self._round(run, baseline, folder / "out")
+        except ClusterFault:
+            raise
+        except (CommandFailed, NightlyError) as error:
+            raise _BaselineFailed(str(error)) from None
 
     def _round(self, run: RunCommand, image: str, out: Path) -> Round:
         self.task.log(f"nightly: round in {image}\n")

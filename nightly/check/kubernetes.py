@@ -15,6 +15,7 @@ import yaml
 from nightly.check.cluster import LEASE, Request, Status, dry_run
 from nightly.check.model import ClusterFault, PullFailed
 from nightly.config import model, yamlfile
+from nightly.engine.gpus import gpu_variables
 from nightly.engine.pods import Kubectl
 from nightly.support import process
 from nightly.support.errors import CannotRun, UsageError
@@ -32,8 +33,6 @@ FILES, ROUND = "nightly-files", "round-"
 TASK_LABEL, JOB_LABEL = "nightly-task", "nightly-job"
 _ARCH = "kubernetes.io/arch"
 _NOT_FOR_A_ROUND = ("args", "lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
-# CUDA images ask for every GPU, and many nodes grant that.
-_NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 _FOLDER = [{"name": "nightly", "mountPath": "/nightly"}, {"name": "nightly-private", "mountPath": "/nightly/run"}]
 _SCRIPT = Path(__file__).with_name("pod.sh")
 
@@ -267,7 +266,7 @@ def _add_containers(pod: Object, request: Request, tools_image: str | None) -> N
         "restartPolicy": "Always",  # which makes it run beside the containers that follow
         "command": _command("files", LEASE),
         "workingDir": "/nightly",
-        "env": [_NO_GPU],
+        "env": _env(gpu_variables(has_gpus=False)),
         "volumeMounts": _FOLDER,
     }
     check = _check_container(first, request)
@@ -276,6 +275,10 @@ def _add_containers(pod: Object, request: Request, tools_image: str | None) -> N
         rounds.append({**check, "name": f"{ROUND}{number}", "image": image, "command": _command("round", number)})
     pod["initContainers"] = [*own.values(), files, *rounds[:-1]]
     pod["containers"] = [rounds[-1], *others]
+
+
+def _env(variables: dict[str, str]) -> list[Object]:
+    return [{"name": name, "value": value} for name, value in variables.items()]
 
 
 def _command(*arguments: object) -> list[str]:
@@ -291,8 +294,7 @@ def _check_container(written: Object, request: Request) -> Object:
     _part(container, "resources", "requests").pop(gpu, None)
     if request.gpus:
         limits[gpu] = request.gpus
-    else:
-        container["env"] = [_NO_GPU, *container.get("env", ())]
+    container["env"] = [*_env(gpu_variables(has_gpus=bool(request.gpus))), *container.get("env", ())]
 
     mounts = [*container.get("volumeMounts", ()), *_FOLDER]
     if not any(mount["mountPath"] == "/dev/shm" for mount in mounts):

@@ -28,8 +28,6 @@ class DockerLanes:
         self._slots = Slots()
         self._engine: Once[Containers] = Once(keep_errors=True)  # a missing engine takes half a minute to find out
         self._fetched: Once[None] = Once()
-        self._gpus: Once[list[str]] = Once()
-        self._missing_gpus: Once[str | None] = Once()
 
     def engine(self) -> Containers:
         """The engine. Its first use removes the containers that a killed run with this state folder left."""
@@ -40,21 +38,30 @@ class DockerLanes:
         return DockerLanes(self._config, self._state, endpoint)
 
     def require(self, spec: Check, platform: str) -> None:
-        engine, count = self.engine(), self._config.gpus_of(spec)
-        if count and (missing := self._missing_gpus(count, lambda: engine.missing_gpu_support(count))):
-            raise CannotRun(f"no GPU ({missing})" if count == 1 else f"fewer than {count} GPUs ({missing})")
+        engine = self.engine()
+        self._gpus_for(spec)
         wanted = platform.removesuffix("/v8")
         if not (engine.platform == wanted or wanted.startswith(_ALSO_RUNS.get(engine.platform, ()))):
             raise CannotRun(f"the Docker engine is {engine.platform}, and does not run {platform}")
 
+    def _gpus_for(self, spec: Check) -> list[str]:
+        """The GPUs of the check's lane. It raises CannotRun if they are fewer than the check needs."""
+        names, count = self._config.lane(spec.lane).gpus, self._config.gpus_of(spec)
+        try:
+            devices = self.engine().gpus.devices(names) if names else []
+        except CannotRun:
+            if count:
+                raise
+            return []
+        if count > len(devices):
+            raise CannotRun(f"it needs {count} GPUs, and the engine has {len(devices)}")
+        return devices
+
     @contextlib.contextmanager
     def allocate(self, task: Task) -> Iterator[RunRound]:
         lane, count = self._config.lane(task.spec.lane), self._config.gpus_of(task.spec)
-        image = task.images[-1]  # the new one; a baseline may be gone
-        self._fetch(image)
-        gpus = self._gpus((), lambda: self.engine().gpus(image)) if "all" in lane.gpus else lane.gpus
-        if count > len(gpus):
-            raise CannotRun(f"it needs {count} GPUs, and the engine has {len(gpus)}")
+        gpus = self._gpus_for(task.spec)
+        self._fetch(task.images[-1])  # the new one; a baseline may be gone
         images, exits = iter(task.images), list[Exit]()
         alone = isinstance(task.spec, Benchmark)
         with self._slots.hold(task.spec.lane, lane.slots, gpus, count, alone=alone) as chosen:

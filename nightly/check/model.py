@@ -12,6 +12,7 @@ from typing import Protocol
 
 from nightly.config.model import Check
 from nightly.engine.containers import Exit
+from nightly.engine.gpus import may_be_same
 from nightly.plan.model import Job
 from nightly.support import stop
 from nightly.support.errors import CannotRun, Cause, NightlyError
@@ -147,7 +148,7 @@ class Slots:
             try:
                 while True:
                     stop.check()
-                    chosen = [gpu for gpu in gpus if gpu not in self._busy_gpus][:count]
+                    chosen = list(filter(self._is_free, gpus))[:count]
                     if queue[0] is ticket and self._used[lane] + taken <= slots and len(chosen) == count:
                         break
                     self._changed.wait(stop.TICK * 5)
@@ -163,3 +164,6 @@ class Slots:
                 self._used[lane] -= taken
                 self._busy_gpus.difference_update(chosen)
                 self._changed.notify_all()
+
+    def _is_free(self, gpu: str) -> bool:
+        return not any(may_be_same(gpu, busy) for busy in self._busy_gpus)

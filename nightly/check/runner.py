@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -218,6 +218,7 @@ class CheckRunner:
         task.log("")
 
         def one_try() -> CheckResult:
+            shutil.rmtree(out, ignore_errors=True)  # an earlier try's JUnit files would count against this one
             if isinstance(check.spec, Benchmark):
                 measurement = Measurement(target.lane, task, check.spec, self._commands.state, self._chosen_baseline)
                 return measurement.compare(
@@ -226,27 +227,25 @@ class CheckRunner:
             with allocated(target.lane, task, [target.reference]) as run:
                 return CheckResult(name=check.name, status="passed", exit_code=run(out))
 
-        failures, pauses = 0, list(_PAUSES_AFTER_FAULTS)
-        while True:
+        failures: list[CommandFailed] = []
+        while len(failures) <= check.spec.retries:
+            if failures:
+                task.log(f"nightly: try {len(failures)} failed ({failures[-1]}); trying again\n")
             try:
-                outcome = one_try()
-                break
+                outcome = _past_cluster_faults(one_try, task)
             except CommandFailed as error:
-                if failures >= check.spec.retries:
+                failures.append(error)
+                continue
+            except CannotRun as error:
+                if not failures:
                     raise
-                failures += 1
-                task.log(f"nightly: try {failures} failed ({error}); trying again\n")
-            except ClusterFault as error:
-                if not pauses:
-                    raise
-                task.log(redact(f"nightly: the cluster's fault ({error}); trying again\n"))
-                task.on_wait(redact(f"trying again, since {error}"))
-                stop.sleep(pauses.pop(0))
-            shutil.rmtree(out, ignore_errors=True)  # its JUnit files would count against a later pass
-        outcome.name = check.name
-        if failures and outcome.status == "passed":
-            outcome.flaky, outcome.reason = True, f"flaky: passed on try {failures + 1}"
-        return outcome
+                task.log(redact(f"nightly: it cannot run again ({error}), so its failure stands\n"))
+                break
+            outcome.name = check.name
+            if failures and outcome.status == "passed":
+                outcome.flaky, outcome.reason = True, f"flaky: passed on try {len(failures) + 1}"
+            return outcome
+        raise failures[-1]
 
     def _remember(self, check: PlannedCheck, digest: str, platform: str | None, outcome: CheckResult) -> None:
         if check.is_benchmark and self._chosen_baseline:
@@ -256,6 +255,17 @@ class CheckRunner:
             # A regression that rejects nothing is not worth measuring again each night.
             if outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required):
                 self._store.records.remember(digest, _definition(check, platform), outcome)
+
+
+def _past_cluster_faults(one_try: Callable[[], CheckResult], task: Task) -> CheckResult:
+    for pause in _PAUSES_AFTER_FAULTS:
+        try:
+            return one_try()
+        except ClusterFault as error:
+            task.log(redact(f"nightly: the cluster's fault ({error}); trying again\n"))
+            task.on_wait(redact(f"trying again, since {error}"))
+            stop.sleep(pause)
+    return one_try()
 
 
 def _first_platform(job: Job) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from nightly.check.cluster import LEASE, Request, Status, dry_run
 from nightly.check.model import ClusterFault, PullFailed
 from nightly.config import model
+from nightly.engine.gpus import gpu_variables
 from nightly.plan.recipe import native_platform
 from nightly.registry.images import RegistryImages
 from nightly.registry.session import find_login
@@ -36,8 +37,8 @@ def _environment() -> dict[str, str]:
     return passed
 
 
-def _slurm(*command: str) -> str:
-    done = process.run(command, env=_environment())
+def _slurm(*command: str, **variables: str) -> str:
+    done = process.run(command, env=_environment() | variables)
     if done.code:
         passes = done.code == process.TIMED_OUT or any(words in done.err for words in _PASSING)
         raise (TransientError if passes else CannotRun)(f"Slurm says: {' '.join(done.err.split())}")
@@ -108,7 +109,9 @@ class SlurmJob:
         mounts = [f"{folder}/nodes:/nightly", *(f"{folder}/nodes/0{path}:{path}" for path in shared)]
         own = ["--parsable", f"--job-name={self._name}", f"--chdir={folder}", f"--output={folder}/log", "--export=ALL"]
         arguments = [runtime, ",".join(mounts), self._request.gpus, LEASE, *map(self._images.index, task.images)]
-        said = _slurm(*self._cluster.sbatch(self._request), *own, str(_SCRIPT), *map(str, arguments))
+        # enroot reads these in the job's environment, and takes no default from Slurm's own GPUs.
+        for_hooks = {"NVIDIA_VISIBLE_DEVICES": "all", **gpu_variables(has_gpus=bool(self._request.gpus))}
+        said = _slurm(*self._cluster.sbatch(self._request), *own, str(_SCRIPT), *map(str, arguments), **for_hooks)
         self._id = said.splitlines()[-1].partition(";")[0]
         return f"submitted the job {self._id}"
 

@@ -21,10 +21,9 @@ from typing import Any
 import docker
 import requests
 from docker.errors import APIError, DockerException, NotFound
-from docker.types import DeviceRequest
 from docker.utils import parse_repository_tag
-from packaging.version import Version
 
+from nightly.engine import gpus
 from nightly.support import process, stop, web
 from nightly.support.errors import CannotRun, NightlyError, TransientError
 from nightly.support.files import tar_of
@@ -37,11 +36,7 @@ _CALL_TIMEOUT = 600
 _PULL_TIMEOUT = 3600
 # The engine reports its faults only in words.
 _PULL_REFUSED = re.compile(r"not found|unknown:|manifest unknown|denied|unauthorized|no basic auth|no space", re.I)
-_OLD_DRIVER = re.compile(r"unsatisfied condition: ((?:cuda|driver)>=?[\d.]*\d)")
-_NO_GPU = re.compile(r"could not select device driver|nvidia-container|CDI|GPU vendor", re.IGNORECASE)
-_NO_GPU_SUPPORT = re.compile(
-    r"could not select device driver|GPU vendor|unresolvable CDI|driver not loaded|unknown device", re.IGNORECASE
-)
+_NO_PROGRAM = re.compile(r"exec: .*(executable file not found|no such file)")
 
 _relays: Once[str] = Once()
 
@@ -58,7 +53,7 @@ class Container:
     secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # files for /run/secrets
     downloads: Mapping[str, Path] = field(default_factory=dict)  # folders in the container, to tar files
     volumes: Sequence[str] = ()  # as `Containers.volumes` yields them
-    gpus: Sequence[str] = ()  # indexes, UUIDs, or `all`
+    gpus: Sequence[str] = ()  # devices, as `Gpus.devices` gives them
     cpus: float | None = None
     low_priority: bool = False
     network: str = "default"
@@ -175,19 +170,6 @@ def _remove(api: Any, container_id: str) -> None:
         api.remove_container(container_id, force=True, v=True)
 
 
-def driver_fits(requirement: str, nvidia_smi: str) -> bool:
-    """Whether the driver meets one of the alternatives in NVIDIA_REQUIRE_CUDA. What cannot be told counts as met."""
-    present = {name.lower(): value for name, value in re.findall(r"(Driver|CUDA) Version: *(\d[\d.]*)", nvidia_smi)}
-
-    def holds(condition: str) -> bool:
-        found = re.fullmatch(r"(cuda|driver)(>=|<)(\d+(?:\.\d+)*)", condition)
-        if not found or found[1] not in present:
-            return True
-        return (Version(present[found[1]]) >= Version(found[3])) == (found[2] == ">=")
-
-    return any(all(map(holds, alternative.split(","))) for alternative in requirement.split())
-
-
 class Containers:
     """Runs containers on one engine, by default the one that the environment names."""
 
@@ -200,6 +182,7 @@ class Containers:
             described = self._api.version()
             self.version: str = described["Version"]
             self.platform = f"{described['Os']}/{described['Arch']}"
+            self.gpus = gpus.Gpus(self._refusal, is_local=self._api.info()["Name"] == socket.gethostname())
             for left in self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={self._owner}"}):
                 _remove(self._api, left["Id"])
 
@@ -233,30 +216,20 @@ class Containers:
             raise NightlyError(message)
         raise TransientError(message)
 
-    def missing_gpu_support(self, count: int) -> str | None:
-        """The engine's words if it cannot hand out that many GPUs. It starts an empty image, which fails either way."""
-        api, image = self._api, f"nightly-doctor-{uuid.uuid4().hex[:8]}"
+    def _refusal(self, device: str) -> str | None:
+        """The engine's words if it cannot hand out a device. It starts an empty image, which fails either way."""
+        api, image = self._api, f"nightly-probe-{uuid.uuid4().hex[:8]}"
         with explained(), contextlib.ExitStack() as cleanup:
             api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=image)
             cleanup.callback(api.remove_image, image)
-            gpus = [DeviceRequest(count=count, capabilities=[["gpu"]])]
-            host = api.create_host_config(network_mode="none", device_requests=gpus)
-            container = api.create_container(image, ["/nothing"], host_config=host)
-            cleanup.callback(api.remove_container, container, force=True)
+            container_id = self._create(Container(image, ["/nothing"], 0, gpus=[device], network="none"))
+            cleanup.callback(_remove, api, container_id)
             try:
-                api.start(container)
+                api.start(container_id)
             except APIError as error:
-                if _NO_GPU_SUPPORT.search(str(error.explanation)):
-                    return str(error.explanation)
+                if gpus.REFUSED.search(str(error.explanation)):
+                    return " ".join(str(error.explanation).split())
         return None
-
-    def gpus(self, image: str) -> list[str]:
-        """The indexes of the engine's GPUs. Only a container can tell, on a remote daemon."""
-        output: list[str] = []
-        self.run(Container(image, ["nvidia-smi", "-L"], 120, gpus=["all"]), output.append)
-        if found := re.findall(r"^GPU (\d+):", "".join(output), re.MULTILINE):
-            return found
-        raise CannotRun("no GPU")
 
     def run(self, container: Container, log: Callable[[str], object]) -> Exit:
         """Runs a container to its end, hands its output to `log`, and removes it."""
@@ -274,22 +247,9 @@ class Containers:
                 lines.close()
                 for folder, path in container.downloads.items():
                     self._download(container_id, folder, path)
-                ended = Exit(code, out_of_memory=self._api.inspect_container(container_id)["State"]["OOMKilled"])
+                return Exit(code, out_of_memory=self._api.inspect_container(container_id)["State"]["OOMKilled"])
             finally:
                 _remove(self._api, container_id)
-        if code and container.gpus and container.command[0] != "nvidia-smi":
-            self._require_driver(container)
-        return ended
-
-    def _require_driver(self, container: Container) -> None:
-        """An engine that hands GPUs out through CDI starts an image on a driver that is too old for it."""
-        variables = inspect_image(self._api, container.image).get("Config", {}).get("Env") or []
-        wanted = dict(variable.partition("=")[::2] for variable in variables).get("NVIDIA_REQUIRE_CUDA")
-        output: list[str] = []
-        if wanted:
-            self.run(Container(container.image, ["nvidia-smi"], 120, gpus=container.gpus), output.append)
-        if wanted and not driver_fits(wanted, "".join(output)):
-            raise CannotRun(f"the NVIDIA driver is too old for this image, which needs {wanted.split()[0]}")
 
     @contextlib.contextmanager
     def volumes(self, image: str, upload: Path, downloads: Mapping[str, Path]) -> Iterator[list[str]]:
@@ -312,23 +272,19 @@ class Containers:
 
     def _create(self, container: Container) -> str:
         stop.check()
-        devices = {"count": -1} if "all" in container.gpus else {"device_ids": list(container.gpus)}
         host = self._api.create_host_config(
             network_mode=container.network,
             binds=list(container.volumes),
             shm_size="2g",  # NCCL and data loaders fail on Docker's 64 MB
             nano_cpus=int(min(container.cpus, self._api.info()["NCPU"]) * 1e9) if container.cpus else None,
             cpu_shares=2 if container.low_priority else None,
-            device_requests=[DeviceRequest(capabilities=[["gpu"]], **devices)] if container.gpus else None,
+            device_requests=[gpus.device_request(container.gpus)] if container.gpus else None,
         )
-        # CUDA images ask for every GPU, and an engine whose default runtime is nvidia grants that.
-        env = {} if container.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
-        env.update(container.env)
         created = self._api.create_container(
             container.image,
             entrypoint=list(container.command[:1]),
             command=list(container.command[1:]),
-            environment=env,
+            environment={**gpus.device_variables(container.gpus), **container.env},
             labels={OWNER_LABEL: self._owner},
             host_config=host,
         )
@@ -345,13 +301,8 @@ class Containers:
         try:
             self._api.start(container_id)
         except APIError as error:
-            said = str(error.explanation)
-            needed = _OLD_DRIVER.search(said)
-            if container.gpus and needed:
-                raise CannotRun(f"the NVIDIA driver is too old for this image, which needs {needed[1]}") from None
-            if container.gpus and _NO_GPU.search(said):
-                raise CannotRun(f"no GPU ({said})") from None
-            if re.search("executable file not found|no such file", said):
+            # Any other fault is the check's failure too, and no reason to skip it: its GPUs were there a moment ago.
+            if _NO_PROGRAM.search(str(error.explanation)):
                 lines.feed(f"{container.command[0]}: not found in the image\n".encode())
                 return 127
             raise

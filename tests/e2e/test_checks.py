@@ -168,11 +168,13 @@ def test_a_benchmarks_rounds_share_one_copy_of_its_kernel_cache(lab):
     # A copy would have other inodes on another device, or at least another time of change.
     note = """cd /cache/kernels; [ -e k ] || { touch k; sleep 1; }; stat -c "kernel %d %i %Z" k"""
     report = """echo '[{"name": "a", "unit": "s", "value": 1}]' > $NIGHTLY_OUT/benchmark.json"""
-    lab.app["benchmarks"] = {"speed": {"run": f"{note}; {report}", "caches": "kernels", "rounds": 5}}
+    lab.app["benchmarks"] = {"speed": {"run": f"{note}; {report}", "caches": "kernels", "rounds": 2}}
     volumes_before = lab.box.docker("volume", "ls", "--quiet")
+    assert lab.night()["images"][0]["benchmarks"][0]["rounds"] == 1
+    lab.up.commit({"new": "key"})
     (benchmark,) = lab.night()["images"][0]["benchmarks"]
     seen = [line for line in Path(benchmark["log"]).read_text().splitlines() if line.startswith("kernel ")]
-    assert (len(seen), len(set(seen))) == (5, 1)
+    assert (len(seen), len(set(seen))) == (4, 1)
     assert lab.box.docker("volume", "ls", "--quiet") == volumes_before
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from docker.errors import APIError
 
 from nightly.check import local
 from nightly.check.command import Commands
 from nightly.check.local import DockerLanes, PlatformEngines
 from nightly.check.runner import CheckRunner
-from nightly.engine.containers import Container, Containers, Exit
+from nightly.engine.containers import Exit
+from nightly.engine.gpus import Gpus
 from nightly.support.errors import CannotRun
 from tests.nights import night, statuses
 
@@ -21,15 +21,10 @@ class GpuEngine:
     def __init__(self, platform="linux/amd64"):
         self.platform, self.ran = platform, []
         self.exit_code = lambda container: 0
+        self.gpus = Gpus(lambda device: None if device in ("0", "1", "all") else "unknown device", is_local=False)
 
     def fetch(self, reference, login):
         """It has every image."""
-
-    def missing_gpu_support(self, count):
-        """It has that."""
-
-    def gpus(self, image):
-        return ["0", "1"]
 
     def run(self, container, log):
         self.ran.append(container)
@@ -82,32 +77,11 @@ def test_with_a_gpu_allow_skip_excuses_no_failure(project, gpus):
     assert set(statuses(night(project, 1)).values()) == {"rejected"}
 
 
-def test_a_driver_that_refuses_one_image_does_not_skip_anothers_check(project, gpus):
-    refused = threading.Event()
-
-    def compiles(order):
-        return order.build.first_cell == "v-1" or refused.wait(30)
-
-    def list_gpus(image):
-        if not refused.is_set():
-            refused.set()
-            raise CannotRun("the NVIDIA driver is too old")
-        return ["0"]
-
-    gpus.in_memory.compiles, gpus.gpus, gpus.exit_code = compiles, list_gpus, lambda container: 1
-    results = night(project, 1)
-    assert (results["v-1/app"].checks[0].status, results["v-2/app"].status) == ("skipped", "rejected")
-
-
-def test_a_driver_that_is_too_old_is_not_taken_for_a_missing_gpu(monkeypatch):
-    said = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.2, please update your driver"
-    api = Mock(
-        **{"version.return_value": {"Version": "28", "Os": "linux", "Arch": "amd64"}, "containers.return_value": []}
-    )
-    api.create_container.return_value, api.start.side_effect = {"Id": "1"}, APIError("", explanation=said)
-    monkeypatch.setattr("nightly.engine.containers.connect", lambda _: api)
-    with pytest.raises(CannotRun, match=r"^the NVIDIA driver is too old for this image, which needs cuda>=13\.2$"):
-        Containers("test").run(Container("image", ["true"], 60, gpus=["0"]), print)
+def test_a_failure_stands_when_its_retry_cannot_run(project, gpus):
+    project.config["images"]["app"]["checks"]["cuda"]["retries"] = 1
+    gpus.exit_code = Mock(side_effect=[1, CannotRun("it got no place")])
+    app = night(project, 1, cell="v-1")["v-1/app"]
+    assert (app.status, app.checks[0].exit_code) == ("rejected", 1)
 
 
 @pytest.mark.parametrize(
@@ -159,8 +133,8 @@ def test_a_platform_that_may_be_skipped_is_unchecked_until_it_has_an_engine(proj
     assert (len(gpus.ran), len(arm.ran)) == (1, 2)
 
 
-def test_a_gpu_that_turns_out_to_be_missing_on_one_platform_rejects_the_image(project, arm):
-    arm.gpus = Mock(side_effect=CannotRun("no GPU"))
+def test_an_engine_that_turns_out_not_to_run_one_platform_rejects_the_image(project, arm):
+    arm.fetch = Mock(side_effect=CannotRun("this engine cannot run the image's platform"))
     assert by_platform(project, 1) == ("rejected", {"linux/amd64": "passed", "linux/arm64": "failed"})
 
 
@@ -176,7 +150,8 @@ def test_a_required_check_that_cannot_run_stops_the_night_before_it_compiles(
     project, gpus, arm, platforms, has_gpu, words
 ):
     project.config["images"]["app"]["platforms"] = platforms
-    arm.missing_gpu_support = lambda count: None if has_gpu else "could not select device driver"
+    if not has_gpu:
+        arm.gpus = Gpus(lambda device: "could not select device driver", is_local=False)
     with pytest.raises(CannotRun, match=rf"(?s)the check cuda of app cannot run: .*{words}.*no-gpu\.yml"):
         night(project, 1)
     assert not gpus.in_memory.built

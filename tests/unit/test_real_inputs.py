@@ -5,26 +5,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import pytest
-
 from nightly.check.benchmark import junit_counts
 from nightly.config.model import Webhook
-from nightly.engine.containers import driver_fits
 from nightly.plan.tree import Ignore
 from nightly.report import notify
 from nightly.support.errors import collecting_warnings
 from nightly.support.text import printable
 from sandbox import httpd
-
-REQUIREMENT = "cuda>=13.0 brand=tesla,driver>=535,driver<536 brand=tesla,driver>=570,driver<571"
-
-
-@pytest.mark.parametrize(
-    ("driver", "cuda", "fits"),
-    [("580.65.06", "13.0", True), ("570.172.08", "12.8", True), ("560.35.03", "12.6", False)],
-)
-def test_a_driver_is_held_to_what_the_image_requires(driver, cuda, fits):
-    assert driver_fits(REQUIREMENT, f"| NVIDIA-SMI {driver}  Driver Version: {driver}  CUDA Version: {cuda} |") == fits
 
 
 def test_junit_in_an_encoding_that_the_parser_lacks_is_a_warning(tmp_path):
