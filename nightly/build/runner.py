@@ -45,6 +45,7 @@ class BuildRunner:
         self._inputs = BuildInputs(config, store, state, snapshots)
         self._new_pool = functools.partial(Pool, config.build, jobs, pushes=store.in_registry)
         self._pools: Once[Pool] = Once(keep_errors=True)  # builders that do not answer are asked only once
+        self._probed: Once[None] = Once(keep_errors=True)
         self._caches = BuildCaches(config, store, state, snapshots.folder)
         self._layer_caches = LayerCaches(store, config.build.compression)
         self._unfinished: dict[str, pool.UnfinishedBuild] = {}
@@ -55,17 +56,25 @@ class BuildRunner:
     def _pool(self) -> Pool:
         return self._pools((), self._new_pool)
 
+    def share_builders_of(self, other: "BuildRunner") -> None:
+        """Takes turns with another scope's runner on one pool."""
+        self._pools, self._probed = other._pools, other._probed
+
+    def _probe(self) -> None:
+        stop.in_parallel(functools.partial(try_push, self._store, self._config.build), self._pool.one_of_each())
+
     def prepare(self, builds: Collection[Build]) -> None:
         """Reads the secrets, copies the contexts, starts fetching the sources and reaches the builders."""
         load_secrets(self._config.build)
         self._inputs.prepare(builds)
-        stop.in_parallel(functools.partial(try_push, self._store, self._config.build), self._pool.one_of_each())
+        self._probed((), self._probe)
         one_builder = len(self._pool.builders) == 1
         for build in builds:
-            needs = [need for need in build.inputs.needs.values() if need in self._unfinished]
-            waits_for = {key for need in needs for key in (need, *self._unfinished[need].waits_for)}
             caches = self._caches.of(build, build.platforms[0])
-            self._unfinished[build.key] = pool.UnfinishedBuild(len(build.platforms), waits_for, caches, one_builder)
+            with self._lock:  # other builds may be running
+                needs = [need for need in build.inputs.needs.values() if need in self._unfinished]
+                waits_for = {key for need in needs for key in (need, *self._unfinished[need].waits_for)}
+                self._unfinished[build.key] = pool.UnfinishedBuild(len(build.platforms), waits_for, caches, one_builder)
 
     def build(self, order: BuildOrder) -> BuildOutcome:
         """Builds and pushes one image. A failure is part of the outcome, and is not raised."""

@@ -144,7 +144,7 @@ class CheckRunner:
         self, check: PlannedCheck, digest: str, platform: str | None, skip: CheckResult
     ) -> CheckResult | None:
         """A failure outlives a skip, even if the check has been edited since."""
-        failure = self._store.records.failure(_verdict_id(check, digest, platform))
+        failure = next(filter(None, map(self._store.records.failure, _verdict_ids(check, digest, platform))), None)
         if failure:
             failure.remembered, failure.span = True, None
             failure.reason += f", when it last ran in this image; it cannot run now: {skip.reason}"
@@ -168,9 +168,14 @@ class CheckRunner:
             return None
         key = digest, _definition(check, platform)
         known = self._passes(key, lambda: self._store.records.remembered(*key))
-        if known:
-            known.remembered, known.span = True, None
+        if not known or (known.status == "passed" and self._has_failed_since(check, digest, platform)):
+            return None
+        known.remembered, known.span = True, None
         return known
+
+    def _has_failed_since(self, check: PlannedCheck, digest: str, platform: str | None) -> bool:
+        verdict_ids = _verdict_ids(check, digest, platform)
+        return any(self._store.records.failed_in(check.spec.lane, verdict_id) for verdict_id in verdict_ids)
 
     def _perform(self, order: CheckOrder, check: PlannedCheck, target: _Target) -> CheckResult:
         job, kind = order.job, "benchmark" if check.is_benchmark else "check"
@@ -251,7 +256,10 @@ class CheckRunner:
         if check.is_benchmark and self._chosen_baseline:
             return
         with only_warning("remember a verdict"):
-            self._store.records.note_verdict(_verdict_id(check, digest, platform), outcome)
+            outcome.required = check.spec.required
+            verdict_ids = _verdict_ids(check, digest, platform)
+            for verdict_id in verdict_ids if outcome.status == "passed" else verdict_ids[:1]:
+                self._store.records.note_verdict(verdict_id, outcome, check.spec.lane)
             # A regression that rejects nothing is not worth measuring again each night.
             if outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required):
                 self._store.records.remember(digest, _definition(check, platform), outcome)
@@ -280,8 +288,10 @@ def _definition(check: PlannedCheck, platform: str | None) -> str:
     return fingerprint([check.definition, platform], len(check.definition)) if platform else check.definition
 
 
-def _verdict_id(check: PlannedCheck, digest: str, platform: str | None) -> str:
-    return kinds.verdict_id(digest, check.name, platform, is_benchmark=check.is_benchmark)
+def _verdict_ids(check: PlannedCheck, digest: str, platform: str | None) -> list[str]:
+    """Where a failure is noted: for the check's lane, and then as earlier releases did for every lane."""
+    name = functools.partial(kinds.verdict_id, digest, check.name, platform, is_benchmark=check.is_benchmark)
+    return list(dict.fromkeys([name(lane=check.spec.lane), name()]))
 
 
 def _judged(check: PlannedCheck, platform: str | None, outcome: CheckResult) -> CheckResult:

@@ -22,6 +22,7 @@ def bake(
     from nightly.report.bake import bake_file
 
     request = Request(Selection(cell, where, images=image), LockChoice(lock_file, night, ref, date), Options())
+    space.take_scope_of(request.lock, is_repair=request.is_repair)
     [work] = lock_and_plan(space, request, choose_cells(space, request))
     errors = dict.fromkeys(job.error for job in work.jobs if job.error)
     if errors:

@@ -143,9 +143,12 @@ def _pull_request_scope() -> str:
 
 
 def _branch_scope() -> str:
-    """The scope of a GitHub run from another branch than the default one. A schedule always runs on that."""
+    """The scope of a GitHub run from a git tag, or from another branch than the default one, as no schedule is."""
     ref, event = os.environ.get("GITHUB_REF", ""), os.environ.get("GITHUB_EVENT_PATH")
-    if not (event and ref.startswith("refs/heads/")) or os.environ.get("GITHUB_EVENT_NAME") == "schedule":
+    if (
+        not (event and ref.startswith(("refs/heads/", "refs/tags/")))
+        or os.environ.get("GITHUB_EVENT_NAME") == "schedule"
+    ):
         return ""
     try:
         default = json.loads(Path(event).read_bytes())["repository"]["default_branch"]
@@ -153,6 +156,6 @@ def _branch_scope() -> str:
         raise UsageError(
             f"GITHUB_EVENT_PATH, {event}, does not name the default branch; give --scope or --publish"
         ) from None
-    branch = ref.removeprefix("refs/heads/")
-    readable = re.sub("[^a-z0-9]+", "-", branch.lower())[:10].strip("-")
+    branch = ref.removeprefix("refs/heads/")  # a tag keeps its prefix, and so differs from a branch of its name
+    readable = re.sub("[^a-z0-9]+", "-", branch.removeprefix("refs/").lower())[:10].strip("-")
     return "" if branch == default else f"b-{readable}-{fingerprint(branch, 6)}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nightly.config.lock import Hold, Lock
-from nightly.config.model import Benchmark, Check
+from nightly.config.model import DEFAULT_LANE, Benchmark, Check
 from nightly.config.project import Project
 from nightly.config.template import Cell, Names, TemplateError, Unresolved
 from nightly.config.validate import filled_image, is_context_name
@@ -36,12 +36,12 @@ class Planner:
         self._offline = self._offline or self.plan(self.project.stand_in_lock(os.environ), stand_in=True)
         return self._offline
 
-    def plan(self, lock: Lock, *, stand_in: bool = False) -> Plan:
-        """Gives every job of every cell. With `stand_in`, the bases get made-up digests."""
+    def plan(self, lock: Lock, *, only_cell: str | None = None, stand_in: bool = False) -> Plan:
+        """Gives every job of every cell, or of one. With `stand_in`, the bases get made-up digests."""
         draft = _Draft(Plan(self.project, lock), self._reader, stand_in=stand_in)
         images = self.project.config.images
         order = list(graphlib.TopologicalSorter({name: image.needs for name, image in images.items()}).static_order())
-        for cell in self.project.cells:
+        for cell in (cell for cell in self.project.cells if only_cell in (None, cell.name)):
             names = self.project.names(lock, cell)
             for name in sorted(self.project.images_of(cell), key=order.index):
                 draft.add(cell, name, names)
@@ -107,6 +107,8 @@ class _Draft:
             parts.append(sorted(spec.secrets))
         if spec.nodes > 1 or gpus > 1:
             parts.append({"nodes": spec.nodes, "gpus": gpus})
+        if spec.lane != DEFAULT_LANE:  # another lane has other machines
+            parts.append({"lane": spec.lane})
         if spec.required and (config.recover.hold or config.recover.bisect):
             spec = spec.model_copy(update={"retries": spec.retries or 1})  # a failure by chance must blame no commit
         return PlannedCheck(name, spec, files, fingerprint(parts, 16))

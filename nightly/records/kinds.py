@@ -15,6 +15,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import AwareDatetime, ConfigDict
 
 from nightly.config.lock import Lock, Stored, Versioned
+from nightly.config.model import DEFAULT_LANE
 from nightly.records.record import CheckResult, Culprit, JobId, LastGood, Record, Result
 from nightly.support.errors import Cause
 from nightly.support.text import fingerprint, slug
@@ -290,9 +291,10 @@ def pass_id(digest: str, definition: str) -> str:
     return f"{digest_id(digest)}-{definition}"
 
 
-def verdict_id(digest: str, check: str, platform: str | None, *, is_benchmark: bool) -> str:
+def verdict_id(digest: str, check: str, platform: str | None, *, is_benchmark: bool, lane: str = DEFAULT_LANE) -> str:
     """The id of a check's last failure in one image. It goes by the check's name, and so outlives an edit."""
-    return f"{digest_id(digest)}-{fingerprint([is_benchmark, check, platform], 16)}"
+    where = [platform] if lane == DEFAULT_LANE else [platform, lane]
+    return f"{digest_id(digest)}-{fingerprint([is_benchmark, check, *where], 16)}"
 
 
 def digest_id(digest: str) -> str:

@@ -86,6 +86,10 @@ class CheckResult(Stored):
     rounds: int = 0
     metrics: list[Metric] = []
 
+    def ran_in(self, lane: str) -> bool:
+        """Whether this verdict comes from that lane, as far as it says."""
+        return not self.span or self.span.lane == lane
+
 
 class CacheCounts(Stored):
     """The compiler cache's hits and misses in one build."""

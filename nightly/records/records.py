@@ -294,9 +294,16 @@ class Records:
         found = self.read(kinds.FAIL, verdict_id) or self._read_listed(kinds.FAIL, verdict_id, "")
         return found.outcome if found and found.outcome.status != "passed" else None
 
-    def note_verdict(self, verdict_id: str, outcome: CheckResult) -> None:
-        """Notes a failure, or the pass that ends one."""
-        if outcome.status != "passed" or self.failure(verdict_id):
+    def failed_in(self, lane: str, verdict_id: str) -> bool:
+        """Whether the listing has such a failure, from that lane."""
+        is_listed = any(in_scope(scope, kinds.FAIL.name(verdict_id)) in self.names for scope in (self.scope, ""))
+        failure = self.failure(verdict_id) if is_listed else None
+        return failure is not None and failure.ran_in(lane)
+
+    def note_verdict(self, verdict_id: str, outcome: CheckResult, lane: str) -> None:
+        """Notes a failure, or the pass that ends one in the same lane."""
+        failure = outcome if outcome.status != "passed" else self.failure(verdict_id)
+        if failure and failure.ran_in(lane):
             self.write(kinds.FAIL, verdict_id, StoredVerdict(outcome=outcome))
             self._failures = Once()
 

@@ -9,7 +9,7 @@ from nightly.contents.packages import changed_packages
 from nightly.night import locking
 from nightly.night.choosing import Work
 from nightly.night.request import Observer, Request
-from nightly.night.reuse import Reuse
+from nightly.night.reuse import WITHDRAWN, Reuse
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.publish.reconcile import Publisher
@@ -73,7 +73,7 @@ def _due(reuse: Reuse, work: Work) -> frozenset[str]:
 def _fixed_jobs(reuse: Reuse, plan: Plan) -> list[Job]:
     """The jobs that may get no other image: a rollback withdrew theirs, or their dated tags are given."""
     results = reuse.preview().results
-    return [job for job in plan.jobs.values() if results[job.id].status == "paused" or reuse.dated_tags(job)]
+    return [job for job in plan.jobs.values() if results[job.id].reason == WITHDRAWN or reuse.dated_tags(job)]
 
 
 def _keys(jobs: Iterable[Job]) -> frozenset[str]:

@@ -132,6 +132,7 @@ def test_a_lock_that_was_made_with_ref_is_a_trial(project):
         ("workflow_dispatch", "refs/heads/main", False, ""),
         ("workflow_dispatch", "refs/heads/try", False, "b-try-"),
         ("push", "refs/heads/Feature/a_very/long-name", False, "b-feature-a-"),
+        ("workflow_dispatch", "refs/tags/main", False, "b-tags-main-"),
         ("push", "refs/heads/try", True, ""),
         ("schedule", "refs/heads/trunk", False, ""),
     ],
