@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from nightly.cache.catalog import Blob, Catalog, Layer
 from nightly.registry.repository import OCI_CONFIG, OCI_INDEX, OCI_LAYER, OCI_MANIFEST, Manifest, Repository, digest_of
 from nightly.support import stop
-from nightly.support.errors import LoginRefused, NightlyError, TransientError
+from nightly.support.errors import TransientError, Unreadable
 from nightly.support.files import write_atomic
 from nightly.support.reference import platform_fields
 
@@ -81,8 +81,7 @@ class RegistryBlobs:
 
     def read(self, name: str) -> StoredCatalog | None:
         digest = self.repository.digest(name)
-        manifest = self.repository.manifest(digest) if digest else None
-        if not (digest and manifest):
+        if not (digest and (manifest := self.repository.manifest(digest))):
             return None
         text = manifest.fields.get("annotations", {}).get(_CATALOG, "")
         parts = tuple(part["digest"] for part in manifest.children)
@@ -123,7 +122,7 @@ class RegistryBlobs:
             yield from self.repository.stream(blob.digest)
         except TransientError:
             if self.repository.is_cut_short(blob.digest, blob.size):
-                raise NightlyError(f"{self.repository.name}@{blob.digest} is cut short") from None
+                raise Unreadable(f"{self.repository.name}@{blob.digest} is cut short") from None
             raise
 
     def has(self, blob: Blob) -> bool:
@@ -133,9 +132,7 @@ class RegistryBlobs:
         try:
             for _ in self._pieces(blob):
                 stop.check()
-        except (TransientError, LoginRefused):
-            raise
-        except NightlyError:
+        except Unreadable:
             return False
         return True
 
@@ -206,7 +203,7 @@ class FolderBlobs:
 
     def fetch(self, blob: Blob, path: Path) -> None:
         if not self.is_whole(blob):
-            raise NightlyError(f"{self._path(blob)} is damaged")
+            raise Unreadable(f"{self._path(blob)} is damaged")
         os.link(self._path(blob), path)
 
     def has(self, blob: Blob) -> bool:

@@ -193,19 +193,24 @@ class CacheIndex:
             since=since,
         ).fetchall()
         needed = {number: size for number, size, _, _ in rows}
-        size = {number: self._layers[number].file_bytes for number in needed if number is not None}
-        # A layer can go only if the folder has all that is still needed of it.
-        movable = {number: files for number, _, files, lacking in rows if number is not None and not lacking}
-        excess = sum(size.values()) + needed.get(None, 0) - MAX_BLOAT * sum(needed.values())
+        excess = needed.get(None, 0) - MAX_BLOAT * sum(needed.values())  # the files for new layers have no number
+        size, movable = {}, {}
+        for number, _, files, lacking in rows:
+            if number is not None:
+                size[number] = self._layers[number].file_bytes
+                excess += size[number]
+                if not lacking:  # a layer can go only if the folder has all that is still needed of it
+                    movable[number] = files
         chosen = []
+        small = []
         for number in sorted(movable, key=lambda number: needed[number] / (size[number] or 1)):
             if excess > 0 and needed[number] * MAX_BLOAT < size[number]:
                 chosen.append(number)
                 excess -= size[number] - needed[number]
+            elif movable[number] < _FEW_FILES and size[number] < _MAX_LAYER / 4:
+                small.append(number)
         if len(size) - len(chosen) > MAX_LAYERS:
-            small = [number for number, files in movable.items() if files < _FEW_FILES and number not in chosen]
-            small = [number for number in small if size[number] < _MAX_LAYER / 4]
-            chosen += sorted(small, key=needed.__getitem__)[: MAX_LAYERS // 4]
+            chosen += sorted(small, key=lambda number: (needed[number], number))[: MAX_LAYERS // 4]
         return chosen
 
     def _kept_layers(self) -> list[Layer]:

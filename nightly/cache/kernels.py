@@ -114,15 +114,8 @@ def _join(parts: Mapping[Path, Collection[bytes]], joined: Path, max_size: int, 
     Of two equal paths the newer stays. Past the cap the oldest folders go, whole: half a kernel is worse than none.
     """
     with contextlib.ExitStack() as stack:
-        members: dict[PurePosixPath, Member] = {}
-        for part, skipped in parts.items():
-            archive = stack.enter_context(tarfile.open(part))
-            for member in archive:
-                path = below_top(member.name)
-                if not path or "\n" in member.name or _path_of(member) in skipped:
-                    continue
-                if path not in members or members[path][1].mtime <= member.mtime:
-                    members[path] = archive, _resolved(archive, member)
+        opened = {stack.enter_context(tarfile.open(part)): skipped for part, skipped in parts.items()}
+        members = _newest_members(opened)
         kernels: dict[PurePosixPath, tuple[float, int]] = defaultdict(lambda: (0, 0))
         for path, (_, member) in members.items():
             if member.isfile():
@@ -138,6 +131,18 @@ def _join(parts: Mapping[Path, Collection[bytes]], joined: Path, max_size: int, 
                 renamed.name = f"cache/{path}"
                 renamed.mtime = times.get(_path_of(renamed), member.mtime)
                 _copy((archive, renamed), written)
+
+
+def _newest_members(parts: Mapping[tarfile.TarFile, Collection[bytes]]) -> dict[PurePosixPath, Member]:
+    members: dict[PurePosixPath, Member] = {}
+    for archive, skipped in parts.items():
+        for member in archive:
+            path = below_top(member.name)
+            if not path or "\n" in member.name or _path_of(member) in skipped:
+                continue
+            if path not in members or members[path][1].mtime <= member.mtime:
+                members[path] = archive, _resolved(archive, member)
+    return members
 
 
 def _resolved(archive: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarInfo:

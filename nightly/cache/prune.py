@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -103,14 +103,7 @@ class CachePruner:
         if not (keys and image and catalog.cache_id in image.all_caches):
             return _UNUSED
         siblings = {other: it for other, it in self._catalogs.items() if not other.scope and _is_sibling(other, tag)}
-        wanted = set()
-        for cell, cell_keys in keys.items():
-            key = cell_keys[catalog.cache_id]
-            uses = [(it.cells[cell].seen, other.cache.key) for other, it in siblings.items() if cell in it.cells]
-            if key is not None:
-                wanted.add(fingerprint(key, 16))
-            elif uses:
-                wanted.add(max(uses)[1])  # the key depends on the night, so take the one that the cell had last
+        wanted = {_wanted_key(cell, cell_keys[catalog.cache_id], siblings) for cell, cell_keys in keys.items()}
         # Until a wanted one exists, it would start from this.
         has_successor = any(other.cache.key in wanted for other in siblings)
         return _UNUSED if tag.cache.key not in wanted and has_successor else ""
@@ -119,24 +112,32 @@ class CachePruner:
         """Judges layer caches, archives, and uploads that a killed run left."""
         scope, kind, document_id = kinds.parse(name)
         tag = CacheTag.parse(name)
+        if kind is kinds.LAYERS:
+            return self._layers_reason(scope, document_id)
+        if tag and kind is kinds.FILES:
+            return self._archive_reason(tag)
         if tag and kind is kinds.UPLOAD:
             ours = any(_is_sibling(other, tag) for other in self._catalogs)
             return "its upload never finished" if ours and self._is_old(name) else ""
-        if tag and kind is kinds.FILES:
-            jobs = self._jobs_named_by(tag.cache)
-        elif kind is kinds.LAYERS:
-            prefix, _, key = document_id.rpartition(".")
-            jobs = self._jobs_named_by(CacheName(prefix, key))
-            if jobs and prefix.rpartition("__")[2] in self._spent_forces:
-                return "no kept image comes of its forced build"
-        else:
-            return ""
+        return ""
+
+    def _layers_reason(self, scope: str, document_id: str) -> str:
+        prefix, _, key = document_id.rpartition(".")
+        jobs = self._jobs_named_by(CacheName(prefix, key))
         if not jobs:
             return ""
-        if why := self._scope_reason(scope):
-            return why
-        if tag and (why := archives.why_stale(tag, jobs[0].cell, self._tags, self._catalogs)):
-            return why
+        if prefix.rpartition("__")[2] in self._spent_forces:
+            return "no kept image comes of its forced build"
+        return self._scope_reason(scope) or self._unused_reason(scope, jobs)
+
+    def _archive_reason(self, tag: CacheTag) -> str:
+        jobs = self._jobs_named_by(tag.cache)
+        if not jobs:
+            return ""
+        replaced = archives.why_stale(tag, jobs[0].cell, self._tags, self._catalogs)
+        return self._scope_reason(tag.scope) or replaced or self._unused_reason(tag.scope, jobs)
+
+    def _unused_reason(self, scope: str, jobs: Collection[JobId]) -> str:
         in_use = any(job in self._keys or job.image in self._awaiting_first_night for job in jobs)
         return "" if scope or in_use else _UNUSED
 
@@ -161,6 +162,14 @@ class CachePruner:
                 config = json.loads(repository.blob(repository.existing(tag).fields["config"]["digest"]))
                 return now() - datetime.fromisoformat(config["created"]) > timedelta(days=1)
         return False
+
+
+def _wanted_key(cell: str, key: str | None, catalogs: Mapping[CacheTag, Catalog]) -> str:
+    """A cell's key as a tag has it. For a key that depends on the night, it is the one that the cell had last."""
+    if key is not None:
+        return fingerprint(key, 16)
+    uses = [(catalog.cells[cell].seen, tag.cache.key) for tag, catalog in catalogs.items() if cell in catalog.cells]
+    return max(uses)[1] if uses else ""
 
 
 def _is_sibling(one: CacheTag, other: CacheTag) -> bool:

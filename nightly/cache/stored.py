@@ -18,7 +18,7 @@ from nightly.records import kinds
 from nightly.records.documents import Documents, FolderDocuments, RegistryDocuments
 from nightly.records.kinds import in_scope, split_scope
 from nightly.support import stop
-from nightly.support.errors import LoginRefused, NightlyError, TransientError, logger
+from nightly.support.errors import NightlyError, Unreadable, logger
 from nightly.support.retry import retrying
 from nightly.support.text import fingerprint, slug
 
@@ -110,9 +110,7 @@ class StoredCaches:
         def read_one(tag: CacheTag) -> StoredCatalog | None:
             try:
                 stored = self.blobs.read(tag.name)
-            except (TransientError, LoginRefused):
-                raise
-            except NightlyError as error:
+            except Unreadable as error:
                 logger.warning(f"a part of a cache is not used: {error}")
                 return None
             if not stored:

@@ -12,7 +12,7 @@ from nightly.cache.stored import CacheName, CacheSpec, StoredCaches
 from nightly.records.kinds import in_scope
 from nightly.support import stop
 from nightly.support.clock import now
-from nightly.support.errors import LoginRefused, NightlyError, TransientError, logger
+from nightly.support.errors import NightlyError, Unreadable, logger
 from nightly.support.files import replacing
 from nightly.support.state import State
 from nightly.support.text import size
@@ -214,8 +214,6 @@ class CacheSync:
         try:
             self.caches.blobs.fetch(layer.index, part)
             part.replace(copy)
-        except (TransientError, LoginRefused):
-            raise
-        except NightlyError as error:
+        except Unreadable as error:
             logger.warning(f"could not restore a layer of the cache {self.spec.name.prefix}: {error}")
             self._damaged.add(layer.id)

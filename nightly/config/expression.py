@@ -5,6 +5,7 @@ import json
 import math
 import operator
 import re
+import typing
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from decimal import Decimal
@@ -30,11 +31,10 @@ _TOKEN = re.compile(
 )
 _PROPERTY = re.compile(r"\s*\.\s*([\w-]+|\*)")
 _PRECEDENCE = (("||",), ("&&",), ("==", "!="), ("<", "<=", ">", ">="))
-_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _KEYWORDS = {"true": True, "false": False, "null": None, "NaN": math.nan, "Infinity": math.inf}
 # A name under one of these may be missing.
-_TESTS = ("||", "&&", "!", "==", "!=", *_ORDER, "contains", "startswith", "endswith")
+_TESTS = ("||", "&&", "!", "==", "!=", "<", "<=", ">", ">=", "contains", "startswith", "endswith")
 NIGHTS_TIME = "time of the night"  # a name that no expression can spell
 
 
@@ -189,27 +189,26 @@ class _Parser:
         return Call(word, tuple(arguments))
 
     def _indexed(self, value: Expression) -> Expression:
-        key: Expression
-        while True:
-            if dotted := _PROPERTY.match(self._rest):
-                self._rest, key = self._rest[dotted.end() :], Literal(dotted[1])
-                if dotted[1] == "*":
-                    value = Call("*", (value,))
-                    continue
-            elif self._take("sign", "["):
-                if self._take("sign", "*"):
-                    self._expect("]")
-                    value = Call("*", (value,))
-                    continue
-                key = self._operators(0)
-                self._expect("]")
-            else:
-                return value
-            # A key that is written out becomes part of the name, so that its spelling can be checked.
-            if isinstance(value, Name) and isinstance(key, Literal) and isinstance(key.value, str | float):
-                value = Name((*value.steps, key.value if isinstance(key.value, str) else f"{key.value:g}"))
+        while key := self._key():
+            if key == "*":
+                value = Call("*", (value,))
+            elif isinstance(value, Name) and isinstance(key, Literal) and isinstance(key.value, str | float):
+                # A key that is written out becomes part of the name, so that its spelling can be checked.
+                value = Name((*value.steps, as_text(key.value)))
             else:
                 value = Call("[]", (value, key))
+        return value
+
+    def _key(self) -> "Expression | typing.Literal['*'] | None":
+        """Moves past a `.key` or a `[key]`, if one comes next."""
+        if dotted := _PROPERTY.match(self._rest):
+            self._rest = self._rest[dotted.end() :]
+            return "*" if dotted[1] == "*" else Literal(dotted[1])
+        if not self._take("sign", "["):
+            return None
+        key: Expression | typing.Literal["*"] = "*" if self._take("sign", "*") else self._operators(0)
+        self._expect("]")
+        return key
 
 
 def evaluate(expression: Expression, look_up: Callable[[Name], Value]) -> Value:
@@ -227,24 +226,9 @@ def evaluate(expression: Expression, look_up: Callable[[Name], Value]) -> Value:
         return _case(expression.arguments, look_up)
     values = [evaluate(argument, look_up) for argument in expression.arguments]
     if expression.function.lower() == "strftime":
-        return function_of(expression).apply(look_up(Name((NIGHTS_TIME,))), *values)
-    match expression.function:
-        case "!":
-            return not _truthy(values[0])
-        case "==" | "!=":
-            return _equal(*values) == (expression.function == "==")
-        case "[]" if isinstance(values[0], Filtered):
-            return Filtered(found for holder in values[0] for found in _item(holder, values[1]))
-        case "[]":
-            return next(iter(_item(*values)), None)
-        case "*":
-            holders = values[0] if isinstance(values[0], Filtered) else values
-            return Filtered(found for holder in holders for found in _items(holder))
-        case "<=" | ">=" if isinstance(values[0], dict | list):
-            return values[0] is values[1]
-        case sign if sign in _ORDER:
-            return _ORDER[sign](*_comparable(*values))
-    return function_of(expression).apply(*values)
+        values.insert(0, look_up(Name((NIGHTS_TIME,))))
+    apply = _OPERATORS.get(expression.function) or function_of(expression).apply
+    return apply(*values)
 
 
 def as_text(value: Value) -> str:
@@ -316,6 +300,23 @@ def _equal(left: Value, right: Value) -> bool:
     if all(isinstance(side, str) and "." in side for side in (left, right)):  # versions, though 3.10 is 3.1 as a number
         return _upper(left) == _upper(right)
     return bool(operator.eq(*_comparable(left, right)))
+
+
+def _in_order(test: Callable[[Any, Any], bool], left: Value, right: Value) -> bool:
+    if isinstance(left, dict | list) and left is right:  # which is equal to itself, and otherwise no number
+        return test(0, 0)
+    return test(*_comparable(left, right))
+
+
+def _index(holder: Value, key: Value) -> Value:
+    if isinstance(holder, Filtered):
+        return Filtered(found for each in holder for found in _item(each, key))
+    return next(iter(_item(holder, key)), None)
+
+
+def _filter(holder: Value) -> Filtered:
+    holders = holder if isinstance(holder, Filtered) else [holder]
+    return Filtered(found for each in holders for found in _items(each))
 
 
 def _item(holder: Value, key: Value) -> list[Value]:
@@ -440,6 +441,19 @@ _FUNCTIONS = {
     "toJSON": Function(_to_json, range(1, 2), "VALUE"),
     "case": Function(_case, range(3, 256, 2), "TEST, VALUE, ..., OTHERWISE"),
     "strftime": Function(_strftime, range(1, 2), "PATTERN"),
+}
+
+
+_OPERATORS: dict[str, Callable[..., Value]] = {
+    "!": lambda value: not _truthy(value),
+    "==": _equal,
+    "!=": lambda left, right: not _equal(left, right),
+    "<": functools.partial(_in_order, operator.lt),
+    "<=": functools.partial(_in_order, operator.le),
+    ">": functools.partial(_in_order, operator.gt),
+    ">=": functools.partial(_in_order, operator.ge),
+    "[]": _index,
+    "*": _filter,
 }
 
 

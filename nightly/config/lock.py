@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from nightly.config.yamlfile import read_text
-from nightly.support.errors import NightlyError, UsageError
+from nightly.support.errors import NightlyError, Unreadable, UsageError
 from nightly.support.text import fingerprint, short_id
 
 FORMAT = 1
@@ -45,8 +45,8 @@ class Stored(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             if first["loc"][-1:] == ("format",):
-                raise NightlyError(f"{what} has format {first['input']!r}; upgrade nightly to read it") from None
-            raise NightlyError(f"{what} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}") from None
+                raise Unreadable(f"{what} has format {first['input']!r}; upgrade nightly to read it") from None
+            raise Unreadable(f"{what} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}") from None
 
 
 class Versioned(Stored):

@@ -19,6 +19,7 @@ MAX_KEYS = 100
 MAX_COMPARISONS = 2_000_000
 
 Values = dict[str, Any]
+Entries = dict[Address, Any]  # of an `include` or `exclude`, by where the configuration has them
 
 
 @dataclass
@@ -61,42 +62,82 @@ def walk(value: Any, address: Address = ()) -> Iterator[tuple[Address, Any]]:
             yield from walk(part, (*address, step))
 
 
-def _as_list(value: Any) -> list[Any]:
-    """An `include` or `exclude` may be blank, or a single entry."""
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
-
-
-def expand_variant(variant: Variant) -> Expansion:
-    """Expands the matrix less `drop`, with the variant's `exclude` and `include`. Addresses start at the variant."""
+def expand(variant: Variant) -> Expansion:
+    """Crosses the axes, removes what `exclude` matches, and applies `include`. Addresses start at the variant."""
     if variant.matrix is None and not variant.include and not variant.exclude:
         return Expansion(cells=[{}])
+    found = Expansion()
     written = variant.matrix or {}
-    matrix = {key: value for key, value in written.items() if key not in variant.drop}
-    dropped_from_includes = set(variant.drop) - {*written, "include", "exclude"}
-    origins: dict[Address, Address] = {}  # where the configuration has each entry of the joined lists
-    for key, added in (("exclude", variant.exclude), ("include", variant.include)):
-        entries: dict[Address, Any] = {}
-        for index, entry in enumerate(_as_list(matrix.get(key))):
-            if key == "include" and isinstance(entry, dict) and dropped_from_includes & entry.keys():
-                entry = {name: value for name, value in entry.items() if name not in dropped_from_includes}
-                if not entry:
-                    continue
-            entries["matrix", key, index] = entry
-        entries |= {(key, index): entry for index, entry in enumerate(added)}
-        origins |= {(key, index): address for index, address in enumerate(entries)}
-        matrix[key] = list(entries.values())
+    axes = {key: value for key, value in written.items() if key not in variant.drop}
+    excludes = _entries(("matrix", "exclude"), axes.pop("exclude", None)) | _entries(("exclude",), variant.exclude)
+    includes = _entries(("matrix", "include"), axes.pop("include", None))
+    includes = _without_dropped(includes, set(variant.drop), written, found) | _entries(("include",), variant.include)
 
-    found = expand(matrix)
-    for mistakes in (found.errors, found.warnings):
-        for index, (address, message) in enumerate(mistakes):
-            origin = origins.get(address[:2], ("matrix", *address[:2]))
-            mistakes[index] = Mistake((*origin, *address[2:]), message)
-    included = {key for entry in _as_list(written.get("include")) if isinstance(entry, dict) for key in entry}
-    for key in sorted(dropped_from_includes - included):
-        found.refuse(("drop",), unknown("matrix key", key, {*written, *included}))
+    _refuse_templates({("matrix",): axes, **excludes, **includes}, found)
+    if found.errors:
+        return found
+    excludes, includes = _mappings(excludes, found), _mappings(includes, found)
+    if len(set(axes).union(*excludes.values(), *includes.values())) > MAX_KEYS:
+        found.refuse(("matrix",), f"the matrix has more than the limit of {MAX_KEYS} different keys")
+        return found
+    found.axes = _axes(axes, found)
+    _refuse_unknown_axes(excludes, found)
+    _refuse_too_many([*excludes.values(), *includes.values()], found)
+    if found.errors:
+        return found
+
+    crossed = _crossed(found, excludes)
+    found.cells = crossed + _apply_includes(crossed, found.axes, includes.values())
+    if not found.cells and found.axes:
+        found.refuse(("matrix", "exclude"), "every cell is excluded; remove an exclude, or the variant")
+    elif not found.cells:
+        found.refuse(("matrix",), "the matrix is empty; give it an axis or an include")
     return found
+
+
+def _entries(address: Address, written: Any) -> Entries:
+    """An `include` or `exclude` may be blank, or a single entry."""
+    entries = written if isinstance(written, list | tuple) else filter(None, [written])
+    return {(*address, index): entry for index, entry in enumerate(entries)}
+
+
+def _without_dropped(includes: Entries, dropped: set[str], matrix: Values, found: Expansion) -> Entries:
+    """Takes the dropped keys that are no axes out of the includes. An include with no other key goes too."""
+    dropped = dropped - {*matrix, "include", "exclude"}
+    known = set(matrix)
+    kept = dict(includes)
+    for address, entry in includes.items():
+        if entry and isinstance(entry, dict):
+            known.update(entry)
+            kept[address] = {key: value for key, value in entry.items() if key not in dropped}
+            if not kept[address]:
+                del kept[address]
+    for key in sorted(dropped - known):
+        found.refuse(("drop",), unknown("matrix key", key, known))
+    return kept
+
+
+def _refuse_templates(parts: Entries, found: Expansion) -> None:
+    for top, part in parts.items():
+        for address, value in [(top, part), *walk(part, top)]:
+            if "${{" in str(address[-1]) or (isinstance(value, str) and "${{" in value):
+                found.refuse(address, "a matrix cannot use ${{ }}; write its values out, or override them with -c")
+
+
+def _refuse_unknown_axes(excludes: Entries, found: Expansion) -> None:
+    for address, entry in excludes.items():
+        for key in entry:
+            if not find_key(found.axes, key):
+                found.refuse((*address, key), "exclude names an " + unknown("axis", key, found.axes))
+
+
+def _refuse_too_many(entries: list[Values], found: Expansion) -> None:
+    count = math.prod(map(len, found.axes.values()))
+    compared = sum(1 for _, value in walk(entries) if not (value and isinstance(value, dict | list)))
+    if count > MAX_CELLS:
+        found.refuse(("matrix",), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells")
+    elif count * (len(found.axes) + compared) > MAX_COMPARISONS:
+        found.refuse(("matrix",), f"cells times the values to compare is over the limit of {MAX_COMPARISONS:,}")
 
 
 def default_names(variant: str, found: Expansion) -> list[str]:
@@ -115,43 +156,7 @@ def default_names(variant: str, found: Expansion) -> list[str]:
     return [text if uses[text] == 1 else name(cell) for text, cell in zip(short, found.cells, strict=True)]
 
 
-def expand(matrix: Values) -> Expansion:
-    """Crosses the axes, removes what `exclude` matches, and applies `include`."""
-    found = Expansion()
-    for address, value in walk(matrix):
-        if "${{" in str(address[-1]) or (isinstance(value, str) and "${{" in value):
-            found.refuse(address, "a matrix cannot use ${{ }}; write its values out, or override them with -c")
-    if found.errors:
-        return found
-    excludes, includes = _entries(matrix, "exclude", found), _entries(matrix, "include", found)
-    entries = [*excludes.values(), *includes.values()]
-    if len(set(matrix).union(*entries)) > MAX_KEYS:
-        found.refuse((), f"the matrix has more than the limit of {MAX_KEYS} different keys")
-        return found
-    axes = found.axes = _axes(matrix, found)
-    for address, entry in excludes.items():
-        for key in entry:
-            if not find_key(axes, key):
-                found.refuse((*address, key), "exclude names an " + unknown("axis", key, axes))
-    count = math.prod(map(len, axes.values())) if axes else 0
-    compared = sum(1 for _, value in walk(entries) if not (value and isinstance(value, dict | list)))
-    if not axes and not matrix.get("include"):
-        found.refuse((), "the matrix is empty; give it an axis or an include")
-    elif count > MAX_CELLS:
-        found.refuse((), f"the matrix crosses to more than the limit of {MAX_CELLS:,} cells")
-    elif count * (len(axes) + compared) > MAX_COMPARISONS:
-        found.refuse((), f"cells times the values to compare is over the limit of {MAX_COMPARISONS:,}")
-    if found.errors:
-        return found
-
-    crossed = _crossed(found, excludes)
-    found.cells = crossed + _apply_includes(crossed, axes, includes.values())
-    if not found.cells:
-        found.refuse(("exclude",), "every cell is excluded; remove an exclude, or the variant")
-    return found
-
-
-def _crossed(found: Expansion, excludes: dict[Address, Values]) -> list[Values]:
+def _crossed(found: Expansion, excludes: Entries) -> list[Values]:
     """Every combination of the axes' values that no exclude matches."""
     combinations = itertools.product(*found.axes.values()) if found.axes else ()
     kept = product = [dict(zip(found.axes, values, strict=True)) for values in combinations]
@@ -175,29 +180,27 @@ def _apply_includes(cells: list[Values], axes: Values, includes: Iterable[Values
     return new_cells
 
 
-def _entries(matrix: Values, key: str, found: Expansion) -> dict[Address, Values]:
-    entries: dict[Address, Values] = {}
-    for index, entry in enumerate(_as_list(matrix.get(key))):
+def _mappings(entries: Entries, found: Expansion) -> Entries:
+    kept = {}
+    for address, entry in entries.items():
         if isinstance(entry, dict) and entry:
-            entries[key, index] = entry
+            kept[address] = entry
         else:
-            found.refuse((key, index), f"each {key} must be a mapping with at least one key")
-    return entries
+            found.refuse(address, f"each {address[-2]} must be a mapping with at least one key")
+    return kept
 
 
 def _axes(matrix: Values, found: Expansion) -> Values:
     axes: Values = {}
     for name, written in matrix.items():
-        if name in ("include", "exclude"):
-            continue
         values = written if isinstance(written, list) else [written]
         # `excludes:` would pass for an axis of mappings, and multiply the cells that it was meant to remove.
         names_an_axis = any(isinstance(value, dict) and value.keys() & matrix.keys() for value in values)
         if names_an_axis and difflib.get_close_matches(name.lower(), ["include", "exclude"], cutoff=0.8):
-            found.refuse((name,), unknown("key", name, ["include", "exclude"]))
+            found.refuse(("matrix", name), unknown("key", name, ["include", "exclude"]))
         elif twin := find_key(axes, name):
-            found.refuse((name,), f"{name!r} repeats the axis {twin!r}; case does not count")
-        elif written is None or written == []:
-            found.refuse((name,), f"the axis {name!r} is empty; give it a value or remove it")
+            found.refuse(("matrix", name), f"{name!r} repeats the axis {twin!r}; case does not count")
+        elif written in (None, []):
+            found.refuse(("matrix", name), f"the axis {name!r} is empty; give it a value or remove it")
         axes[name] = values
     return axes

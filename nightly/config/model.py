@@ -64,7 +64,7 @@ class Patch(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if "${{" in (self.file or ""):
+        if "${{" in str(self.file):
             raise ValueError("a patch cannot use ${{ }}; write its path out")
         return self._exactly_one("file", "pick", "revert")
 
@@ -98,6 +98,11 @@ class Source(Section):
     pre: bool = Field(False, description="Admit pre-releases.")
     patches: Many[Patch] = Field((), description="Changes to apply, in order.")
     keep_git: bool = Field(False, description="Give the build a shallow .git.")
+
+    @property
+    def has_index_template(self) -> bool:
+        """Whether its index may differ from cell to cell."""
+        return "${{" in str(self.index)
 
     @field_validator("ref")
     @classmethod
@@ -204,10 +209,16 @@ class Image(Section):
     benchmarks: dict[Name, Benchmark] = Field({}, description="Commands that write $NIGHTLY_OUT/benchmark.json.")
 
     @property
+    def checks_and_benchmarks(self) -> dict[tuple[str, str], Check]:
+        """Each by its place in the image, such as `("checks", "cpu")`."""
+        checks = {("checks", name): check for name, check in self.checks.items()}
+        return checks | {("benchmarks", name): benchmark for name, benchmark in self.benchmarks.items()}
+
+    @property
     def all_caches(self) -> list[str]:
         """The ids of the caches that the build, the checks and the benchmarks use."""
         caches = list(self.caches)
-        for check in (*self.checks.values(), *self.benchmarks.values()):
+        for check in self.checks_and_benchmarks.values():
             caches += check.caches
         return list(dict.fromkeys(caches))
 
@@ -313,7 +324,7 @@ class Lane(Section):
 class Cache(Section):
     """The settings of a cache that builds or checks keep between nights."""
 
-    key: Text | None = Field(None, description="An image's cells with equal keys share the cache. Default: the cell.")
+    key: Text = Field("${{ cell }}", description="An image's cells with equal keys share the cache.")
     max_size: Size = Field(5 * 10**9, description="The least recently used files go first. Default: 5GB.")
     path: str | None = Field(None, pattern="^/.", description="Where checks find it. Default: /cache/ID.")
 
@@ -382,6 +393,14 @@ class Config(Section):
     def cache(self, name: str) -> Cache:
         """Gives the settings of a cache, or the defaults if it has none."""
         return self.caches.get(name) or Cache()
+
+    @property
+    def secret_variables(self) -> set[str | None]:
+        """The environment variables that it takes secrets from."""
+        names = {secret.env for secret in self.build.secrets.values()} | {hook.url_env for hook in self.notify}
+        if self.sign and self.sign.key:
+            names.add(self.sign.key.partition("env://")[2])
+        return names
 
     @property
     def repositories(self) -> dict[str, str]:

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from types import MappingProxyType
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -21,6 +22,8 @@ from nightly.config.yamlfile import Address, Mistake, Node
 from nightly.support.errors import UsageError
 from nightly.support.secrets import redact, register, without_credentials
 from nightly.support.text import fingerprint
+
+S = TypeVar("S", Image, Source)
 
 STAND_IN = "1"  # valid as a tag, a ref, a count, a duration and a boolean
 
@@ -82,12 +85,18 @@ class Project:
 
     def require_check_variables(self) -> None:
         """Raises if one of `check_variables` is not set, and has no fallback."""
+        if mistakes := self._unset(self.check_variables):
+            raise self.error(mistakes)
+
+    def _unset(self, names: Collection[str]) -> list[Mistake]:
+        """A mistake for each use without a fallback of one of these variables that is not set."""
+        unset = set(names) - os.environ.keys()
         mistakes = []
         for address, name, optional in template.variables(self.templates):
-            if name in self.check_variables:
-                mistakes += _if_unset(address, name, optional=optional)
-        if mistakes:
-            raise self.error(mistakes)
+            if name in unset and not optional:
+                advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"
+                mistakes.append(Mistake(address, f"the environment variable {name} is not set; {advice}"))
+        return mistakes
 
     def images_of(self, cell: Cell) -> list[str]:
         """Gives the names of the images that a cell makes."""
@@ -96,11 +105,7 @@ class Project:
 
     def image(self, name: str, names: Names) -> Image:
         """Gives the image with every template filled in. A TemplateError lists all of its mistakes."""
-        filler = _Filler(names, self.deferred)
-        image: Image = filler.fill(self.config.images[name], ("images", name))
-        if filler.mistakes:
-            raise TemplateError(filler.mistakes)
-        return image
+        return _Filler(names, self.deferred).whole(self.config.images[name], ("images", name))
 
     def cache_keys(self, image: str, names: Names) -> dict[str, str]:
         """Gives the key of each cache that an image or its checks use, in the cell of `names`."""
@@ -110,16 +115,14 @@ class Project:
         """Gives the key of each cache that a cell uses, or None for a key that depends on the night's lock."""
         keys: dict[str, str | None] = {}
         for image in self.images_of(cell):
-            for cache in self.config.images[image].all_caches:
-                try:
-                    keys[cache] = self._cache_key(cache, self.names(None, cell))
-                except TemplateError:
-                    keys[cache] = None
+            keys |= dict.fromkeys(self.config.images[image].all_caches)
+        for cache in keys:
+            with contextlib.suppress(TemplateError):
+                keys[cache] = self._cache_key(cache, self.names(None, cell))
         return keys
 
     def _cache_key(self, cache: str, names: Names) -> str:
-        key = self.config.cache(cache).key
-        return names.render("${{ cell }}" if key is None else key, ("caches", cache, "key"))
+        return names.render(self.config.cache(cache).key, ("caches", cache, "key"))
 
     def top_level_vars(self, lock: Lock) -> dict[str, str]:
         """Gives the value of each top-level var that is the same in every cell."""
@@ -132,19 +135,16 @@ class Project:
 
     def with_env(self, lock: Lock) -> Lock:
         """Adds the environment variables that templates read. Those that the lock has already stay as they are."""
-        result = lock.model_copy()
-        result.env = dict(lock.env)
+        added: dict[str, str] = {}
         mistakes = []
-        for address, name, optional in template.variables(self.templates):
-            if name in lock.env or name in self.check_variables:
-                continue
-            result.env[name] = os.environ.get(name, "")
-            mistakes += _if_unset(address, name, optional=optional)
-            if template.holds_secret(self.config, result.env[name]):
-                mistakes.append(Mistake(address, template.secret_refusal(name)))
-        if mistakes:
+        for address, name, _ in template.variables(self.templates):
+            if name not in lock.env | self.check_variables:
+                added[name] = os.environ.get(name, "")
+                if template.holds_secret(self.config, added[name]):
+                    mistakes.append(Mistake(address, template.secret_refusal(name)))
+        if mistakes := self._unset(added) + mistakes:
             raise self.error(mistakes)
-        return result
+        return lock.model_copy(update={"env": lock.env | added})
 
     @functools.cached_property
     def sources_by_cell(self) -> set[str]:
@@ -154,10 +154,7 @@ class Project:
 
     def source(self, name: str, names: Names) -> Source:
         """Gives the source with its templates filled in. An empty `ref` or `version` stands for the default."""
-        written, filler = self.config.sources[name], _Filler(names, {})
-        source: Source = filler.fill(written, ("sources", name))
-        if filler.mistakes:
-            raise TemplateError(filler.mistakes)
+        source = _Filler(names, {}).whole(self.config.sources[name], ("sources", name))
         for address, text in self.templates:
             try:
                 if address[:2] == ("sources", name):
@@ -203,12 +200,12 @@ class Project:
             link = pin.source if pin else None
         return chain
 
-    def stand_in_lock(self, env: Mapping[str, str] | None = None) -> Lock:
+    def stand_in_lock(self, env: Mapping[str, str] = MappingProxyType({})) -> Lock:
         """Gives a lock made without the network, in which a source's commit follows from its definition alone."""
         lock = Lock.at(datetime(2000, 1, 1, tzinfo=UTC))
         for _, name, optional in template.variables(self.templates):
             if not lock.env.get(name):
-                lock.env[name] = (env or {}).get(name, "" if optional else STAND_IN)
+                lock.env[name] = env.get(name, "" if optional else STAND_IN)
         lock.sources = self._stand_in_sources({})
         if not self.sources_by_cell:
             return lock
@@ -232,13 +229,6 @@ class Project:
             commit = fingerprint([definitions[link] for link in self._with_pin_holders(name)], 40)
             locked[name] = LockedSource(git=source.git, pypi=source.pypi, commit=commit, version=commit[:5])
         return locked
-
-
-def _if_unset(address: Address, name: str, *, optional: bool) -> list[Mistake]:
-    if name in os.environ or optional:
-        return []
-    advice = f"set it, or give a fallback: ${{{{ env.{name} || 'value' }}}}"
-    return [Mistake(address, f"the environment variable {name} is not set; {advice}")]
 
 
 def _check_filled(key: str, text: str, source: Source, names: Names) -> None:
@@ -280,6 +270,12 @@ class _Filler:
     names: Names
     deferred: Mapping[Address, str]
     mistakes: list[Mistake] = field(default_factory=list)
+
+    def whole(self, section: S, address: Address) -> S:
+        filled: S = self.fill(section, address)
+        if self.mistakes:
+            raise TemplateError(self.mistakes)
+        return filled
 
     def fill(self, value: Any, address: Address) -> Any:
         if isinstance(value, str):

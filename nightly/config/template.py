@@ -140,44 +140,52 @@ class Names:
 
     def look_up(self, name: expression.Name) -> Value:
         """Gives a name's value. An optional matrix key or var that this cell lacks is null."""
-        root, rest = name.steps[0], ".".join(name.steps[1:])
-        if root == "vars" and rest:
-            if name.optional and rest not in self.vars:
-                self._need_cell()
-                return None
-            return self.var(rest)
-        if root == "matrix":
-            return _in_matrix(self._need_cell(), name)
-        if str(name) == "variant":
-            return self._need_cell().variant
-        if str(name) == "cell":
-            if not self._need_cell().name:
-                raise ValueError("a cell's name cannot use `cell`")
-            return self._need_cell().name
-        if root == expression.NIGHTS_TIME:
-            if not self.lock:
-                raise ValueError("a cell keeps its name from night to night, so it cannot use strftime()")
-            return self.lock.time.astimezone(UTC)
-        if str(name) == "date" or root == "sources" or (root == "env" and rest):
-            if not self.lock:
-                raise ValueError(f"a cell keeps its name from night to night, so it cannot use {str(name)!r}")
-            if root == "env" and rest not in self.lock.env:
-                raise Unresolved(f"the lock has no value for env.{rest}; use it in the configuration and resolve again")
-            if root == "sources":
-                return self._of_source(rest, self.lock)
-            return self.lock.env[rest] if root == "env" else self.lock.date
-        if root == "secrets":
-            raise ValueError("a template's value is stored and published; pass a secret through `build.secrets`")
-        if root in _WORKFLOW_ONLY:
-            raise ValueError(f"only a workflow knows {name}; put it in an environment variable and use env.NAME")
+        rest = ".".join(name.steps[1:])
+        match name.steps:
+            case ["vars", _, *_]:
+                return self._var_or_null(rest) if name.optional else self.var(rest)
+            case ["matrix", *_]:
+                return _in_matrix(self._need_cell(), name)
+            case ["variant"]:
+                return self._need_cell().variant
+            case ["cell"]:
+                if not self._need_cell().name:
+                    raise ValueError("a cell's name cannot use `cell`")
+                return self._need_cell().name
+            case [expression.NIGHTS_TIME]:
+                return self._need_lock("strftime()").time.astimezone(UTC)
+            case ["date"]:
+                return self._need_lock("'date'").date
+            case ["sources", *_]:
+                return self._of_source(rest, self._need_lock(repr(str(name))))
+            case ["env", _, *_]:
+                return _in_env(self._need_lock(repr(str(name))), rest)
+        raise ValueError(self._why_unknown(name))
+
+    def _var_or_null(self, name: str) -> str | None:
+        if name in self.vars:
+            return self.var(name)
+        self._need_cell()  # another cell's variant may have it
+        return None
+
+    def _why_unknown(self, name: expression.Name) -> str:
+        if name.steps[0] == "secrets":
+            return "a template's value is stored and published; pass a secret through `build.secrets`"
+        if name.steps[0] in _WORKFLOW_ONLY:
+            return f"only a workflow knows {name}; put it in an environment variable and use env.NAME"
         axes = self.cell.matrix if self.cell else {}
         known = ["date", "cell", "variant", *(f"vars.{v}" for v in self.vars), *(f"matrix.{key}" for key in axes)]
-        raise ValueError(unknown("name", str(name), known + self._source_names()))
+        return unknown("name", str(name), known + self._source_names())
 
     def _need_cell(self) -> Cell:
         if not self.cell:
             raise NeedsCell
         return self.cell
+
+    def _need_lock(self, what: str) -> Lock:
+        if not self.lock:
+            raise ValueError(f"a cell keeps its name from night to night, so it cannot use {what}")
+        return self.lock
 
     def _source_names(self) -> list[str]:
         return [f"sources.{name}.{part}" for name in self.sources for part in _SOURCE_PARTS]
@@ -209,6 +217,12 @@ def matrix_value(value: Any, steps: Sequence[str]) -> Any:
     return value
 
 
+def _in_env(lock: Lock, name: str) -> str:
+    if name not in lock.env:
+        raise Unresolved(f"the lock has no value for env.{name}; use it in the configuration and resolve again")
+    return lock.env[name]
+
+
 def _in_matrix(cell: Cell, name: expression.Name) -> Value:
     try:
         return matrix_value(cell.matrix, name.steps[1:])
@@ -230,13 +244,7 @@ def variables(templates: Iterable[Template], root: str = "env") -> Iterator[tupl
 
 def is_secret(config: Config, name: str) -> bool:
     """Says whether the configuration uses a variable as a secret, or its name marks it as one."""
-    key = config.sign.key if config.sign else None
-    return (
-        any(secret.env == name for secret in config.build.secrets.values())
-        or any(webhook.url_env == name for webhook in config.notify)
-        or key == f"env://{name}"
-        or bool(_SECRET_NAME.search(name))
-    )
+    return name in config.secret_variables or bool(_SECRET_NAME.search(name))
 
 
 def holds_secret(config: Config, value: str) -> bool:

@@ -25,7 +25,8 @@ def complete(project: Project) -> Mistakes:
     """Fills in the project's cells and warnings, and yields all its mistakes."""
     yield from _links(project.config)
     yield from _add_cells(project)
-    yield from _misspellings(project)
+    yield from _secrets_in_templates(project)
+    yield from _Spelling(project).mistakes()
     yield from _templates(project)
 
 
@@ -33,8 +34,9 @@ def _links(config: Config) -> Mistakes:
     """Yields each name that refers to nothing, and each cycle."""
     pins = {name: [source.pinned_by.source] if source.pinned_by else [] for name, source in config.sources.items()}
     yield from _graph("source", pins, ("sources",), "pinned-by")
+    packages = {name for name, source in config.sources.items() if source.pypi}
     for name, holders in pins.items():
-        if holders and holders[0] in config.sources and not config.sources[holders[0]].git:
+        if packages.intersection(holders):
             yield Mistake(("sources", name, "pinned-by"), "only a git source can hold a pin")
     yield from _graph("variant", {name: v.after for name, v in config.variants.items()}, ("variants",), "after")
     yield from _graph("image", {name: image.needs for name, image in config.images.items()}, ("images",), "needs")
@@ -69,6 +71,14 @@ def _image_links(config: Config, name: str, image: Image) -> Mistakes:
         if made_in and lacking:
             mend = "align the two images' `variants`"
             yield Mistake((*here, "needs"), f"variant {lacking[0]!r} does not make {need}; {mend}")
+    yield from _context_names(image, here)
+    yield from _graph("check", {key: check.after for key, check in image.checks.items()}, (*here, "checks"), "after")
+    for place, check in image.checks_and_benchmarks.items():
+        yield from _known("secret", check.secrets, config.build.secrets, (*here, *place, "secrets"))
+        yield from _known("check", check.after, image.checks, (*here, *place, "after"))
+
+
+def _context_names(image: Image, here: Address) -> Mistakes:
     contexts = [*filter(is_context_name, image.bases), *image.contexts, *image.sources, *image.needs]
     for context in contexts:
         if contexts.count(context) > 1:
@@ -77,12 +87,6 @@ def _image_links(config: Config, name: str, image: Image) -> Mistakes:
         elif context not in image.needs and not REPOSITORY.fullmatch(context):
             rule = "use lower-case letters, digits and single signs"
             yield Mistake(here, f"BuildKit cannot name a context {context!r}; {rule}")
-    yield from _graph("check", {key: check.after for key, check in image.checks.items()}, (*here, "checks"), "after")
-    for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks)):
-        for key, check in group.items():
-            yield from _known("secret", check.secrets, config.build.secrets, (*here, kind, key, "secrets"))
-    for key, benchmark in image.benchmarks.items():
-        yield from _known("check", benchmark.after, image.checks, (*here, "benchmarks", key, "after"))
 
 
 def _known(kind: str, used: Iterable[str], known: Iterable[str], address: Address) -> Mistakes:
@@ -107,7 +111,7 @@ def _add_cells(project: Project) -> Mistakes:
     named: dict[str, Cell] = {}
     for name, variant in project.config.variants.items():
         here = ("variants", name)
-        found = matrix.expand_variant(variant)
+        found = matrix.expand(variant)
         for address, message in found.errors:
             yield Mistake((*here, *address), message)
         for address, message in found.warnings:
@@ -133,46 +137,55 @@ def _add_cells(project: Project) -> Mistakes:
             yield Mistake((*here, "cell"), f"two cells are named {clashes[0]!r}; set `cell` to tell them apart")
 
 
-def _misspellings(project: Project) -> Mistakes:
-    """Yields what filling in would not show: secrets, and wrong names behind a fallback or in a branch not taken."""
-    config = project.config
+def _secrets_in_templates(project: Project) -> Mistakes:
     for address, name, _ in template.variables(project.templates):
-        if template.is_secret(config, name) and name not in project.check_variables:
+        if template.is_secret(project.config, name) and name not in project.check_variables:
             yield Mistake(address, template.secret_refusal(name))
-    var_names = set(config.vars)
-    matrix_keys: set[str] = set()
-    for variant in config.variants.values():
-        var_names.update(variant.vars)
-        matrix_keys.update(str(place[-1]).lower() for place, _ in matrix.walk([variant.matrix, *variant.include]))
-    other_names = Names(config.sources, {}, project.stand_in_lock(), None)
 
-    def check(name: expression.Name, address: Address) -> None:
-        if name.steps[0] == "matrix":
-            absent = [step for step in name.steps[1:] if not step.isdigit() and step.lower() not in matrix_keys]
-            if not absent:
-                return
-            # A fallback may stand in for a key that the matrix files have yet to gain, so only a near miss is an error.
-            if close := difflib.get_close_matches(absent[0].lower(), matrix_keys, n=1, cutoff=0.75):
-                meant = str(name).replace(absent[0], close[0])
-                raise ValueError(f"unknown name {str(name)!r}; did you mean {meant!r}?")
-            project.warn(address, f"no cell has {name}, so it is always empty")
-        elif name.steps[0] == "vars" and name.steps[1:]:
-            if str(name).removeprefix("vars.") not in var_names:
-                raise ValueError(unknown("name", str(name), (f"vars.{known}" for known in var_names)))
-        else:
-            other_names.look_up(name)
 
-    for address, text in project.templates:
-        for part in expression.every_part(text):
-            try:
-                if isinstance(part, expression.Call) and part.function[0].isalpha():
-                    expression.function_of(part)
-                elif isinstance(part, expression.Name) and part.optional:
-                    check(part, address)
-            except NeedsCell:
-                pass
-            except ValueError as error:
-                yield Mistake(address, str(error))
+class _Spelling:
+    """Finds the wrong names that filling in would not show: those behind a fallback, or in a branch not taken."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._vars = set(project.config.vars)
+        self._matrix_keys: set[str] = set()
+        for variant in project.config.variants.values():
+            self._vars.update(variant.vars)
+            places = matrix.walk([variant.matrix, *variant.include])
+            self._matrix_keys.update(str(place[-1]).lower() for place, _ in places)
+        self._other_names = Names(project.config.sources, {}, project.stand_in_lock(), None)
+
+    def mistakes(self) -> Mistakes:
+        for address, text in self._project.templates:
+            for part in expression.every_part(text):
+                try:
+                    self._check(part, address)
+                except ValueError as error:
+                    yield Mistake(address, str(error))
+
+    def _check(self, part: object, address: Address) -> None:
+        match part:
+            case expression.Call(function) if function[0].isalpha():
+                expression.function_of(part)
+            case expression.Name(["matrix", *_], optional=True):
+                self._check_matrix_key(part, address)
+            case expression.Name(["vars", _, *_], optional=True):
+                if str(part).removeprefix("vars.") not in self._vars:
+                    raise ValueError(unknown("name", str(part), (f"vars.{known}" for known in self._vars)))
+            case expression.Name(optional=True):
+                with contextlib.suppress(NeedsCell):
+                    self._other_names.look_up(part)
+
+    def _check_matrix_key(self, name: expression.Name, address: Address) -> None:
+        absent = [step for step in name.steps[1:] if not step.isdigit() and step.lower() not in self._matrix_keys]
+        if not absent:
+            return
+        # A fallback may stand in for a key that the matrix files have yet to gain, so only a near miss is an error.
+        if close := difflib.get_close_matches(absent[0].lower(), self._matrix_keys, n=1, cutoff=0.75):
+            meant = str(name).replace(absent[0], close[0])
+            raise ValueError(f"unknown name {str(name)!r}; did you mean {meant!r}?")
+        self._project.warn(address, f"no cell has {name}, so it is always empty")
 
 
 def _templates(project: Project) -> list[Mistake]:
@@ -182,7 +195,7 @@ def _templates(project: Project) -> list[Mistake]:
         return [Mistake(("images",), f"cells times images is over the limit of {MAX_IMAGES:,}")]
     used = {cache for image in config.images.values() for cache in image.all_caches}
     for cache, settings in config.caches.items():
-        if settings.key is not None and cache not in used:
+        if "key" in settings.model_fields_set and cache not in used:
             project.warn(("caches", cache), f"no image or check lists the cache {cache!r}, so its key does nothing")
     mistakes: list[Mistake] = []
     lock = project.stand_in_lock()
@@ -237,10 +250,9 @@ def filled_image(config: Config, name: str, image: Image) -> Mistakes:
                 Reference.parse(key)
         except ValueError as error:
             yield Mistake(("images", name, "bases", key), str(error))
-    for kind, group in (("checks", image.checks), ("benchmarks", image.benchmarks)):
-        for key, check in group.items():
-            yield from _known("lane", [check.lane], {DEFAULT_LANE, *config.lanes}, ("images", name, kind, key, "lane"))
-            yield from _fits_its_lane(config, check, ("images", name, kind, key))
+    for place, check in image.checks_and_benchmarks.items():
+        yield from _known("lane", [check.lane], {DEFAULT_LANE, *config.lanes}, ("images", name, *place, "lane"))
+        yield from _fits_its_lane(config, check, ("images", name, *place))
 
 
 def _fits_its_lane(config: Config, check: Check, here: Address) -> Mistakes:

@@ -111,23 +111,27 @@ def _lay_over(lower: Tree, layer: Layer, path: str, scratch: Path) -> Tree:
         else:
             upper |= _unpack(entry, scratch)
 
-    # A hard link has no content, and an original outside the path has gone by unread.
-    missed = {original for original in hard_links.values() if not is_within(original, path)}
-    originals = lower | upper
-    for entry in layer.entries() if missed else ():
-        if entry.path in missed:
-            originals |= _unpack(entry, scratch)
-    for name, original in hard_links.items():
-        source = originals.get(original)
-        if not source:
-            raise NightlyError(f"the layer {layer.digest} has a hard link to /{original}, but not that file")
-        copy = upper[name] = originals[name] = scratch / uuid.uuid4().hex
-        shutil.copy2(source, copy, follow_symlinks=False)
-
+    upper |= _copies(hard_links, lower | upper, layer, path, scratch)
     for name in list(upper):
         upper |= dict.fromkeys(with_parents(posixpath.dirname(name)))  # a layer need not list its folders
     hidden.update(name for name, file in upper.items() if file)
     return {name: file for name, file in lower.items() if hidden.isdisjoint(with_parents(name))} | upper
+
+
+def _copies(hard_links: dict[str, str], tree: Tree, layer: Layer, path: str, scratch: Path) -> Tree:
+    """A copy of each hard link's original. One outside the path has gone by unread, so the layer is read again."""
+    missed = {original for original in hard_links.values() if not is_within(original, path)}
+    for entry in layer.entries() if missed else ():
+        if entry.path in missed:
+            tree |= _unpack(entry, scratch)
+    copies: Tree = {}
+    for name, original in hard_links.items():
+        source = tree.get(original)
+        if not source:
+            raise NightlyError(f"the layer {layer.digest} has a hard link to /{original}, but not that file")
+        copy = copies[name] = tree[name] = scratch / uuid.uuid4().hex
+        shutil.copy2(source, copy, follow_symlinks=False)
+    return copies
 
 
 def _unpack(entry: Entry, scratch: Path) -> Tree:

@@ -16,6 +16,7 @@ import zstandard
 from nightly.records.record import Result
 from nightly.records.records import Records
 from nightly.records.store import Store
+from nightly.registry.repository import Manifest, Repository
 from nightly.support import stop
 from nightly.support.errors import NightlyError, UsageError, logger, unknown
 
@@ -201,24 +202,31 @@ def layers_of(store: Store, image: str, digest: str, platform: str | None = None
         return [Layer(digest, store.images.size(image, digest), "tar", functools.partial(file_system_of, digest))], None
 
     repository = store.registry.repository(image)
-    manifest = repository.manifest(digest)
-    if not manifest:
+    whole = repository.manifest(digest)
+    if not whole:
         raise gone
-    digests = {_platform(child.get("platform", {})): child["digest"] for child in manifest.images}
-    if platform and not digests:  # an image that is no index names its platform only in its configuration
-        digests = {_platform(json.loads(repository.blob(manifest.fields["config"]["digest"]))): digest}
-    matching = [name for name in digests if is_within(name, platform or "")]
-    if matching:
-        manifest = repository.manifest(digests[matching[0]])
-    elif platform:
-        raise UsageError("--platform: " + unknown("platform", platform, digests))
+    chosen, name = _choose_platform(repository, whole, platform)
+    manifest = repository.manifest(chosen)
     if not manifest:
         raise gone
     layers = []
     for blob in manifest.layers:
         pieces = functools.partial(repository.stream, blob["digest"])
         layers.append(Layer(blob["digest"], blob["size"], blob["mediaType"], pieces))
-    return layers, matching[0] if len(digests) > 1 else None
+    return layers, name
+
+
+def _choose_platform(repository: Repository, manifest: Manifest, platform: str | None) -> tuple[str, str | None]:
+    """The digest of the image for a platform, and that platform's name if there are several."""
+    digests = {_platform(child.get("platform", {})): child["digest"] for child in manifest.images}
+    if not (platform or digests):
+        return manifest.digest, None
+    if not digests:  # an image that is no index names its platform only in its configuration
+        digests = {_platform(json.loads(repository.blob(manifest.fields["config"]["digest"]))): manifest.digest}
+    for name, digest in digests.items():
+        if is_within(name, platform or ""):
+            return digest, name if len(digests) > 1 else None
+    raise UsageError("--platform: " + unknown("platform", str(platform), digests))
 
 
 def _platform(described: dict[str, str]) -> str:

@@ -1,11 +1,13 @@
 """Makes the plan: fills every image in, and computes its key."""
 
 import graphlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from nightly.config.lock import Hold, Lock
 from nightly.config.model import DEFAULT_LANE, Benchmark, Check
@@ -18,6 +20,8 @@ from nightly.plan.recipe import ImageMistake, Recipe, RecipeReader
 from nightly.records.record import Inputs, JobId
 from nightly.support.secrets import redact
 from nightly.support.text import fingerprint
+
+T = TypeVar("T")
 
 KEY_FORMAT = 1
 _OCI = "org.opencontainers.image."
@@ -79,8 +83,7 @@ class _Draft:
         # The configuration passed this with stand-ins, so here an upstream's version or the environment is the cause.
         for mistake in filled_image(project.config, name, image):
             raise Unresolved(mistake.message)
-        checks = [self._check("checks", key, spec) for key, spec in image.checks.items()]
-        checks += [self._check("benchmarks", key, spec) for key, spec in image.benchmarks.items()]
+        checks = [self._check(kind, key, spec) for (kind, key), spec in image.checks_and_benchmarks.items()]
         cache_keys = project.cache_keys(name, names)
         recipe = self._recipes[JobId(cell.name, name)] = self.reader.recipe(name, image)
         self.plan.base_references.update(recipe.bases.values())
@@ -116,29 +119,25 @@ class _Draft:
     def _build(self, cell: Cell, name: str, recipe: Recipe, names: Names, cache_keys: dict[str, str]) -> Build | None:
         """Gives None if an image that this one needs has no build."""
         image, lock = recipe.image, names.lock or self.plan.lock
-        references = recipe.bases.values()
-        digests = {ref: "sha256:" + fingerprint(ref, 64) for ref in references} if self.stand_in else lock.bases
-        missing = [source for source in image.sources if source not in lock.sources]
-        missing += [reference for reference in references if reference not in digests]
-        if missing:
-            raise Unresolved(lock.errors.get(missing[0], f"the lock lacks {missing[0]}"))
+        own = {source: _locked(lock, lock.sources, source) for source in image.sources}
+        bases = {context: self._digest(lock, reference) for context, reference in recipe.bases.items()}
         parents = []
         for need in image.needs:
             parent = self.plan.jobs[JobId(cell.name, need)].build
             if not parent:
                 return None
             parents.append(parent)
-        sources = {source: lock.sources[source] for source in image.sources}
+        sources = dict(own)
         for parent in parents:
             sources |= parent.inputs.sources
         sources |= {source: lock.sources[source] for source in self._passed_as_arguments(name, recipe, names, parents)}
         inputs = Inputs(
             sources={source: locked.without_patch_contents() for source, locked in sources.items()},
-            bases={context: digests[reference] for context, reference in recipe.bases.items()},
+            bases=bases,
             needs={parent.name: parent.key for parent in parents},
             recipe=recipe.fingerprints(self.plan.project.config.build),
         )
-        contents = {source: lock.sources[source].content_id for source in image.sources}
+        contents = {source: locked.content_id for source, locked in own.items()}
         key = fingerprint([KEY_FORMAT, name, inputs.recipe, contents, inputs.bases, inputs.needs])
         return Build(
             key=key,
@@ -151,12 +150,15 @@ class _Draft:
             tree=recipe.tree,
             folders=recipe.folders,
             bases=recipe.bases,
-            sources={source: lock.sources[source] for source in image.sources if recipe.takes(source)},
-            mounts={platform: recipe.cache_mounts(platform) for platform in recipe.platforms},
+            sources={source: locked for source, locked in own.items() if recipe.takes(source)},
+            mounts=recipe.cache_mounts,
             cache_keys={cache: cache_keys[cache] for cache in image.caches},
             labels=_labels(name, key, inputs, recipe),
             inputs=inputs,
         )
+
+    def _digest(self, lock: Lock, reference: str) -> str:
+        return "sha256:" + fingerprint(reference, 64) if self.stand_in else _locked(lock, lock.bases, reference)
 
     def _passed_as_arguments(self, name: str, recipe: Recipe, names: Names, parents: list[Build]) -> list[str]:
         """Gives the sources that a build argument names exactly, so that the Dockerfile can fetch them by itself."""
@@ -175,20 +177,27 @@ class _Draft:
 
     def unused_redirects(self) -> Iterator[Mistake]:
         """Yields each redirect under `bases` that fits no image in the Dockerfile, in any cell."""
-        project = self.plan.project
-        for name, image in project.config.images.items():
-            jobs = [job for job in self.plan.jobs.values() if job.name == name]
-            if not jobs or any(job.id not in self._recipes for job in jobs):
-                continue
-            for key in image.bases:
-                if is_context_name(key):
-                    continue
-                filled = {job.id: project.names(self.plan.lock, job.cell).render(key, ()) for job in jobs}
-                if not any(self._recipes[job_id].takes(text) for job_id, text in filled.items()):
-                    recipe = self._recipes[jobs[0].id]
-                    direct = ", ".join(ref for ref in recipe.bases if ref not in recipe.image.bases)
-                    advice = f"it names {direct}" if direct else "remove this entry"
-                    yield Mistake(("images", name, "bases", key), f"{recipe.path} does not name {key}; {advice}")
+        used: dict[tuple[str, str], bool] = {}
+        examples: dict[str, Recipe] = {}
+        for job in self.plan.jobs.values():
+            recipe = self._recipes.get(job.id)
+            for key in itertools.filterfalse(is_context_name, self.plan.project.config.images[job.name].bases):
+                if not recipe or recipe.takes(self.plan.project.names(self.plan.lock, job.cell).render(key, ())):
+                    used[job.name, key] = True
+                else:
+                    used.setdefault((job.name, key), False)
+                    examples.setdefault(job.name, recipe)
+        for name, key in itertools.filterfalse(used.get, used):
+            recipe = examples[name]
+            direct = ", ".join(reference for reference in recipe.bases if reference not in recipe.image.bases)
+            advice = f"it names {direct}" if direct else "remove this entry"
+            yield Mistake(("images", name, "bases", key), f"{recipe.path} does not name {key}; {advice}")
+
+
+def _locked(lock: Lock, entries: Mapping[str, T], name: str) -> T:
+    if name not in entries:
+        raise Unresolved(lock.errors.get(name, f"the lock lacks {name}"))
+    return entries[name]
 
 
 def _labels(name: str, key: str, inputs: Inputs, recipe: Recipe) -> dict[str, str]:

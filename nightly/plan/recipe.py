@@ -63,10 +63,13 @@ class Recipe:
         """Says whether the stages that are built use a named context."""
         return any(context in analysis.outside for analysis in self.analyses.values())
 
-    def cache_mounts(self, platform: str) -> dict[str, CacheMount]:
-        """Gives those of the image's `caches` that the stages for this platform mount."""
-        mounts = self.analyses[platform].mounts
-        return {cache: mounts[cache] for cache in self.image.caches if cache in mounts}
+    @property
+    def cache_mounts(self) -> dict[str, dict[str, CacheMount]]:
+        """For each platform, those of the image's `caches` that its stages mount."""
+        return {
+            on: {cache: analysis.mounts[cache] for cache in self.image.caches if cache in analysis.mounts}
+            for on, analysis in self.analyses.items()
+        }
 
     def fingerprints(self, settings: BuildSettings) -> dict[str, str]:
         """Gives a hash of each part, under the name by which a change in it is reported."""

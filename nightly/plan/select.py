@@ -23,32 +23,47 @@ def project_jobs(project: Project) -> list[JobId]:
 
 def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[str]) -> list[Cell]:
     """A cell must fit one of the globs, and one of the values given for each key."""
+    chosen = _named(cells, globs) if globs else list(cells)
+    for key, values in _conditions(where).items():
+        _require_known(cells, key, values)
+        chosen = _having(chosen, key, values)
+    if not chosen:
+        raise UsageError(f"no cell fits --where {' '.join(where)}; `nightly matrix` lists the cells")
+    return chosen
+
+
+def _named(cells: Sequence[Cell], globs: Sequence[str]) -> list[Cell]:
     names = [cell.name for cell in cells]
     fitting: set[str] = set()
     for glob in globs:
-        found = [name for name in names if fnmatch.fnmatchcase(name, glob)]
+        found = fnmatch.filter(names, glob)
         if not found:
             raise UsageError("--cell: " + unknown("cell", glob, names))
         fitting.update(found)
-    chosen = [cell for cell in cells if not globs or cell.name in fitting]
+    return [cell for cell in cells if cell.name in fitting]
+
+
+def _conditions(where: Sequence[str]) -> dict[str, list[str]]:
     wanted: dict[str, list[str]] = {}
     for condition in where:
         key, equals, value = condition.partition("=")
         if not equals:
             raise UsageError(f"--where takes KEY=VALUE, not {condition!r}")
         wanted.setdefault(key.removeprefix("matrix."), []).append(value)
-    for key, values in wanted.items():
-        present = [_value(cell, key) for cell in cells]
-        if all(value is None for value in present):
-            keys = {"variant"}.union(*(cell.matrix for cell in cells))
-            raise UsageError("--where: " + unknown("key", key, keys))
-        known = {str(value) for value in present if value}
-        if not any(matches(value, other) for value in values for other in (*known, "")):
-            raise UsageError("--where: " + unknown(key, values[0], known))
-        chosen = [cell for cell in chosen if any(matches(value, _value(cell, key)) for value in values)]
-    if not chosen:
-        raise UsageError(f"no cell fits --where {' '.join(where)}; `nightly matrix` lists the cells")
-    return chosen
+    return wanted
+
+
+def _having(cells: Sequence[Cell], key: str, values: Sequence[str]) -> list[Cell]:
+    return [cell for cell in cells if any(matches(value, _value(cell, key)) for value in values)]
+
+
+def _require_known(cells: Sequence[Cell], key: str, values: Sequence[str]) -> None:
+    present = {str(value) for cell in cells if (value := _value(cell, key)) is not None}
+    if not present:
+        keys = {"variant"}.union(*(cell.matrix for cell in cells))
+        raise UsageError("--where: " + unknown("key", key, keys))
+    if not _having(cells, key, values):
+        raise UsageError("--where: " + unknown(key, values[0], present - {""}))
 
 
 def _value(cell: Cell, key: str) -> object:

@@ -144,19 +144,19 @@ def _entry(path: Path, name: str, root_mode: int) -> Entry:
 def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path], root_mode: int) -> Iterator[Entry]:
     for path in sorted(folder.iterdir()):
         name = prefix + path.name
-        hidden = ignore.hides(name)
-        is_folder = path.is_dir() and not path.is_symlink()
         # The ignore file's effect is in the tree; copied along, it would only be applied twice.
         if path in never or name == ".dockerignore":
             continue
-        if not hidden and (is_folder or path.is_symlink() or path.is_file()):
-            yield _entry(path, name, root_mode)
-        # As for `docker build`, a hidden folder may be one that cannot be read.
-        if is_folder and (not hidden or (ignore.may_let_through(name) and os.access(path, os.R_OK | os.X_OK))):
-            inside = list(_walk(path, f"{name}/", ignore, never, root_mode))
-            # A hidden folder still reaches the build with what it holds. With the usual mode it needs no entry.
-            if hidden and inside and _entry(path, name, root_mode).mode != _USUAL_FOLDER:
+        hidden = ignore.hides(name)
+        if path.is_symlink() or path.is_file():
+            if not hidden:
                 yield _entry(path, name, root_mode)
+        # As for `docker build`, a hidden folder may be one that cannot be read.
+        elif path.is_dir() and (not hidden or (ignore.may_let_through(name) and os.access(path, os.R_OK | os.X_OK))):
+            own, inside = _entry(path, name, root_mode), list(_walk(path, f"{name}/", ignore, never, root_mode))
+            # A hidden folder still reaches the build with what it holds. With the usual mode it needs no entry.
+            if not hidden or (inside and own.mode != _USUAL_FOLDER):
+                yield own
             yield from inside
 
 

@@ -15,7 +15,7 @@ from urllib.parse import urljoin
 
 from nightly.registry import session
 from nightly.support import retry, stop, web
-from nightly.support.errors import LoginRefused, NightlyError, TransientError
+from nightly.support.errors import LoginRefused, NightlyError, TransientError, Unreadable
 from nightly.support.reference import DIGEST, Reference
 from nightly.support.retry import retrying
 
@@ -94,7 +94,7 @@ class Manifest:
         try:
             return dict(json.loads(self.body))
         except (ValueError, TypeError):
-            raise NightlyError(f"the manifest {self.digest} is not JSON") from None
+            raise Unreadable(f"the manifest {self.digest} is not JSON") from None
 
     @property
     def children(self) -> list[Descriptor]:
@@ -332,7 +332,7 @@ class Repository:
             done += len(piece)
             yield piece
         if f"sha256:{hashed.hexdigest()}" != digest:
-            raise NightlyError(f"{self.name}@{digest} is damaged")
+            raise Unreadable(f"{self.name}@{digest} is damaged")
 
     def _pieces_from(self, digest: str, start: int) -> Iterator[bytes]:
         headers = {"Accept-Encoding": "identity"}
@@ -340,7 +340,7 @@ class Repository:
             headers["Range"] = f"bytes={start}-"
         reply = self._session.request("GET", self.path, f"blobs/{digest}", headers=headers, stream=True)
         if not reply.ok:
-            kind = LoginRefused if reply.status in _DENIED else NightlyError
+            kind = LoginRefused if reply.status in _DENIED else Unreadable
             raise kind(f"cannot read {self.name}@{digest}: {reply}")
         repeated = 0 if reply.status == 206 else start  # a registry may ignore the range
         for piece in reply.pieces:

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
@@ -98,18 +99,27 @@ class Session:
 
         def send(authorization: str | None) -> web.Reply:
             sent = dict(headers or {})
-            if authorization and ours:
+            if authorization:
                 sent["Authorization"] = authorization
             # An upload can take hours, and must not keep a tag or a record waiting.
             with contextlib.nullcontext() if isinstance(body, web.Upload) else self._slots:
                 return web.send(method, url, stream=stream, headers=sent, data=body)
 
+        reply = self._logged_in(send, scopes) if ours else send(None)
+        self._note_time(reply)
+        if reply.status == 401 and "invalid_token" in reply.headers.get("WWW-Authenticate", ""):
+            raise TransientError(f"{self.host} keeps rejecting its own tokens: {reply}")
+        return reply
+
+    def _logged_in(self, send: Callable[[str | None], web.Reply], scopes: tuple[str, ...]) -> web.Reply:
+        """Sends again with a new login after a 401, or after the 403 with which ECR answers an expired one.
+
+        Only what is said to a brand-new login is a refusal.
+        """
         used = self._authorization.get(scopes)
         reply = send(used)
-        # A 401 is the first challenge or an expired token, and ECR answers an expired login with 403.
-        # Only what is said to a brand-new login is a refusal.
         fresh = False
-        while (reply.status == 401 or (reply.status == 403 and used)) and ours and not fresh:
+        while (reply.status == 401 or (reply.status == 403 and used)) and not fresh:
             with self._renewing:
                 if reply.status == 401:
                     self._challenges[scopes] = reply.headers.get("WWW-Authenticate", "")
@@ -120,9 +130,6 @@ class Session:
                     break
                 used = self._authorization[scopes]
             reply = send(used)
-        self._note_time(reply)
-        if reply.status == 401 and "invalid_token" in reply.headers.get("WWW-Authenticate", ""):
-            raise TransientError(f"{self.host} keeps rejecting its own tokens: {reply}")
         return reply
 
     def call(self, method: str, repository: str, path: str, headers: dict[str, str] | None = None) -> web.Reply:

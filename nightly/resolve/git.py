@@ -46,6 +46,34 @@ _SETTINGS = {
 }
 
 
+class GitFailed(NightlyError):
+    """Git has said no, and would say so again. Neither a fault of the network nor a timeout is one."""
+
+
+class NotGiven(GitFailed):
+    """The server gives nothing by that name."""
+
+
+class NotShallow(GitFailed):
+    """The server has only plain files, and so gives a commit only with its history."""
+
+
+class NeedsAllFiles(NightlyError):
+    """A partial clone has left a file out, and the server does not give it later."""
+
+
+class OtherHash(NightlyError):
+    """The upstream names its commits by SHA-256 and the clone by SHA-1, or the other way round."""
+
+
+_FAILURES = {
+    "promisor remote": NeedsAllFiles,
+    "mismatched algorithms|object format|pack is corrupted": OtherHash,
+    "not our ref|find remote ref|unadvertised object": NotGiven,
+    "does not support shallow": NotShallow,
+}
+
+
 class Git(git.Git):
     """Git in one folder, called as in GitPython: `git.fetch("origin", depth=1)`.
 
@@ -102,4 +130,5 @@ class Git(git.Git):
             raise TransientError(said[-500:])
         if re.search("terminal prompts disabled|unable to get password from user", said):
             said = f"{self.url} does not exist or is private; check the URL, or give git a credential helper"
-        raise NightlyError(said[-500:] or f"git {command[1]} failed")
+        kind = next((kind for words, kind in _FAILURES.items() if re.search(words, said)), GitFailed)
+        raise kind(said[-500:] or f"git {command[1]} failed")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
@@ -59,12 +60,14 @@ def with_commit(lock: Lock, sources: Sources, name: str, commit: str | LockedSou
 def as_locked(sources: Sources, view: Lock) -> dict[str, Source]:
     """The sources, with the index and the kind of wheel that one cell's lock was made with."""
     filled = dict(sources)
-    for name, locked in view.sources.items():
-        if name in sources and locked.index and "${{" in (sources[name].index or ""):
-            filled[name] = filled[name].model_copy(update={"index": _with_login(locked.index, sources[name])})
-        if name in sources and locked.wheel and sources[name].wheel:
+    for name in sources.keys() & view.sources.keys():
+        source, locked = sources[name], view.sources[name]
+        if locked.index and source.has_index_template:
+            source = source.model_copy(update={"index": _with_login(locked.index, source)})
+        if locked.wheel and source.wheel:
             wheel = Wheel(python=locked.wheel.python, platform=locked.wheel.platform)
-            filled[name] = filled[name].model_copy(update={"wheel": wheel})
+            source = source.model_copy(update={"wheel": wheel})
+        filled[name] = source
     return filled
 
 
@@ -100,7 +103,7 @@ def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collectio
 
 def _is_asked_by_cell(source: Source) -> bool:
     """Whether one version can be another file in each cell, as it is for a wheel or on another index."""
-    return bool(source.wheel) or "${{" in (source.index or "")
+    return bool(source.wheel) or source.has_index_template
 
 
 def followers(sources: Sources, name: str) -> list[str]:
@@ -138,8 +141,9 @@ def _without(lock: Lock, names: Collection[str]) -> Lock:
             own.held.pop(name, None)
     lock = lock.with_cell_inputs(cells).model_copy(deep=True)
     for name in names:
-        for entries in (lock.sources, lock.errors, lock.held):
-            entries.pop(name, None)
+        lock.sources.pop(name, None)
+        lock.errors.pop(name, None)
+        lock.held.pop(name, None)
     return lock
 
 
@@ -165,12 +169,12 @@ def _same_patches(source: Source, locked: LockedSource) -> bool:
     return now == [patch.id if patch.kind == "file" else patch.name for patch in locked.patches]
 
 
-class _Request(NamedTuple):
-    """One thing to resolve. Cells that make equal requests share the answer."""
+class _Lookup(NamedTuple):
+    """One thing to resolve. Cells that make equal lookups share the answer."""
 
     name: str
     ref: str | None = None
-    holder: "_Request | None" = None  # the source whose pin gives the ref
+    holder: "_Lookup | None" = None  # the source whose pin gives the ref
     entry: str | None = None  # the key under which the lock has it already
     group: str = ""  # names what is asked of a package index, for this source and the wheels that go with it
 
@@ -184,7 +188,7 @@ class _Request(NamedTuple):
 
 @dataclass
 class _Resolver:
-    """Works out what each cell needs of each source, and resolves each distinct request once."""
+    """Works out what each cell needs of each source, and resolves each distinct lookup once."""
 
     lock: Lock
     sources: Sources
@@ -199,43 +203,48 @@ class _Resolver:
     def complete(self, names: Collection[str] | None = None) -> Lock:
         """The lock with these sources, or with all."""
         lock = self.lock.model_copy(deep=True)
-        wanted = {name: self._requests(name) for name in names or self.sources}
-        futures = {}
-        for requests in wanted.values():
-            for request in requests:
-                if not request.entry:
-                    futures[request] = stop.spawn(functools.partial(self._answer, request))
-        for request, future in futures.items():
-            cells, name = wanted[request.name][request], request.name
-            differs = len(wanted[name]) > 1 or any(name in own.sources for own in self.lock.cells.values())
-            key = lock.free_key(name, request.label) if cells and differs else name
-            for stale in (name, key):
-                lock.errors.pop(stale, None)
-            try:
-                answer = stop.result(future)
-                lock.sources[key] = answer.locked
-                has_own_ref = request.ref and name in self.cell_sources
-                answer.locked.unpinned = bool(has_own_ref and self.sources[name].pinned_by)
-                lock.warnings += [redact(f"{key}: {warning}") for warning in answer.warnings]
-            except (NightlyError, ValidationError) as error:
-                lock.errors[key] = redact(f"cannot resolve {key}: {error}")
-            if key != name:
+        wanted = {name: self._lookups(name) for name in names or self.sources}
+        needed = [lookup for lookups in wanted.values() for lookup in lookups if not lookup.entry]
+        futures = {lookup: stop.spawn(functools.partial(self._answer, lookup)) for lookup in needed}
+        for lookup, future in futures.items():
+            name, cells = lookup.name, wanted[lookup.name][lookup]
+            key = name
+            if cells and (len(wanted[name]) > 1 or self._differs_already(name)):
+                key = lock.free_key(name, lookup.label)
                 for cell in cells:
                     lock.cells.setdefault(cell, CellInputs()).sources[name] = key
+            self._enter(lock, key, lookup, future)
         lock.warnings = list(dict.fromkeys(lock.warnings))
         # Entries that failed before and have now been resolved under another key must go.
         new_cells, lock.cells = lock.cells, self.lock.cells
         return lock.with_cell_inputs(new_cells)
 
-    def _requests(self, name: str) -> dict[_Request, list[str]]:
-        """Each distinct request for a source, with the cells that make it. With no cells, all make the same."""
+    def _differs_already(self, name: str) -> bool:
+        return any(name in own.sources for own in self.lock.cells.values())
+
+    def _enter(self, lock: Lock, key: str, lookup: _Lookup, future: Future[Resolved]) -> None:
+        """Puts the answer to a lookup, or its error, into the lock."""
+        lock.errors.pop(lookup.name, None)
+        lock.errors.pop(key, None)
+        try:
+            answer = stop.result(future)
+        except (NightlyError, ValidationError) as error:
+            lock.errors[key] = redact(f"cannot resolve {key}: {error}")
+            return
+        has_own_ref = lookup.ref and lookup.name in self.cell_sources
+        answer.locked.unpinned = bool(has_own_ref and self.sources[lookup.name].pinned_by)
+        lock.sources[key] = answer.locked
+        lock.warnings += [redact(f"{key}: {warning}") for warning in answer.warnings]
+
+    def _lookups(self, name: str) -> dict[_Lookup, list[str]]:
+        """Each distinct lookup for a source, with the cells that make it. With no cells, all make the same."""
         cells = self._cells(name)
         if cells is None:
-            return {self._request(name, None): []}
-        requests: dict[_Request, list[str]] = {}
+            return {self._lookup(name, None): []}
+        lookups: dict[_Lookup, list[str]] = {}
         for cell in cells:
-            requests.setdefault(self._request(name, cell), []).append(cell)
-        return requests
+            lookups.setdefault(self._lookup(name, cell), []).append(cell)
+        return lookups
 
     def _cells(self, name: str) -> Collection[str] | None:
         """The cells that may differ in this source, by its own ref or by that of its pin's holder."""
@@ -246,17 +255,17 @@ class _Resolver:
             return self.cell_sources[name].keys()
         return self._cells(source.pinned_by.source) if source.pinned_by and not source.ref else None
 
-    def _request(self, name: str, cell: str | None) -> _Request:
+    def _lookup(self, name: str, cell: str | None) -> _Lookup:
         source = self.sources[name]
         entry = self.lock.cells[cell].sources.get(name, name) if cell in self.lock.cells else name
         if entry in self.lock.sources:
-            return _Request(name, entry=entry)
+            return _Lookup(name, entry=entry)
         if _is_asked_by_cell(source):
-            return self._index_request(name, cell)
+            return self._index_lookup(name, cell)
         ref = self._ref(name, cell)
         if not ref and source.pinned_by:
-            return _Request(name, holder=self._request(source.pinned_by.source, cell))
-        return _Request(name, ref.label if isinstance(ref, LockedSource) else ref)
+            return _Lookup(name, holder=self._lookup(source.pinned_by.source, cell))
+        return _Lookup(name, ref.label if isinstance(ref, LockedSource) else ref)
 
     def _filled(self, name: str, cell: str | None) -> Source | None:
         """The source as a cell has it, or None if the cell does not use it."""
@@ -268,7 +277,7 @@ class _Resolver:
         # With a template left, `_moving` has found that this cell follows another source.
         return self.refs.get(name) or (ref if ref and "${{" not in ref else None)
 
-    def _index_request(self, name: str, cell: str | None) -> _Request:
+    def _index_lookup(self, name: str, cell: str | None) -> _Lookup:
         from nightly.resolve.wheels import Wanted  # its libraries are slow to import
 
         own, locked = self._filled(name, cell) or self.sources[name], self.lock.for_cell(cell or "").sources
@@ -279,40 +288,40 @@ class _Resolver:
                 group[other] = Wanted(source, locked.get(other) or self._ref(other, cell), self.kept.get(other))
         key = fingerprint(repr(group), 7)
         self._groups[key] = group
-        return _Request(name, group=key)
+        return _Lookup(name, group=key)
 
-    def _resolve_in_group(self, request: _Request) -> Resolved:
+    def _resolve_in_group(self, lookup: _Lookup) -> Resolved:
         from nightly.resolve import wheels
 
-        name, group = request.name, self._groups[request.group]
+        name, group = lookup.name, self._groups[lookup.group]
         source = group[name].source
         if "${{" in f"{source.index}{source.wheel}":
             raise NightlyError("the lock does not say where to look; run the night again without --ref first")
         if source.wheel:
-            chosen, warnings = self._wheels(request.group, lambda: wheels.choose(group))
+            chosen, warnings = self._wheels(lookup.group, lambda: wheels.choose(group))
             found = Resolved(chosen[name].model_copy(), warnings if name == next(iter(group)) else [], {})
         else:
             found = resolve(source, group[name].ref, [], self.carried.get(name))
         found.locked.index = without_credentials(source.index or "") or None
         return found
 
-    def _answer(self, request: _Request) -> Resolved:
-        return self._answers(request, lambda: self._resolve(request))
+    def _answer(self, lookup: _Lookup) -> Resolved:
+        return self._answers(lookup, lambda: self._resolve(lookup))
 
-    def _resolve(self, request: _Request) -> Resolved:
-        if request.group:
-            return self._resolve_in_group(request)
-        name, source = request.name, self.sources[request.name]
+    def _resolve(self, lookup: _Lookup) -> Resolved:
+        if lookup.group:
+            return self._resolve_in_group(lookup)
+        name, source = lookup.name, self.sources[lookup.name]
         all_pins = [other.pinned_by for other in self.sources.values()]
         pins = [pin.file for pin in all_pins if pin and pin.source == name]
-        if request.entry:
-            locked = self.lock.sources[request.entry]
+        if lookup.entry:
+            locked = self.lock.sources[lookup.entry]
             return resolve(source, locked, pins, locked.patches)
         pin = source.pinned_by
-        if not (request.holder and pin):
-            return resolve(source, self.refs.get(name, request.ref), pins, self.carried.get(name))
+        if not (lookup.holder and pin):
+            return resolve(source, self.refs.get(name, lookup.ref), pins, self.carried.get(name))
         try:
-            holder = self._answer(request.holder)
+            holder = self._answer(lookup.holder)
         except NightlyError as error:
             raise NightlyError(f"its pin is in {pin.source}, which could not be resolved: {error}") from None
         try:

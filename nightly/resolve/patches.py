@@ -12,9 +12,9 @@ from typing import NamedTuple
 from nightly.config.lock import LockedPatch, LockedSource
 from nightly.config.model import Patch
 from nightly.config.yamlfile import decode
-from nightly.resolve import upstream
-from nightly.resolve.git import Git
-from nightly.support.errors import NightlyError, TransientError
+from nightly.resolve import diffs, upstream
+from nightly.resolve.git import Git, GitFailed
+from nightly.support.errors import NightlyError
 
 MAX_FILE = 4 << 20
 _TAKEN = "upstream has taken the patch {}, so it is passed over and can go"
@@ -22,20 +22,6 @@ _FAILED_FILE = re.compile(r"error: ((?:(?!error:).)+?): (?:patch does not apply|
 # A fixed author and time, so that the same patches make the same commits.
 _AUTHOR = {"NAME": "nightly", "EMAIL": "nightly@localhost", "DATE": "2000-01-01T00:00:00Z"}
 _IDENTITY = {f"GIT_{role}_{field}": value for role in ("AUTHOR", "COMMITTER") for field, value in _AUTHOR.items()}
-_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
-_COMMIT = re.compile(rb"^(?=From [0-9a-f]{40,64} Mon Sep 17 00:00:00 2001$|commit [0-9a-f]{40,64}\b)", re.MULTILINE)
-_A_DIFF = re.compile(rb"^(diff --git |\+\+\+ )", re.MULTILINE)
-_AS_GIT_DOES = "write it with plain `git diff --binary` or `git format-patch`"
-# git passes over these lines without a word.
-_IGNORED = {
-    r"diff --(cc|combined) ": f"has a merge's combined diff; {_AS_GIT_DOES}",
-    r"(Only in .*: |Binary files .* differ$|File .* is a .* while file )": (
-        f"names a file and lacks its content; {_AS_GIT_DOES}"
-    ),
-    r"Submodule \S+ [0-9a-f]+\.\.|index [0-9a-f.]+ 160000$|(new|deleted) file mode 160000$": (
-        "moves a submodule, which a file cannot do; push the commit to a branch, and `pick` that"
-    ),
-}
 
 
 def lock_file(path: str) -> LockedPatch:
@@ -52,7 +38,7 @@ def lock_file(path: str) -> LockedPatch:
     if diff.count(b"\r\n") == diff.count(b"\n"):  # even in a patch of CRLF files, git ends the headers with LF
         diff = diff.replace(b"\r\n", b"\n")
     diff = diff.removesuffix(b"\n") + b"\n"
-    if problem := _what_git_would_misread(diff.decode(errors="replace")):
+    if problem := diffs.what_git_would_misread(diff):
         raise NightlyError(f"the patch {path} {problem}")
     content = base64.b64encode(diff).decode()
     return LockedPatch(kind="file", name=Path(path).name, id=hashlib.sha256(diff).hexdigest(), content=content)
@@ -94,7 +80,7 @@ def _fork_point(git: Git, tip: str, commit: str) -> str | None:
         return None
     try:
         base = str(git.merge_base(tip, *before))
-    except NightlyError:
+    except GitFailed:
         raise NightlyError(f"the pick {tip[:7]} has no history in common with {commit[:7]}") from None
     is_on_default_branch = len(before) < len(branches) and not _contains(git, commit, tip)
     if is_on_default_branch and base != _first_parent(git, tip) and not _contains(git, tip, commit):
@@ -128,7 +114,7 @@ def touched_paths(git: Git, patches: Sequence[LockedPatch]) -> set[str]:
         try:
             with _on_disk(patch.diff) as file:
                 rows = "".join(git.apply(file, numstat=True, z=True, reverse=back) for back in (False, True))
-        except NightlyError as error:
+        except GitFailed as error:
             raise NightlyError(f"{patch} is not a patch as `git diff` writes one ({error})") from None
         paths.update(row.split("\t", 2)[2] for row in rows.split("\0") if row)
     return paths
@@ -186,7 +172,7 @@ def _conflict(source: LockedSource, patch: LockedPatch, files: str) -> NightlyEr
 
 def _apply_file(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, str]:
     """Gives whether the patch was needed, and any warning. Of several commits in one file, upstream may have some."""
-    commits = _commits_in(patch.diff)
+    commits = diffs.commits_in(patch.diff)
     # The later ones of those that it has may change the lines of the earlier, so they are looked for together.
     taken = next((count for count in range(len(commits), 0, -1) if _is_taken(git, b"".join(commits[:count]))), 0)
     if taken == len(commits):
@@ -204,10 +190,10 @@ def _is_taken(git: Git, diff: bytes) -> bool:
     """Whether the source has the change. A line or two that stand elsewhere in the file do not show that."""
     with _on_disk(diff) as file:
         backwards = _fit(git, file, ["--reverse"])
-        if not backwards and _has_usual_context(diff) and _adds_everywhere(diff):
+        if not backwards and diffs.has_usual_context(diff) and diffs.adds_everywhere(diff):
             backwards = _fit(git, file, ["--reverse", "--unidiff-zero"])  # what was a file's edge need not be now
             return bool(backwards) and not _fit(git, file, [])
-        if not backwards or (backwards[0] and not _has_usual_context(diff)):
+        if not backwards or (backwards[0] and not diffs.has_usual_context(diff)):
             return False
         forwards = _fit(git, file, [])
         return not forwards or backwards < forwards
@@ -219,7 +205,7 @@ def _apply_diff(git: Git, source: LockedSource, patch: LockedPatch, diff: bytes)
         try:
             git.apply(file)
             return False
-        except NightlyError as error:
+        except GitFailed as error:
             failure = str(error)
         forwards, backwards = _fit(git, file, ["-C1"]), _fit(git, file, ["-C1", "--reverse"])
         if forwards and not (backwards and backwards < forwards):
@@ -230,127 +216,50 @@ def _apply_diff(git: Git, source: LockedSource, patch: LockedPatch, diff: bytes)
 
 
 def _fit(git: Git, file: str, options: list[str]) -> tuple[int, int] | None:
-    try:
-        return _misfit(git, file, options)
-    except NightlyError as error:
-        if "promisor remote" in str(error):  # no conflict: `upstream.in_clone` tries again with all the files
-            raise
-        return None
-
-
-def _misfit(git: Git, file: str, options: list[str]) -> tuple[int, int]:
     """Ranks a patch that fits in both directions: by how far its hunks moved, then by how little it had to find."""
-    git.apply(*options, file, check=True)  # without --verbose, whose errors would quote the source
+    try:
+        git.apply(*options, file, check=True)  # without --verbose, whose errors would quote the source
+    except GitFailed:
+        return None
     _, counts, said = git.apply(*options, file, check=True, verbose=True, numstat=True, with_extended_output=True)
-    moved = sum(int(lines) for lines in re.findall(r"\(offset -?(\d+) line", said))
-    return moved, -sum(int(removed) for removed in re.findall(r"^\d+\t(\d+)", counts, re.MULTILINE))
+    moved = sum(map(int, re.findall(r"\(offset -?(\d+) line", said)))
+    return moved, -sum(map(int, re.findall(r"^\d+\t(\d+)", counts, re.MULTILINE)))
 
 
 def _merge(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, str]:
     """Takes a pick's commits as one change, so that it is also recognised after upstream has squashed them."""
-    for needed in (patch.id, patch.base or ""):
-        upstream.fetch(git, needed)
-    before, after = (patch.base, patch.id) if patch.kind == "pick" else (patch.id, patch.base)
-    conflicts = ""
-    try:
-        git.cherry_pick(_commit(git, f"{after}^{{tree}}", before or ""), no_commit=True, env=_IDENTITY)
-    except TransientError:
-        raise
-    except NightlyError:
-        conflicts = git.diff(name_only=True, diff_filter="U", z=True).strip("\0").replace("\0", ", ")
-        if not conflicts:
-            raise
-        git.reset(hard=True, quiet=True)
+    conflicts = _cherry_pick(git, patch)
     if not conflicts and git.write_tree() != git.rev_parse("HEAD^{tree}"):
         return True, ""
-    if not conflicts and patch.kind == "pick":
-        return False, _TAKEN.format(patch)
     # Only the history tells a real conflict from a patch that is no longer needed.
-    upstream.fetch_history(git, source.commit)
-    in_history = _contains(git, source.commit, patch.id)
-    if patch.kind == "revert" and not in_history:
+    if patch.kind == "revert" and not _is_in_history(git, source, patch):
         return False, f"the commit {patch.name} is not in its history, so there is nothing to revert"
-    if not conflicts or (patch.kind == "pick" and in_history):
+    if not conflicts or (patch.kind == "pick" and _is_in_history(git, source, patch)):
         return False, _TAKEN.format(patch)
     raise _conflict(source, patch, conflicts)
 
 
+def _cherry_pick(git: Git, patch: LockedPatch) -> str:
+    """Stages a pick or a revert. If it conflicts, nothing is changed, and the files are named."""
+    base = str(patch.base)
+    upstream.fetch(git, patch.id)
+    upstream.fetch(git, base)
+    before, after = (base, patch.id) if patch.kind == "pick" else (patch.id, base)
+    try:
+        git.cherry_pick(_commit(git, f"{after}^{{tree}}", before), no_commit=True, env=_IDENTITY)
+    except GitFailed:
+        conflicts: str = git.diff(name_only=True, diff_filter="U", z=True).strip("\0").replace("\0", ", ")
+        if not conflicts:
+            raise
+        git.reset(hard=True, quiet=True)
+        return conflicts
+    return ""
+
+
+def _is_in_history(git: Git, source: LockedSource, patch: LockedPatch) -> bool:
+    upstream.fetch_history(git, source.commit)
+    return _contains(git, source.commit, patch.id)
+
+
 def _commit(git: Git, tree: str, parent: str) -> str:
     return str(git.commit_tree(tree, "-p", parent, "-m", "patch", no_gpg_sign=True, env=_IDENTITY))
-
-
-# The rest reads as much of a patch file as it takes to see where `git apply` would not do what its author did.
-
-
-class _Hunk(NamedTuple):
-    first_line: int
-    context: int  # the number of lines that it leaves as they are
-    adds: bool
-
-
-def _read(text: str) -> Iterator[str | _Hunk]:
-    """Yields the hunks, and the lines that lie outside them."""
-    lines = iter(text.split("\n"))
-    for line in lines:
-        if not (header := _HUNK.match(line)):
-            yield line
-            continue
-        old, new, context = int(header[2] or 1), int(header[4] or 1), 0
-        while (old > 0 or new > 0) and (sign := next(lines, None)) is not None:
-            old -= sign[:1] in ("", " ", "-")
-            new -= sign[:1] in ("", " ", "+")
-            context += sign[:1] in ("", " ")
-        yield _Hunk(int(header[1]) + (header[2] == "0" and header[1] != "0"), context, int(header[4] or 1) > context)
-
-
-def _what_git_would_misread(text: str) -> str | None:
-    """Says what would be dropped or would land elsewhere, and how to mend it."""
-    parts = list(_read(text))
-    lines = [part for part in parts if isinstance(part, str)]
-    for pattern, problem in _IGNORED.items():
-        if any(re.match(pattern, line) for line in lines):
-            return problem
-    if any(isinstance(part, _Hunk) and not part.context and part.first_line > 1 for part in parts):
-        return f"has no lines of context, so nothing shows where it belongs; {_AS_GIT_DOES}"
-    if _lacks_prefixes(lines):
-        return f"has paths without the `a/` and `b/` before them; {_AS_GIT_DOES}, and without `diff.noprefix`"
-    return None
-
-
-def _lacks_prefixes(lines: list[str]) -> bool:
-    """git drops each path's first folder, which is right only if the two sides differ in it."""
-    headers = [line.removeprefix("diff --git ") for line in lines if line.startswith("diff --git ")]
-    # A move between two folders looks like a pair of prefixes, but its own line has the whole path.
-    moved = tuple(line.split(" ", 2)[2] + " " for line in lines if re.match("(rename|copy) from ", line))
-    for header in headers:
-        sides = re.fullmatch(r'"?([^/ ]+)/.* "?([^/ ]+)/.*', header)
-        if not sides or sides[1] == sides[2] or header.startswith(moved):
-            return True
-    if headers:
-        return False
-
-    # Plain `diff -r` wrote it, so the prefixes are the names of the two folders that it compared.
-    names = [line[4:].partition("\t")[0].strip('"') for line in lines if line.startswith(("--- ", "+++ "))]
-    tops = [name.partition("/")[0] if "/" in name else "" for name in names]
-    prefixes = {"", "a", "b", "."}
-    for old, new in zip(tops[::2], tops[1::2], strict=False):
-        if old and new and old != new:
-            prefixes |= {old, new}
-    return not prefixes.issuperset(tops)
-
-
-def _commits_in(diff: bytes) -> list[bytes]:
-    """The commits of a file that has several, as `git format-patch --stdout` writes it."""
-    return [part for part in _COMMIT.split(diff) if _A_DIFF.search(part)] or [diff]
-
-
-def _has_usual_context(diff: bytes) -> bool:
-    """Whether each change has as many lines round it as git writes by default, even at the edge of a file."""
-    return all(
-        part.context >= 3 for part in _read(diff.decode(errors="replace")) if isinstance(part, _Hunk) and part.context
-    )
-
-
-def _adds_everywhere(diff: bytes) -> bool:
-    """Whether each change adds a line. One that only deletes leaves nothing to recognise it by."""
-    return all(part.adds for part in _read(diff.decode(errors="replace")) if isinstance(part, _Hunk))

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
 from nightly.config.yamlfile import decode
-from nightly.resolve.git import Git
-from nightly.support.errors import NightlyError, TransientError
+from nightly.resolve.git import Git, GitFailed, NeedsAllFiles, NotGiven, NotShallow, OtherHash
+from nightly.support.errors import NightlyError
 
 R = TypeVar("R")
 
@@ -22,7 +22,6 @@ _TINY_FILES = "blob:limit=80"
 _WHOLE_HISTORY = 2**31 - 1  # as --unshallow, but also allowed in a repository that is not shallow
 _DEFAULT_BRANCH = ("+HEAD:refs/all/default",)
 _BRANCHES_AND_TAGS = ("+refs/heads/*:refs/all/heads/*", "+refs/tags/*:refs/all/tags/*")
-_NOT_GIVEN = re.compile(r"not our ref|find remote ref|unadvertised object")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_FILTER = ["filter.lfs.process=git-lfs filter-process", "filter.lfs.clean=git-lfs clean -- %f"]
 
@@ -70,21 +69,18 @@ def clone(url: str, *, sha256: bool = False, timeout: float = 3600) -> Iterator[
 
 def in_clone(url: str, work: Callable[[Git], R], timeout: float) -> R:
     """Does work in a temporary partial clone, and again if the server turns out to need another kind of clone."""
-    sha256, partial = False, True
-    while True:
-        try:
-            with clone(url, sha256=sha256, timeout=timeout) as git:
-                git.partial = partial
-                return work(git)
-        except TransientError:
-            raise
-        except NightlyError as error:
-            if not sha256 and re.search("mismatched algorithms|object format|pack is corrupted", str(error)):
-                sha256 = True
-            elif partial and re.search("promisor remote|unadvertised object", str(error)):
-                partial = False
-            else:
-                raise
+
+    def with_hash(*, sha256: bool) -> R:
+        with contextlib.suppress(NeedsAllFiles), clone(url, sha256=sha256, timeout=timeout) as git:
+            git.partial = True
+            return work(git)
+        with clone(url, sha256=sha256, timeout=timeout) as git:
+            return work(git)
+
+    try:
+        return with_hash(sha256=False)
+    except OtherHash:
+        return with_hash(sha256=True)
 
 
 def fetch(git: Git, ref: str, *, for_files: bool = True) -> Fetched:
@@ -108,10 +104,8 @@ def _fetch_tip(git: Git, ref: str, objects: str) -> str | None:
     """Gives None if the server gives nothing by that name."""
     try:
         _fetch_refs(git, ref, depth=1, objects=objects)
-    except NightlyError as error:
-        if _NOT_GIVEN.search(str(error)):
-            return None
-        raise
+    except NotGiven:
+        return None
     return str(git.rev_parse("FETCH_HEAD^{commit}", verify=True))
 
 
@@ -122,11 +116,8 @@ def _find_in_history(git: Git, ref: str) -> str:
     found: list[str] = []
     if re.fullmatch(r"[0-9a-fA-F]{4,64}", ref):
         for refs in (_DEFAULT_BRANCH, _BRANCHES_AND_TAGS):  # a large project has thousands of branches
-            try:
+            with contextlib.suppress(NotGiven):
                 _fetch_refs(git, *refs)
-            except NightlyError as error:
-                if not _NOT_GIVEN.search(str(error)):
-                    raise
             found = [commit for commit in git.rev_list(all=True).split() if commit.startswith(ref.lower())]
             if found:
                 break
@@ -140,9 +131,7 @@ def _fetch_refs(git: Git, *refs: str, depth: int = _WHOLE_HISTORY, objects: str 
     arguments = ["--quiet", "--no-tags", "--no-recurse-submodules", "origin", *refs]
     try:
         git.fetch(*arguments, depth=depth, filter=objects if git.partial else None)
-    except NightlyError as error:
-        if "does not support shallow" not in str(error):
-            raise
+    except NotShallow:
         if git.partial:  # the filter has made this a partial clone, and on such a server that never ends
             git.config("remote.origin.promisor", unset=True)
             git.config("remote.origin.partialclonefilter", unset=True)
@@ -153,7 +142,7 @@ def fetch_history(git: Git, *commits: str) -> None:
     """Fetches the commits before these, also from a server that gives nothing by id."""
     try:
         _fetch_refs(git, *commits)
-    except NightlyError as error:
+    except NotGiven as error:
         if "unadvertised object" not in str(error):
             raise
         _fetch_refs(git, *_BRANCHES_AND_TAGS)
@@ -201,9 +190,7 @@ def update_submodules(git: Git, only: Collection[str] | None = None, *, discard_
     options = ["--quiet", "--init", "--checkout", "--jobs=8", *(["--force"] if discard_changes else [])]
     try:
         git.submodule("update", "--depth=1", *options, "--", *(f":(literal){path}" for path in chosen))
-    except TransientError:
-        raise
-    except NightlyError:
+    except GitFailed:
         for path in chosen:
             _update_submodule(git, path, [*options, "--", f":(literal){path}"])
     found = []
@@ -229,16 +216,14 @@ def _cloned_submodules(git: Git) -> list[str]:
 
 def _update_submodule(git: Git, path: str, arguments: list[str]) -> None:
     """Some servers give a commit behind a branch's tip only with its history, and some never give less."""
-    with contextlib.suppress(NightlyError):
+    with contextlib.suppress(GitFailed):
         git.submodule("update", "--depth=1", *arguments)
         return
     try:
         if (git.folder / path / ".git").exists():
             _fetch_refs(git.below(path), "+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*")
         git.submodule("update", "--no-recommend-shallow", *arguments)
-    except TransientError:
-        raise
-    except NightlyError as error:
+    except GitFailed as error:
         raise NightlyError(f"its submodule {path}: {str(error).replace(git.url + ' does', 'it does')}") from None
 
 

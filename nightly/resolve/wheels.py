@@ -41,24 +41,24 @@ def choose(group: Mapping[str, Wanted]) -> tuple[Chosen, list[str]]:
     given = {name: wanted.ref for name, wanted in group.items() if isinstance(wanted.ref, LockedSource)}
     free = [name for name in group if name not in given]
 
-    def complete(chosen: Chosen, rest: Sequence[str]) -> Chosen | None:
-        if not rest:
-            return chosen
-        for wheel in offers[rest[0]].beside(list(chosen.values())):
-            if found := complete({**chosen, rest[0]: wheel}, rest[1:]):
-                return found
-        return None
-
-    chosen = complete(given, free)
+    chosen = _complete(given, [(name, offers[name]) for name in free])
     if chosen is None:
         newest = "; ".join(_with_needs(given.get(name) or next(offers[name].beside([]))) for name in group)
         raise NightlyError(f"no wheels of {', '.join(group)} fit one another; see `version`. The newest are: {newest}")
     warnings = []
-    if free and not given and not group[free[0]].kept:
-        newest = str(offers[free[0]].files[0].version)
-        if newest != chosen[free[0]].version:
-            warnings.append(f"{', '.join(free[1:])} cannot go with {newest}, so {chosen[free[0]].version} is taken")
-    return {name: wheel if name in given else offers[name].with_hash(wheel) for name, wheel in chosen.items()}, warnings
+    if not given:
+        warnings = offers[free[0]].why_not_newest(chosen[free[0]], free[1:])
+    return chosen | {name: offers[name].with_hash(chosen[name]) for name in free}, warnings
+
+
+def _complete(chosen: Chosen, rest: Sequence[tuple[str, "_Offer"]]) -> Chosen | None:
+    if not rest:
+        return chosen
+    name, offer = rest[0]
+    for wheel in offer.beside(list(chosen.values())):
+        if found := _complete({**chosen, name: wheel}, rest[1:]):
+            return found
+    return None
 
 
 def versions_between(source: Source, old: LockedSource, new: LockedSource) -> list[str]:
@@ -74,17 +74,20 @@ def fit(wheels: Sequence[LockedSource]) -> bool:
 
 
 def _admits(locked: LockedSource, project: str, version: str | Version) -> bool:
-    required = locked.wheel.requires.get(canonicalize_name(project), "") if locked.wheel else ""
-    return not required or SpecifierSet(required).contains(version, prereleases=True)
+    required = _requires(locked).get(canonicalize_name(project), "")
+    return SpecifierSet(required).contains(version, prereleases=True)
 
 
-def _pinned(locked: LockedSource) -> set[str]:
-    requires = locked.wheel.requires if locked.wheel else {}
-    return {project for project, required in requires.items() if "==" in required}
+def _requires(locked: LockedSource) -> dict[str, str]:
+    return locked.wheel.requires if locked.wheel else {}
+
+
+def _pins_any(locked: LockedSource) -> bool:
+    return "==" in "".join(_requires(locked).values())
 
 
 def _with_needs(locked: LockedSource) -> str:
-    needs = ", ".join(f"{name}{versions}" for name, versions in (locked.wheel.requires if locked.wheel else {}).items())
+    needs = ", ".join(f"{name}{versions}" for name, versions in _requires(locked).items())
     return f"{locked.pypi} {locked.version}" + (f", which requires {needs}" if needs else "")
 
 
@@ -118,7 +121,7 @@ class _Offer:
             if all(_admits(other, self._source.pypi or "", file.version) for other in others):
                 wheel = self._locked(file)
                 # An ancient release that pins nothing would seem to fit anything.
-                if _pinned(self._locked(self.files[0])) and not _pinned(wheel) and len(self._projects) > 1:
+                if _pins_any(self._locked(self.files[0])) and not _pins_any(wheel):
                     continue
                 if self._fits(wheel, others):
                     yield wheel
@@ -137,6 +140,13 @@ class _Offer:
             self._read[name] = file.locked(self._source, "0" * 64)
             self._read[name].wheel = wheel
         return self._read[name]
+
+    def why_not_newest(self, wheel: LockedSource, others: Sequence[str]) -> list[str]:
+        """A warning, if the other sources have kept this one from its newest version."""
+        newest = str(self.files[0].version)
+        if self._kept or newest == wheel.version:
+            return []
+        return [f"{', '.join(others)} cannot go with {newest}, so {wheel.version} is taken"]
 
     def with_hash(self, wheel: LockedSource) -> LockedSource:
         """The wheel with its SHA-256, which may take a download, and so is asked of the chosen one only."""
@@ -176,24 +186,37 @@ def _supported_tags(target: Wheel) -> list[tags.Tag]:
 
 def _describe(archive: zipfile.ZipFile, target: Wheel, projects: Collection[str]) -> LockedWheel:
     """What a wheel requires of these projects, and where it says that it comes from."""
-    wheel = LockedWheel(python=target.python, platform=target.platform)
     top_files = [name for name in archive.namelist() if name.count("/") == 1]
     metadata_file = next((name for name in top_files if name.endswith(".dist-info/METADATA")), "METADATA")
     metadata = BytesHeaderParser().parsebytes(archive.read(metadata_file))
-    for requirement in (Requirement(str(line)) for line in metadata.get_all("Requires-Dist", [])):
+    links = " ".join(map(str, [*metadata.get_all("Project-URL", []), *metadata.get_all("Home-page", [])]))
+    repository = _REPOSITORY.search(links)
+    return LockedWheel(
+        python=target.python,
+        platform=target.platform,
+        requires=_requirements(metadata.get_all("Requires-Dist", []), target, projects),
+        commit=_commit(archive, top_files, str(metadata["Version"])),
+        repository=repository[0] if repository else None,
+    )
+
+
+def _requirements(lines: Sequence[object], target: Wheel, projects: Collection[str]) -> dict[str, str]:
+    requires: dict[str, str] = {}
+    for line in lines:
+        requirement = Requirement(str(line))
         project = canonicalize_name(requirement.name)
         applies = not requirement.marker or requirement.marker.evaluate(_environment(target))
         if project in projects and requirement.specifier and applies:
-            wheel.requires[project] = str(requirement.specifier & wheel.requires.get(project, ""))
+            requires[project] = str(requirement.specifier & requires.get(project, ""))
+    return requires
+
+
+def _commit(archive: zipfile.ZipFile, top_files: Sequence[str], version: str) -> str | None:
     for name in top_files:
         if name.endswith("/version.py") and (found := _GIT_VERSION.search(archive.read(name))):
-            wheel.commit = found[1].decode()
-    if not wheel.commit and (found_in_version := re.search(r"[+.]git([0-9a-f]{7,40})\b", metadata["Version"] or "")):
-        wheel.commit = found_in_version[1]
-    links = " ".join(map(str, [*metadata.get_all("Project-URL", []), *metadata.get_all("Home-page", [])]))
-    if repository := _REPOSITORY.search(links):
-        wheel.repository = repository[0]
-    return wheel
+            return found[1].decode()
+    in_version = re.search(r"[+.]git([0-9a-f]{7,40})\b", version)
+    return in_version[1] if in_version else None
 
 
 def _environment(target: Wheel) -> dict[str, str]:

@@ -37,6 +37,10 @@ class LoginRefused(NightlyError):
     cause = "login"
 
 
+class Unreadable(NightlyError):
+    """The store has answered, and what it holds is damaged, missing or of a later format."""
+
+
 class CannotRun(NightlyError):
     """This machine lacks what a command needs: an engine, a GPU, or the image's platform."""
 

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nightly.config.matrix import MAX_CELLS, expand
+from nightly.config import matrix as rules
+from nightly.config.matrix import MAX_CELLS
+from nightly.config.model import Variant
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 values = st.sampled_from("123")
@@ -15,6 +17,10 @@ axes = st.dictionaries(st.sampled_from("abc"), st.lists(values, min_size=1, max_
 
 def entries(keys):
     return st.lists(st.dictionaries(st.sampled_from(keys), values, min_size=1), max_size=3)
+
+
+def expand(matrix):
+    return rules.expand(Variant(matrix=matrix))
 
 
 def cells(**matrix):
@@ -60,7 +66,7 @@ def test_includes_alone_make_a_cell_each_and_duplicates_stay():
 def test_an_exclude_compares_only_the_leaves_that_it_names(value, pattern, hit):
     found = expand({"x": [value, "other"], "exclude": [{"X": pattern}]})
     assert found.cells == [{"x": value}] * (not hit) + [{"x": "other"}]
-    assert found.warnings == ([] if hit else [(("exclude", 0), "this exclude matches no cell")])
+    assert found.warnings == ([] if hit else [(("matrix", "exclude", 0), "this exclude matches no cell")])
 
 
 def test_one_value_stands_for_a_list():
@@ -86,7 +92,9 @@ def test_one_value_stands_for_a_list():
     ],
 )
 def test_mistakes(matrix, address, words):
-    [(where, message)] = expand(matrix).errors
+    [((top, *where), message)] = expand(matrix).errors
+    assert top == "matrix"
+    where = tuple(where)
     assert where == address
     assert words in message
 
