@@ -75,7 +75,7 @@ class BuildInputs:
         bases = {name: f"docker-image://{self._base(build, name)}" for name in build.bases}
         return folders | bases | self.built(parents)
 
-    def with_sources(self, request: buildx.Request, build: Build) -> buildx.Request:
+    def with_sources(self, request: buildx.BuildRequest, build: Build) -> buildx.BuildRequest:
         """Waits until the build's sources are fetched, and returns the request with them as named contexts."""
         sources = {name: str(self._checkouts.folder(name, locked)) for name, locked in build.sources.items()}
         return replace(request, contexts={**sources, **request.contexts})
@@ -110,7 +110,7 @@ class BuildInputs:
         contexts: Mapping[str, str],
         own_tag: str,
         share: int,
-    ) -> buildx.Request:
+    ) -> buildx.BuildRequest:
         """The buildx request for one platform, as yet without an output or caches."""
         settings = self._config.build
         network = build.image.network or settings.network
@@ -126,7 +126,7 @@ class BuildInputs:
         flags += ["--allow=network.host"] if network == "host" else []
         flags += [f"--ssh={agent}" for agent in settings.ssh]
         flags += [f"--target={build.image.target}"] if build.image.target else []
-        return buildx.Request(
+        return buildx.BuildRequest(
             builder=builder,
             platform=platform,
             context=self._snapshots.of(build.tree),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from nightly.config import model
 from nightly.engine import buildx
+from nightly.engine.progress import Diagnosis
 from nightly.support import stop
 from nightly.support.errors import NightlyError, logger, only_warning
 from nightly.support.stop import Once
@@ -103,7 +104,7 @@ class Pool:
         self.problems: dict[str, str] = {}  # why each member was left out
         self._platforms: dict[str, Collection[str]] = {}
         self._members: dict[str, model.PoolMember | None] = {}  # of each builder; None stands for the current one
-        self._free: dict[str, int] = {}
+        self._busy: Counter[str] = Counter()  # the slots in use on each builder
         self._jobs = jobs or settings.jobs
         self._settings = tempfile.TemporaryDirectory(prefix="nightly-buildx-")
         self._dead: set[str] = set()
@@ -117,7 +118,6 @@ class Pool:
         finally:
             stop.result(version)  # a missing buildx explains any other error
         self.limit = self._jobs or sum(self.slots.values())
-        self._running = 0
         self._waiting: dict[WaitingBuild, Future[buildx.Builder]] = {}
         self._cache_holders: dict[WaitingBuild, str] = {}
         self._lock = threading.Lock()
@@ -134,7 +134,7 @@ class Pool:
         for builder in builders:
             if builder.name not in self._members:
                 self._members[builder.name] = member
-                self.slots[builder.name] = self._free[builder.name] = min(slots, self._jobs or slots)
+                self.slots[builder.name] = min(slots, self._jobs or slots)
                 # With no choice, any platform: a recipe may cross-compile.
                 self._platforms[builder.name] = (member.platforms or builder.platforms[:1]) if member else ()
                 self.builders[builder.name] = builder
@@ -195,22 +195,22 @@ class Pool:
             yield Slot(builder, release_caches)
         finally:
             with self._lock:
-                self._running -= 1
-                self._free[builder.name] += 1
+                self._busy[builder.name] -= 1
             release_caches()
 
     def _dispatch(self) -> None:
         with self._lock:
-            free = {name: self._free[name] for name in self.builders if name not in self._dead}
-            grants = assign(list(self._waiting), free, self.limit - self._running, self._cache_holders)
+            free = {name: self.slots[name] - self._busy[name] for name in self.builders.keys() - self._dead}
+            grants = assign(list(self._waiting), free, self.limit - self._busy.total(), self._cache_holders)
             for build, name in grants.items():
-                self._running += 1
-                self._free[name] -= 1
+                self._busy[name] += 1
                 self._cache_holders[build] = name
                 self._waiting.pop(build).set_result(self.builders[name])
 
-    def drop_if_dead(self, builder: buildx.Builder) -> bool:
-        """Takes a builder out of the pool if it no longer answers, and says whether it did."""
+    def drop_if_it_died(self, builder: buildx.Builder, diagnosis: Diagnosis) -> bool:
+        """After a failed build, takes its builder out of the pool if that no longer answers. Says whether it did."""
+        if diagnosis.cause == "step":
+            return False
         if builder.name not in self._dead and not buildx.is_dead(builder):
             return False
         self._dead.add(builder.name)

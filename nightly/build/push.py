@@ -42,9 +42,11 @@ class Push:
 
     def __post_init__(self) -> None:
         self._started = time.monotonic()
-        self._built = False
+        self._is_built = False
+        self._failures: list[buildx.BuildFailed] = []
+        self._uses_layer_cache = True
 
-    def publishing(self, request: buildx.Request) -> buildx.Request:
+    def publishing(self, request: buildx.BuildRequest) -> buildx.BuildRequest:
         """Returns the request with its output and attestations."""
         settings, name = self.settings, f"{self.store.images.name(self.order.build.name)}:{self.tag}"
         flags = [*request.flags, f"--provenance={settings.provenance}".lower(), f"--sbom={settings.sbom}".lower()]
@@ -52,50 +54,72 @@ class Push:
             return replace(request, flags=flags, output=f"type=image,name={name}")
         return replace(request, flags=flags, output=_output(settings, request.builder, name))
 
-    def run(self, request: buildx.Request, watcher: Watcher) -> str | None:
+    def run(self, request: buildx.BuildRequest, watcher: Watcher) -> str | None:
         """Builds until the image is pushed, and returns why its layer cache was not exported, if it was not.
 
         The builder keeps finished steps, so another try compiles nothing.
         """
-        failures: list[buildx.BuildFailed] = []
-        refusals = 0
-
-        def attempt() -> str | None:
-            nonlocal request, refusals
-            try:
-                return buildx.build(request, self.log, watcher).cache_export_error()
-            except buildx.BuildFailed as failure:
-                failures.append(failure)
-            found = failures[-1].diagnosis
-            if found.cause != "step" and self.pool.drop_if_dead(request.builder):
-                self.log(f"nightly: the builder {request.builder.name} died\n")
-                raise BuilderDied(request.builder.name)
-            pushing = self.store.in_registry and found.step.startswith(PUSHING)
-            if pushing and not self._built:
-                self._built = True
-                budget.seconds = self._worth_waiting()
-            # A push's answer can get lost. BuildKit also fails a finished build, at no step, if it is slow to file it
-            # in its history. Either way the image is there, and an immutable tag would refuse another push.
-            may_be_done = self.store.in_registry and (pushing or not found.step)
-            if may_be_done and self.store.images.digest(self.order.build.name, self.tag):
-                self.log("nightly: the image was pushed all the same\n")
-                return _CUT_SHORT if _exports_cache(request) else None
-            refusals += is_refusal(found.summary)
-            without_cache = [flag for flag in request.flags if not flag.startswith("--cache-from")]
-            if found.cause == "other" and "sha256:" in found.summary and without_cache != request.flags:
-                request = replace(request, flags=without_cache)  # the layer cache may be damaged
-            elif refusals >= retry.ATTEMPTS or not self._may_pass(found, pushing=pushing):
-                raise failures[-1]
-            self.log(f"nightly: transient failure: {found.summary}\n")
-            raise TransientError(found.summary)
-
         try:
             with retry.quick_tries() as budget:
-                return retry.retrying(attempt)
+                return retry.retrying(lambda: self._one_try(request, watcher, budget))
         except TransientError:
-            raise failures[-1] from None
+            raise self._failures[-1] from None
 
-    def export_layer_cache(self, request: buildx.Request, error: str) -> None:
+    def _one_try(self, request: buildx.BuildRequest, watcher: Watcher, budget: retry.RetryBudget) -> str | None:
+        """It raises TransientError if another try is worth it."""
+        if not self._uses_layer_cache:
+            request = _without_layer_cache(request)
+        try:
+            return buildx.build(request, self.log, watcher).cache_export_error()
+        except buildx.BuildFailed as failure:
+            self._failures.append(failure)
+        diagnosis = self._failures[-1].diagnosis
+        if self.pool.drop_if_it_died(request.builder, diagnosis):
+            self.log(f"nightly: the builder {request.builder.name} died\n")
+            raise BuilderDied(request.builder.name)
+        if self._failed_in_push(diagnosis) and not self._is_built:
+            self._is_built = True
+            budget.seconds = self._worth_waiting()
+        if self._was_pushed(diagnosis):
+            self.log("nightly: the image was pushed all the same\n")
+            return _CUT_SHORT if _exports_cache(request) else None
+        if _may_be_a_damaged_cache(diagnosis, request):
+            self._uses_layer_cache = False
+        elif not self._may_pass(diagnosis):
+            raise self._failures[-1]
+        self.log(f"nightly: transient failure: {diagnosis.summary}\n")
+        raise TransientError(diagnosis.summary)
+
+    def _failed_in_push(self, diagnosis: Diagnosis) -> bool:
+        return self.store.in_registry and diagnosis.step.startswith(PUSHING)
+
+    def _was_pushed(self, diagnosis: Diagnosis) -> bool:
+        """Whether the image is there in spite of the failure, so that an immutable tag would refuse another push.
+
+        A push's answer can get lost. BuildKit also fails a finished build, at no step, if it is slow to file it in its
+        history.
+        """
+        if not self.store.in_registry:
+            return False
+        if diagnosis.step and not diagnosis.step.startswith(PUSHING):
+            return False
+        return bool(self.store.images.digest(self.order.build.name, self.tag))
+
+    def _may_pass(self, diagnosis: Diagnosis) -> bool:
+        refusals = sum(is_refusal(failure.diagnosis.summary) for failure in self._failures)
+        if refusals >= retry.ATTEMPTS or diagnosis.cause not in ("login", "network"):
+            return False
+        if not self._failed_in_push(diagnosis):
+            return diagnosis.cause == "network"
+        assert self.store.registry
+        repository = self.store.registry.repository(self.order.build.name)
+        if diagnosis.cause == "login" and "403" in diagnosis.summary:
+            return repository.denial_has_passed(diagnosis.summary)
+        # This waits out a Retry-After, which BuildKit ignores, and tells a lapsed token from a refused login.
+        repository.check_push_access()
+        return True
+
+    def export_layer_cache(self, request: buildx.BuildRequest, error: str) -> None:
         """Tries again to export a layer cache that failed with this error, and warns if that is no use."""
 
         def attempt() -> None:
@@ -113,21 +137,21 @@ class Push:
         if error:
             logger.warning(f"could not export the layer cache of {self.order.build.name}: {error}")
 
-    def _may_pass(self, found: Diagnosis, *, pushing: bool) -> bool:
-        if not (pushing and self.store.registry and found.cause in ("login", "network")):
-            return found.cause == "network"
-        repository = self.store.registry.repository(self.order.build.name)
-        if "403" in found.summary and found.cause == "login":
-            return repository.denial_has_passed(found.summary)
-        # This waits out a Retry-After, which BuildKit ignores, and tells a lapsed token from a refused login.
-        repository.check_push_access()
-        return True
-
     def _worth_waiting(self) -> float:
         return retry.worth_waiting(time.monotonic() - self._started)
 
 
-def _exports_cache(request: buildx.Request) -> bool:
+def _without_layer_cache(request: buildx.BuildRequest) -> buildx.BuildRequest:
+    return replace(request, flags=[flag for flag in request.flags if not flag.startswith("--cache-from")])
+
+
+def _may_be_a_damaged_cache(diagnosis: Diagnosis, request: buildx.BuildRequest) -> bool:
+    """BuildKit then names the blob that it lacks."""
+    names_a_blob = diagnosis.cause == "other" and "sha256:" in diagnosis.summary
+    return names_a_blob and request != _without_layer_cache(request)
+
+
+def _exports_cache(request: buildx.BuildRequest) -> bool:
     return any(flag.startswith("--cache-to") for flag in request.flags)
 
 
@@ -144,19 +168,25 @@ def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> 
         flags = [f"--provenance={settings.provenance}".lower()]
         try:
             buildx.build(
-                buildx.Request(builder, builder.platforms[0], dockerfile.parent, dockerfile, output, 120, flags=flags)
+                buildx.BuildRequest(
+                    builder, builder.platforms[0], dockerfile.parent, dockerfile, output, 120, flags=flags
+                )
             )
         except buildx.BuildFailed as failure:
-            # What may pass by itself has hours to do so, and a tag that exists may be immutable.
-            found = failure.diagnosis
-            was_refused = found.cause in ("login", "other") and found.step.startswith(PUSHING)
-            if was_refused and not may_pass(found.summary) and not repository.digest(tag):
+            # A tag that exists may be immutable.
+            if _is_lasting_refusal(failure.diagnosis) and not repository.digest(tag):
                 problem = f"the builder {builder.name} cannot push to {repository.name}: {failure}"
                 raise NightlyError(f"{problem}\n{_PUSH_MENDS}") from None
         finally:
             buildx.forget_pushed(builder, name)
     with contextlib.suppress(NightlyError), retry.single_try():
         repository.discard(*filter(None, [repository.digest(tag)]))
+
+
+def _is_lasting_refusal(diagnosis: Diagnosis) -> bool:
+    """What may pass by itself has hours to do so."""
+    was_refused = diagnosis.cause in ("login", "other") and diagnosis.step.startswith(PUSHING)
+    return was_refused and not may_pass(diagnosis.summary)
 
 
 def _output(settings: BuildSettings, builder: buildx.Builder, name: str) -> str:

@@ -6,14 +6,16 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from nightly.engine import buildx
 from nightly.plan.model import Build
 from nightly.records.record import REPRODUCIBLE, CheckResult
 
 
-def compare(build: Build, itself: Mapping[str, str], request: buildx.Request, folder: Path, log: Path) -> CheckResult:
+def compare(
+    build: Build, itself: Mapping[str, str], request: buildx.BuildRequest, folder: Path, log: Path
+) -> CheckResult:
     """Runs the request again with no cache of any kind, and compares the result with the image in `itself`."""
     dockerfile = buildx.write_dockerfile(folder, [f"FROM {build.name}"])
     first = replace(request, dockerfile=dockerfile, args={}, flags=[], contexts=itself)
@@ -35,11 +37,8 @@ def failed(reason: str, log: Path, excerpt: str = "") -> CheckResult:
     return CheckResult(name=REPRODUCIBLE, status="failed", required=False, reason=reason, excerpt=excerpt, log=str(log))
 
 
-def _hash(file: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while chunk := file.read(1 << 20):
-        digest.update(chunk)
-    return digest.hexdigest()
+def _hash(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _listing(archive: tarfile.TarFile) -> dict[str, object]:
@@ -67,8 +66,9 @@ def differing_files(first: Path, second: Path) -> list[str]:
     found = []
     with tarfile.open(first) as one, tarfile.open(second) as other:
         listings = _listing(one), _listing(other)
+        in_both = listings[0].keys() & listings[1].keys()
         for name in _differing(*listings):
-            if not all(name in listing for listing in listings):
+            if name not in in_both:
                 found.append(f"/{name} (in one build only)")
             elif name.endswith(".whl"):
                 inside = _differing(_wheel_listing(one, name), _wheel_listing(other, name))

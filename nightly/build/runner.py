@@ -1,5 +1,6 @@
 """Builds an image: each platform on a builder of the pool, with its caches restored before and saved after."""
 
+import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -83,9 +84,9 @@ class BuildRunner:
         try:
             outcome.digest = self._all_platforms(order, outcome)
         except buildx.BuildFailed as error:
-            found = error.diagnosis
-            outcome.error = found.summary
-            outcome.failure = Failure(cause=found.cause, step=found.step, excerpt=found.excerpt)
+            diagnosis = error.diagnosis
+            outcome.error = diagnosis.summary
+            outcome.failure = Failure(cause=diagnosis.cause, step=diagnosis.step, excerpt=diagnosis.excerpt)
         except (NightlyError, OSError) as error:
             outcome.error = redact(str(error))
             outcome.failure = Failure(cause=error.cause if isinstance(error, NightlyError) else "input")
@@ -110,8 +111,7 @@ class BuildRunner:
             return registry.digest(build.name, tag) or self._one_platform(order, outcome, platform, tag)
 
         parts = {platform: stop.spawn(functools.partial(part, platform)) for platform in build.platforms}
-        for future in parts.values():
-            future.exception()  # let every platform end before one's failure is raised
+        concurrent.futures.wait(parts.values())  # let every platform end before one's failure is raised
         with _retry_budget_for(outcome):
             return registry.merge(build.name, {platform: part.result() for platform, part in parts.items()}, order.tag)
 
@@ -190,7 +190,7 @@ class BuildRunner:
 
     def _build_shards(self, order: BuildOrder, platform: str, indexes: Sequence[int], count: int) -> None:
         """Runs shards on whichever builders are free, and waits until what they compiled is stored."""
-        build, progress = order.build, shards.Progress(len(indexes), order.on_step)
+        build, progress = order.build, shards.ShardProgress(len(indexes), order.on_step)
 
         def one(index: int) -> None:
             which = f"{index}-{slug(platform)}" if len(build.platforms) > 1 else index
@@ -211,7 +211,7 @@ class BuildRunner:
 
         stop.in_parallel(one, indexes, width=len(indexes))
 
-    def _build_one_shard(self, order: BuildOrder, shard: Shard, progress: shards.Progress) -> None:
+    def _build_one_shard(self, order: BuildOrder, shard: Shard, progress: shards.ShardProgress) -> None:
         build, log = order.build, functools.partial(append_to_log, order.log)
         assert build.image.shards
         with self._pool.slot(shard.platform, order.priority, (), self._caches.of(build, shard.platform)) as slot:
@@ -230,7 +230,7 @@ class BuildRunner:
                 )
                 buildx.build(request, log, watcher)
             except buildx.BuildFailed as failure:
-                if failure.diagnosis.cause != "step" and self._pool.drop_if_dead(slot.builder):
+                if self._pool.drop_if_it_died(slot.builder, failure.diagnosis):
                     caches.abandon()
                 raise
             finally:
@@ -240,7 +240,7 @@ class BuildRunner:
         if caches.saved and stop.first_done([caches.saved], shard.seconds + _LONGEST_SAVE):
             shard.cache = next(iter(caches.saved.result()), None)
 
-    def _with_caches(self, request: buildx.Request, order: BuildOrder) -> buildx.Request:
+    def _with_caches(self, request: buildx.BuildRequest, order: BuildOrder) -> buildx.BuildRequest:
         build, args = order.build, dict(request.args)
         flags = self._layer_caches.flags(build.cache_name(request.platform), order.cache_bust, request.builder)
         # A host name is part of every RUN's cache key. --no-cache would also empty the cache mounts.
@@ -252,7 +252,7 @@ class BuildRunner:
             args["BUILDKIT_CACHE_MOUNT_NS"] = self._caches.namespace(build, request.platform)
         return replace(request, flags=[*request.flags, *flags], args=args)
 
-    def _request(self, order: BuildOrder, slot: Slot, platform: str) -> buildx.Request:
+    def _request(self, order: BuildOrder, slot: Slot, platform: str) -> buildx.BuildRequest:
         contexts = self._inputs.contexts(order.build, order.parents)
         with self._lock:
             share = pool.share(order.build.key, self._unfinished, self._pool.slots[slot.builder.name])

@@ -52,7 +52,7 @@ def _compiled_share(result: Result, night: Record) -> float:
     return (result.cache.misses + in_shards) / (result.cache.hits + result.cache.misses)
 
 
-def as_shard(request: buildx.Request, target: str, shard: Shard) -> buildx.Request:
+def as_shard(request: buildx.BuildRequest, target: str, shard: Shard) -> buildx.BuildRequest:
     """A build's request, turned into that of one of its shards. It must not overwrite the build's layer cache."""
     flags = [flag for flag in request.flags if not flag.startswith(("--target=", "--cache-to="))]
     args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count)}
@@ -78,7 +78,7 @@ class CacheLocks:
             lock.release()
 
 
-class Progress:
+class ShardProgress:
     """How one build's shards stand."""
 
     def __init__(self, count: int, on_step: Callable[[str], None]) -> None:

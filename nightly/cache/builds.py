@@ -59,7 +59,7 @@ class BuildCaches:
         return slug(self._store.scope, f"{slug(build.name, platform)}.{key}", self._store.project)
 
     def use(
-        self, build: Build, request: buildx.Request, log: Callable[[str], None], release: Callable[[], None]
+        self, build: Build, request: buildx.BuildRequest, log: Callable[[str], None], release: Callable[[], None]
     ) -> "CacheUse":
         """Returns a build's use of its caches. It calls `release` when the next build may have them."""
         transfers = {}

@@ -96,7 +96,7 @@ def layer_file(layer_id: str) -> str:
 class Mount:
     """One cache mount on one builder."""
 
-    request: buildx.Request  # of the build that uses it
+    request: buildx.BuildRequest  # of the build that uses it
     namespace: str
     id: str
     written: CacheMount  # as the Dockerfile has it
@@ -157,7 +157,7 @@ class Mount:
             *copies,
         ]
         dockerfile = buildx.write_dockerfile(folder, lines)
-        request = buildx.Request(
+        request = buildx.BuildRequest(
             builder=self.request.builder,
             platform=self.request.platform,
             context=dockerfile.parent,  # no step reads it

@@ -57,7 +57,7 @@ tail -c "+$2" "log-$1"
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """What a job asks of its cluster."""
 
     task: Task
@@ -70,7 +70,7 @@ class Request:
         return round(len(self.task.images) * self.task.spec.timeout) + 3 * LEASE
 
 
-class Status(NamedTuple):
+class JobStatus(NamedTuple):
     """Where a job stands."""
 
     leader: str = ""  # the address of node 0, once every node's folder can be reached
@@ -87,7 +87,7 @@ class ClusterJob(Protocol):
     def submit(self) -> str:
         """Takes up the task's job or else makes one, and names it. Raises TransientError if there is no room now."""
 
-    def status(self) -> Status:
+    def status(self) -> JobStatus:
         """Raises ClusterFault if the job is lost, and TransientError if the cluster does not answer."""
 
     def shell(self, node: int) -> list[str]:
@@ -100,10 +100,10 @@ class ClusterJob(Protocol):
 class Cluster(Protocol):
     """Kubernetes or Slurm."""
 
-    def require(self, request: Request) -> None:
+    def require(self, request: JobRequest) -> None:
         """Raises CannotRun if the cluster would refuse such a job."""
 
-    def job(self, request: Request) -> ClusterJob:
+    def job(self, request: JobRequest) -> ClusterJob:
         """A job that is yet to be submitted."""
 
 
@@ -132,8 +132,8 @@ class ClusterLane:
         request = self._request(Task("0" * 16, spec, ["busybox"], platform, print))
         self._accepted((spec.nodes, request.gpus, platform), lambda: self._cluster.require(request))
 
-    def _request(self, task: Task) -> Request:
-        return Request(task, self._config.gpus_of(task.spec), self._config.lane(task.spec.lane).queue_timeout)
+    def _request(self, task: Task) -> JobRequest:
+        return JobRequest(task, self._config.gpus_of(task.spec), self._config.lane(task.spec.lane).queue_timeout)
 
     @contextlib.contextmanager
     def allocate(self, task: Task) -> Iterator[RunRound]:
@@ -156,10 +156,12 @@ class ClusterLane:
 def _by_digest(image: str) -> str:
     """A node may have an older image under a tag."""
     reference = Reference.parse(image)
-    digest = reference.digest or Repository(f"{reference.host}/{reference.repository}").digest(reference.tag)
+    if reference.digest:
+        return image
+    digest = Repository(f"{reference.host}/{reference.repository}").digest(reference.tag)
     if not digest:
         raise PullFailed(image, "the registry does not have it")
-    return image if reference.digest else reference.pinned(digest)
+    return reference.pinned(digest)
 
 
 class _Node:
@@ -186,7 +188,7 @@ class _Node:
 class _JobRun:
     """Takes one job through its rounds."""
 
-    def __init__(self, job: ClusterJob, request: Request, scratch: Path) -> None:
+    def __init__(self, job: ClusterJob, request: JobRequest, scratch: Path) -> None:
         self._job, self._request, self._task, self._scratch = job, request, request.task, scratch
         self._nodes = range(request.task.spec.nodes)
         self._rounds = itertools.count()
@@ -203,7 +205,7 @@ class _JobRun:
                     self._task.log(f"nightly: {name}\n")
                 status = self._job.status()
             except TransientError as error:
-                status = Status(reason=str(error), is_refused=True)
+                status = JobStatus(reason=str(error), is_refused=True)
             if status.leader:
                 break
             if status.is_refused and self._task.is_probe:
@@ -257,56 +259,63 @@ class _JobRun:
         return ended
 
     def _follow(self, number: int, nodes: Sequence[_Node]) -> Exit:
-        spec = self._task.spec
-        started, heard = None, time.monotonic()
+        """Waits until the round has started on some node, and then for its end or its `timeout`."""
+        timeout = self._task.spec.timeout
         for waited in _polls():
-            left = spec.timeout - (time.monotonic() - started if started else 0)
-            status = self._poll(number, nodes, round(max(left, 0)) + LEASE, heard)
-            if not status:
-                continue
-            heard = time.monotonic()
-            if status.killed_node is not None:
-                return Exit(_KILLED, out_of_memory=True, node=status.killed_node if nodes[1:] else None)
-            if not started and any(node.has_started for node in nodes):
-                started, self._last_reason = heard, ""
-                self._task.on_start()
-            if failed := [node for node in nodes if node.code not in (None, 0, *spec.ok_exit_codes)]:
-                first = min(failed, key=lambda node: node.ended)
-                # A cluster's limit on memory ends one process with SIGKILL, and does not say so.
-                return Exit(first.code, out_of_memory=first.code == _KILLED, node=first.number if nodes[1:] else None)
-            if all(node.code is not None for node in nodes):
-                return Exit(nodes[0].code)
-            if not started:
-                self._wait(status.reason, waited)
-            elif left < 0:
-                if not all(node.has_started for node in nodes):
-                    raise ClusterFault("a node never started its part")
+            status = self._poll(number, nodes, timeout)
+            if status.killed_node is not None or any(node.has_started for node in nodes):
                 break
-        return Exit(None)
+            self._wait(status.reason, waited)
+        self._last_reason = ""
+        self._task.on_start()
+        started, running = time.monotonic(), 0.0
+        while not (ended := self._exit(status, nodes)):
+            if running > timeout:
+                return _timed_out(nodes)
+            stop.sleep(_pause_after(running))
+            running = time.monotonic() - started
+            status = self._poll(number, nodes, max(timeout - running, 0))
+        return ended
 
-    def _poll(self, number: int, nodes: Sequence[_Node], lease: int, heard: float) -> Status | None:
+    def _exit(self, status: JobStatus, nodes: Sequence[_Node]) -> Exit | None:
+        """How the round has ended, if it has."""
+        if status.killed_node is not None:
+            return Exit(_KILLED, out_of_memory=True, node=status.killed_node)
+        failed = [node for node in nodes if node.code not in (None, 0, *self._task.spec.ok_exit_codes)]
+        if failed:
+            first = min(failed, key=lambda node: node.ended)
+            # A cluster's limit on memory ends one process with SIGKILL, and does not say so.
+            return Exit(first.code, out_of_memory=first.code == _KILLED, node=first.number)
+        return Exit(nodes[0].code) if all(node.code is not None for node in nodes) else None
+
+    def _poll(self, number: int, nodes: Sequence[_Node], seconds_left: float) -> JobStatus:
         """Hears from every node and then from the cluster, so that no node's failure is believed while another is lost.
 
-        Gives None if one of them does not answer for now.
+        It asks again while one of them does not answer.
         """
+        errors: list[NightlyError] = []
 
-        def ask(node: _Node) -> str:
+        def ask(node: _Node) -> None:
+            lease = round(seconds_left) + LEASE
             try:
                 node.take(self._sh(node.number, _POLL, number, node.bytes_read + 1, lease, timeout=_SILENCE))
             except ClusterFault as error:
-                return str(error)
-            return ""
+                errors.append(error)
 
-        silence = max(stop.in_parallel(ask, nodes))
-        try:
-            status = self._job.status()
-            if not silence or status.killed_node is not None:
-                return status
-        except TransientError as error:
-            silence = str(error)
-        if time.monotonic() - heard > _SILENCE:
-            raise ClusterFault(silence)
-        return None
+        started = time.monotonic()
+        while True:
+            errors.clear()
+            stop.in_parallel(ask, nodes)
+            try:
+                status = self._job.status()
+                if not errors or status.killed_node is not None:
+                    return status
+            except TransientError as error:
+                errors.insert(0, error)
+            silent_for = time.monotonic() - started
+            if silent_for > _SILENCE:
+                raise ClusterFault(str(errors[0]))
+            stop.sleep(_pause_after(silent_for))
 
     def keep_caches(self) -> None:
         """Takes in node 0's caches, unless a killed command may have left them half written."""
@@ -338,12 +347,23 @@ class _JobRun:
         return done.out
 
 
+def _timed_out(nodes: Sequence[_Node]) -> Exit:
+    if not all(node.has_started for node in nodes):
+        raise ClusterFault("a node never started its part")
+    return Exit(None)
+
+
+def _pause_after(seconds: float) -> float:
+    """We ask often at first, and in the end every ten seconds."""
+    return min(10, 0.3 + seconds / 20)
+
+
 def _polls() -> Iterator[float]:
-    """Yields the seconds that have passed, at first often, and in the end every ten."""
+    """Yields the seconds that have passed, with a pause before each but the first."""
     start = time.monotonic()
     while True:
         yield time.monotonic() - start
-        stop.sleep(min(10, 0.3 + (time.monotonic() - start) / 20))
+        stop.sleep(_pause_after(time.monotonic() - start))
 
 
 def _script(spec: Check, variables: Mapping[str, str]) -> bytes:

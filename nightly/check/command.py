@@ -78,15 +78,15 @@ def allocated(lane: Lane, task: Task, images: Sequence[str]) -> Iterator[RunComm
     failure = None
     with lane.allocate(replace(task, name=fingerprint([task.name, images], 16), images=images)) as run_round:
         try:
-            yield lambda out: _judged(task.spec, run_round(out))
+            yield lambda out: _passing_code(task.spec, run_round(out))
         except CommandFailed as error:  # what it compiled is worth keeping all the same
             failure = error
     if failure:
         raise failure
 
 
-def _judged(spec: Check, ended: Exit) -> int:
-    where = "" if ended.node is None else f" on node {ended.node}"
+def _passing_code(spec: Check, ended: Exit) -> int:
+    where = f" on node {ended.node}" if spec.nodes > 1 else ""
     if ended.code is None:
         advice = "raise its `timeout` if it needs longer"
         raise CommandFailed(f"stopped after {duration(spec.timeout)}; {advice}", None, "timeout")

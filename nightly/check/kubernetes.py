@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from nightly.check.cluster import LEASE, Request, Status, dry_run
+from nightly.check.cluster import LEASE, JobRequest, JobStatus, dry_run
 from nightly.check.model import ClusterFault, PullFailed
 from nightly.config import model, yamlfile
 from nightly.engine.gpus import gpu_variables
@@ -46,7 +46,7 @@ class Kubernetes:
         self.kubectl = Kubectl(settings.context, settings.namespace or namespace)
         self.lacking_tools: set[str] = set()  # images
 
-    def require(self, request: Request) -> None:
+    def require(self, request: JobRequest) -> None:
         job = manifest(self.template, request, "nightly-dry-run", None)
         dry_run(
             lambda: self.kubectl("create", "--dry-run=server", "--filename=-", given=job),
@@ -56,7 +56,7 @@ class Kubernetes:
         if lacking := [one for one in _PERMISSIONS if process.run([*asking, *one.split()]).out.startswith(b"no")]:
             raise CannotRun(f"this login may not {', '.join(lacking)}; give it the Role in kubernetes/role.yml")
 
-    def job(self, request: Request) -> "KubernetesJob":
+    def job(self, request: JobRequest) -> "KubernetesJob":
         return KubernetesJob(self, request)
 
 
@@ -65,7 +65,7 @@ class KubernetesJob:
 
     private_mode = 0o444  # the image's user may be anyone, and only the pod has the volume
 
-    def __init__(self, cluster: Kubernetes, request: Request) -> None:
+    def __init__(self, cluster: Kubernetes, request: JobRequest) -> None:
         self._cluster, self._kubectl, self._request = cluster, cluster.kubectl, request
         self._name = ""
         self._pods: dict[int, str] = {}  # by node
@@ -73,7 +73,7 @@ class KubernetesJob:
     def submit(self) -> str:
         task = self._request.task
         for job in self._kubectl.get("jobs", f"--selector={TASK_LABEL}={task.name}"):
-            if not (job["metadata"].get("deletionTimestamp") or _condition(job, "Failed", "FailureTarget")):
+            if not (job["metadata"].get("deletionTimestamp") or _failure(job)):
                 self._name = job["metadata"]["name"]
                 return f"taking up the Job {self._name}"
         self._name = f"nightly-{task.name}-{uuid.uuid4().hex[:5]}"
@@ -83,58 +83,58 @@ class KubernetesJob:
         )
         return f"made the Job {self._name}"
 
-    def status(self) -> Status:
-        objects = self._kubectl.get("jobs,pods", f"--selector={JOB_LABEL}={self._name}")
-        job = next((one for one in objects if one["kind"] == "Job"), None)
-        if not job or job["metadata"].get("deletionTimestamp"):
-            raise ClusterFault(f"the Job {self._name} was deleted")
-        pods = {int(one["metadata"]["annotations"][_INDEX]): one for one in objects if one["kind"] == "Pod"}
+    def status(self) -> JobStatus:
+        job, pods = self._job_and_pods()
         for node, pod in pods.items():
             self._pods.setdefault(node, pod["metadata"]["name"])
-            if any(_state(one, "terminated").get("reason") == "OOMKilled" for one in _rounds(pod)):
-                return Status(killed_node=node)
+            if _ran_out_of_memory(pod):
+                return JobStatus(killed_node=node)
         self._raise_if_lost(job, pods)
-
         if len(pods) < self._request.task.spec.nodes:
             return self._why_no_pods(job)
         for pod in pods.values():
-            scheduled = next((one for one in _conditions(pod) if one["type"] == "PodScheduled"), {})
-            if scheduled.get("status") != "True":
-                return Status(reason=scheduled.get("message") or "waiting for the scheduler")
-            if not (_state(_files_container(pod), "running") and pod["status"].get("podIP")):
-                return Status(reason=f"pulling the image, and starting on {pod['spec']['nodeName']}")
-        return Status(leader=pods[0]["status"]["podIP"])
+            if reason := _why_not_running(pod):
+                return JobStatus(reason=reason)
+        return JobStatus(leader=pods[0]["status"]["podIP"])
+
+    def _job_and_pods(self) -> tuple[Object, dict[int, Object]]:
+        """The pods are given by node."""
+        job, pods = None, {}
+        for one in self._kubectl.get("jobs,pods", f"--selector={JOB_LABEL}={self._name}"):
+            if one["kind"] == "Job":
+                job = one
+            else:
+                pods[int(one["metadata"]["annotations"][_INDEX])] = one
+        if not job or job["metadata"].get("deletionTimestamp"):
+            raise ClusterFault(f"the Job {self._name} was deleted")
+        return job, pods
 
     def _raise_if_lost(self, job: Object, pods: dict[int, Object]) -> None:
         # The pod that was disturbed comes first: the others fail because of it.
-        for node, name in self._pods.items():
-            pod = pods.get(node)
-            if disruption := pod and _condition(pod, "DisruptionTarget"):
-                raise ClusterFault(f"the pod {name} was ended: {disruption.get('message') or disruption['reason']}")
+        for pod in pods.values():
+            if disruption := _condition(pod, "DisruptionTarget"):
+                why = disruption.get("message") or disruption["reason"]
+                raise ClusterFault(f"the pod {pod['metadata']['name']} was ended: {why}")
         for pod in pods.values():
             self._raise_if_it_cannot_start(pod)
         for node, name in self._pods.items():
-            pod = pods.get(node)
+            pod = pods.get(node, {})
             if not pod or pod["metadata"]["name"] != name or pod["metadata"].get("deletionTimestamp"):
                 raise ClusterFault(f"the pod {name} was deleted")
             if pod["status"].get("phase") == "Failed":
-                said = [
-                    pod["status"].get("message"),
-                    *(_state(one, "terminated").get("message") for one in _rounds(pod)),
-                ]
-                raise ClusterFault(f"the pod {name} failed: {next(filter(None, said), 'its container ended')}")
-        if failure := _condition(job, "Failed", "FailureTarget"):
+                raise ClusterFault(f"the pod {name} failed: {_last_words(pod)}")
+        if failure := _failure(job):
             raise ClusterFault(f"the Job {self._name} failed: {failure.get('message')}")
 
     def _raise_if_it_cannot_start(self, pod: Object) -> None:
         images = {one["name"]: one["image"] for one in (*pod["spec"]["initContainers"], *pod["spec"]["containers"])}
-        for container in _containers(pod):
+        for name, container in _containers(pod).items():
             waiting = _state(container, "waiting")
             if waiting.get("reason") in _PULL_FAULTS:
-                raise PullFailed(images[container["name"]], waiting.get("message", ""), _PULL_MEND)
+                raise PullFailed(images[name], waiting.get("message", ""), _PULL_MEND)
             if waiting.get("reason") == "CreateContainerConfigError":
                 raise CannotRun(f"the pod cannot start: {waiting.get('message')}")
-        files = _files_container(pod)
+        files = _containers(pod).get(FILES, {})
         ended = _state(files, "terminated") or files.get("lastState", {}).get("terminated", {})
         if ended.get("exitCode") == _LACKS_TOOLS:
             self._cluster.lacking_tools.add(self._request.task.images[-1])
@@ -142,14 +142,14 @@ class KubernetesJob:
         if ended.get("reason") == "StartError":
             raise CannotRun(f"the pod cannot start: {ended.get('message')}")
 
-    def _why_no_pods(self, job: Object) -> Status:
+    def _why_no_pods(self, job: Object) -> JobStatus:
         if job["spec"].get("suspend"):
-            return Status(reason="the Job is suspended until its queue admits it")
+            return JobStatus(reason="the Job is suspended until its queue admits it")
         events = self._kubectl.get("events", f"--field-selector=involvedObject.name={self._name},reason=FailedCreate")
         if events:
             # The words before these name another pod with each try.
-            return Status(reason=events[-1]["message"].rpartition("is forbidden: ")[2], is_refused=True)
-        return Status(reason="waiting for its pods")
+            return JobStatus(reason=events[-1]["message"].rpartition("is forbidden: ")[2], is_refused=True)
+        return JobStatus(reason="waiting for its pods")
 
     def shell(self, node: int) -> list[str]:
         return [*self._kubectl.command, "exec", "--stdin", f"--container={FILES}", self._pods[node], "--"]
@@ -159,24 +159,46 @@ class KubernetesJob:
             self._kubectl("delete", "job", self._name, "--ignore-not-found", "--wait=false")
 
 
-def _conditions(one: Object) -> list[Object]:
-    return one.get("status", {}).get("conditions") or []
+def _ran_out_of_memory(pod: Object) -> bool:
+    return any(ending.get("reason") == "OOMKilled" for ending in _endings(pod))
 
 
-def _condition(one: Object, *kinds: str) -> Object | None:
-    return next((found for found in _conditions(one) if found["type"] in kinds and found["status"] == "True"), None)
+def _last_words(pod: Object) -> str:
+    said = (part.get("message") for part in (pod["status"], *_endings(pod)))
+    return next(filter(None, said), "its container ended")
 
 
-def _containers(pod: Object) -> list[Object]:
-    return [*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())]
+def _why_not_running(pod: Object) -> str | None:
+    scheduled = _conditions(pod).get("PodScheduled", {})
+    if scheduled.get("status") != "True":
+        return scheduled.get("message") or "waiting for the scheduler"
+    if not (_state(_containers(pod).get(FILES, {}), "running") and pod["status"].get("podIP")):
+        return f"pulling the image, and starting on {pod['spec']['nodeName']}"
+    return None
 
 
-def _rounds(pod: Object) -> list[Object]:
-    return [container for container in _containers(pod) if container["name"].startswith(ROUND)]
+def _conditions(one: Object) -> dict[str, Object]:
+    return {condition["type"]: condition for condition in one.get("status", {}).get("conditions") or ()}
 
 
-def _files_container(pod: Object) -> Object:
-    return next((container for container in _containers(pod) if container["name"] == FILES), {})
+def _condition(one: Object, kind: str) -> Object | None:
+    """The condition of that kind, if it holds."""
+    condition = _conditions(one).get(kind, {})
+    return condition if condition.get("status") == "True" else None
+
+
+def _failure(job: Object) -> Object | None:
+    return _condition(job, "FailureTarget") or _condition(job, "Failed")
+
+
+def _containers(pod: Object) -> dict[str, Object]:
+    statuses = [*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())]
+    return {status["name"]: status for status in statuses}
+
+
+def _endings(pod: Object) -> list[Object]:
+    """How each round's container has ended, which is empty until it has."""
+    return [_state(status, "terminated") for name, status in _containers(pod).items() if name.startswith(ROUND)]
 
 
 def _state(container: Object, state: str) -> Object:
@@ -200,7 +222,7 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(child) for child in value] if isinstance(value, list) else value
 
 
-def manifest(template: Object, request: Request, name: str, tools_image: str | None) -> Object:
+def manifest(template: Object, request: JobRequest, name: str, tools_image: str | None) -> Object:
     """The Job of that name. Its files travel through `tools_image`, or else through the image under check."""
     job = {**copy.deepcopy(template), "apiVersion": "batch/v1", "kind": "Job"}
     try:
@@ -222,7 +244,7 @@ def _part(whole: Object, *keys: str) -> Object:
     return whole
 
 
-def _fill_job(job: Object, request: Request, name: str) -> None:
+def _fill_job(job: Object, request: JobRequest, name: str) -> None:
     nodes, spec = request.task.spec.nodes, _part(job, "spec")
     labels = {TASK_LABEL: request.task.name, JOB_LABEL: name}
     _part(job, "metadata").update(name=name)
@@ -234,7 +256,7 @@ def _fill_job(job: Object, request: Request, name: str) -> None:
     spec.setdefault("ttlSecondsAfterFinished", LEASE)
 
 
-def _place(pod: Object, request: Request, name: str) -> None:
+def _place(pod: Object, request: JobRequest, name: str) -> None:
     platform = request.task.platform
     arch = _part(pod, "nodeSelector").setdefault(_ARCH, platform.split("/")[1])
     if arch != platform.split("/")[1]:
@@ -254,7 +276,7 @@ def _place(pod: Object, request: Request, name: str) -> None:
     ]
 
 
-def _add_containers(pod: Object, request: Request, tools_image: str | None) -> None:
+def _add_containers(pod: Object, request: JobRequest, tools_image: str | None) -> None:
     first, *others = pod.get("containers") or [{}]
     own = {container["name"]: container for container in pod.get("initContainers", ())}
     files = {
@@ -285,7 +307,7 @@ def _command(*arguments: object) -> list[str]:
     return ["sh", "-c", _SCRIPT.read_text(), "sh", *map(str, arguments)]
 
 
-def _check_container(written: Object, request: Request) -> Object:
+def _check_container(written: Object, request: JobRequest) -> Object:
     """The template's first container, with the check's GPUs and folders."""
     container = {key: value for key, value in written.items() if key not in _NOT_FOR_A_ROUND}
     limits = _part(container, "resources", "limits")

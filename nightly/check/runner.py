@@ -104,7 +104,7 @@ class CheckRunner:
                 outcome = self._outcome(order, check, platform, earlier)
                 if outcome.status in _NOT_RUN:
                     outcome = self._earlier_failure(check, order.digest, platform, outcome) or outcome
-                outcome = _judged(check, platform, outcome)
+                outcome = _with_its_rules(check, platform, outcome)
                 if check.is_benchmark and outcome.status != "passed":  # so that the next night has the same
                     outcome.baseline = outcome.baseline or order.baseline(check.name)
                 return outcome
@@ -112,11 +112,11 @@ class CheckRunner:
             return verdicts((check.is_benchmark, check.name, platform), decide)
 
         def on_all_platforms(check: PlannedCheck) -> list[CheckResult]:
-            found = stop.in_parallel(functools.partial(verdict, check), _several_platforms(order.job))
-            if all(outcome.status == "unchecked" for outcome in found):
+            outcomes = stop.in_parallel(functools.partial(verdict, check), _several_platforms(order.job))
+            if all(outcome.status == "unchecked" for outcome in outcomes):
                 # The image has one platform, or else would pass with nothing run. The default engine decides.
-                return [verdict(check, None), *found]
-            return found
+                return [verdict(check, None), *outcomes]
+            return outcomes
 
         return [stop.spawn(functools.partial(on_all_platforms, check)) for check in order.job.checks]
 
@@ -132,11 +132,12 @@ class CheckRunner:
         # A pass that names no platform was on the default engine.
         if target.lane is self._engines.default and (known := self._remembered(check, order.digest, None)):
             return known
-        if broken := [other.name for other in earlier if other.status not in _HARMLESS]:
-            return CheckResult(name=check.name, status="blocked", reason=f"{broken[0]} did not pass")
-        if not_run := [other for other in earlier if other.status != "passed"]:
-            first = not_run[0]
-            return CheckResult(name=check.name, status=first.status, reason=f"{first.name} was {first.status}")
+        # A failure says more than a skip, so it is looked for first.
+        for other in sorted(earlier, key=lambda other: other.status in _HARMLESS):
+            if other.status in _NOT_RUN:
+                return CheckResult(name=check.name, status=other.status, reason=f"{other.name} was {other.status}")
+            if other.status != "passed":
+                return CheckResult(name=check.name, status="blocked", reason=f"{other.name} did not pass")
         key = order.digest, check.name, check.definition, platform
         return self._outcomes(key, lambda: self._perform(order, check, target))
 
@@ -294,7 +295,7 @@ def _verdict_ids(check: PlannedCheck, digest: str, platform: str | None) -> list
     return list(dict.fromkeys([name(lane=check.spec.lane), name()]))
 
 
-def _judged(check: PlannedCheck, platform: str | None, outcome: CheckResult) -> CheckResult:
+def _with_its_rules(check: PlannedCheck, platform: str | None, outcome: CheckResult) -> CheckResult:
     """Applies `required` and `allow-skip`, in which cells that share an outcome may differ."""
     outcome = outcome.model_copy()
     outcome.name, outcome.platform, outcome.required = check.name, platform, check.spec.required

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from nightly.check.cluster import LEASE, Request, Status, dry_run
+from nightly.check.cluster import LEASE, JobRequest, JobStatus, dry_run
 from nightly.check.model import ClusterFault, PullFailed
 from nightly.config import model
 from nightly.engine.gpus import gpu_variables
@@ -52,7 +52,7 @@ class Slurm:
         self.settings = settings
         self.folder = Path(settings.folder or default_folder).absolute()
 
-    def require(self, request: Request) -> None:
+    def require(self, request: JobRequest) -> None:
         if request.task.platform.removesuffix("/v8") != native_platform():
             raise CannotRun(f"Slurm's nodes are taken to be {native_platform()}, as this machine is")
         if set(str(self.folder)) & set(",:%"):
@@ -64,7 +64,7 @@ class Slurm:
             raise CannotRun(f"cannot write to {self.folder}: {error.strerror}; choose another `folder`") from None
         dry_run(lambda: _slurm(*self.sbatch(request), "--test-only", "--wrap=true"), lambda: _slurm("squeue", "--me"))
 
-    def sbatch(self, request: Request) -> list[str]:
+    def sbatch(self, request: JobRequest) -> list[str]:
         """The start of the command that submits a job. The user's options come last, and so win."""
         spec = request.task.spec
         options = [
@@ -80,7 +80,7 @@ class Slurm:
             options += [f"--time={math.ceil(request.longest_run / 60)}", f"--time-min={least}"]
         return ["sbatch", *options, *self.settings.options]
 
-    def job(self, request: Request) -> "SlurmJob":
+    def job(self, request: JobRequest) -> "SlurmJob":
         return SlurmJob(self, request)
 
 
@@ -89,7 +89,7 @@ class SlurmJob:
 
     private_mode = 0o400
 
-    def __init__(self, cluster: Slurm, request: Request) -> None:
+    def __init__(self, cluster: Slurm, request: JobRequest) -> None:
         self._cluster, self._request = cluster, request
         self._name = f"nightly-{request.task.name}"
         self._images = list(dict.fromkeys(request.task.images))
@@ -133,7 +133,7 @@ class SlurmJob:
                 (folder / f"login-{number}").write_text(_apptainer_login(reference.host))
         return folder
 
-    def status(self) -> Status:
+    def status(self) -> JobStatus:
         assert self._folder
         try:
             row = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self._id}", "--format=%T %r")
@@ -141,12 +141,12 @@ class SlurmJob:
             row = ""
         state, _, reason = row.partition(" ")
         if state in _WAITING:
-            return Status(reason=f"{state.lower()} in Slurm: {reason}")
+            return JobStatus(reason=f"{state.lower()} in Slurm: {reason}")
         if state == "RUNNING":
             hosts = self._folder / "hosts"
-            return Status(leader=hosts.read_text().split()[0] if hosts in self._folder.iterdir() else "")
+            return JobStatus(leader=hosts.read_text().split()[0] if hosts in self._folder.iterdir() else "")
         if state == "OUT_OF_MEMORY":
-            return Status(killed_node=0)
+            return JobStatus(killed_node=0)
         if (self._folder / "pull-failed").exists():
             raise PullFailed(self._images[int((self._folder / "pull-failed").read_text())], self._last_words())
         raise ClusterFault(f"the job {self._id} is {state or 'gone'}: {self._last_words()}")

@@ -145,7 +145,7 @@ def _described(name: str | None, code: int, output: str) -> Builder:
         )
     platforms = []
     for row in re.findall(r"^Platforms: +(.*)$", output, re.MULTILINE):
-        platforms += [platform.strip(" *") for platform in row.split(",")]
+        platforms += re.findall(r"[^ ,*]+", row)
     exports_cache = fields["driver"] != "docker" or _has_containerd_store()
     return Builder(fields["name"], fields["driver"], buildkit, tuple(platforms), exports_cache=exports_cache)
 
@@ -163,7 +163,7 @@ def options(**values: str) -> str:
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildRequest:
     """All that one `docker buildx build` is told."""
 
     builder: Builder
@@ -209,7 +209,9 @@ def forget_pushed(builder: Builder, name: str) -> None:
         process.capture(["docker", "image", "rm", name])
 
 
-def build(request: Request, log: Callable[[str], object] = lambda _: None, watcher: Watcher | None = None) -> Progress:
+def build(
+    request: BuildRequest, log: Callable[[str], object] = lambda _: None, watcher: Watcher | None = None
+) -> Progress:
     """Runs a build to its end, and raises BuildFailed if it fails."""
     watcher = watcher or Watcher()
     progress, pod, polled = Progress(watcher), request.builder.pod, time.monotonic()
@@ -228,7 +230,8 @@ def build(request: Request, log: Callable[[str], object] = lambda _: None, watch
         progress.feed(text)
 
     # Through these, the caller's environment and checkout would change the image behind the key's back.
-    env = {name: value for name, value in request.builder.environment.items() if name != "SOURCE_DATE_EPOCH"}
+    env = request.builder.environment
+    env.pop("SOURCE_DATE_EPOCH", None)
     env |= {"BUILDX_GIT_INFO": "0", "BUILDX_GIT_LABELS": "0", "DOCKER_CLI_HINTS": "false"}
     lines = Lines(take)
     try:

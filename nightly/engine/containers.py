@@ -65,7 +65,7 @@ class Exit:
 
     code: int | None  # None when it ran out of time
     out_of_memory: bool = False
-    node: int | None = None  # the first of several that failed
+    node: int = 0  # the first that failed
 
 
 def connect(endpoint: str | None = None) -> Any:

@@ -216,22 +216,29 @@ def _explain(step: _Step, message: str) -> tuple[Cause, str]:
     said = [line for line in step.first_error + _not_overcome(output) if not _QUOTED_CODE.match(line)]
     # The message quotes the step's command, which can hold any words too.
     evidence = "\n".join([*said, re.sub(r'process ".*" did', "", message)])
-    command_failed = re.search(r"did not complete successfully: (.*)", message)
-    summary = command_failed[1] if command_failed else message[-_WIDTH:]
-    cause: Cause = "step" if command_failed else "other"
     if _DISK.search(evidence):
         return "disk", "the builder's disk is full; free it (`docker buildx prune`) or lower --jobs"
     if _MEMORY.search(evidence):
         return "memory", "killed for lack of memory; lower --jobs, or the recipe's compile jobs (MAX_JOBS)"
+    command_failed = re.search(r"did not complete successfully: (.*)", message)
+    if not command_failed:
+        return _explain_buildkit(message, evidence)
     if step.first_error:
-        return cause, _error_line(step.first_error)
-    if not command_failed and _LOGIN.search(message):
+        return "step", _error_line(step.first_error)
+    ending = command_failed[1]
+    if _NETWORK.search(evidence):
+        return "network", f"network error: {ending}"
+    return "step", f"{output[-1].strip()} ({ending})" if output else ending
+
+
+def _explain_buildkit(message: str, evidence: str) -> tuple[Cause, str]:
+    """The same where no command has failed, but a pull, a push or BuildKit itself."""
+    summary = message[-_WIDTH:]
+    if _LOGIN.search(message):
         return "login", summary
-    if _NETWORK.search(evidence) or (not command_failed and may_pass(message)):
+    if _NETWORK.search(evidence) or may_pass(message):
         return "network", f"network error: {summary}"
-    if output:
-        return cause, f"{output[-1].strip()} ({summary})"
-    return cause, summary
+    return "other", summary
 
 
 def _error_line(lines: list[str]) -> str:

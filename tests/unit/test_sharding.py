@@ -51,7 +51,7 @@ def test_shards_run_for_a_cold_build_and_where_nights_change_much(earlier, is_wo
 def test_a_shard_is_slow_only_beside_others_that_have_ended(monkeypatch):
     clock, shown = [0], []
     monkeypatch.setattr(shards.time, "monotonic", lambda: clock[0])
-    progress = shards.Progress(4, shown.append)
+    progress = shards.ShardProgress(4, shown.append)
     progress.count(shard(3, builder="big"), "[5/9]")
     progress.end(shard(0, seconds=100))
     clock[0] = 1000
