@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.plan.model import Build
-from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span
+from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span, Step
 
 
 class BuiltImage(NamedTuple):
@@ -57,6 +57,7 @@ class BuildOutcome:
     error: str = ""
     failure: Failure | None = None
     spans: list[Span] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     # Uploads of caches, with ccache's counts. They go on in the background, so that what needs the image can start.
     cache_saves: list[Future[list[CacheCounts]]] = field(default_factory=list)
 

@@ -16,6 +16,7 @@ from nightly.build.inputs import BuildInputs, load_secrets
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
 from nightly.build.pool import NoBuilder, Pool, Slot
 from nightly.build.push import PUSHING, BuilderDied, Push, try_push
+from nightly.build.steps import StepTimes
 from nightly.cache.builds import BuildCaches
 from nightly.cache.layers import LayerCaches
 from nightly.config.model import Config
@@ -143,7 +144,8 @@ class BuildRunner:
     def _on_builder(self, order: BuildOrder, outcome: BuildOutcome, slot: Slot, platform: str, tag: str) -> None:
         """Restores the caches, then builds and pushes. What is left to upload goes on in the background."""
         build, builder = order.build, slot.builder
-        log = functools.partial(append_to_log, order.log, prefix=f"{platform} " if len(build.platforms) > 1 else "")
+        prefix = f"{platform} " if len(build.platforms) > 1 else ""
+        log, times = functools.partial(append_to_log, order.log, prefix=prefix), StepTimes(prefix)
         started, clock = now(), time.monotonic()
         order.on_step(f"building on {builder.name}")
         with self._lock:
@@ -164,11 +166,14 @@ class BuildRunner:
 
         noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform), order.cache_bust))
         try:
-            caches.begin(order.last_seconds)  # while the sources are still being fetched
-            request = self._inputs.with_sources(request, build)
+            with times.timing("restoring the caches"):
+                caches.begin(order.last_seconds)  # while the sources are still being fetched
+            with times.timing("fetching the sources"):
+                request = self._inputs.with_sources(request, build)
             stop.result(noted)
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
-            if error := push.run(request, Watcher(on_step, caches.step_ended, caches.step_began)):
+            watcher = Watcher(on_step, caches.step_ended, caches.step_began, on_times=times.add)
+            if error := push.run(request, watcher):
                 outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
         except BuilderDied:
             caches.abandon()
@@ -179,6 +184,7 @@ class BuildRunner:
                 outcome.cache_saves.append(caches.saved)
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
+            outcome.steps.extend(times.steps.values())
 
     def count_builders(self, platform: str) -> int:
         """How many builders can build for the platform."""

@@ -241,6 +241,7 @@ def build(
         raise BuildFailed(progress.stopped("timeout", summary)) from None
     finally:
         lines.close()
+        watcher.on_times(progress.times())
     if code:
         raise BuildFailed(progress.diagnose())
     return progress

@@ -14,8 +14,10 @@ from nightly.support.text import printable
 _CONTEXT_LINES = 8
 _TAIL_LINES = 25
 _WIDTH = 400
+_LISTED_WIDTH = 120  # every record has the name of every step
 # A line of a step starts with the step's number. What its command prints also has a time, and BuildKit's news has none.
 _STEP_LINE = re.compile(r"#(?P<number>\d+) (?P<time>\d+\.\d+ )?(?P<text>.*)")
+_DONE = re.compile(r"DONE (\d+(?:\.\d+)?)s")
 # ninja's `[4127/7310]` and make's `[ 56%]`
 _COUNT = re.compile(r"\[ *(\d+)(?:/([1-9]\d*)|%)\]")
 _COMPILER_ERROR = re.compile(
@@ -75,6 +77,14 @@ class StepNews(NamedTuple):
         return f"{self.count_so_far} {self.name}".strip()
 
 
+class StepTime(NamedTuple):
+    """How long a step has run, whether or not it ended well."""
+
+    name: str
+    seconds: float
+    cached: bool
+
+
 @dataclass(frozen=True)
 class Watcher:
     """Hears how a build is getting on."""
@@ -85,6 +95,7 @@ class Watcher:
     # A step has begun. It gets the whole instruction.
     on_begin: Callable[[str], None] = lambda _: None
     is_unwanted: Callable[[], bool] = lambda: False  # which stops the build
+    on_times: Callable[[list[StepTime]], None] = lambda _: None  # the build has ended, well or not
 
 
 def may_pass(error: str) -> bool:
@@ -105,6 +116,9 @@ class _Step:
     first_error: list[str] = field(default_factory=list)
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL_LINES))
     error: str = ""
+    began: float = field(default_factory=time.monotonic)
+    seconds: float | None = None  # once it has ended
+    cached: bool = False
 
     @property
     def name(self) -> str:
@@ -113,6 +127,15 @@ class _Step:
     @property
     def short_name(self) -> str:
         return re.sub(r" +--(?:mount|network)=\S+| (?= )", "", self.instruction)
+
+    @property
+    def is_housekeeping(self) -> bool:
+        """Whether it is one of BuildKit's own, and neither an instruction nor the push."""
+        return not re.match(r"\[.*\d+/\d+\]|exporting", self.name)
+
+    @property
+    def seconds_so_far(self) -> float:
+        return time.monotonic() - self.began if self.seconds is None else self.seconds
 
     def take_output(self, line: str) -> None:
         """Keeps the last lines, and the first compiler error, which a parallel build soon buries."""
@@ -161,7 +184,7 @@ class Progress:
             step = self._steps.get(number)
             if not step:
                 step = self._steps[number] = _Step(said)
-                if re.match(r"\[.*\d+/\d+\]|exporting", step.name):  # the others are BuildKit's housekeeping
+                if not step.is_housekeeping:
                     news[number] = StepNews(step.short_name)
                     self._watcher.on_begin(step.instruction)
             elif found["time"]:
@@ -170,13 +193,25 @@ class Progress:
                     news[f"{number} count"] = StepNews(step.short_name, count)
             elif said.startswith("ERROR: "):
                 step.error = said.removeprefix("ERROR: ")
+                step.seconds = step.seconds_so_far
             elif said.startswith("CACHED"):
                 news.pop(number, None)
+                step.seconds, step.cached = 0, True
                 self._watcher.on_end(step.instruction, False)
-            elif said.startswith("DONE "):
+            elif done := _DONE.match(said):
+                step.seconds = float(done[1])
                 self._watcher.on_end(step.instruction, True)
         for one in news.values():
             self._watcher.on_step(one)
+
+    def times(self) -> list[StepTime]:
+        """The steps in their order. Housekeeping, such as the pull of a base, is listed if it took a second."""
+        times = []
+        for step in self._steps.values():
+            if not step.is_housekeeping or step.seconds_so_far >= 1:
+                name = printable(step.short_name)[:_LISTED_WIDTH]
+                times.append(StepTime(name, round(step.seconds_so_far, 1), step.cached))
+        return times
 
     def cache_export_error(self) -> str | None:
         """Returns why the layer cache was not exported, which does not fail a build."""

@@ -188,6 +188,7 @@ class JobRun:
         seconds = sum(span.seconds for span in built.outcome.spans)
         if built.first is self._job:
             result.spans = built.outcome.spans
+            result.steps = built.outcome.steps
             result.seconds = round(seconds, 2)
             result.end("built", reason)
         else:

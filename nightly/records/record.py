@@ -41,6 +41,14 @@ class Span(Stored):
     seconds: float
 
 
+class Step(Stored):
+    """One step of a build, and how long it ran."""
+
+    name: str
+    seconds: float = 0
+    cached: bool = False  # it came from the layer cache
+
+
 class Metric(Stored):
     """One number that a benchmark measures, beside its baseline's."""
 
@@ -175,6 +183,7 @@ class Result(Stored):
     culprit: Culprit | None = None
     cache: CacheCounts | None = None
     spans: list[Span] = []
+    steps: list[Step] = []
     stored_log: str | None = None
     inputs: Inputs = Field(default_factory=Inputs)
     finished: AwareDatetime | None = None
@@ -186,7 +195,7 @@ class Result(Stored):
     def take_build_of(self, other: "Result") -> None:
         """Takes the times, counts and logs of the result whose run built this image."""
         self.seconds, self.spans, self.cache = other.seconds, other.spans, other.cache
-        self.log, self.stored_log = other.log, other.stored_log
+        self.log, self.stored_log, self.steps = other.log, other.stored_log, other.steps
 
     @property
     def job_id(self) -> JobId:

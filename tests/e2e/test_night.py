@@ -21,6 +21,8 @@ def test_a_night_publishes_every_cell_and_can_be_replayed_elsewhere(lab):
     assert app["tags"] == [f"{lab.registry}/app:v-1-26010105", f"{lab.registry}/app:v-1"]
     assert lab.digest("app", "v-1-26010105") == lab.digest("app", "v-1") == app["digest"]
     assert "compiling" in Path(app["log"]).read_text()
+    (compiling,) = [step for step in app["steps"] if "RUN sh /src/build.sh" in step["name"]]
+    assert not compiling["cached"] and 0 < compiling["seconds"] <= app["seconds"]
     assert any(tag.startswith("layers-app") for tag in lab.tags("nightly-cache"))
 
     child = f"{lab.registry}/child:v-1"
@@ -46,6 +48,7 @@ def test_a_failed_cell_blocks_what_needs_it_and_shows_the_first_error(lab):
     failed = places(record)["v-2", "app"]
     assert failed["reason"] == "a.cpp:3:7: error: no member named x"
     assert "RUN --mount=from=up" in failed["failure"]["step"]
+    assert "RUN sh /src/build.sh" in failed["steps"][-1]["name"]
     assert "  | a.cpp:3:7: error" in done.stderr
     assert "make: waiting 200" in done.stderr
     assert not [tag for tag in lab.tags("app") + lab.tags("child") if tag.startswith("v-2")]

@@ -78,6 +78,20 @@ def test_a_push_goes_through_after_two_minutes_of_503(one, pauses):
     assert sum(pauses) > 120
 
 
+def test_steps_keep_the_time_of_the_try_that_ran_them(one, pauses):
+    start = "#1 [internal] load .dockerignore\n#1 DONE 0.1s\n#5 [1/2] COPY a /\n#5 CACHED\n"
+    make = "#6 [2/2] RUN --mount=type=cache,target=/c make\n"
+    first = f"#2 [context base] pull\n#2 DONE 3.0s\n#2 DONE 40.5s\n{start}{make}#6 DONE 7200.2s\n{PUSH_FAILS}"
+    one.outputs = [first, f"{start}{make}#6 CACHED\n{PUSH_FAILS}"]
+    steps = one.build().steps
+    assert [(step.name, step.seconds, step.cached) for step in steps[:-1]] == [
+        ("[context base] pull", 40.5, False),
+        ("[1/2] COPY a /", 0, True),
+        ("[2/2] RUN make", 7200.2, False),
+    ]
+    assert steps[-1].name == "exporting to image"
+
+
 def test_a_network_error_in_a_step_gets_only_the_quick_tries(one, pauses):
     one.outputs = [STEP_FAILS] * 100
     assert (one.build().failure.cause, len(one.commands)) == ("network", 5)
