@@ -1,6 +1,10 @@
 """Reads as much of a patch file as it takes to see where `git apply` would not do what its author did."""
 
+import itertools
+import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
@@ -23,34 +27,64 @@ class _Hunk(NamedTuple):
     first_line: int
     context: int  # the number of lines that it leaves as they are
     adds: bool
+    header: str
+    body: list[str]
 
 
 def _hunks(diff: bytes) -> list[_Hunk]:
-    return _read(diff)[0]
+    return [part for part in _parts(diff) if isinstance(part, _Hunk)]
 
 
-def _read(diff: bytes) -> tuple[list[_Hunk], list[str]]:
-    """Gives the hunks, and the lines that lie outside them."""
-    hunks, outside = [], []
-    lines = iter(diff.decode(errors="replace").split("\n"))
+def _parts(diff: bytes) -> Iterator[_Hunk | str]:
+    """Yields each hunk, and each line that lies outside them."""
+    lines = iter(os.fsdecode(diff).split("\n"))
     for line in lines:
         if not (header := _HUNK.match(line)):
-            outside.append(line)
+            yield line
             continue
         start, old, _, new = map(int, header.groups("1"))
         first_line = start + 1 if start and not old else start  # an insertion names the line before it
-        lines_after, context = new, 0
-        while (old > 0 or new > 0) and (sign := next(lines, None)) is not None:
-            old -= sign[:1] in ("", " ", "-")
-            new -= sign[:1] in ("", " ", "+")
-            context += sign[:1] in ("", " ")
-        hunks.append(_Hunk(first_line, context, adds=lines_after > context))
-    return hunks, outside
+        lines_after, context, body = new, 0, []
+        while (old > 0 or new > 0) and (text := next(lines, None)) is not None:
+            body.append(text)
+            old -= text[:1] in ("", " ", "-")
+            new -= text[:1] in ("", " ", "+")
+            context += text[:1] in ("", " ")
+        yield _Hunk(first_line, context, lines_after > context, line, body)
+
+
+def with_line_ends_of(folder: Path, diff: bytes) -> bytes:
+    """Gives CRLF to the changes of files that have it. An editor saves a whole patch with one kind of line end."""
+    lines: list[tuple[str, bool]] = []  # each with whether its file has CRLF
+    has_crlf = False
+    for part in _parts(diff):
+        if isinstance(part, _Hunk):
+            lines += [(part.header, False), *((line or " ", has_crlf) for line in part.body)]
+            continue
+        if part.startswith("--- "):
+            has_crlf = _has_crlf(folder, part)
+        lines.append((part, False))
+    written = []
+    for (line, needs_cr), (following, _) in itertools.pairwise(lines):
+        has_no_end = "\\" in (line[:1], following[:1])  # as in "\ No newline at end of file"
+        written.append(line.removesuffix("\r") + "\r\n" if needs_cr and not has_no_end else line + "\n")
+    return os.fsencode("".join(written))
+
+
+def _has_crlf(folder: Path, header: str) -> bool:
+    name = header.removeprefix("--- ").partition("\t")[0]
+    if name.startswith('"'):  # as in C
+        name = os.fsdecode(
+            os.fsencode(name.strip('"')).decode("unicode_escape", "replace").encode("latin-1", "replace")
+        )
+    path = folder / name.partition("/")[2]
+    content = path.read_bytes() if os.path.isfile(path) else b""
+    return 0 < content.count(b"\r\n") == content.count(b"\n")
 
 
 def what_git_would_misread(diff: bytes) -> str | None:
     """Says what would be dropped or would land elsewhere, and how to mend it."""
-    hunks, lines = _read(diff)
+    hunks, lines = _hunks(diff), [part for part in _parts(diff) if isinstance(part, str)]
     for pattern, problem in _IGNORED.items():
         if any(re.match(pattern, line) for line in lines):
             return problem

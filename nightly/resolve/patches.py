@@ -83,7 +83,7 @@ def _fork_point(git: Git, tip: str, commit: str) -> str | None:
     except GitFailed:
         raise NightlyError(f"the pick {tip[:7]} has no history in common with {commit[:7]}") from None
     is_on_default_branch = len(before) < len(branches) and not _contains(git, commit, tip)
-    if is_on_default_branch and base != _first_parent(git, tip) and not _contains(git, tip, commit):
+    if is_on_default_branch and base != _first_parent(git, tip):
         raise NightlyError(
             f"the pick {tip[:7]} is on the default branch now, so nothing tells its commits from those before them; "
             "pick each by its id"
@@ -172,7 +172,7 @@ def _conflict(source: LockedSource, patch: LockedPatch, files: str) -> NightlyEr
 
 def _apply_file(git: Git, source: LockedSource, patch: LockedPatch) -> tuple[bool, str]:
     """Gives whether the patch was needed, and any warning. Of several commits in one file, upstream may have some."""
-    commits = diffs.commits_in(patch.diff)
+    commits = diffs.commits_in(diffs.with_line_ends_of(git.folder, patch.diff))
     # The later ones of those that it has may change the lines of the earlier, so they are looked for together.
     taken = next((count for count in range(len(commits), 0, -1) if _is_taken(git, b"".join(commits[:count]))), 0)
     if taken == len(commits):

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -341,13 +342,32 @@ def test_a_file_that_moves_a_submodule_is_refused(up, tmp_path):
     assert "moves a submodule" in resolved(up={"git": up.url, "patches": [str(tmp_path / "move.patch")]}).errors["up"]
 
 
-def test_a_pick_that_was_fast_forwarded_into_main_does_not_bring_main_along(up):
+@pytest.mark.parametrize("own_commits", [0, 1])
+def test_a_pick_that_was_fast_forwarded_into_main_does_not_bring_main_along(up, own_commits):
     up.git("branch", "release")
     up.commit({"unreleased.c": "1"})
     pull_request(up, {"b.c": text(n5="picked")})
     up.git("merge", "--ff-only", "refs/pull/7/head")
     up.git("checkout", "--quiet", "release")
-    up.commit({"release.txt": "1"})
+    for _ in range(own_commits):
+        up.commit({"release.txt": "1"})
     up.git("checkout", "--quiet", "main")
     lock = resolved(up={"git": up.url, "ref": "release", "patches": [{"pick": "refs/pull/7/head"}]})
     assert "pick each by its id" in lock.errors["up"]
+
+
+@pytest.mark.parametrize("line_end", [None, b"\r\n", b"\n"], ids=["as git wrote it", "CRLF", "LF"])
+def test_a_patch_applies_to_files_with_crlf_however_it_was_saved(forge, up, line_end):
+    def windows(**changed):
+        return {"run.bat": text(**changed).replace("\n", "\r\n"), "é.bat": text(**changed).replace("\n", "\r\n")[:-2]}
+
+    up.commit(windows())
+    change = windows(n5="five", n29="last") | {"b.c": text(n5="five")}
+    file = Path(patch_file(up, change))
+    if line_end:
+        file.write_bytes(file.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", line_end))
+    source = {"git": up.url, "patches": [str(file)]}
+    ours = forge.ours(source)
+    up.commit(change)
+    assert ours == forge.cloned(up.url)
+    assert "can go" in resolved(up=source).warnings[0]
