@@ -21,6 +21,7 @@ _TIMEOUT = 3600
 _MARK = "nightly-cache-transfer"
 _LISTS = f"{_MARK}-lists"
 _OUT = "/nightly-out"
+_FLAGS_OF_STEPS = ("--secret=", "--ssh=", "--network=", "--allow=", "--add-host=")
 _SCRIPT = Path(__file__).with_name("mount.sh")
 
 # ccache keeps its counters in files named `stats`, one number a line. These are the lines that matter here.
@@ -127,14 +128,14 @@ class Mount:
     def pack(self, folder: Path, mount_id: str, layers: Mapping[str, Iterable[bytes]], output: str) -> None:
         """Sends an image to buildx's `output` with a layer for each id, which holds those paths as a tar file."""
         lists = {layer_file(layer_id): _with_folders(paths) for layer_id, paths in layers.items()}
-        copies = [f"COPY --link --from=work {_OUT}/{name} /" for name in lists]
+        copies = [f"COPY --link --from=nightly-work {_OUT}/{name} /" for name in lists]
         self._run(
             folder, ["pack", mount_id, f"/{_LISTS}"], {_LISTS: _write_lists(folder, lists, b"\n")}, copies, output
         )
 
     def _listing_after(self, folder: Path, arguments: Sequence[str], contexts: Mapping[str, str]) -> Listing:
         output = buildx.options(type="local", dest=str(folder / "listing"))
-        self._run(folder, arguments, contexts, [f"COPY --from=work {_OUT} /{_MARK}"], output)
+        self._run(folder, arguments, contexts, [f"COPY --from=nightly-work {_OUT} /{_MARK}"], output)
         return Listing(folder / "listing" / _MARK)
 
     def _run(
@@ -150,23 +151,26 @@ class Mount:
             *(f"--mount=from={name},target=/{name}" for name in contexts),
         ]
         lines = [
-            "FROM nightly-tools AS work",
+            "FROM nightly-tools AS nightly-work",
             "USER 0:0",  # with the group named too, no /etc/passwd is needed
             f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}",
             "FROM scratch",
             *copies,
         ]
         dockerfile = buildx.write_dockerfile(folder, lines)
+        # The base's ONBUILD steps run here too. Given all that the build gives them, they run once for both.
+        args = {name: value for name, value in self.request.args.items() if not name.startswith("BUILDKIT_")}
+        flags = [flag for flag in self.request.flags if flag.startswith(_FLAGS_OF_STEPS)]
         request = buildx.BuildRequest(
             builder=self.request.builder,
             platform=self.request.platform,
-            context=dockerfile.parent,  # no step reads it
+            context=self.request.context,
             dockerfile=dockerfile,
             output=output,
             timeout=_TIMEOUT,
-            contexts={"nightly-tools": self.tools, **contexts},
-            args={"BUILDKIT_CACHE_MOUNT_NS": self.namespace},
-            flags=["--provenance=false", f"--secret={buildx.options(id=_MARK, src=str(_SCRIPT))}"],
+            contexts={**self.request.contexts, "nightly-tools": self.tools, **contexts},
+            args={**args, "BUILDKIT_CACHE_MOUNT_NS": self.namespace},
+            flags=[*flags, "--provenance=false", f"--secret={buildx.options(id=_MARK, src=str(_SCRIPT))}"],
         )
         buildx.build(request)
 

@@ -73,6 +73,18 @@ def stored_bytes(lab):
     return sum(blob.stat().st_size for blob in cache_blobs(lab))
 
 
+def test_a_base_with_onbuild_steps_has_its_cache_too(lab, engine, tmp_path_factory):
+    steps = "ONBUILD COPY settings /settings\nONBUILD ARG N\nONBUILD RUN test $N = 1"
+    empty = tmp_path_factory.mktemp("empty")
+    lab.app["bases"]["base"] = bases.extend(lab.box, f"{lab.name}/onbuild:1", lab.base, steps, empty)
+    lab.write("app/settings", "mine")
+    lab.up.commit({"build.sh": "touch first"})
+    assert lab.night()["warnings"] == []
+    drop_mounts(engine)
+    lab.up.commit({"build.sh": "echo found: $(ls)"})
+    assert found(lab.night()) == "first"
+
+
 def test_ccache_hits_on_a_wiped_builder_and_after_a_failure(lab, engine):
     def night(*arguments, **options):
         (image,) = lab.night(*arguments, **options)["images"]
