@@ -82,6 +82,7 @@ class LockedWheel(Stored):
     requires: dict[str, str] = {}  # the versions that it needs of the wheels that were chosen with it
     commit: str | None = Field(None, pattern="^[0-9a-f]{7,40}$")  # that it was built from
     repository: str | None = None
+    stalled: str | None = None  # why newer wheels no longer arrive, though no version was asked for
 
 
 class LockedSource(Stored):
@@ -124,6 +125,11 @@ class LockedSource(Stored):
     def upstream_commit(self) -> str | None:
         """The git commit, also of a wheel that names one."""
         return self.wheel.commit if self.wheel else self.git and self.commit
+
+    @property
+    def stalled(self) -> str | None:
+        """Why a wheel has stopped moving, if it has."""
+        return self.wheel.stalled if self.wheel else None
 
     @property
     def label(self) -> str:

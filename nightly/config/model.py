@@ -24,7 +24,7 @@ from nightly.config.values import (
     git_ref,
 )
 from nightly.support.errors import UsageError
-from nightly.support.secrets import register
+from nightly.support.secrets import register, without_credentials
 
 DEFAULT_LANE = "default"
 Network = Literal["default", "host", "none"]
@@ -103,6 +103,11 @@ class Source(Section):
     def has_index_template(self) -> bool:
         """Whether its index may differ from cell to cell."""
         return "${{" in str(self.index)
+
+    @property
+    def wheel_group(self) -> tuple[str, Wheel | None]:
+        """Equal for the sources whose wheels are chosen together."""
+        return without_credentials(self.index or "").rstrip("/"), self.wheel
 
     @field_validator("ref")
     @classmethod

@@ -85,7 +85,7 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
     refs = _refs(choice.refs or (), sources)
     lock = space.project.with_env(given or Lock.at(_time(choice.date)))
     cell_sources = space.project.cell_sources(lock)
-    lock = with_sources(lock, sources, refs, cell_sources)
+    lock = with_sources(lock, sources, refs, cell_sources, space.state.sources)
     lock.scope = lock.scope or choice.trial
     for warning in (*lock.warnings, *differences_from_configuration(lock, sources, cell_sources)):
         logger.warning(warning)

@@ -11,6 +11,7 @@ from pathlib import Path
 from nightly.config.lock import LockedSource
 from nightly.config.model import Source
 from nightly.resolve import patches, upstream
+from nightly.resolve.downloads import Downloads
 from nightly.resolve.git import Git
 from nightly.support import stop
 from nightly.support.errors import NightlyError, TransientError
@@ -94,7 +95,7 @@ def check_out(source: Source, locked: LockedSource, folder: Path) -> Path:
         else:
             from nightly.resolve import index  # its libraries are slow to import
 
-            index.download(source, locked, folder)
+            index.download(source, locked, folder, Downloads(folder.parent))
             if locked.applied_patches:
                 patches.apply_to_sdist(folder, locked, locked.applied_patches)
     _replace_dockerignore(folder, locked)

@@ -1,97 +1,68 @@
 """Finds a project's files where pip would, chooses an sdist, and fetches what was locked."""
 
-import configparser
 import contextlib
 import io
 import json
 import os
 import platform
+import re
 import shutil
-import sys
 import tarfile
-import tempfile
+import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
-from pypi_simple import ACCEPT_JSON_PREFERRED, PYPI_SIMPLE_ENDPOINT, DistributionPackage, Link, ProjectPage
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+from pypi_simple import ACCEPT_JSON_PREFERRED, DistributionPackage, Link, ProjectPage, parse_filename
 
 from nightly.config.lock import LockedSource, file_name
 from nightly.config.model import Source
-from nightly.registry.repository import digest_of
+from nightly.resolve import pip_settings
+from nightly.resolve.downloads import Downloads
 from nightly.support import web
 from nightly.support.errors import NightlyError
 from nightly.support.files import unpack
 from nightly.support.retry import retrying
 from nightly.support.secrets import register_tokens, without_credentials
-from nightly.support.text import printable
+from nightly.support.text import fingerprint, printable
 
-
-def _pip_settings() -> dict[str, str]:
-    """The settings that `pip download` would have, by their names in pip.conf."""
-    parser = configparser.RawConfigParser(strict=False)
-    parser.optionxform = _setting_name  # type: ignore[method-assign,assignment]
-    try:
-        parser.read(_pip_files(), encoding="utf-8-sig")
-    except (configparser.Error, UnicodeDecodeError) as error:
-        raise NightlyError(f"cannot read pip's configuration: {' '.join(str(error).split())}") from None
-    # Later files win, then later sections, and PIP_* variables over all.
-    pairs: list[tuple[str, str]] = []
-    for section in ("global", "install", "download"):
-        if section in parser:
-            pairs += parser[section].items()
-    pairs += [(_setting_name(name[4:]), value) for name, value in os.environ.items() if name.startswith("PIP_")]
-    return {name: value for name, value in pairs if value}
-
-
-def _setting_name(key: str) -> str:
-    return key.lower().replace("_", "-").removeprefix("--")
-
-
-def _pip_files() -> list[Path]:
-    named = os.environ.get("PIP_CONFIG_FILE")
-    if named == os.devnull:
-        return []
-    shared = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
-    files = [*(f"{folder}/pip/pip.conf" for folder in shared), "/etc/pip.conf"]
-    if not (named and os.path.exists(named)):
-        files += ["~/.pip/pip.conf", f"{os.environ.get('XDG_CONFIG_HOME') or '~/.config'}/pip/pip.conf"]
-    return [Path(file).expanduser() for file in (*files, f"{sys.prefix}/pip.conf", named) if file]
-
-
-def _pip_indexes(settings: dict[str, str]) -> list[str]:
-    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
-        return []
-    return [settings.get("index-url", PYPI_SIMPLE_ENDPOINT), *settings.get("extra-index-url", "").split()]
+R = TypeVar("R")
 
 
 class File(NamedTuple):
     """An sdist or a wheel on an index."""
 
     version: Version
+    kind: str  # "sdist", "wheel", or one that pip does not take
     package: DistributionPackage
 
     @property
     def is_sdist(self) -> bool:
         """Whether it is source code."""
-        return self.package.package_type == "sdist"
+        return self.kind == "sdist"
 
     @property
     def url(self) -> str:
-        """Where it is, without a login."""
-        return without_credentials(self.package.url)
+        """Where it is, without a login. S3 would take a bare `+` for a space."""
+        parts = urlsplit(without_credentials(self.package.url))
+        return parts._replace(path=parts.path.replace("+", "%2B"), fragment="").geturl()
 
     @property
     def name(self) -> str:
         """The file's name."""
         return file_name(self.url)
+
+    @property
+    def stated_hash(self) -> str | None:
+        """Its SHA-256, if the index gives that."""
+        return self.package.digests.get("sha256", "").lower() or None
 
     def admits_python(self, version: str) -> bool:
         """Whether the index says nothing against this version of Python."""
@@ -105,10 +76,26 @@ class File(NamedTuple):
         return LockedSource(pypi=source.pypi, file=self.name, commit=sha256, version=str(self.version))
 
 
+def _file_of(package: DistributionPackage, project: str) -> File | None:
+    """Goes by the name in the link, as pip does, since a listing may cut its text. None if pip would pass it over."""
+    name = file_name(package.url)
+    try:
+        its_project, version, kind = parse_filename(name, project)
+        if kind == "wheel":
+            parse_wheel_filename(name)
+        return File(Version(version), kind, package) if canonicalize_name(its_project) == project else None
+    except ValueError:
+        return None
+
+
+class _NoRanges(Exception):
+    """The server does not give the parts of this file that are asked for."""
+
+
 class _Remote(io.RawIOBase):
     """A file on a server, of which only the parts that are read are fetched."""
 
-    def __init__(self, size: int, fetch: Callable[[str], bytes]) -> None:
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._size, self._fetch, self._position = size, fetch, 0
 
     def readable(self) -> bool:
@@ -123,7 +110,7 @@ class _Remote(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._position + len(buffer), self._size)
-        data = self._fetch(f"bytes={self._position}-{end - 1}") if end > self._position else b""
+        data = self._fetch(self._position, end - 1) if end > self._position else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -137,25 +124,26 @@ class Indexes:
     """The source's own index, or else all the places that pip is set to search."""
 
     def __init__(self, source: Source, locked_index: str | None = None) -> None:
-        settings = self._settings = _pip_settings()
+        settings = self._settings = pip_settings.read()
         self._own = locked_index or source.index
-        self._indexes, self._find_links = [self._own] if self._own else _pip_indexes(settings), []
+        self._indexes, self._find_links = [self._own] if self._own else pip_settings.indexes(settings), []
         if not self._own:
             self._find_links = settings.get("find-links", "").split()
             register_tokens(" ".join([*self._indexes, *self._find_links]))
+        self._unknown_edition = uuid.uuid4().hex
         self._logins = [source.index or "", *self._indexes, *self._find_links]
 
-    def find(self, locked: LockedSource) -> File:
-        """The locked file, by its name and hash."""
+    def find(self, locked: LockedSource) -> list[File]:
+        """The files of the locked name that may have the locked hash, the surest first."""
         named = [file for file in self.files(locked.pypi or "") if file.name == locked.file]
-        for file in named:
-            if len(named) == 1 or self.sha256(file) == locked.commit:  # the download checks the hash in any case
-                return file
-        raise NightlyError(f"the index no longer has {locked.file} with the locked SHA-256")
+        possible = [file for file in named if file.stated_hash in (None, locked.commit)]
+        if not possible:
+            raise NightlyError(f"the index no longer has {locked.file} with the locked SHA-256")
+        return sorted(possible, key=lambda file: not file.stated_hash)
 
     def public_link(self, locked: LockedSource) -> str | None:
         """The locked file's link, unless a token may be in it: in its query, or in the path of one of pip's indexes."""
-        link = self.find(locked).url
+        link = self.find(locked)[0].url
         places = [] if self._own else [*self._indexes, *self._find_links]
         paths = {urlsplit(place).path.strip("/") for place in places if place.startswith("http")}
         return None if urlsplit(link).query or paths - {"", "simple"} else link
@@ -168,7 +156,8 @@ class Indexes:
         """Every file of the project that has a valid version, from all the places."""
         name = canonicalize_name(project)
         pages = [*(f"{_url(index).rstrip('/')}/{name}/" for index in self._indexes), *map(_url, self._find_links)]
-        found, absent = [], []
+        found: list[File] = []
+        absent = []
         for url in pages:
             try:
                 packages = self._page(url, project)
@@ -176,10 +165,7 @@ class Indexes:
                 absent.append(error)
                 continue
             # Any other error ends the search: another place may have a stranger's package of the same name.
-            for package in packages:
-                with contextlib.suppress(InvalidVersion):
-                    if canonicalize_name(package.project or "") == name:
-                        found.append(File(Version(package.version or ""), package))
+            found += filter(None, (_file_of(package, name) for package in packages))
         if absent and not found:
             raise absent[0]
         return found
@@ -202,48 +188,62 @@ class Indexes:
         except ValueError:
             raise NightlyError(f"{self._shown(url)} is not a page of a simple package index") from None
 
-    @contextlib.contextmanager
-    def download(self, url: str) -> Iterator[Path]:
-        """Yields a temporary copy of a file."""
-        with tempfile.NamedTemporaryFile(prefix="nightly-") as file:
-            path = _local(url)
-            if not path:
-                self._get(url, into=file, headers={"Accept-Encoding": "identity"})
-            elif path.is_file():
-                shutil.copyfile(path, file.name)
+    def download(self, file: File, downloads: Downloads) -> Path:
+        """The whole file, named by its SHA-256. It is fetched again only if it may have changed."""
+
+        def fetch(into: IO[bytes]) -> None:
+            if path := _local(file.url):
+                with _existing(path).open("rb") as local:
+                    shutil.copyfileobj(local, into)
             else:
-                raise NightlyError(f"{path} does not exist")
-            file.flush()
-            yield Path(file.name)
+                self._get(file.url, into=into, headers={"Accept-Encoding": "identity"})
 
-    @contextlib.contextmanager
-    def open(self, url: str) -> Iterator[IO[bytes]]:
-        """Yields a file to read parts of. A wheel can have a gigabyte, and its list of files is at its end."""
+        return downloads.get(fingerprint([file.url.partition("?")[0], self._edition(file)]), fetch)
 
-        def get(part: str, **options: Any) -> web.Reply:
-            return self._get(url, headers={"Accept-Encoding": "identity", "Range": part}, **options)
+    def _edition(self, file: File) -> object:
+        """What changes if the file is overwritten, as pytorch's index may do."""
+        if file.stated_hash:
+            return file.stated_hash
+        if path := _local(file.url):
+            return _existing(path).stat().st_mtime_ns
+        headers = self._get(file.url, stream=True, headers=_range(0, 0)).headers
+        return headers.get("ETag") or headers.get("Last-Modified") or self._unknown_edition
 
-        path = _local(url)
-        with path.open("rb") if path else tempfile.TemporaryFile() as whole:
-            if path or (reply := get("bytes=0-0", into=whole)).status != 206:
-                yield whole
-            else:
-                size = int(reply.headers["Content-Range"].rpartition("/")[2])
-                yield io.BufferedReader(_Remote(size, lambda part: get(part).body), 1 << 17)
+    def read(self, file: File, reader: Callable[[IO[bytes]], R], downloads: Downloads) -> R:
+        """Lets a function read parts of a file. A wheel can have a gigabyte, and its list of files is at its end."""
+        path = _local(file.url)
+        if not path:
+            with contextlib.suppress(_NoRanges):
+                size = self._part(file, 0, 0)[1]
+                remote = _Remote(size, lambda first, last: self._part(file, first, last)[0])
+                return reader(io.BufferedReader(remote, 1 << 17))
+        with _existing(path or self.download(file, downloads)).open("rb") as whole:
+            return reader(whole)
 
-    def sha256(self, file: File) -> str:
+    def _part(self, file: File, first: int, last: int) -> tuple[bytes, int]:
+        """These bytes of a file, and the size of all of it."""
+
+        def fetch() -> tuple[bytes, int]:
+            reply = self._send(file.url, stream=True, headers=_range(first, last))
+            told = re.fullmatch(rf"bytes {first}-{last}/(\d+)", reply.headers.get("Content-Range", ""))
+            if reply.status != 206 or not told:
+                raise _NoRanges
+            return b"".join(reply.pieces), int(told[1])
+
+        return retrying(fetch)
+
+    def sha256(self, file: File, downloads: Downloads) -> str:
         """The file's hash, as the index states it, or else from a download."""
-        if stated := file.package.digests.get("sha256"):
-            return stated.lower()
-        with self.download(file.url) as path:
-            return digest_of(path).removeprefix("sha256:")
+        return file.stated_hash or self.download(file, downloads).name
 
-    def _get(self, url: str, **options: Any) -> web.Reply:
+    def _send(self, url: str, **options: Any) -> web.Reply:
         for place in self._logins:
             if urlsplit(url)[:2] == urlsplit(without_credentials(place))[:2]:
                 url = urlsplit(url)._replace(netloc=urlsplit(place).netloc).geturl()  # with that place's login
-        settings = self._request_options(url) | options
-        reply = retrying(lambda: web.send("GET", url, **settings))
+        return web.send("GET", url, **self._request_options(url), **options)
+
+    def _get(self, url: str, **options: Any) -> web.Reply:
+        reply = retrying(lambda: self._send(url, **options))
         if not reply.ok:
             is_absent_from_s3 = reply.status == 403 and b"<Code>AccessDenied</Code>" in reply.body
             kind = _Absent if reply.status == 404 or is_absent_from_s3 else NightlyError
@@ -263,6 +263,16 @@ class Indexes:
             if {parts.hostname, parts.netloc.rpartition("@")[2]} & set(self._settings.get("trusted-host", "").split()):
                 options["verify"] = False
         return options
+
+
+def _range(first: int, last: int) -> dict[str, str]:
+    return {"Accept-Encoding": "identity", "Range": f"bytes={first}-{last}"}
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise NightlyError(f"{path} does not exist")
+    return path
 
 
 def _url(place: str) -> str:
@@ -290,7 +300,7 @@ def fitting(files: Sequence[File], allowed: SpecifierSet, *, pre: bool) -> list[
     return sorted(admitted, key=lambda f: (not f.package.is_yanked, f.version, ".tar" in f.url), reverse=True)
 
 
-def resolve(source: Source, wanted: str | None) -> tuple[LockedSource, list[str]]:
+def resolve(source: Source, wanted: str | None, downloads: Downloads) -> tuple[LockedSource, list[str]]:
     """Takes the newest sdist that fits a version or a range. Warns where that may be a surprise."""
     allowed, indexes = allowed_versions(wanted), Indexes(source)
     files = indexes.files(source.pypi or "")
@@ -298,12 +308,12 @@ def resolve(source: Source, wanted: str | None) -> tuple[LockedSource, list[str]
     if not sdists:
         advice = "see `version` and `pre`, or use git or `wheel`"
         raise NightlyError(f"the index has no sdist of {source.pypi}{allowed}; {advice}")
-    locked = sdists[0].locked(source, indexes.sha256(sdists[0]))
+    locked = sdists[0].locked(source, indexes.sha256(sdists[0], downloads))
     return locked, list(_surprises(sdists[0], files, allowed, pre=source.pre))
 
 
 def _surprises(chosen: File, files: list[File], allowed: SpecifierSet, *, pre: bool) -> Iterator[str]:
-    version, package = chosen
+    version, _, package = chosen
     newest = max([version, *allowed.filter({file.version for file in files}, prereleases=pre or None)])
     if newest > version:
         why = "is yanked" if any(file.is_sdist for file in files if file.version == newest) else "has no sdist"
@@ -321,21 +331,30 @@ def _surprises(chosen: File, files: list[File], allowed: SpecifierSet, *, pre: b
         )
 
 
-def download(source: Source, locked: LockedSource, into: Path) -> None:
+def download(source: Source, locked: LockedSource, into: Path, downloads: Downloads) -> None:
     """Puts the locked wheel in a folder, or unpacks the sdist there, less a top folder that holds everything."""
     what = f"the {'wheel' if locked.wheel else 'sdist'} of {locked.pypi} {locked.version}"
+    path = downloads.with_hash(locked.commit) or _download_locked(source, locked, downloads)
+    if not path:
+        raise NightlyError(f"{what} does not have the locked SHA-256")
+    if locked.wheel:
+        into.mkdir(parents=True)
+        os.link(path, into / locked.file)
+        return
+    try:
+        (_unpack_tar if tarfile.is_tarfile(path) else _unpack_zip)(path, into)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise NightlyError(f"cannot unpack {what}: {error}") from None
+
+
+def _download_locked(source: Source, locked: LockedSource, downloads: Downloads) -> Path | None:
     indexes = Indexes(source, locked.index)
-    with indexes.download(indexes.find(locked).url) as path:
-        if digest_of(path) != f"sha256:{locked.commit}":
-            raise NightlyError(f"{what} does not have the locked SHA-256")
-        if locked.wheel:
-            into.mkdir(parents=True)
-            shutil.copyfile(path, into / locked.file)
-            return
-        try:
-            (_unpack_tar if tarfile.is_tarfile(path) else _unpack_zip)(path, into)
-        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise NightlyError(f"cannot unpack {what}: {error}") from None
+    for file in indexes.find(locked):
+        path = indexes.download(file, downloads)
+        if path.name == locked.commit:
+            return path
+        path.unlink()  # or a download that went wrong would be taken again
+    return None
 
 
 def _has_top_folder(file_names: list[str]) -> bool:

@@ -1,9 +1,11 @@
 """Fills in the sources that a lock lacks, all at once, and changes one source of a lock with its pins following."""
 
 import functools
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,8 +15,9 @@ from nightly.config.lock import CellInputs, Lock, LockedPatch, LockedSource, sou
 from nightly.config.model import Source, Wheel
 from nightly.config.values import git_ref
 from nightly.registry.repository import Repository
+from nightly.resolve.downloads import Downloads
 from nightly.resolve.patches import lock_file
-from nightly.resolve.source import Resolved, resolve
+from nightly.resolve.source import Resolved, resolve_git, resolve_sdist
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 from nightly.support.reference import Reference
@@ -30,11 +33,16 @@ CellSources = Mapping[str, Mapping[str, Source]]  # with their templates filled 
 
 
 def with_sources(
-    lock: Lock, sources: Sources, refs: Mapping[str, str], cell_sources: CellSources | None = None
+    lock: Lock,
+    sources: Sources,
+    refs: Mapping[str, str],
+    cell_sources: CellSources | None = None,
+    checkouts: Path | None = None,
 ) -> Lock:
     """Resolves the sources that the lock lacks. One that fails lands in `errors`, and does not stop the others.
 
     `refs` replace the configuration's, for every cell. `cell_sources` has the sources that can differ by cell.
+    What has to be downloaded is kept for the builds that use the folder `checkouts`.
     """
     # A given lock follows today's `keep-git`, which serves today's Dockerfile.
     lock = lock.model_copy(deep=True)
@@ -42,7 +50,7 @@ def with_sources(
         source = sources.get(source_name(key))
         if source and locked.git and locked.keep_git != source.keep_git:
             locked.keep_git, locked.tag = source.keep_git, None
-    return _Resolver(lock, sources, refs, cell_sources or {}).complete()
+    return _Resolver(lock, sources, refs, cell_sources or {}).complete(checkouts=checkouts)
 
 
 def with_commit(lock: Lock, sources: Sources, name: str, commit: str | LockedSource) -> Lock:
@@ -112,7 +120,7 @@ def followers(sources: Sources, name: str) -> list[str]:
     Wheels of one index follow the first of them, since they have to fit it.
     """
     if (own := sources[name]).wheel:
-        group = [other for other, source in sources.items() if (source.index, source.wheel) == (own.index, own.wheel)]
+        group = [other for other, source in sources.items() if source.wheel_group == own.wheel_group]
         return group[1:] if group[0] == name else []
     found = []
     for other, source in sources.items():
@@ -199,9 +207,15 @@ class _Resolver:
     _answers: Once[Resolved] = field(default_factory=lambda: Once(keep_errors=True))
     _groups: dict[str, dict[str, "Wanted"]] = field(default_factory=dict)
     _wheels: Once[tuple[dict[str, LockedSource], list[str]]] = field(default_factory=lambda: Once(keep_errors=True))
+    _downloads: Downloads = field(init=False)
 
-    def complete(self, names: Collection[str] | None = None) -> Lock:
+    def complete(self, names: Collection[str] | None = None, checkouts: Path | None = None) -> Lock:
         """The lock with these sources, or with all."""
+        with tempfile.TemporaryDirectory(prefix="nightly-") as scratch:
+            self._downloads = Downloads(checkouts or Path(scratch))
+            return self._complete(names)
+
+    def _complete(self, names: Collection[str] | None) -> Lock:
         lock = self.lock.model_copy(deep=True)
         wanted = {name: self._lookups(name) for name in names or self.sources}
         needed = [lookup for lookups in wanted.values() for lookup in lookups if not lookup.entry]
@@ -284,7 +298,7 @@ class _Resolver:
         group = {}
         for other in self.sources if own.wheel else [name]:
             source = self._filled(other, cell)
-            if source and (source.index, source.wheel) == (own.index, own.wheel):
+            if source and source.wheel_group == own.wheel_group:
                 group[other] = Wanted(source, locked.get(other) or self._ref(other, cell), self.kept.get(other))
         key = fingerprint(repr(group), 7)
         self._groups[key] = group
@@ -298,10 +312,10 @@ class _Resolver:
         if "${{" in f"{source.index}{source.wheel}":
             raise NightlyError("the lock does not say where to look; run the night again without --ref first")
         if source.wheel:
-            chosen, warnings = self._wheels(lookup.group, lambda: wheels.choose(group))
+            chosen, warnings = self._wheels(lookup.group, lambda: wheels.choose(group, self.lock.time, self._downloads))
             found = Resolved(chosen[name].model_copy(), warnings if name == next(iter(group)) else [], {})
         else:
-            found = resolve(source, group[name].ref, [], self.carried.get(name))
+            found = resolve_sdist(source, group[name].ref, self.carried.get(name), self._downloads)
         found.locked.index = without_credentials(source.index or "") or None
         return found
 
@@ -312,14 +326,16 @@ class _Resolver:
         if lookup.group:
             return self._resolve_in_group(lookup)
         name, source = lookup.name, self.sources[lookup.name]
+        if source.pypi:
+            return resolve_sdist(source, self.refs.get(name, lookup.ref), self.carried.get(name), self._downloads)
         all_pins = [other.pinned_by for other in self.sources.values()]
         pins = [pin.file for pin in all_pins if pin and pin.source == name]
         if lookup.entry:
             locked = self.lock.sources[lookup.entry]
-            return resolve(source, locked, pins, locked.patches)
+            return resolve_git(source, locked, pins, locked.patches)
         pin = source.pinned_by
         if not (lookup.holder and pin):
-            return resolve(source, self.refs.get(name, lookup.ref), pins, self.carried.get(name))
+            return resolve_git(source, self.refs.get(name, lookup.ref), pins, self.carried.get(name))
         try:
             holder = self._answer(lookup.holder)
         except NightlyError as error:
@@ -328,7 +344,7 @@ class _Resolver:
             text = holder.pins[pin.file]
             if isinstance(text, NightlyError):
                 raise text
-            return resolve(source, git_ref(text), pins, self.carried.get(name))
+            return resolve_git(source, git_ref(text), pins, self.carried.get(name))
         except (ValueError, NightlyError) as error:
             where = f"{pin.file} in {pin.source} {holder.locked.short}"
             raise NightlyError(f"cannot follow the pin {where}: {error}") from None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nightly.config.lock import VERSION, LockedPatch, LockedSource
 from nightly.config.model import Source
 from nightly.resolve import patches, upstream
+from nightly.resolve.downloads import Downloads
 from nightly.resolve.git import Git
 from nightly.support.errors import NightlyError
 from nightly.support.secrets import without_credentials
@@ -24,23 +25,22 @@ class Resolved(NamedTuple):
     pins: dict[str, str | NightlyError]  # each file's text, or why it cannot be had, which fails only its follower
 
 
-def resolve(
-    source: Source, ref: str | LockedSource | None, pins: Sequence[str], carried: Sequence[LockedPatch] | None = None
+def resolve_git(
+    source: Source, ref: str | LockedSource | None, pins: Sequence[str], carried: Sequence[LockedPatch] | None
 ) -> Resolved:
-    """Locks the source at a ref or version, or at what another lock had. None stands for the newest.
+    """Locks the source at a ref, or at what another lock had. None stands for the default branch.
 
     `carried` are patches that are locked already, to be tried in place of those in the configuration.
     """
-    if not source.git:
-        return _resolve_sdist(source, ref, carried)
+    assert source.git
     name = ref.commit if isinstance(ref, LockedSource) else ref or "HEAD"
-    found = upstream.in_clone(source.git, lambda git: _resolve_git(git, source, name, pins, carried), TIMEOUT)
+    found = upstream.in_clone(source.git, lambda git: _resolve_in_clone(git, source, name, pins, carried), TIMEOUT)
     if isinstance(ref, LockedSource) and source.keep_git:
         found.locked.tag = ref.tag
     return found
 
 
-def _resolve_git(
+def _resolve_in_clone(
     git: Git, source: Source, ref: str, pins: Sequence[str], carried: Sequence[LockedPatch] | None
 ) -> Resolved:
     is_patched = bool(source.patches if carried is None else carried)
@@ -84,16 +84,21 @@ def _try_patches(git: Git, locked: LockedSource, wanted: Sequence[LockedPatch]) 
     return patches.apply(git, locked, wanted, modules)
 
 
-def _resolve_sdist(source: Source, ref: str | LockedSource | None, carried: Sequence[LockedPatch] | None) -> Resolved:
+def resolve_sdist(
+    source: Source, ref: str | LockedSource | None, carried: Sequence[LockedPatch] | None, downloads: Downloads
+) -> Resolved:
+    """Locks an sdist in the same way. `ref` is a version or a range."""
     from nightly.resolve import index  # its libraries are slow to import
 
-    locked, warnings = (ref.model_copy(), []) if isinstance(ref, LockedSource) else index.resolve(source, ref)
+    locked, warnings = (
+        (ref.model_copy(), []) if isinstance(ref, LockedSource) else index.resolve(source, ref, downloads)
+    )
     if carried is None:
         carried = [patches.lock_file(patch.file or "") for patch in source.patches]
     tried = patches.Tried([], [])
     if carried:
         with tempfile.TemporaryDirectory(prefix="nightly-") as folder:
-            index.download(source, locked, Path(folder))
+            index.download(source, locked, Path(folder), downloads)
             tried = patches.apply_to_sdist(Path(folder), locked, carried)
     locked.patches = tuple(tried.patches)
     return Resolved(locked, warnings + tried.warnings, {})

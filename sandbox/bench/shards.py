@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from nightly.config.model import Source
 from nightly.resolve import index
+from nightly.resolve.downloads import Downloads
 from sandbox import Sandbox, bases, debian
 from sandbox.bench import cli, worked_out
 from sandbox.bench.report import table, verdict
@@ -101,7 +102,9 @@ class Builders:
 
 def _download(folder: Path) -> None:
     source = Source(pypi="dlib")
-    index.download(source, index.resolve(source, _RELEASE)[0], folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        downloads = Downloads(Path(scratch))
+        index.download(source, index.resolve(source, _RELEASE, downloads)[0], folder, downloads)
 
 
 def _pin(engine: Engine, core: int) -> None:

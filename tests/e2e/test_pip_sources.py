@@ -193,7 +193,7 @@ def test_a_token_in_a_url_is_neither_stored_nor_printed(index, lab, monkeypatch,
 
     (page.parent / "my_lib-2.0.tar.gz").unlink()
     with pytest.raises(NightlyError, match=r"my_lib-2\.0\.tar\.gz on 127\.0\.0\.1 answered HTTP 404") as gone:
-        check_out(Source(pypi="my-lib"), Lock.parse(stored, "it").sources["up"], index.folder / "again")
+        check_out(Source(pypi="my-lib"), Lock.parse(stored, "it").sources["up"], index.folder / "elsewhere/again")
     assert "t0ken" not in f"{stored} {gone.value} {[(one.stdout, one.stderr) for one in said]}"
 
 

@@ -1,17 +1,22 @@
 """Wheels as sources: chosen as pip would, held and bisected by version, and the quick start on real torch."""
 
 import json
+import re
 import subprocess
 import sys
+import tracemalloc
 import zipfile
+from datetime import UTC, datetime
 
 import pytest
 import yaml
 
+from nightly.config.lock import Lock
 from nightly.config.model import Source
 from nightly.resolve.checkout import check_out
-from sandbox import bases, prebuilt, wheel_index
-from tests.forge import resolved
+from nightly.resolve.lock import followers, with_sources
+from sandbox import bases, httpd, prebuilt, wheel_index
+from tests.forge import models
 from tests.lab import statuses
 
 TARGET = {"python": "3.12", "platform": "manylinux_2_28_x86_64"}
@@ -26,17 +31,18 @@ def index():
 
 @pytest.fixture
 def publish(index, tmp_path):
-    def publish(project, version, *requires, tag=TAG, channel="cu130", commit=None):
+    def publish(project, version, *requires, tag=TAG, channel="cu130", commit=None, version_file=""):
         path = tmp_path / "wheels" / channel / f"{project}-{version}-{tag}.whl"
         path.parent.mkdir(parents=True, exist_ok=True)
         fields = ["Metadata-Version: 2.1", f"Name: {project}", f"Version: {version}"]
         fields += [f"Project-URL: Repository, https://github.com/acme/{project}"]
-        with zipfile.ZipFile(path, "w") as archive:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             info = f"{project}-{version}.dist-info"
             archive.writestr(f"{info}/METADATA", "\n".join(fields + [f"Requires-Dist: {one}" for one in requires]))
             archive.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n")
-            archive.writestr(f"{project}/version.py", f"git_version = '{commit}'\n" if commit else "")
+            archive.writestr(f"{project}/version.py", f"git_version = '{commit}'\n" if commit else version_file)
         index.add(path, channel)
+        return path
 
     return publish
 
@@ -53,6 +59,16 @@ def publish_day(publish, day, *, vision=True, channel="cu130"):
 
 def sources(index, *names, **more):
     return {name: {"pypi": name, "index": index, "pre": True, "wheel": TARGET, **more} for name in names}
+
+
+def resolved(refs=None, day=3, checkouts=None, **sources):
+    night = Lock.at(datetime(2026, 1, day, 5, tzinfo=UTC))
+    return with_sources(night, models(**sources), refs or {}, checkouts=checkouts)
+
+
+def files(lock):
+    assert not lock.errors
+    return {source.file for source in lock.sources.values()}
 
 
 def versions(lock):
@@ -107,6 +123,140 @@ def test_wheels_that_cannot_fit_fail_with_what_they_require(index, publish):
     assert "which requires torch==2.15.0.dev20260101" in lock.errors["torch"]
     lock = resolved(**sources(index.url(), "torch", wheel=TARGET | {"python": "3.13"}))
     assert "no wheel of torch for Python 3.13 on manylinux_2_28_x86_64" in lock.errors["torch"]
+
+
+def test_a_listing_that_cuts_the_text_of_its_links_hides_no_wheel(index, publish, tmp_path):
+    publish("torch", "1", tag="py3-none-any")
+    publish_day(publish, 2)
+    index.rewrite_page = lambda page: re.sub(">([^<]{47})[^<]{4,}</a>", r">\1..&gt;</a>", page)  # as nginx does
+    lock = resolved(**sources(index.url(), "torch", "triton"))
+    assert files(lock) == pip_takes(index, tmp_path, "torch")
+    assert versions(lock)["torch"] == "2.15.0.dev20260102+cu130"
+
+
+def test_a_bare_plus_in_a_link_is_sent_escaped(index, publish, tmp_path):
+    publish("lib", "1+cu130")
+    index.rewrite_page = lambda page: page.replace("%2B", "+")
+    source = sources(index.url(), "lib")["lib"]
+    folder = check_out(Source.model_validate(source), resolved(lib=source).sources["lib"], tmp_path / "ours")
+    assert {path.name for path in folder.glob("*.whl")} == pip_takes(index, tmp_path, "lib")
+
+
+@pytest.mark.parametrize("fault", ["no size", "only the first range", "ranges refused"])
+def test_a_server_that_is_bad_at_ranges_gives_the_whole_file(index, publish, tmp_path, fault):
+    path = publish("lib", "1", commit="ab" * 20)
+
+    def spoil(request, answer):
+        if answer.status == 206 and fault == "no size":
+            answer.headers["Content-Range"] = re.sub(r"\d+$", "*", answer.headers["Content-Range"])
+        elif answer.status == 206 and fault == "ranges refused":
+            return httpd.Answer(416)
+        elif answer.status == 206 and request.headers["Range"] != "bytes=0-0":
+            return httpd.Answer(200, path.read_bytes())
+        return answer
+
+    index.rewrite_answer = spoil
+    lock = resolved(**sources(index.url(), "lib"))
+    assert files(lock) == pip_takes(index, tmp_path, "lib")
+    assert lock.sources["lib"].upstream_commit == "ab" * 20
+
+
+def test_only_the_wheels_that_can_matter_are_read(index, publish, tmp_path):
+    for day in range(1, 7):
+        publish_day(publish, day, vision=day < 6)
+        publish("torchaudio", f"2.11.0.dev2026010{day}", "torch")
+    names = ("torch", "triton", "torchaudio", "torchvision")
+    expected = pip_takes(index, tmp_path, *names)
+    next(tmp_path.glob("wheels/*/torchvision-*dev20260102*")).unlink()  # a dead link
+    index.asked.clear()
+    assert files(resolved(**sources(index.url(), *names))) == expected
+    assert set(index.asked) - expected == {f"torch-2.15.0.dev20260106+cu130-{TAG}.whl"}
+
+
+def test_an_old_file_with_an_invalid_name_is_passed_over(index, publish, tmp_path):
+    for name in ("lib-0.1-first-py3-none-any.whl", "lib-0.2_x-py3-none-any.whl", "lib-latest-py3-none-any.whl"):
+        (tmp_path / name).write_text("old")
+        index.add(tmp_path / name)
+    publish("lib", "1")
+    assert files(resolved(**sources(index.url(), "lib"))) == pip_takes(index, tmp_path, "lib")
+
+
+@pytest.mark.parametrize("marker", ['platform_machine ~= "x"', '"a" ~= "b"', '"gpu" in extras'])
+def test_a_requirement_with_an_odd_marker_is_passed_over(index, publish, marker):
+    publish("lib", "1", f"dep==1; {marker}", f"other; {marker}")
+    publish("dep", "2")
+    assert versions(resolved(**sources(index.url(), "lib", "dep"))) == {"lib": "1", "dep": "2"}
+
+
+def test_a_wheel_with_an_invalid_requirement_is_passed_over_with_a_warning(index, publish):
+    publish("lib", "2", "dep >= one")
+    assert "a requirement in it is invalid" in resolved(**sources(index.url(), "lib")).errors["lib"]
+    publish("lib", "1")
+    lock = resolved(**sources(index.url(), "lib"))
+    assert versions(lock) == {"lib": "1"}
+    assert [warning.partition(",")[0] for warning in lock.warnings] == [f"lib: lib-2-{TAG}.whl is passed over"]
+
+
+def test_a_huge_version_file_is_not_read(index, publish):
+    publish("lib", "1", version_file="#" * 60_000_000)
+    resolved(**sources(index.url(), "absent"))  # which imports what is needed
+    tracemalloc.start()
+    lock = resolved(**sources(index.url(), "lib"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert versions(lock) == {"lib": "1"} and peak < 20e6
+
+
+def test_a_source_that_names_the_pinned_project_by_its_old_name_is_refused(index, publish, tmp_path):
+    publish_day(publish, 1)
+    publish("pytorch_triton", "3.5.0+git00000001")
+    assert not any(name.startswith("pytorch_triton") for name in pip_takes(index, tmp_path, "torch"))
+    error = resolved(**sources(index.url(), "torch", "pytorch-triton")).errors["pytorch-triton"]
+    assert "requires triton==3.9.0+git00000000, and not pytorch-triton; write `pypi: triton`" in error
+    assert versions(resolved(**sources(index.url(), "torch", "torchvision"))).keys() == {"torch", "torchvision"}
+
+
+def test_a_slash_after_the_index_parts_no_wheels(index, publish, tmp_path):
+    publish_day(publish, 1)
+    publish_day(publish, 2, vision=False)
+    both = sources(index.url(), "torch", "triton") | sources(index.url() + "/", "torchvision")
+    assert files(resolved(**both)) == pip_takes(index, tmp_path, *both)
+    assert followers(models(**both), "torch") == ["triton", "torchvision"]
+
+
+def test_without_hashes_each_file_is_downloaded_once_unless_it_is_overwritten(index, publish, tmp_path):
+    index.gives_hashes = False
+    publish("lib", "1")
+    path = publish("lib", "2")
+    source = sources(index.url(), "lib")["lib"]
+
+    def night():
+        locked = resolved(lib=source, checkouts=tmp_path / "sources").sources["lib"]
+        return (check_out(Source.model_validate(source), locked, tmp_path / "sources/lib") / path.name).read_bytes()
+
+    assert night() == night() == path.read_bytes()
+    assert index.downloaded == [path.name]
+    publish("lib", "2", commit="ab" * 20)
+    assert night() == path.read_bytes()
+    assert index.downloaded == [path.name] * 2
+
+
+def test_wheels_that_have_stopped_arriving_are_marked(index, publish, tmp_path):
+    publish_day(publish, 1)
+    wanted = sources(index.url(), "torch", "triton")
+    assert not resolved(day=8, **wanted).warnings
+    assert not resolved({"torch": "2.15.0.dev20260101"}, day=31, **wanted).warnings
+    old = resolved(day=31, **wanted)
+    assert "of 2026-01-01" in old.sources["torch"].stalled
+    assert old.warnings == [f"torch: {old.sources['torch'].stalled}"]
+
+    publish("torch", "2.16.0", tag="cp313-cp313-manylinux_2_28_x86_64")
+    assert not resolved(**wanted).warnings
+    publish("torch", "2.16.0", tag="cp312-cp312-manylinux_2_34_x86_64")
+    behind = resolved(**wanted)
+    assert files(behind) == pip_takes(index, tmp_path, "torch")
+    assert "manylinux_2_34_x86_64.whl is too new for manylinux_2_28_x86_64" in behind.warnings[0]
+    assert behind.sources["torch"].stalled
 
 
 def use_wheels(lab, index, *channels):
