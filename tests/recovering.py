@@ -7,11 +7,11 @@ check.
 from datetime import UTC, datetime, timedelta
 
 from nightly.night import stages
+from nightly.night.after_night import recover
+from nightly.night.context import Context
 from nightly.night.locking import resolve_lock
 from nightly.night.request import LockChoice, Options, Request, Selection
 from nightly.night.workspace import Workspace
-from nightly.recover.after_night import recover
-from nightly.recover.context import Context
 from sandbox.gitserver import Repo
 from sandbox.memory.project import Silent
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from statistics import mean
 
 from nightly.engine import buildx
-from nightly.records.record import Inputs, Record, Result, Shard
+from nightly.records.record import KeyParts, Record, Result, Shard
 from nightly.support import stop
 
 # Each shard restores the cache and configures the project anew, which fewer compiles than this do not pay for.
@@ -23,7 +23,7 @@ _BUILDS_CONSIDERED = 3
 _TIMES_AS_LONG, _SPARE_SECONDS = 2, 60
 
 
-def is_worth_sharding(tonight: Inputs, earlier: Sequence[tuple[Result, Record]]) -> bool:
+def is_worth_sharding(tonight: KeyParts, earlier: Sequence[tuple[Result, Record]]) -> bool:
     """Takes the image's earlier builds, newest first, each with its night."""
     if not earlier or not _same_setup(tonight, earlier[0][0].inputs):
         return True  # nothing is cached for this compiler and these flags
@@ -37,8 +37,8 @@ def is_worth_sharding(tonight: Inputs, earlier: Sequence[tuple[Result, Record]])
     return bool(shares) and mean(shares[:_BUILDS_CONSIDERED]) >= _WORTH_SHARDING
 
 
-def _same_setup(one: Inputs, other: Inputs) -> bool:
-    def setup(inputs: Inputs) -> object:
+def _same_setup(one: KeyParts, other: KeyParts) -> bool:
+    def setup(inputs: KeyParts) -> object:
         # An argument often holds the commit, and a changed file in the context seldom reaches the compiler.
         return inputs.bases, inputs.recipe.get("Dockerfile")
 

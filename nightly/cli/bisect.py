@@ -19,9 +19,9 @@ def bisect(
     as_json: o.Json = False,
 ) -> None:
     """Find the upstream commit that broke a cell."""
+    from nightly.night.bisect import run_bisect
+    from nightly.night.symptoms import Question
     from nightly.records.kinds import BISECT_SCOPE
-    from nightly.recover.bisect import run_bisect
-    from nightly.recover.history import Question
     from nightly.report import progress
 
     with progress.watching() as observer:

@@ -94,10 +94,11 @@ def plan(space: o.Space, given: NightOptions) -> None:
 def build(space: o.Space, given: NightOptions) -> None:
     """Run the night: resolve, build, check and tag."""
     from nightly.cli.outcome import conclude
+    from nightly.night.after_night import after_night
+    from nightly.night.refresh import before_night
     from nightly.night.stages import run_night
-    from nightly.recover.after_night import after_night
-    from nightly.recover.refresh import before_night
-    from nightly.report import notify, progress
+    from nightly.notify import webhooks
+    from nightly.report import progress
 
     request = given.request()
     when_held: WhenHeld = "wait" if given.wait else "fail"
@@ -108,5 +109,5 @@ def build(space: o.Space, given: NightOptions) -> None:
         recover = partial(after_night, space, request, observer)
         record = run_night(space, request, observer, when_held, refresh, recover)
         if not request.selection.shard:
-            notify.notify(space.project, space.store.records, record)
+            webhooks.notify(space.project, space.store.records, record)
     conclude(space, record, given.summary, as_json=given.as_json)

@@ -7,7 +7,7 @@ from nightly.report import console
 @o.command(example="--registry ghcr.io/acme/ml", without=["scope"])
 def doctor(space: o.Space, *, as_json: o.Json = False) -> None:
     """Try all that a night needs from this machine."""
-    from nightly.upkeep.doctor import examine
+    from nightly.operate.doctor import examine
 
     findings = examine(space)
     checks, rows = [], []

@@ -17,7 +17,7 @@ def promote(
     as_json: o.Json = False,
 ) -> None:
     """Tag or copy a night's images."""
-    from nightly.publish import promote as promoting
+    from nightly.operate import promote as promoting
 
     store = space.real_store()
     promoted = promoting.promote(space.project, store, night, cell or (), template=tag, to=to)

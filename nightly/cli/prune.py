@@ -26,7 +26,7 @@ def prune(
 ) -> None:
     """List old images, caches, records and logs; delete them with --yes."""
     from nightly.config.model import Retention
-    from nightly.upkeep import prune as pruning
+    from nightly.operate import prune as pruning
 
     rules = space.project.config.retention.model_dump(by_alias=True)
     rules["keep-last"] = keep_last or rules["keep-last"]

@@ -8,7 +8,7 @@ from nightly.cli import options as o
 from nightly.report import console
 
 if TYPE_CHECKING:
-    from nightly.recover.rollback import Move
+    from nightly.operate.rollback import Move
 
 
 @o.command(example="--cell 'base-*'", without=["scope"])
@@ -20,12 +20,12 @@ def rollback(
     as_json: o.Json = False,
 ) -> None:
     """Withdraw a cell's newest images for good, and pause its moving tags."""
-    from nightly.recover.rollback import roll_back
-    from nightly.report import notify
+    from nightly.notify import webhooks
+    from nightly.operate.rollback import roll_back
 
     store = space.real_store()
     pauses, moves, shortfalls = roll_back(space.planner, store, cell, night)
-    notify.of_pauses(space.project, store.records, pauses)
+    webhooks.of_pauses(space.project, store.records, pauses)
     if as_json:
         images = []
         for move in moves:
@@ -47,12 +47,12 @@ def resume(
     as_json: o.Json = False,
 ) -> None:
     """End a rollback's pause: the moving tags go to the newest good image."""
-    from nightly.recover import rollback as recovering
-    from nightly.report import notify
+    from nightly.notify import webhooks
+    from nightly.operate import rollback as recovering
 
     store = space.real_store()
     pauses, moves, shortfalls = recovering.resume(space.planner, store, cell)
-    notify.of_pauses(space.project, store.records, pauses)
+    webhooks.of_pauses(space.project, store.records, pauses)
     if as_json:
         console.out_json({"format": 1, "images": list(map(_as_json, moves)), "warnings": shortfalls})
     else:

@@ -25,7 +25,7 @@ def verdict(
     from nightly.night.preflight import guard_private_storage
     from nightly.night.request import LockChoice, Selection
     from nightly.night.stages import judge
-    from nightly.report import notify
+    from nightly.notify import webhooks
 
     plan = space.planner.plan(Lock.read(lock_file))
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
@@ -33,5 +33,5 @@ def verdict(
     space.store.set_clock()
     guard_private_storage(space.store, space.project.config)
     record = judge(plan, jobs, space.store.records)
-    notify.notify(space.project, space.store.records, record)
+    webhooks.notify(space.project, space.store.records, record)
     conclude(space, record, summary, as_json=as_json)

@@ -10,7 +10,7 @@ from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.plan.dockerfile import CacheMount
 from nightly.plan.tree import Tree
-from nightly.records.record import Inputs, JobId, Result
+from nightly.records.record import JobId, KeyParts, Result
 from nightly.support.errors import UsageError
 from nightly.support.reference import Reference
 from nightly.support.text import fingerprint, slug
@@ -41,7 +41,7 @@ class Build:
     mounts: Mapping[str, Mapping[str, CacheMount]]  # by platform, then by id
     cache_keys: Mapping[str, str]  # by id; builds of an image with equal keys share the cache
     labels: Mapping[str, str]
-    inputs: Inputs
+    inputs: KeyParts
 
     @property
     def first_cell(self) -> str:
@@ -136,7 +136,7 @@ class Plan:
         return [job for job in self.jobs.values() if job.id in wanted]
 
 
-def differences(old: Inputs, new: Inputs) -> list[str]:
+def differences(old: KeyParts, new: KeyParts) -> list[str]:
     """Lists what changed from one build's inputs to another's, a phrase for each change."""
     found, repatched = [], []
     for name, source in new.sources.items():

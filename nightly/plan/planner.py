@@ -17,7 +17,7 @@ from nightly.config.validate import filled_image, is_context_name
 from nightly.config.yamlfile import Address, Mistake
 from nightly.plan.model import Build, Job, Plan, PlannedCheck
 from nightly.plan.recipe import ImageMistake, Recipe, RecipeReader
-from nightly.records.record import Inputs, JobId
+from nightly.records.record import JobId, KeyParts
 from nightly.support.secrets import redact
 from nightly.support.text import fingerprint
 
@@ -131,7 +131,7 @@ class _Draft:
         for parent in parents:
             sources |= parent.inputs.sources
         sources |= {source: lock.sources[source] for source in self._passed_as_arguments(name, recipe, names, parents)}
-        inputs = Inputs(
+        inputs = KeyParts(
             sources={source: locked.without_patch_contents() for source, locked in sources.items()},
             bases=bases,
             needs={parent.name: parent.key for parent in parents},
@@ -200,7 +200,7 @@ def _locked(lock: Lock, entries: Mapping[str, T], name: str) -> T:
     return entries[name]
 
 
-def _labels(name: str, key: str, inputs: Inputs, recipe: Recipe) -> dict[str, str]:
+def _labels(name: str, key: str, inputs: KeyParts, recipe: Recipe) -> dict[str, str]:
     """Gives a build's labels. A standard label that the Dockerfile sets is left to it, and `labels` beats both."""
     own = {"nightly.key": key}
     standard = {_OCI + "title": name}

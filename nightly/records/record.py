@@ -123,7 +123,7 @@ class Shard(Stored):
     log: str | None = None
 
 
-class Inputs(Stored):
+class KeyParts(Stored):
     """A key taken apart, so that two builds can be told apart in words."""
 
     sources: dict[str, LockedSource] = {}
@@ -185,7 +185,7 @@ class Result(Stored):
     spans: list[Span] = []
     steps: list[Step] = []
     stored_log: str | None = None
-    inputs: Inputs = Field(default_factory=Inputs)
+    inputs: KeyParts = Field(default_factory=KeyParts)
     finished: AwareDatetime | None = None
 
     def end(self, status: Status, reason: str, failure: Failure | None = None) -> None:

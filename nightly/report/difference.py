@@ -12,8 +12,9 @@ from nightly.night.workspace import Workspace
 from nightly.plan.select import choose_cells
 from nightly.records.record import JobId, Record
 from nightly.records.records import RECENT_NIGHTS, Latest, Records, latest_results, newest_results, read_latest_results
+from nightly.records.words import cell_list
 from nightly.report import console
-from nightly.report.problems import IsWithdrawn, cell_list
+from nightly.report.problems import IsWithdrawn
 from nightly.support import text
 from nightly.support.errors import UsageError, logger, only_warning
 

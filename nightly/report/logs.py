@@ -9,8 +9,8 @@ from typing import NamedTuple
 from nightly.records.kinds import in_scope
 from nightly.records.record import JobId, Record, Result
 from nightly.records.records import Records
+from nightly.records.words import check_name
 from nightly.report import console
-from nightly.report.problems import check_name
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError

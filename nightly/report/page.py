@@ -16,7 +16,8 @@ import jinja2
 from nightly.config.lock import commit_url, compare_url
 from nightly.records.record import JobId, Record, Result, Span, cell_status
 from nightly.records.records import RECENT_NIGHTS, Latest, newest_results
-from nightly.report.problems import IsWithdrawn, Problem, check_name, culprit_link, find_problems
+from nightly.records.words import check_name
+from nightly.report.problems import IsWithdrawn, Problem, culprit_link, find_problems
 from nightly.support import secrets, text
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from nightly.config.lock import Hold
 from nightly.records.record import CheckResult, Culprit, Record, Result
 from nightly.records.records import Records
+from nightly.records.words import cell_list, check_name, hold_event
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 
@@ -24,7 +24,6 @@ _FAULTS = {
     "login": "login refused",
     "builder": "builder fault",
 }
-_NAMED_CELLS = 6
 # Durations, progress counts and addresses differ between two runs of one failure.
 _INCIDENTAL = re.compile(r"\d+(\.\d+)? ?m?s\b|\[ *\d+(/\d+|%)\]|0x[0-9a-f]+")
 
@@ -95,23 +94,6 @@ def find_problems(results: Iterable[Result], is_withdrawn: IsWithdrawn = lambda 
 def failures_and_holds(record: Record) -> list[Problem]:
     """The problems that deserve a paragraph of their own. A table of the results says enough of the others."""
     return [problem for problem in find_problems(record.images) if problem.is_failure or problem.severity == "held"]
-
-
-def cell_list(cells: list[str]) -> str:
-    """Names the cells, or of many the first few."""
-    if len(cells) <= _NAMED_CELLS:
-        return ", ".join(cells)
-    return f"{', '.join(cells[: _NAMED_CELLS - 1])} and {len(cells) - _NAMED_CELLS + 1} more cells"
-
-
-def check_name(check: CheckResult) -> str:
-    """A check's name, with the platform if the image has several."""
-    return f"{check.name} on {check.platform}" if check.platform else check.name
-
-
-def hold_event(hold: Hold) -> str:
-    """Says where a source or base is held and since when, as in `is held at 1a2b3c4 since night 26122505`."""
-    return f"is held at {hold.label(hold.commit)} since night {hold.since} (the head is {hold.label(hold.head)})"
 
 
 def culprit_link(culprit: Culprit) -> str | None:

@@ -9,8 +9,9 @@ from nightly.config.template import Cell
 from nightly.plan.select import choose_cells, project_jobs
 from nightly.records.record import LastGood, Result, cell_status
 from nightly.records.records import Latest, Records, latest_results, read_latest_results
+from nightly.records.words import check_name
 from nightly.report import console
-from nightly.report.problems import check_name, find_problems, next_steps
+from nightly.report.problems import find_problems, next_steps
 from nightly.report.terminal import remarks
 from nightly.support.clock import now
 from nightly.support.text import duration

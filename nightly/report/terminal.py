@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from nightly.config.lock import Lock
 from nightly.records.record import LANE_PREFIX, JobId, Metric, Record, Result
+from nightly.records.words import check_name
 from nightly.report import console
-from nightly.report.problems import Problem, check_name, failures_and_holds, find_problems
+from nightly.report.problems import Problem, failures_and_holds, find_problems
 from nightly.support.text import counted, duration, size
 
 PLAN_HEADER = ("Cell", "Image", "Action", "Why")

@@ -10,16 +10,16 @@ from typing import Any
 from nightly.config.load import load
 from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Retention
+from nightly.night.after_night import recover
+from nightly.night.context import Context
 from nightly.night.request import LockChoice, Options, Request, Selection
 from nightly.night.stages import choose_cells, lock_and_plan, run_jobs
 from nightly.night.workspace import Workspace
+from nightly.operate.prune import PruneResult, prune
 from nightly.plan.planner import Planner
 from nightly.records.record import JobId, Record, Result
 from nightly.records.store import Store
-from nightly.recover.after_night import recover
-from nightly.recover.context import Context
 from nightly.support.state import State
-from nightly.upkeep.prune import PruneResult, prune
 from sandbox.memory.engine import MemoryEngine
 from sandbox.memory.registry import MemoryRegistry
 from sandbox.memory.upstreams import MemoryUpstreams, commit_id

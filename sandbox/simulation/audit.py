@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nightly.build.model import BuildOrder
+from nightly.operate.rollback import Outcome
 from nightly.records import kinds
 from nightly.records.kinds import BISECT_SCOPE
 from nightly.records.record import JobId, Record
-from nightly.recover.rollback import Outcome
 from nightly.support.reference import tag_of
 from sandbox.memory.project import MemoryProject
 from sandbox.memory.registry import MemoryRegistry

@@ -10,11 +10,11 @@ from nightly.check import runner
 from nightly.night.job import JobRun
 from nightly.night.reuse import Reuse
 from nightly.night.workspace import Workspace
+from nightly.operate.rollback import _Rollback
 from nightly.publish import wanted
 from nightly.publish.reconcile import Publisher, Reconciler
 from nightly.records.kinds import DoomedImage
 from nightly.records.records import Records
-from nightly.recover.rollback import _Rollback
 
 
 def _changing(owner: type, method: str, change: Callable[[Any, Any], Any]) -> AbstractContextManager[Any]:

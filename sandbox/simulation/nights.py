@@ -13,11 +13,11 @@ from nightly.build.model import BuildOrder
 from nightly.check.model import CheckOrder
 from nightly.config.lock import Lock
 from nightly.night.request import LockChoice, Options, Request, Selection
+from nightly.operate.promote import promote
+from nightly.operate.rollback import resume, roll_back
 from nightly.plan.model import PlannedCheck
-from nightly.publish.promote import promote
 from nightly.records.record import Record
 from nightly.records.store import Store
-from nightly.recover.rollback import resume, roll_back
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError, TransientError, UsageError, collecting_warnings
 from nightly.support.reference import tag_of

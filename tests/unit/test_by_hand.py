@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import pytest
 
-from nightly.publish.promote import promote
-from nightly.recover.rollback import resume, roll_back
-from nightly.report import notify
+from nightly.notify import webhooks
+from nightly.operate.promote import promote
+from nightly.operate.rollback import resume, roll_back
 from nightly.support.errors import TransientError, UsageError
 from nightly.support.stop import Interrupted
 from tests.nights import interrupted_by, lock, night, public_tags, statuses
@@ -112,11 +112,11 @@ def test_a_rollback_lasts_until_resume(project):
 
 def test_the_webhooks_hear_once_of_a_rollback_and_of_its_end(project, monkeypatch):
     posted = []
-    monkeypatch.setattr(notify, "_post", lambda hook, date, events: posted.extend(events) or True)
+    monkeypatch.setattr(webhooks, "_post", lambda hook, date, events: posted.extend(events) or True)
     project.config["notify"] = [{"url": "http://hook.invalid"}]
     night(project, 1), night(project, 2)
     for command in (rollback, rollback, resumed, resumed):
-        notify.of_pauses(project.planner.project, project.registry.store().records, command(project).pauses)
+        webhooks.of_pauses(project.planner.project, project.registry.store().records, command(project).pauses)
     assert [(event.kind, event.details["night"]) for event in posted] == [
         ("rolled-back", "26010105"),
         ("resumed", None),
@@ -157,7 +157,7 @@ def test_a_rollback_takes_back_a_forced_build_with_its_layers(project):
 
 @pytest.mark.parametrize(("tag", "to"), [(None, PRODUCTION), ("${{ cell }}-stable", None)])
 def test_a_promoted_tag_follows_a_rollback_or_the_rollback_says_so(project, monkeypatch, tag, to):
-    monkeypatch.setattr("nightly.upkeep.inventory.PRESUMED_DEAD", timedelta())
+    monkeypatch.setattr("nightly.operate.inventory.PRESUMED_DEAD", timedelta())
     registry, name = (project.registry.other(to), "v-1") if to else (project.registry, "v-1-stable")
     nights = {day: night(project, day) for day in (1, 2, 3)}
     for date in ("26010205", "26010305"):
@@ -219,7 +219,7 @@ def test_a_rollback_that_makes_no_sense_changes_nothing(project):
 
 
 def test_prune_keeps_a_promoted_night_until_its_tag_moves_on(project, monkeypatch):
-    monkeypatch.setattr("nightly.upkeep.inventory.PRESUMED_DEAD", timedelta())
+    monkeypatch.setattr("nightly.operate.inventory.PRESUMED_DEAD", timedelta())
     first, _, _ = (night(project, day) for day in (1, 2, 3))
     promoted(project, "26010105", "${{ cell }}-stable")
     project.prune(keep_last=1)

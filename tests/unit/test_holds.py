@@ -8,12 +8,12 @@ import pytest
 from nightly.build.model import BuildOutcome
 from nightly.check.model import CommandFailed
 from nightly.config.lock import Lock
+from nightly.night.bisect import Bisection
+from nightly.night.context import Context
 from nightly.night.request import LockChoice
+from nightly.night.symptoms import Question, history, symptoms
+from nightly.operate.rollback import resume, roll_back
 from nightly.records.record import CheckResult, Failure, Result
-from nightly.recover.bisect import Bisection
-from nightly.recover.context import Context
-from nightly.recover.history import Question, history, symptoms
-from nightly.recover.rollback import resume, roll_back
 from nightly.report.difference import choose_sides, difference
 from nightly.report.logs import CellLogs
 from nightly.support.errors import NightlyError, UsageError

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from nightly.cli import app
 from nightly.config.lock import Hold, Lock
+from nightly.notify.webhooks import notify
 from nightly.records.record import Culprit, LastGood, Record
 from nightly.records.store import Store
-from nightly.report.notify import notify
 from nightly.support.errors import NightlyError
 from sandbox.httpd import Answer, serve
 from sandbox.memory.registry import ADDRESS

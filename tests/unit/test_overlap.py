@@ -5,14 +5,14 @@ from datetime import timedelta
 
 import pytest
 
-from nightly.publish.promote import promote
+from nightly.operate import inventory
+from nightly.operate.promote import promote
+from nightly.operate.rollback import roll_back
 from nightly.publish.restore import restore_from_notice
 from nightly.records.kinds import DoomedImage, PruneNotice
 from nightly.records.record import JobId
-from nightly.recover.rollback import roll_back
 from nightly.support.clock import now
 from nightly.support.stop import Interrupted
-from nightly.upkeep import inventory
 from tests.nights import interrupted_by, night, public_tags, statuses
 
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 from nightly.check.benchmark import junit_counts
 from nightly.config.model import Webhook
+from nightly.notify import webhooks
 from nightly.plan.tree import Ignore
-from nightly.report import notify
 from nightly.support.errors import collecting_warnings
 from nightly.support.text import printable
 from sandbox import httpd
@@ -36,7 +36,7 @@ def test_a_message_for_discord_is_cut_to_its_limit():
     posts = []
     events = [SimpleNamespace(cell=f"v-{n}", text=f"{n} <\x07🔥" * 20, as_json=dict) for n in range(50)]
     with httpd.serve(lambda request: posts.append(json.loads(request.body)) or httpd.Answer()) as host:
-        notify._post(Webhook(url=f"http://{host}/api/webhooks/1/token/slack", format="slack"), "26010105", events)
+        webhooks._post(Webhook(url=f"http://{host}/api/webhooks/1/token/slack", format="slack"), "26010105", events)
     assert 3900 < len(posts[0]["text"].encode("utf-16-le")) <= 4000
     assert "\x07" not in posts[0]["text"]
 

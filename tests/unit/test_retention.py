@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from nightly.config.lock import Lock
 from nightly.config.model import Retention
+from nightly.operate.inventory import SCOPE_DAYS, apply_retention
 from nightly.records.record import PRESUMED_DEAD, LastGood, Record, Result
-from nightly.upkeep.inventory import SCOPE_DAYS, apply_retention
 
 NOW = datetime(2026, 6, 30, 12, tzinfo=UTC)
 

@@ -8,8 +8,9 @@ from nightly.config.model import Check
 from nightly.contents.layers import image_to_export, recorded_images
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
+from nightly.notify import webhooks
 from nightly.records import kinds
-from nightly.report import github, notify, status
+from nightly.report import github, status
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.process import capture
 from tests.nights import lock, night, public_tags, statuses
@@ -81,11 +82,11 @@ def test_a_failure_outlives_the_prune_of_its_image(project, skippable):
 
 def test_an_allowed_skip_is_called_untested_everywhere(project, skippable, monkeypatch):
     posted = []
-    monkeypatch.setattr(notify, "_post", lambda hook, date, events: posted.extend(events) or True)
+    monkeypatch.setattr(webhooks, "_post", lambda hook, date, events: posted.extend(events) or True)
     project.config["notify"] = [{"url": "http://hook.invalid"}]
     for day in (1, 2):
         record = project.run(lock(project, day), cell="v-1")
-        notify.notify(project.planner.project, project.registry.store().records, record)
+        webhooks.notify(project.planner.project, project.registry.store().records, record)
     assert [(event.kind, event.details) for event in posted] == [("untested", {"untested": ["gpu of app"]})]
     assert "⚠️ built, untested" in "".join(github.record_markdown(record))
     grid = status.grid(project.registry.store().records, project.planner.project, ["v-1"], 1, None)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightly.recover.search import first_bad, shrinking_holds, to_blame
+from nightly.night.search import first_bad, shrinking_holds, to_blame
 
 
 def search(count, culprit, unbuildable=()):

@@ -10,13 +10,13 @@ import pytest
 
 from nightly.build import shards
 from nightly.config.lock import Lock
-from nightly.records.record import CacheCounts, Inputs, Record, Result, Shard
-from nightly.recover.search import Inconsistent, first_bad_in_rounds
+from nightly.night.search import Inconsistent, first_bad_in_rounds
+from nightly.records.record import CacheCounts, KeyParts, Record, Result, Shard
 from nightly.support.clock import now
 
 SCRIPT = Path(__file__).parents[2] / "dockerfiles/common/shard.py"
 part_of = runpy.run_path(str(SCRIPT))["part_of"]
-SETUP = Inputs(bases={"devel": "sha256:1"})
+SETUP = KeyParts(bases={"devel": "sha256:1"})
 
 
 def shard(index=0, **fields):
@@ -40,8 +40,8 @@ def built(compiled, in_shards=0, inputs=SETUP):
         ([built(2), built(50), built(100)], True),
         ([built(0, in_shards=50), built(100)], True),
         ([built(1), built(1), built(1), built(90), built(100)], False),
-        ([built(2, inputs=Inputs(bases={"devel": "sha256:0"}))] * 2, True),
-        ([built(100), built(1, inputs=Inputs()), built(1, inputs=Inputs())], False),
+        ([built(2, inputs=KeyParts(bases={"devel": "sha256:0"}))] * 2, True),
+        ([built(100), built(1, inputs=KeyParts()), built(1, inputs=KeyParts())], False),
     ],
 )
 def test_shards_run_for_a_cold_build_and_where_nights_change_much(earlier, is_worth):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from nightly.night.symptoms import fault_of_the_code
 from nightly.records.record import CheckResult, Result, Span
-from nightly.recover.history import fault_of_the_code
 from nightly.support.clock import now
 
 RAN = Span(lane="cpu", started=now(), seconds=1)

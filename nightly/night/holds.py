@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from nightly.config.lock import Hold, Lock, night_time
 from nightly.night.choosing import Work
+from nightly.night.context import Context, CurrentRun, with_holds
+from nightly.night.culprits import case_of_hold, load_case, open_case
 from nightly.night.request import Options
+from nightly.night.search import shrinking_holds
+from nightly.night.symptoms import PastResult, fault_of_the_code
+from nightly.night.trials import Budget, OutOfBuilds, Trials, required_checks, run_again, trial_work
 from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.records import kinds
 from nightly.records.kinds import Case, Symptom, Trial
 from nightly.records.record import JobId, Result
-from nightly.recover.context import Context, CurrentRun, with_holds
-from nightly.recover.culprits import case_of_hold, load_case, open_case
-from nightly.recover.history import PastResult, fault_of_the_code
-from nightly.recover.search import shrinking_holds
-from nightly.recover.trials import Budget, OutOfBuilds, Trials, required_checks, run_again, trial_work
 from nightly.support import stop
 from nightly.support.errors import NightlyError, logger
 from nightly.support.text import fingerprint

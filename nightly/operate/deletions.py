@@ -11,6 +11,7 @@ from typing import Literal
 
 from nightly.cache.prune import CachePruner
 from nightly.config.validate import OWN_TAG_PREFIX
+from nightly.operate.inventory import Inventory
 from nightly.publish.reconcile import Reconciler
 from nightly.publish.restore import NOTICE_LIFE
 from nightly.publish.wanted import Tag
@@ -23,7 +24,6 @@ from nightly.support.clock import now
 from nightly.support.errors import NightlyError, logger
 from nightly.support.reference import tag_of
 from nightly.support.state import State
-from nightly.upkeep.inventory import Inventory
 
 _OWN_TAG = re.compile(rf"{OWN_TAG_PREFIX}(?P<key>[0-9a-f]{{32}})(-[0-9a-f]{{12}})?(\.(?P<scope>[a-z0-9-]+))?(_.+)?")
 _FEW_TAGS = 100

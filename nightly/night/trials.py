@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from nightly.config.lock import Lock, Versioned
 from nightly.night.choosing import Work
+from nightly.night.context import Context
 from nightly.night.request import Options
 from nightly.night.reuse import Reuse
 from nightly.night.stages import run_jobs
@@ -17,7 +18,6 @@ from nightly.records.kinds import Trial
 from nightly.records.record import JobId, Record, Result
 from nightly.records.records import Records
 from nightly.records.store import Logs
-from nightly.recover.context import Context
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.text import fingerprint

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from nightly.config.model import Config, Retention
 from nightly.config.project import Project
 from nightly.engine.images import EngineImages
+from nightly.operate.deletions import Deletion, ImagePruner, of_caches, of_logs, of_mirrors, of_records
+from nightly.operate.inventory import Inventory
 from nightly.publish.restore import restore_from_notice, restore_pruned, unknown_runs
 from nightly.records import kinds
 from nightly.records.kinds import PruneNotice
@@ -19,8 +21,6 @@ from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import CannotRun, LoginRefused, NightlyError, TransientError, only_warning
 from nightly.support.state import State
-from nightly.upkeep.deletions import Deletion, ImagePruner, of_caches, of_logs, of_mirrors, of_records
-from nightly.upkeep.inventory import Inventory
 
 _REREAD_EVERY = timedelta(seconds=2)
 

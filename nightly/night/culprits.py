@@ -6,14 +6,14 @@ Each bisection is a stored `Case`. All the cells and nights with the same failur
 import functools
 
 from nightly.config.lock import Lock
+from nightly.night.bisect import Bisection
+from nightly.night.context import Context, CurrentRun
+from nightly.night.symptoms import PastResult, fault_of_the_code, lock_behind
+from nightly.night.trials import Budget, OutOfBuilds
 from nightly.records import kinds
 from nightly.records.kinds import Case, Symptom
 from nightly.records.record import Result
 from nightly.records.records import Records
-from nightly.recover.bisect import Bisection
-from nightly.recover.context import Context, CurrentRun
-from nightly.recover.history import PastResult, fault_of_the_code, lock_behind
-from nightly.recover.trials import Budget, OutOfBuilds
 from nightly.support.errors import NightlyError, logger
 from nightly.support.text import fingerprint
 

@@ -9,15 +9,15 @@ from typing import Literal, NamedTuple
 from nightly.config.lock import Lock, commit_url, compare_url
 from nightly.contents.packages import changed_packages
 from nightly.night.choosing import Work
+from nightly.night.context import Context, with_holds
 from nightly.night.request import Observer, Options
+from nightly.night.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
+from nightly.night.symptoms import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
+from nightly.night.trials import Budget, Trials, run_again, trial_work
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, PlannedCheck, differences
 from nightly.records.kinds import BISECT_SCOPE, Symptom, Trial, Verdict
-from nightly.records.record import Culprit, Inputs, Result
-from nightly.recover.context import Context, with_holds
-from nightly.recover.history import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
-from nightly.recover.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
-from nightly.recover.trials import Budget, Trials, run_again, trial_work
+from nightly.records.record import Culprit, KeyParts, Result
 from nightly.resolve import wheels
 from nightly.resolve.lock import as_locked
 from nightly.resolve.upstream import Commit
@@ -326,7 +326,7 @@ def _judge(symptom: Symptom, result: Result) -> Trial:
     return trial
 
 
-def _only_bases_moved(old: Inputs, new: Inputs) -> bool:
+def _only_bases_moved(old: KeyParts, new: KeyParts) -> bool:
     common = old.sources.keys() & new.sources.keys()
     same_sources = all(old.sources[name].content_id == new.sources[name].content_id for name in common)
     return old.bases != new.bases and old.recipe == new.recipe and same_sources

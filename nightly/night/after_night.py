@@ -5,14 +5,14 @@ from collections import defaultdict
 from dataclasses import replace
 
 from nightly.night.choosing import Work
+from nightly.night.context import Context, CurrentRun
+from nightly.night.culprits import bisect_open_cases, name_culprits
+from nightly.night.holds import Holds
 from nightly.night.request import Observer, Options, Request
+from nightly.night.symptoms import lock_behind
+from nightly.night.trials import Budget
 from nightly.night.workspace import Workspace
 from nightly.records.record import Record
-from nightly.recover.context import Context, CurrentRun
-from nightly.recover.culprits import bisect_open_cases, name_culprits
-from nightly.recover.history import lock_behind
-from nightly.recover.holds import Holds
-from nightly.recover.trials import Budget
 from nightly.support import stop
 from nightly.support.errors import collecting_warnings, logger, only_warning
 

@@ -8,16 +8,16 @@ from nightly.config.lock import night_time
 from nightly.contents.packages import changed_packages
 from nightly.night import locking
 from nightly.night.choosing import Work
+from nightly.night.context import Context
 from nightly.night.request import Observer, Request
 from nightly.night.reuse import WITHDRAWN, Reuse
+from nightly.night.trials import Trials, required_checks, trial_work
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.publish.reconcile import Publisher
 from nightly.records.kinds import Forced
 from nightly.records.record import JobId, Result
 from nightly.records.records import read_latest_results
-from nightly.recover.context import Context
-from nightly.recover.trials import Trials, required_checks, trial_work
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError

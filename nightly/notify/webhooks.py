@@ -15,7 +15,7 @@ from nightly.records import kinds
 from nightly.records.kinds import CellState, Pause
 from nightly.records.record import Record, Result
 from nightly.records.records import Latest, Records, read_latest_results
-from nightly.report.problems import cell_list, check_name, hold_event
+from nightly.records.words import cell_list, check_name, hold_event
 from nightly.support import secrets, stop, web
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError, only_warning

@@ -10,11 +10,11 @@ from nightly.night.choosing import Work
 from nightly.night.engine import MakeEngine, docker_engine
 from nightly.night.request import Observer, Options
 from nightly.night.stages import run_jobs
+from nightly.night.symptoms import PastResult, lock_behind
 from nightly.plan.model import Job
 from nightly.plan.planner import Planner
 from nightly.records.record import JobId, Record, Result, lane_times
 from nightly.records.store import Store
-from nightly.recover.history import PastResult, lock_behind
 from nightly.resolve import upstream
 from nightly.resolve.lock import followers, with_commit
 from nightly.support.clock import now

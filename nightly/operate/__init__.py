@@ -1,0 +1,1 @@
+"""What people do between nights: rollback, promote, prune and doctor."""

@@ -1,1 +1,0 @@
-"""Looking after a project between nights: prune, retention and doctor."""
