@@ -19,7 +19,7 @@ from nightly.support import stop
 from nightly.support.errors import NightlyError, UsageError, logger
 
 # A module adds its command to `app` when it is imported, and `--help` lists them in that order.
-_FOR_A_NIGHT = ("init", "doctor", "matrix", "resolve", "build", "verdict")
+_FOR_A_NIGHT = ("init", "config", "doctor", "matrix", "resolve", "build", "verdict")
 _FOR_THE_MORNING = ("status", "logs", "show", "export", "diff", "bisect", "report")
 for _module in (*_FOR_A_NIGHT, *_FOR_THE_MORNING, "rollback", "promote", "prune", "bake", "schema"):
     importlib.import_module(f"nightly.cli.{_module}")

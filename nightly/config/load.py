@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from nightly.config import validate, yamlfile
+from nightly.config.merge import Merger, beside
 from nightly.config.model import Config
 from nightly.config.project import STAND_IN, Project
 from nightly.config.template import Template
@@ -42,7 +43,7 @@ _TEMPLATES = (
 )
 _LEFT_TO_THE_MATRIX = ("variants.*.matrix", "variants.*.include", "variants.*.exclude")
 # Without one of these, the later checks would report mistakes that are none.
-_DEPENDED_ON = {"git", "pypi", "matrix", "vars", "sources", "variants", "images", "checks", "lanes"}
+_DEPENDED_ON = {"git", "pypi", "matrix", "vars", "sources", "variants", "images", "checks", "lanes", "extends"}
 
 
 def find(given: Sequence[Path]) -> list[Path]:
@@ -54,16 +55,17 @@ def find(given: Sequence[Path]) -> list[Path]:
     for path in DEFAULT_FILES:
         if path.exists():
             return [path]
-    raise UsageError("no nightly.yml or configurations/nightly.yml here; name a file with -c, or run `nightly init`")
+    raise UsageError("no nightly.yml here; run `nightly init`, or name a file with -c")
 
 
 def load(files: Sequence[Path], relocate: Callable[[Path], Path] = lambda path: path) -> Project:
     """Reads the files as one project. `relocate` redirects each path, to load the project from another revision."""
     reader = _Reader(relocate)
-    root = reader.prepare(reader.merge(files), ())
+    merger = Merger(relocate, reader.problems)
+    root = reader.prepare(merger.merge(files), ())
     config = reader.validate(root)
     if config and reader.is_complete:
-        project = Project(config, root, reader.templates, reader.deferred)
+        project = Project(config, root, reader.templates, reader.deferred, merger.files)
         # One mistake in a template shows in every cell, and a few examples are enough.
         shown: Counter[Address] = Counter()
         for address, message in dict.fromkeys(validate.complete(project)):
@@ -77,7 +79,7 @@ def load(files: Sequence[Path], relocate: Callable[[Path], Path] = lambda path: 
 
 
 class _Reader:
-    """Turns files into a Config in three steps, and collects what it finds on the way."""
+    """Turns merged files into a Config in two steps, and collects what it finds on the way."""
 
     def __init__(self, relocate: Callable[[Path], Path]) -> None:
         self.problems: list[str] = []
@@ -87,27 +89,6 @@ class _Reader:
         self._relocate = relocate
         self._misplaced_templates: list[tuple[Address, str]] = []  # each with its entry in `problems`
         self._matrix_values = 0
-
-    def merge(self, files: Sequence[Path]) -> Node:
-        """Reads the files, and lays each over those before it."""
-        root = None
-        for path in files:
-            try:
-                node = yamlfile.read(self._relocate(path), self.problems)
-                if node.value is None and len(files) > 1:
-                    continue
-                if not isinstance(node.value, dict):
-                    raise UsageError(f"{node.where}: expected a mapping with keys such as sources, variants and images")
-                kept = {key: child for key, child in node.value.items() if not key.startswith("x-")}
-                if root is None:
-                    _keep_blanks(kept)
-                root = yamlfile.overlay(root, replace(node, value=kept))
-            except UsageError as error:
-                self.problems.append(str(error))
-                self.is_complete = False
-        if not (root and self.is_complete):
-            raise UsageError("\n".join(self.problems or [f"{files[0]}:1: the configuration is empty"]))
-        return root
 
     def prepare(self, node: Node, address: Address) -> Node:
         """Gives a copy of the node with absolute paths and with its matrix files read, and notes its templates."""
@@ -135,14 +116,14 @@ class _Reader:
         if _fits(address, "images.*.contexts.*") and "://" in text:
             self.problems.append(f"{node.where}: `contexts` are folders; use `bases` for an image, `sources` for git")
         if _fits(address, *_PATHS):
-            return str(self._relocate(_beside(node, text)))
+            return str(self._relocate(beside(node, text)))
         if _fits(address, "sources.*.git", "sources.*.index"):
             secrets.without_credentials(text)  # which masks them in all output from here on
         if _fits(address, "sources.*.git", "sign.key") and text and ":" not in text:
-            return str(_beside(node, text))
+            return str(beside(node, text))
         if _fits(address, "build.ssh") and "=" in text:
             name, _, paths = text.partition("=")
-            return f"{name}={','.join(str(_beside(node, path)) for path in paths.split(','))}"
+            return f"{name}={','.join(str(beside(node, path)) for path in paths.split(','))}"
         return text
 
     def _note_template(self, node: Node, address: Address, text: str, *, allowed: bool) -> None:
@@ -163,7 +144,7 @@ class _Reader:
         try:
             if "${{" in name:
                 raise UsageError("it cannot use ${{ }}; name the file that holds it, or write it out")
-            matrix = yamlfile.read(self._relocate(_beside(named, name)), self.problems)
+            matrix = yamlfile.read(self._relocate(beside(named, name)), self.problems)
         except UsageError as error:
             self.problems.append(f"{named.where}: in this matrix: {error}")
             self.is_complete = False
@@ -211,19 +192,6 @@ class _Reader:
         return False
 
 
-def _keep_blanks(top: dict[str, Node]) -> None:
-    """The first file has nothing to remove, so there a blank `sign`, variant or axis is empty, and must not vanish."""
-    if "sign" in top and top["sign"].value is None:
-        top["sign"] = replace(top["sign"], value={})
-    variants = top["variants"].entries if "variants" in top else {}
-    for name, variant in variants.items():
-        if variant.value is None:
-            variants[name] = replace(variant, value={})
-        elif "matrix" in variant.entries:
-            axes = variant.entries["matrix"].entries
-            axes.update({key: replace(axis, value=[]) for key, axis in axes.items() if axis.value is None})
-
-
 def _keys_of(address: Address) -> list[str]:
     return [step for step in address if isinstance(step, str)]
 
@@ -236,10 +204,6 @@ def _fits(address: Address, *patterns: str) -> bool:
         if len(steps) == len(keys) and all(step in ("*", key) for step, key in zip(steps, keys, strict=True)):
             return True
     return False
-
-
-def _beside(node: Node, text: str) -> Path:
-    return Path(os.path.abspath(node.file.parent.resolve() / os.path.expanduser(text)))
 
 
 def _keys_at(address: Address) -> dict[str, bool]:

@@ -200,6 +200,7 @@ class Lock(Versioned):
     sources: dict[str, LockedSource] = {}
     bases: dict[str, Digest] = {}
     errors: dict[str, str] = {}  # why a source or base is missing above
+    project: CommitId | None = None  # of the user's own repository; it is in no key
     env: dict[str, str] = {}  # the variables that templates read as env.NAME
     cells: dict[str, CellInputs] = {}
     held: dict[str, Hold] = {}  # in one cell's view: its holds, by source name or base reference
@@ -209,7 +210,7 @@ class Lock(Versioned):
     @model_serializer(mode="wrap")
     def _fields_in_use(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields: dict[str, Any] = serialize(self)
-        optional = ("env", "cells", "held", "warnings", "scope")
+        optional = ("project", "env", "cells", "held", "warnings", "scope")
         return {name: value for name, value in fields.items() if value or name not in optional}
 
     @model_validator(mode="after")

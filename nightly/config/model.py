@@ -374,6 +374,7 @@ class Webhook(Section):
 class Config(Section):
     """A whole configuration, after its files are merged."""
 
+    extends: Many[str] = Field((), description="Shipped recipes by name, or files by path, to read before this file.")
     name: str = Field(
         "nightly",
         pattern="^[a-z0-9]+(-[a-z0-9]+)*$",

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
+import shutil
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -13,12 +15,13 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from nightly.config import template
+from nightly.config import shipped, template
 from nightly.config.lock import CellInputs, Lock, LockedSource
 from nightly.config.model import Config, Image, Source, Wheel
 from nightly.config.template import Cell, Names, NeedsCell, Template, TemplateError, Unresolved
 from nightly.config.values import explain, git_ref
 from nightly.config.yamlfile import Address, Mistake, Node
+from nightly.support import process
 from nightly.support.errors import UsageError
 from nightly.support.secrets import redact, register, without_credentials
 from nightly.support.text import fingerprint
@@ -36,6 +39,7 @@ class Project:
     root: Node
     templates: list[Template]  # every text that holds a `${{ }}`
     deferred: dict[Address, str]  # templates of values that are not text; `config` has a stand-in for each
+    files: list[Path] = field(default_factory=list)  # all that were merged, in their order
     cells: list[Cell] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -134,7 +138,7 @@ class Project:
         return values
 
     def with_env(self, lock: Lock) -> Lock:
-        """Adds the environment variables that templates read. Those that the lock has already stay as they are."""
+        """Adds the project's commit, and those of the environment variables that templates read which it lacks."""
         added: dict[str, str] = {}
         mistakes = []
         for address, name, _ in template.variables(self.templates):
@@ -144,7 +148,18 @@ class Project:
                     mistakes.append(Mistake(address, template.secret_refusal(name)))
         if mistakes := self._unset(added) + mistakes:
             raise self.error(mistakes)
-        return lock.model_copy(update={"env": lock.env | added})
+        return lock.model_copy(update={"env": lock.env | added, "project": self.commit})
+
+    @functools.cached_property
+    def commit(self) -> str | None:
+        """The commit of the git repository that has the project's own files, if there is one."""
+        own = [file for file in self.files if not shipped.contains(file)]
+        for file in reversed(own):  # one that is extended may lie in another repository
+            if any((folder / ".git").exists() for folder in file.parents) and shutil.which("git"):
+                answer = process.capture(["git", "-C", str(file.parent), "rev-parse", "--verify", "--quiet", "HEAD"])[1]
+                if re.fullmatch("[0-9a-f]{40,64}", answer):
+                    return answer
+        return None
 
     @functools.cached_property
     def sources_by_cell(self) -> set[str]:

@@ -25,6 +25,11 @@ class Section(BaseModel):
         frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-"), defer_build=True
     )
 
+    @classmethod
+    def written_keys(cls) -> set[str]:
+        """Its keys as a file has them."""
+        return {name.replace("_", "-") for name in cls.model_fields}
+
     def _exactly_one(self, *names: str) -> Self:
         if sum(getattr(self, name.replace("-", "_")) is not None for name in names) != 1:
             raise ValueError(f"give either {' or '.join(names)}")

@@ -8,6 +8,7 @@ from nightly.config.model import Benchmark, Check, Image
 from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
+from nightly.plan.changes import differences as differences
 from nightly.plan.dockerfile import CacheMount
 from nightly.plan.tree import Tree
 from nightly.records.record import JobId, KeyParts, Result
@@ -118,6 +119,7 @@ class Plan:
     lock: Lock
     jobs: dict[JobId, Job] = field(default_factory=dict)  # each after those that it needs
     base_references: set[str] = field(default_factory=set)
+    warnings: set[str] = field(default_factory=set)  # of copies of recipes that are known to be wrong
 
     def baseline(self, against: str | None, cell: Cell) -> str | None:
         """The image that --against names for this cell."""
@@ -134,27 +136,3 @@ class Plan:
             if job.id in wanted:
                 wanted.update(job.needs)
         return [job for job in self.jobs.values() if job.id in wanted]
-
-
-def differences(old: KeyParts, new: KeyParts) -> list[str]:
-    """Lists what changed from one build's inputs to another's, a phrase for each change."""
-    found, repatched = [], []
-    for name, source in new.sources.items():
-        earlier = old.sources.get(name, source)
-        if earlier.commit != source.commit:
-            found.append(f"{name} {earlier.label} → {source.label}")
-        elif earlier.content_id != source.content_id:
-            repatched.append(f"{name}'s patches or keep-git changed")
-    found += repatched
-    if moved := [name for name, digest in new.bases.items() if old.bases.get(name) != digest]:
-        found.append(f"base moved ({', '.join(moved)})")
-    parts = _changed_keys(old.recipe, new.recipe)
-    if "Dockerfile" in parts and "context files" in parts:
-        parts.remove("context files")  # the Dockerfile is one of them, as a rule
-    if not found and not parts:
-        parts = _changed_keys(old.needs, new.needs)
-    return found + [f"{name} changed" for name in parts]
-
-
-def _changed_keys(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    return [name for name in {**old, **new} if old.get(name) != new.get(name)]

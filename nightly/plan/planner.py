@@ -9,15 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from nightly.config.lock import Hold, Lock
-from nightly.config.model import DEFAULT_LANE, Benchmark, Check
+from nightly.config.lock import Hold, Lock, LockedSource
+from nightly.config.model import DEFAULT_LANE, Benchmark, Check, Image
 from nightly.config.project import Project
 from nightly.config.template import Cell, Names, TemplateError, Unresolved
 from nightly.config.validate import filled_image, is_context_name
 from nightly.config.yamlfile import Address, Mistake
+from nightly.plan import each_source
 from nightly.plan.model import Build, Job, Plan, PlannedCheck
 from nightly.plan.recipe import ImageMistake, Recipe, RecipeReader
 from nightly.records.record import JobId, KeyParts
+from nightly.support.errors import logger
 from nightly.support.secrets import redact
 from nightly.support.text import fingerprint
 
@@ -32,7 +34,7 @@ class Planner:
 
     def __init__(self, project: Project, state: Path) -> None:
         self.project = project
-        self._reader = RecipeReader(project.config, state)
+        self._reader = RecipeReader(project, state)
         self._offline: Plan | None = None
 
     def offline(self) -> Plan:
@@ -54,6 +56,8 @@ class Planner:
             mistakes.update(draft.unused_redirects())
         if mistakes:
             raise self.project.error(Mistake(address, message) for address, message in mistakes.items())
+        for warning in sorted(draft.plan.warnings):
+            logger.warning(warning)
         return draft.plan
 
 
@@ -87,6 +91,7 @@ class _Draft:
         cache_keys = project.cache_keys(name, names)
         recipe = self._recipes[JobId(cell.name, name)] = self.reader.recipe(name, image)
         self.plan.base_references.update(recipe.bases.values())
+        self.plan.warnings.update(recipe.warnings)
         build = self._build(cell, name, recipe, names, cache_keys)
         held: dict[str, Hold] = {}
         if build:
@@ -136,6 +141,8 @@ class _Draft:
             bases=bases,
             needs={parent.name: parent.key for parent in parents},
             recipe=recipe.fingerprints(self.plan.project.config.build),
+            files=recipe.file_hashes,
+            shipped=recipe.shipped,
         )
         contents = {source: locked.content_id for source, locked in own.items()}
         key = fingerprint([KEY_FORMAT, name, inputs.recipe, contents, inputs.bases, inputs.needs])
@@ -143,7 +150,7 @@ class _Draft:
             key=key,
             name=name,
             cell=cell,
-            image=image,
+            image=_with_commits(image, own) if recipe.repeats_for_sources else image,
             platforms=recipe.platforms,
             dockerfile=recipe.dockerfile,
             dockerfile_is_edited=recipe.is_edited,
@@ -198,6 +205,12 @@ def _locked(lock: Lock, entries: Mapping[str, T], name: str) -> T:
     if name not in entries:
         raise Unresolved(lock.errors.get(name, f"the lock lacks {name}"))
     return entries[name]
+
+
+def _with_commits(image: Image, sources: Mapping[str, LockedSource]) -> Image:
+    """Gives a Dockerfile that does not know its sources by name the commit of each. The key has those already."""
+    commits = {f"{each_source.variable(name)}_COMMIT": one.upstream_commit or "" for name, one in sources.items()}
+    return image.model_copy(update={"args": commits | image.args})
 
 
 def _labels(name: str, key: str, inputs: KeyParts, recipe: Recipe) -> dict[str, str]:

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nightly.config.model import BuildSettings, Config, Image
+from nightly.config import shipped
+from nightly.config.model import BuildSettings, Image
+from nightly.config.project import Project
 from nightly.config.validate import is_context_name
 from nightly.config.yamlfile import Address
+from nightly.plan import changes, copies, each_source
 from nightly.plan.dockerfile import Analysis, CacheMount, analyse
 from nightly.plan.tree import Tree
 from nightly.support.errors import NightlyError, nearest
@@ -53,6 +56,10 @@ class Recipe:
     folders: Mapping[str, Tree]
     analyses: Mapping[str, Analysis]  # by platform
     bases: Mapping[str, str]  # context name to reference
+    repeats_for_sources: bool  # see `each_source`
+    file_hashes: dict[str, dict[str, str]]  # by the names of `fingerprints`
+    shipped: str | None  # a hash of what came with nightly, if the Dockerfile did
+    warnings: list[str]
 
     @property
     def platforms(self) -> tuple[str, ...]:
@@ -90,8 +97,11 @@ class Recipe:
 class RecipeReader:
     """Reads each file once, so that all the plans of a run see the same working tree."""
 
-    def __init__(self, config: Config, state: Path) -> None:
-        self._config = config
+    def __init__(self, project: Project, state: Path) -> None:
+        self._config = project.config
+        self._shipped_files = [file.read_text() for file in project.files if shipped.contains(file)]
+        self._file_hashes = functools.cache(changes.file_hashes)
+        self._warnings = functools.cache(lambda tree: list(copies.warnings(tree)))
         self._scan = functools.cache(lambda root, ignore: Tree.scan(Path(root), Path(ignore), state))
         self._read = functools.cache(lambda path: Path(path).read_bytes())
         self._in_engine = functools.cache(_in_engine)
@@ -103,22 +113,23 @@ class RecipeReader:
         except OSError as error:
             raise _unreadable(address, error) from None
 
+    def _folder(self, context: str, folder: str) -> Tree:
+        if Path(folder).is_file():
+            raise ImageMistake(("contexts", context), f"{folder} is a file; name the folder that holds it")
+        return self.tree(folder, ("contexts", context))
+
     def recipe(self, name: str, image: Image) -> Recipe:
         """Reads the files of an image whose templates are filled in."""
         path = image.dockerfile or f"{image.context}/Dockerfile"
         own_ignore = f"{path}.dockerignore"
         tree = self.tree(image.context, ("context",), own_ignore if Path(own_ignore).exists() else None)
-        folders = {}
-        for context, folder in image.contexts.items():
-            if Path(folder).is_file():
-                raise ImageMistake(("contexts", context), f"{folder} is a file; name the folder that holds it")
-            folders[context] = self.tree(folder, ("contexts", context))
+        folders = {context: self._folder(context, folder) for context, folder in image.contexts.items()}
         try:
             content = self._read(path)
         except OSError as error:
             raise _unreadable(("dockerfile",), error) from None
         text = content.decode("utf-8-sig", errors="surrogateescape")
-        analyses = self._analyse(path, text, image)
+        analyses = self._analyse(path, each_source.expanded(text, image.sources), image)
         first = next(iter(analyses.values()))
         is_edited = first.dockerfile != text
         outside = dict.fromkeys(context for analysis in analyses.values() for context in analysis.outside)
@@ -137,7 +148,15 @@ class RecipeReader:
             folders=folders,
             analyses=analyses,
             bases={key: self._pulled_through(reference) for key, reference in bases.items()},
+            repeats_for_sources=each_source.is_used(text),
+            file_hashes=self._hashes_by_context(tree, folders),
+            shipped=fingerprint([self._shipped_files, tree.hash], 12) if shipped.contains(Path(path)) else None,
+            warnings=self._warnings(tree),
         )
+
+    def _hashes_by_context(self, tree: Tree, folders: Mapping[str, Tree]) -> dict[str, dict[str, str]]:
+        trees = {"context files": tree} | {f"context {name}": folder for name, folder in folders.items()}
+        return {name: self._file_hashes(one) for name, one in trees.items()}
 
     def _pulled_through(self, written: str) -> str:
         reference = Reference.parse(written)

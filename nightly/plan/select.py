@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from nightly.config import load
+from nightly.config import load, shipped
 from nightly.config.matrix import matches
 from nightly.config.project import Project
 from nightly.config.template import Cell, matrix_value
@@ -96,7 +96,8 @@ def changed_cells(plan: Plan, files: Sequence[Path], ref: str, state: Path) -> s
 
         def relocate(path: Path) -> Path:
             path = path.resolve()
-            moves = path.is_relative_to(top) and path not in untracked
+            is_installed = shipped.contains(path) and top != shipped.ROOT  # as in a virtual environment
+            moves = path.is_relative_to(top) and path not in untracked and not is_installed
             return then / path.relative_to(top) if moves else path
 
         try:

@@ -7,10 +7,11 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from nightly.config import shipped
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.stop import Once
 from nightly.support.text import fingerprint
@@ -78,7 +79,7 @@ class Tree:
     """The files of a context as they were when it was read, and one hash of them all."""
 
     root: Path
-    entries: tuple[Entry, ...]
+    entries: tuple[Entry, ...] = field(compare=False)  # the hash stands for them
     hash: str
 
     @classmethod
@@ -91,7 +92,14 @@ class Tree:
             text = ignore_file.read_text("utf-8-sig", errors="replace") if ignore_file.is_file() else ""
             root = root.resolve()
             entries = tuple(_walk(root, "", Ignore(text), {root / ".git", state}, root.stat().st_mode))
+        if shipped.contains(root):
+            entries = tuple(_as_shipped(root, entry) for entry in entries)
         return cls(root, entries, fingerprint(entries))
+
+    @property
+    def files(self) -> list[Entry]:
+        """The entries that are no folders."""
+        return [entry for entry in self.entries if not stat.S_ISDIR(entry.mode)]
 
     def copy_to(self, folder: Path) -> Path:
         """Copies the files to a new folder, so that a `git pull` during the night cannot change what is built."""
@@ -139,6 +147,14 @@ def _entry(path: Path, name: str, root_mode: int) -> Entry:
     if not mode & (stat.S_ISUID | stat.S_ISGID | stat.S_ISVTX | stat.S_IWOTH) & ~inherited:
         mode = stat.S_IFMT(mode) | mode & 0o755
     return Entry(name, mode | 0o700, "") if stat.S_ISDIR(mode) else Entry(name, mode, _hash(path))
+
+
+def _as_shipped(root: Path, entry: Entry) -> Entry:
+    """Undoes what an installer leaves in a recipe: its umask, a read-only store, or links into its cache."""
+    path = root / entry.path
+    if path.is_dir():
+        return Entry(entry.path, _USUAL_FOLDER, "")
+    return Entry(entry.path, stat.S_IFREG | shipped.mode_of(path), _hash(path))
 
 
 def _walk(folder: Path, prefix: str, ignore: Ignore, never: set[Path], root_mode: int) -> Iterator[Entry]:

@@ -130,6 +130,9 @@ class KeyParts(Stored):
     bases: dict[str, str] = {}  # context name to digest
     needs: dict[str, str] = {}  # image to key
     recipe: dict[str, str] = {}  # "Dockerfile", "arg X" and so on, to a hash
+    # These two are in no key, and only explain a change.
+    files: dict[str, dict[str, str]] = {}  # for each context among `recipe`, a hash of each file
+    shipped: str | None = None  # a hash of what came with nightly, if the image's recipe did
 
 
 class Culprit(Stored):

@@ -45,7 +45,7 @@ def test_each_kind_of_input_changes_the_key_and_is_the_reason(lab):
     lab.write("app/Dockerfile", dockerfile + "ENV A=1\n")
     expect("Dockerfile changed")
     lab.write("app/script", "2")
-    expect("context files changed")
+    expect("context files changed (script)")
     lab.app["args"]["N"] = "9"
     expect("arg N changed")
     lab.app["platforms"] = ["linux/386"]
