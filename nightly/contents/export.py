@@ -10,7 +10,7 @@ import posixpath
 import shutil
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,13 +37,20 @@ def export(layers: Sequence[Layer], path: str, output: Path, state: State) -> li
 
     If that cannot be done in full, `output` stays as it was.
     """
+    with output_folder(output) as scratch:
+        return _move_into(output, _assemble(layers, path, scratch, Scanner(state)))
+
+
+@contextlib.contextmanager
+def output_folder(output: Path) -> Iterator[Path]:
+    """Makes a folder, and yields scratch space in it. After an error, one that was made and is empty goes again."""
     if output.exists() and not output.is_dir():
         raise UsageError(f"-o takes a folder, and {output} is a file")
     created = [folder for folder in (output, *output.parents) if not folder.exists()]
     output.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".nightly-", dir=output) as scratch:
-            return _move_into(output, _assemble(layers, path, Path(scratch), Scanner(state)))
+            yield Path(scratch)
     except BaseException:
         for folder in created:
             with contextlib.suppress(OSError):
