@@ -24,7 +24,7 @@ permissions:
 # On a pull request, or on any branch but the default one, nightly works in a scope, and leaves real tags and caches alone.
 env:
   NIGHTLY_PACKAGE: ${{ vars.NIGHTLY_PACKAGE }}
-  NIGHTLY_REGISTRY: ghcr.io/${{ github.repository }}
+  OWN_PACKAGES: ghcr.io/${{ github.repository }}
   CELLS: ${{ inputs.cell || '*' }}
   BASE: ${{ github.event.pull_request.base.sha }}
 
@@ -50,10 +50,15 @@ jobs:
       - &install
         name: Install nightly
         run: pip install --force-reinstall "${NIGHTLY_PACKAGE:?set the repository variable NIGHTLY_PACKAGE}"
+      - &registry
+        name: Publish to this repository's packages, unless the project names a registry
+        run: |
+          nightly config >"$RUNNER_TEMP/config.yml"
+          grep -q '^registry:' "$RUNNER_TEMP/config.yml" || echo "NIGHTLY_REGISTRY=$OWN_PACKAGES" >>"$GITHUB_ENV"
       - &own-login
         name: Keep this job's login from other runners on the machine, whose logout would end it
         run: echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >>"$GITHUB_ENV"
-      - &login
+      - &login # change this if the project's registry is not ghcr.io
         uses: docker/login-action@v4
         with:
           registry: ghcr.io
@@ -91,6 +96,7 @@ jobs:
           echo "builder=nightly-$(cksum <<<"$RUNNER_NAME" | cut -d' ' -f1)" >>"$GITHUB_OUTPUT"
       - *python
       - *install
+      - *registry
       - *own-login
       - *login
       - &buildx
@@ -122,6 +128,7 @@ jobs:
       - *runner
       - *python
       - *install
+      - *registry
       - *own-login
       - *login
       - *buildx
@@ -148,6 +155,7 @@ jobs:
       - *runner
       - *python
       - *install
+      - *registry
       - *own-login
       - *login
       - *buildx
@@ -183,6 +191,7 @@ jobs:
       - *checkout
       - *python
       - *install
+      - *registry
       - *own-login
       - *login
       - *lock
@@ -196,6 +205,7 @@ jobs:
       - *checkout
       - *python
       - *install
+      - *registry
       - *own-login
       - *login
       - run: nightly prune --yes --if-configured

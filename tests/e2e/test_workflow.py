@@ -71,7 +71,8 @@ class Actions:
                 shutil.copy(self.artifacts[step["with"]["name"]], filled(step["with"])["path"])
             elif "run" in step and not step["run"].startswith("pip install") and not code:
                 own = filled(self.workflow["env"] | step.get("env", {}))
-                assert own["NIGHTLY_REGISTRY"] == self.lab.registry
+                if env["GITHUB_ENV"].exists():
+                    own |= re.findall(r"(?m)^(NIGHTLY_\w+)=(.*)", env["GITHUB_ENV"].read_text())
                 command = ["bash", "-e", "-c", step["run"]]
                 done = subprocess.run(command, cwd=runner / "checkout", env=env | own, capture_output=True, text=True)
                 code = 0 if step.get("continue-on-error") else done.returncode
@@ -111,6 +112,13 @@ def actions(lab):
 def digests(lab):
     repositories = ("app", "child", "nightly-cache", "nightly-records")
     return {(name, tag): lab.digest(name, tag) for name in repositories for tag in lab.tags(name)}
+
+
+@pytest.mark.parametrize("place", ["", "/elsewhere"])
+def test_the_workflow_names_a_registry_only_if_the_project_has_none(lab, place):
+    lab.config["registry"] = lab.registry + place if place else None
+    assert Actions(lab).play()[1] == 0
+    assert (bool(lab.public_tags("app")), bool(lab.public_tags("elsewhere/app"))) == (not place, bool(place))
 
 
 def test_the_jobs_make_one_night_and_a_pull_request_leaves_it_alone(lab, actions):
