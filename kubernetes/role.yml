@@ -10,7 +10,8 @@ metadata:
   name: nightly-checks
 rules:
   - { apiGroups: [batch], resources: [jobs], verbs: [create, list, delete] }
-  - { apiGroups: [""], resources: [pods], verbs: [get, list] }
+  # A benchmark's pod is patched from one image to the other, so that both get the same GPUs.
+  - { apiGroups: [""], resources: [pods], verbs: [get, list, patch] }
   # Files, secrets and logs travel through `kubectl exec`.
   - { apiGroups: [""], resources: [pods/exec], verbs: [create] }
   # Only an event says why a Job gets no pod, as when a quota is spent.

@@ -1,4 +1,4 @@
-"""A real Slurm with Apptainer. Its two nodes have four GPUs each, which are only names."""
+"""A real Slurm with Apptainer. Its two nodes have four GPUs each, of two types, which are only names."""
 
 import os
 import shlex
@@ -27,9 +27,14 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 DefMemPerCPU=500
-GresTypes=gpu
-NodeName=node[0-1] Port=[6900-6901] CPUs=8 RealMemory=8000 Gres=gpu:4
+GresTypes=gpu,lscratch
+NodeName=node[0-1] Port=[6900-6901] CPUs=8 RealMemory=8000 Gres=gpu:a100:2,gpu:h100:2,lscratch:100
 PartitionName=main Nodes=ALL Default=YES MaxTime=120
+"""
+_RESOURCES = """\
+Name=gpu Type=a100 File=/run/gpu[0-1]
+Name=gpu Type=h100 File=/run/gpu[2-3]
+Name=lscratch Count=100 Flags=CountOnly
 """
 
 
@@ -49,7 +54,7 @@ def serve(folder: Path, box: Sandbox) -> Iterator[Slurm]:
         for part in ("etc/slurm", "usr/sbin", "state", "bin", "spool-node0", "spool-node1"):
             (folder / part).mkdir(parents=True)
         (folder / "etc/slurm/slurm.conf").write_text(_SETTINGS.format(folder=folder))
-        (folder / "etc/slurm/gres.conf").write_text("Name=gpu File=/run/gpu[0-3]\n")
+        (folder / "etc/slurm/gres.conf").write_text(_RESOURCES)
         hosts = {"localhost": "127.0.0.1", **_HOSTS}
         (folder / "etc/hosts").write_text("".join(f"{address} {name}\n" for name, address in hosts.items()))
         for daemon in ("slurmctld", "slurmd", "slurmstepd"):  # each acts by the name that it is called by
@@ -72,7 +77,7 @@ def serve(folder: Path, box: Sandbox) -> Iterator[Slurm]:
         inside.let_in(box.registry)
 
         for command in ("sbatch", "squeue", "scancel", "scontrol"):
-            enter = f"{shlex.join(inside.inside)} env PATH={path} APPTAINER_CACHEDIR={folder}/apptainer"
+            enter = f"{shlex.join(inside.inside)} env PATH={path}"
             (folder / "bin" / command).write_text(f'#!/bin/sh\nexec {enter} HOME={folder} {command} "$@"\n')
             (folder / "bin" / command).chmod(0o755)
         yield Slurm(inside, {"PATH": f"{folder}/bin:{box.env['PATH']}"})

@@ -93,6 +93,9 @@ class ClusterJob(Protocol):
     def shell(self, node: int) -> list[str]:
         """The start of a command line that runs a program in a node's folder."""
 
+    def prepare_round(self, number: int, node: int) -> None:
+        """Gives a node the image of a round after the first. Idempotent."""
+
     def cancel(self) -> None:
         """Ends the job, and removes all that it has."""
 
@@ -130,7 +133,7 @@ class ClusterLane:
         if not self._in_registry:
             raise CannotRun(f"the lane {spec.lane} is on a cluster, which can only pull from a registry")
         request = self._request(Task("0" * 16, spec, ["busybox"], platform, print))
-        self._accepted((spec.nodes, request.gpus, platform), lambda: self._cluster.require(request))
+        self._accepted((type(spec), spec.nodes, request.gpus, platform), lambda: self._cluster.require(request))
 
     def _request(self, task: Task) -> JobRequest:
         return JobRequest(task, self._config.gpus_of(task.spec), self._config.lane(task.spec.lane).queue_timeout)
@@ -228,19 +231,21 @@ class _JobRun:
 
     def _upload(self, leader: str, node: int) -> None:
         task = self._task
-        if self._sh(node, "ls").split().count(b"ready"):  # a killed run has done it
+        if self._has(node, "ready"):  # a killed run has done it
             return
         if task.folders:
             with (self._scratch / "upload.tar").open("rb") as archive:
-                unpack = '(umask 0; mkdir -p "$@") && tar -xf -'
+                unpack = '(umask 0; mkdir -p "$@") && tar -xof -'  # -o, since root there may not chown
                 self._sh(node, unpack, *(folder.strip("/") for folder in task.folders), stdin=archive)
         script = _script(task.spec, node_variables(len(self._nodes), node, leader))
         private = {"run/check.sh": script, **{f"run/secrets/{name}": value for name, value in task.secrets.items()}}
-        self._sh(node, "tar -xf - && : >ready", stdin=tar_of(private, self._job.private_mode))
+        self._sh(node, "tar -xof - && : >ready", stdin=tar_of(private, self._job.private_mode))
 
     def next_round(self, out: Path) -> Exit:
         """Runs the next round on every node, until all have passed or one has failed."""
         number = next(self._rounds)
+        if number:
+            stop.in_parallel(functools.partial(self._prepare_round, number), self._nodes)
         nodes = [_Node(node, self._task.log, is_one_of_several=len(self._nodes) > 1) for node in self._nodes]
         try:
             ended = self._follow(number, nodes)
@@ -257,6 +262,13 @@ class _JobRun:
                 if node.code is not None and not self._was_killed:  # else the node is gone, or is still writing
                     raise
         return ended
+
+    def _prepare_round(self, number: int, node: int) -> None:
+        if not self._has(node, f"log-{number}"):  # else a killed run has started it
+            self._job.prepare_round(number, node)
+
+    def _has(self, node: int, file: str) -> bool:
+        return file.encode() in self._sh(node, "ls").split()
 
     def _follow(self, number: int, nodes: Sequence[_Node]) -> Exit:
         """Waits until the round has started on some node, and then for its end or its `timeout`."""

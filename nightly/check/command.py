@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nightly.cache.kernels import KernelCaches
+from nightly.check import sbatch
 from nightly.check.cluster import ClusterLane
 from nightly.check.kubernetes import Kubernetes
 from nightly.check.model import CommandFailed, Lane, Task
@@ -30,7 +31,7 @@ def cluster_lane(config: Config, name: str, store: Store, state: State) -> Lane 
     if lane.kubernetes:
         return ClusterLane(Kubernetes(lane.kubernetes), config, state, in_registry=store.in_registry)
     if lane.slurm:
-        return ClusterLane(Slurm(lane.slurm, state.slurm), config, state, in_registry=store.in_registry)
+        return ClusterLane(Slurm(lane.slurm, state, store.project), config, state, in_registry=store.in_registry)
     return None
 
 
@@ -51,6 +52,8 @@ class Commands:
     def prepare(self, check: PlannedCheck) -> None:
         """Reads the check's secrets and its lane's template, and copies its files, so later edits do not reach it."""
         self.cluster_of(check)
+        if slurm := self._config.lane(check.spec.lane).slurm:
+            sbatch.Options(slurm.options).refuse_conflicts(check.spec.lane, check.spec.nodes)
         for name in check.spec.secrets:
             self._config.build.read_secret(name)
         if check.files:

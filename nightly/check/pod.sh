@@ -28,15 +28,24 @@ await() {
     done 2>/dev/null
 }
 
-round() {
-    await "go-$1"
-    sh /nightly/run/check.sh /nightly "$1" "exit-$1" &
-    await "go-$(($1 + 1))"
+# Takes the number of each round's image. It runs the next round, and those that follow in the same image. Then it waits
+# to be replaced by a container of another image.
+rounds() {
+    round=0 mine=
+    for image; do
+        if [ ! -e "/nightly/log-$round" ]; then
+            [ "$image" = "${mine:=$image}" ] || break
+            await "go-$round"
+            sh /nightly/run/check.sh /nightly "$round" "exit-$round" &
+        fi
+        round=$((round + 1))
+    done
+    await never
 }
 
 trap 'exit 1' TERM
-case $1 in
+case ${1:-} in
 files) files "$2" ;;
-round) round "$2" ;;
+rounds) shift && rounds "$@" ;;
 esac
 exit 0

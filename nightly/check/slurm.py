@@ -2,22 +2,20 @@
 
 import math
 import os
-import shlex
 import shutil
 import tempfile
 from pathlib import Path
 
+from nightly.check import sbatch, slurm_images
 from nightly.check.cluster import LEASE, JobRequest, JobStatus, dry_run
 from nightly.check.model import ClusterFault, PullFailed
 from nightly.config import model
 from nightly.engine.gpus import gpu_variables
 from nightly.plan.recipe import native_platform
-from nightly.registry.images import RegistryImages
-from nightly.registry.session import find_login
 from nightly.support import process
 from nightly.support.errors import CannotRun, TransientError
-from nightly.support.reference import Reference, is_loopback
 from nightly.support.secrets import redact
+from nightly.support.state import State
 from nightly.support.text import printable
 
 _SCRIPT = Path(__file__).with_name("batch.sh")
@@ -32,6 +30,8 @@ _PASSED_ON_PREFIXES = ("SBATCH_", "APPTAINER_", "ENROOT_", "SSL_CERT_")
 def _environment() -> dict[str, str]:
     passed = {}
     for name, value in os.environ.items():
+        if name in sbatch.VARIABLES:
+            continue
         if name in _PASSED_ON or name.startswith(_PASSED_ON_PREFIXES) or name.lower().endswith("_proxy"):
             passed[name] = value
     return passed
@@ -48,11 +48,13 @@ def _slurm(*command: str, **variables: str) -> str:
 class Slurm:
     """A `check.cluster.Cluster`."""
 
-    def __init__(self, settings: model.Slurm, default_folder: Path) -> None:
-        self.settings = settings
-        self.folder = Path(settings.folder or default_folder).absolute()
+    def __init__(self, settings: model.Slurm, state: State, project: str) -> None:
+        self.settings, self.options = settings, sbatch.Options(settings.options)
+        self.folder = slurm_images.lane_folder(settings, state)
+        self.images_folder = slurm_images.images_folder(settings, state, project)
 
     def require(self, request: JobRequest) -> None:
+        self.options.refuse_conflicts(request.task.spec.lane, request.task.spec.nodes)
         if request.task.platform.removesuffix("/v8") != native_platform():
             raise CannotRun(f"Slurm's nodes are taken to be {native_platform()}, as this machine is")
         if set(str(self.folder)) & set(",:%"):
@@ -62,23 +64,23 @@ class Slurm:
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
             raise CannotRun(f"cannot write to {self.folder}: {error.strerror}; choose another `folder`") from None
-        dry_run(lambda: _slurm(*self.sbatch(request), "--test-only", "--wrap=true"), lambda: _slurm("squeue", "--me"))
+        dry_run(lambda: _slurm(*self.sbatch(request), "--test-only", "--wrap=true"), lambda: self.squeue("--me"))
 
     def sbatch(self, request: JobRequest) -> list[str]:
         """The start of the command that submits a job. The user's options come last, and so win."""
         spec = request.task.spec
-        options = [
-            f"--nodes={spec.nodes}",
-            "--ntasks-per-node=1",
-            *([f"--gres=gpu:{request.gpus}"] if request.gpus else []),
-            "--no-requeue",
-            f"--deadline=now+{round(request.queue_timeout) + request.longest_run + LEASE}seconds",
-        ]
-        if not any(option.startswith(("--time", "-t")) for option in self.settings.options):
+        deadline = round(request.queue_timeout) + request.longest_run + LEASE
+        options = ["--no-requeue", f"--deadline=now+{deadline}seconds"]
+        if not self.options.limits_time:
             # With a range, the job fits a partition whose limit is lower than the worst case.
             least = math.ceil((spec.timeout + LEASE) / 60)
             options += [f"--time={math.ceil(request.longest_run / 60)}", f"--time-min={least}"]
-        return ["sbatch", *options, *self.settings.options]
+        return ["sbatch", *options, *self.options.for_job(spec.nodes, request.gpus)]
+
+    def squeue(self, *options: str) -> list[str]:
+        """The rows that squeue lists."""
+        rows = _slurm("squeue", "--noheader", *self.options.cluster, *options).splitlines()
+        return [row.strip() for row in rows if not row.startswith("CLUSTER: ")]
 
     def job(self, request: JobRequest) -> "SlurmJob":
         return SlurmJob(self, request)
@@ -98,8 +100,8 @@ class SlurmJob:
 
     def submit(self) -> str:
         alive = f"--states={','.join(_WAITING)},RUNNING"
-        for row in _slurm("squeue", "--me", "--noheader", alive, f"--name={self._name}", "--format=%A %Z").splitlines():
-            job_id, _, path = row.strip().partition(" ")
+        for row in self._cluster.squeue("--me", alive, f"--name={self._name}", "--format=%A %Z"):
+            job_id, _, path = row.partition(" ")
             if Path(path, "nodes").is_dir():
                 self._id, self._folder = job_id, Path(path)
                 return f"taking up the job {job_id}"
@@ -117,26 +119,18 @@ class SlurmJob:
 
     def _make_folder(self) -> Path:
         """Only this user can open it."""
+        self._cluster.images_folder.mkdir(0o700, exist_ok=True)
         self._folder = folder = Path(tempfile.mkdtemp(prefix=f"{self._name}-", dir=self._cluster.folder))
         for node in range(self._request.task.spec.nodes):
             (folder / "nodes" / str(node)).mkdir(parents=True)
         for number, image in enumerate(self._images):
-            reference = Reference.parse(image)
-            # enroot takes a digest in the place of a tag.
-            names = {
-                "apptainer": f"docker://{image}",
-                "pyxis": f"{reference.host}#{reference.repository}:{reference.digest}",
-            }
-            (folder / f"image-{number}").write_text(f"{names[self._cluster.settings.runtime]}\n{_workdir(reference)}\n")
-            (folder / f"login-{number}").touch(0o600)
-            if self._cluster.settings.runtime == "apptainer":
-                (folder / f"login-{number}").write_text(_apptainer_login(reference.host))
+            slurm_images.describe(image, number, self._cluster.settings.runtime, folder, self._cluster.images_folder)
         return folder
 
     def status(self) -> JobStatus:
         assert self._folder
         try:
-            row = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self._id}", "--format=%T %r")
+            row = "".join(self._cluster.squeue("--states=all", f"--jobs={self._id}", "--format=%T %r"))
         except CannotRun:  # Slurm forgets a job some minutes after its end
             row = ""
         state, _, reason = row.partition(" ")
@@ -164,27 +158,13 @@ class SlurmJob:
     def shell(self, node: int) -> list[str]:
         return ["sh", "-c", 'cd "$0" && exec "$@"', f"{self._folder}/nodes/{node}"]
 
+    def prepare_round(self, number: int, node: int) -> None:
+        """The batch script knows each round's image."""
+
     def cancel(self) -> None:
         try:
             if self._id:
-                _slurm("scancel", "--quiet", self._id)
+                _slurm("scancel", "--quiet", *self._cluster.options.cluster, self._id)
         finally:
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _workdir(image: Reference) -> str:
-    """Apptainer does not heed an image's WORKDIR."""
-    images = RegistryImages(image.host)
-    if not images.digest(image.repository, image.digest):
-        return "/"  # the pull fails, and says why
-    return str(images.settings(image.repository, image.digest).get("WorkingDir") or "/")
-
-
-def _apptainer_login(host: str) -> str:
-    """Shell that has Apptainer pull as Docker would."""
-    variables = {"APPTAINER_NO_HTTPS": "1"} if is_loopback(host) else {}
-    login = find_login(host)
-    if login and login.password:
-        variables |= {"APPTAINER_DOCKER_USERNAME": login.username, "APPTAINER_DOCKER_PASSWORD": login.password}
-    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())

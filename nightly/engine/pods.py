@@ -42,11 +42,15 @@ class Kubectl:
         return {"KUBECONFIG": self.kubeconfig} if self.kubeconfig else {}
 
     def __call__(self, *arguments: str, given: object = None) -> bytes:
+        """The output of `run`."""
+        return self.run(*arguments, given=given).out
+
+    def run(self, *arguments: str, given: object = None) -> process.Done:
         """Runs kubectl, with `given` as JSON on its input. It raises CannotRun, or TransientError if that may pass."""
         data = json.dumps(given, default=str).encode()
         done = process.run([*self.command, *arguments], stdin=data, env=os.environ | self.variables)
         if not done.code:
-            return done.out
+            return done
         lasts = any(words in done.err for words in _LASTING) and not any(words in done.err for words in _PASSING)
         raise (CannotRun if lasts else TransientError)(f"Kubernetes says: {done.complaint}")
 

@@ -179,7 +179,8 @@ def _worth_bisecting(failures: Sequence[Problem], records: Records) -> Result | 
     """The first failure that lies with the code, has no culprit yet, and passed with other inputs in a real night."""
     for problem in failures:
         first = problem.results[0]
-        lies_with_code = problem.check or (first.failure and first.failure.cause == "step")
+        has_run = problem.check and problem.check.span
+        lies_with_code = has_run or (first.failure and first.failure.cause == "step")
         if lies_with_code and not problem.culprit and not records.scope:
             good = records.last_good(first.job_id)
             if good and good.result.key != first.key:

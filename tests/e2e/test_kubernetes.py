@@ -1,6 +1,7 @@
 """Templates, quotas, builders in pods and the CronJob, on a real cluster."""
 
 import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -31,6 +32,84 @@ def use_template(lab, lane, text):
     lane.lane["kubernetes"]["template"] = "job.yml"
 
 
+def real(lane, kind):
+    """The Jobs or pods of checks, without those of the probe before a night."""
+    return [one for one in lane.get(kind) if one["metadata"]["labels"]["nightly-task"] != "probe"]
+
+
+def use_container(lab, lane, **container):
+    use_template(lab, lane, json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}}))
+
+
+def pod_of_a_night(lab, lane, **settings):
+    lane.check("echo started; sleep 2", **settings)
+    night = lab.start("build")
+    wait_until(lambda: "started" in lane.log() or night.poll() is not None)
+    pods = real(lane, "pods")
+    assert night.wait() == 0, night.stderr.read()
+    return pods[0]
+
+
+@pytest.mark.parametrize("resource", ["nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared"])
+def test_a_check_gets_the_templates_kind_of_gpu(lab, lane, resource):
+    room = {key: {resource: 2} for key in ("capacity", "allocatable")}
+    lane.kubectl("patch", "node", "node0", "--subresource=status", f"--patch={json.dumps({'status': room})}")
+    use_container(lab, lane, resources={"limits": {resource: 1}})
+    assert pod_of_a_night(lab, lane, gpus=2)["spec"]["containers"][0]["resources"]["limits"] == {resource: "2"}
+
+
+def test_a_guaranteed_pod_stays_one_and_fits_the_namespaces_minimum(lab, lane):
+    limits = {"limits": [{"type": "Container", "min": {"cpu": "300m", "memory": "300Mi"}}]}
+    limit_range = {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "least"}, "spec": limits}
+    lab.write("limits.json", json.dumps(limit_range))
+    lane.kubectl("create", f"--filename={lab.folder}/limits.json")
+    use_container(lab, lane, resources={"limits": {"cpu": "100m", "memory": "400Mi"}})
+    lane.check("true")
+    assert "minimum cpu usage per Container is 300m" in lab.run("build", code=3).stderr
+    use_container(lab, lane, resources={"limits": {"cpu": "400m", "memory": "400Mi"}})
+    assert pod_of_a_night(lab, lane)["status"]["qosClass"] == "Guaranteed"
+
+
+def test_files_of_another_owner_reach_a_root_without_capabilities(lab, lane):
+    tar = shutil.which("tar")
+    for path in (tar, *re.findall(r"/\S+", run("ldd", tar))):
+        copy = lab.folder / "app/root" / path.lstrip("/")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    lab.write("app/Dockerfile", f"FROM base\nRUN rm /bin/tar\nCOPY root /\nCOPY --from=up . /\nRUN {tar} --version")
+    use_container(lab, lane, securityContext={"capabilities": {"drop": ["ALL"]}})
+    lab.write("tests/deep/word", "hello")
+    lab.prefix = [*lab.prefix, "setpriv", "--regid=1001", "--clear-groups"]  # tar would have to chown, as for a uid
+    lane.check("tar --version | grep GNU; grep hello /checks/deep/word", files="tests")
+    assert statuses(lab.night()) == {"v-1/app": "built"}
+
+
+def test_a_template_that_breaks_the_namespaces_policy_stops_the_night_before_it_compiles(lab, lane):
+    lane.check("true")
+    lane.kubectl("label", "namespace", lab.name, "pod-security.kubernetes.io/enforce=restricted")
+    assert 'violates PodSecurity "restricted' in lab.run("build", code=3).stderr
+    assert not lab.tags("app") and not lane.jobs()
+    lane.kubectl("label", "namespace", lab.name, "pod-security.kubernetes.io/enforce-")
+    lane.kubectl("label", "namespace", lab.name, "pod-security.kubernetes.io/warn=restricted")
+    assert statuses(lab.night()) == {"v-1/app": "built"}
+
+
+def test_a_benchmarks_job_is_ready_in_both_images(lab, lane):
+    """Kueue evicts a Job whose `status.ready` stays below its count of pods."""
+    lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\n")
+    result = """echo '[{"name": "step", "value": 1}]' > $NIGHTLY_OUT/benchmark.json"""
+    script = f"echo in $(cat /version.txt); sleep $(cat /version.txt); {result}"
+    lane.check(script, "speed", "benchmarks", rounds=1, gpus=1)
+    lab.up.commit({"version.txt": "8.1"})
+    lab.night()
+    lab.up.commit({"version.txt": "8.2"})
+    night = lab.start("build")
+    for words, count in (("in 8.1", 2), ("in 8.2", 1)):
+        wait_until(lambda: lane.log("speed").count(words) == count)  # noqa: B023
+        wait_until(lambda: real(lane, "jobs")[0]["status"].get("ready") == 1, 6)
+    assert night.wait() == 0 and lane.log("speed").count("made the Job") == 2
+
+
 def test_the_template_is_kept_and_the_pod_passes_the_strictest_policy(lab, lane):
     lane.kubectl("label", "namespace", lab.name, "pod-security.kubernetes.io/enforce=restricted")
     template = """
@@ -54,7 +133,7 @@ def test_the_template_is_kept_and_the_pod_passes_the_strictest_policy(lab, lane)
     lane.check('touch /data/x; echo "$SITE $(id -u)"; sleep 3', files="app")
     lane.check("tail /dev/zero", "greedy", required=False, after="works")
     night = lab.start("build", "--json")
-    (job,) = wait_until(lambda: lane.get("jobs"))
+    (job,) = wait_until(lambda: real(lane, "jobs"))
     pod = job["spec"]["template"]["spec"]
     assert (job["metadata"]["labels"]["queue"], pod["tolerations"][0]["key"]) == ("ours", "gpu")
     assert pod["containers"][0]["resources"]["limits"] == {"memory": "100Mi", "nvidia.com/gpu": "1"}

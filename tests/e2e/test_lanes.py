@@ -63,7 +63,19 @@ def test_a_pass_tags_and_a_failure_rejects(lab, lane):
     assert (failed["status"], failed["reason"]) == ("failed", "exit code 1")
     assert "nights: 2" in failed["excerpt"] and "differ" in failed["excerpt"]
     assert lab.digest("app", "v-1") == lab.digest("app", "v-1-26010105")
-    assert not lane.jobs() and not list(lab.folder.glob("shared/*"))
+    assert not lane.jobs() and not list(lab.folder.glob("shared/nightly-*"))
+
+
+@pytest.mark.parametrize(("more", "home"), [("", "/root"), ("ENV HOME=/etc", "/etc")])
+@pytest.mark.slow
+def test_a_check_has_the_images_variables_as_they_are(lab, lane, more, home):
+    values = {"RPATH": "$ORIGIN/../lib", "TICKS": 'a `b "c', "RUN": "$(echo ran)", "UID": "7", "PATH": "/own:/bin"}
+    lines = [f"ENV {name}='{value}'" for name, value in values.items()]
+    lab.write("app/Dockerfile", "\n".join(["FROM base", "COPY --from=up . /", *lines, more]))
+    lane.check("env > $NIGHTLY_OUT/env; touch $HOME/written")
+    written = (lab.folder / verdict(lab.night())["out"] / "env").read_text()
+    seen = dict(line.partition("=")[::2] for line in written.splitlines())
+    assert {name: seen.get(name) for name in (*values, "HOME", "LANG")} == {**values, "HOME": home, "LANG": None}
 
 
 @pytest.mark.slow
@@ -150,6 +162,7 @@ def test_a_queue_that_times_out_blames_no_commit(lab, cluster):
     assert "cannot run: it got no place" in image["reason"] and reason in image["reason"]
     assert any("check works is queued" in line and reason in line for line in done.stderr.splitlines())
     assert not cluster.jobs()
+    assert "nightly build --failed" in done.stderr and "nightly bisect" not in done.stderr
 
 
 def test_a_node_that_is_taken_away_in_mid_check_is_the_clusters_fault(lab, cluster):
@@ -179,12 +192,29 @@ def test_a_killed_runs_job_is_taken_up_and_shows_its_secret_to_nobody(lab, clust
         assert SECRET not in json.dumps(cluster.get("jobs,pods"))
     else:
         assert SECRET not in cluster.slurm("scontrol", "write", "batch_script", *cluster.jobs(), "-")
-        assert [folder.stat().st_mode & 0o777 for folder in lab.folder.glob("shared/*")] == [0o700]
+        assert [folder.stat().st_mode & 0o777 for folder in lab.folder.glob("shared/*")] == [0o700] * 2
     assert SECRET not in subprocess.run(["ps", "axww"], capture_output=True, text=True).stdout
 
     lab.night()
     assert "taking up" in cluster.log()
     assert {line for line in cluster.log().splitlines() if line.startswith("started")} == set(first)
+
+
+def test_a_benchmark_is_taken_up_in_a_later_round(lab, cluster):
+    lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\n")
+    result = """echo '[{"name": "step", "value": 1}]' > $NIGHTLY_OUT/benchmark.json"""
+    script = f'echo "cost $(cat /version.txt) $(cat /proc/sys/kernel/random/uuid)"; sleep 2; {result}'
+    cluster.check(script, "speed", "benchmarks", rounds=2, required=True)
+    lab.night()
+    lab.up.commit({"version.txt": "2.0"})
+    date = lab.next_date()
+    night = lab.start("build", "--date", date)
+    wait_until(lambda: cluster.log("speed").count("cost 1.0") == 3)
+    night.kill()
+    assert verdict(lab.json("build", "--date", date), "benchmarks")["rounds"] == 2
+    rounds = {line for line in cluster.log("speed").splitlines() if line.startswith("cost")}
+    assert "taking up" in cluster.log("speed")
+    assert sorted(line.split()[1] for line in rounds) == ["1.0"] * 3 + ["2.0"] * 2
 
 
 def test_an_orphan_ends_by_itself(lab, cluster):
@@ -200,7 +230,7 @@ def test_an_orphan_ends_by_itself(lab, cluster):
     wait_until(lambda: "started" in cluster.log())
     night.kill()
     assert cluster.jobs()
-    wait_until(lambda: not cluster.jobs() and not list(lab.folder.glob("shared/*")))
+    wait_until(lambda: not cluster.jobs() and not list(lab.folder.glob("shared/nightly-*")))
 
 
 @pytest.mark.slow
