@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist, median
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
 
 from nightly.check.command import RunCommand, allocated
 from nightly.check.model import ClusterFault, CommandFailed, Lane, PullFailed, Task
 from nightly.config.model import Benchmark
-from nightly.records.record import CheckResult, Metric, TestCounts
-from nightly.support.errors import NightlyError, logger
+from nightly.records.record import CheckResult, Metric
+from nightly.support.errors import NightlyError
 from nightly.support.secrets import redact
 from nightly.support.state import State
 from nightly.support.text import printable
@@ -106,27 +105,6 @@ _FORM = "benchmark.json must hold [{name, unit, value}] or pytest-benchmark's JS
 _KEYS = {"name", "unit", "value", "higher_is_better", "range", "extra"}
 
 
-def junit_counts(folder: Path) -> TestCounts | None:
-    """Adds up the JUnit files in a folder, if it has any."""
-    found = None
-    for path in sorted(folder.rglob("*.xml")):
-        try:
-            root = ElementTree.parse(path).getroot()
-        except (ElementTree.ParseError, OSError):
-            continue
-        except (ValueError, LookupError) as error:  # an encoding that the parser lacks
-            logger.warning(f"the tests in {path} are not counted: {error}; write it as UTF-8")
-            continue
-        if root.tag in ("testsuite", "testsuites"):
-            found = found or TestCounts()
-            for case in root.iter("testcase"):
-                found.tests += 1
-                found.failures += case.find("failure") is not None
-                found.errors += case.find("error") is not None
-                found.skipped += case.find("skipped") is not None
-    return found
-
-
 def readings(folder: Path) -> dict[str, Reading]:
     """The numbers in a folder's benchmark.json. It raises ValueError with what is wrong."""
     try:
@@ -214,7 +192,7 @@ class Measurement:
     def _round(self, run: RunCommand, image: str, out: Path) -> Round:
         self.task.log(f"nightly: round in {image}\n")
         shutil.rmtree(out, ignore_errors=True)
-        code = run(out)
+        code = run(out).code
         try:
             return readings(out)
         except ValueError as error:

@@ -216,7 +216,7 @@ class _JobRun:
             self._wait(status.reason, waited)
         self._task.log(f"nightly: the job has its nodes after {duration(time.monotonic() - started)}\n")
         with tar_with_folders(self._scratch / "upload.tar", ()) as archive:
-            add_files(archive, self._task.files)
+            add_files(archive, self._task)
             self._task.restore_caches(archive)
         stop.in_parallel(functools.partial(self._upload, status.leader), self._nodes)
 
@@ -237,7 +237,7 @@ class _JobRun:
             with (self._scratch / "upload.tar").open("rb") as archive:
                 unpack = '(umask 0; mkdir -p "$@") && tar -xof -'  # -o, since root there may not chown
                 self._sh(node, unpack, *(folder.strip("/") for folder in task.folders), stdin=archive)
-        script = _script(task.spec, node_variables(len(self._nodes), node, leader))
+        script = _script(task, node_variables(len(self._nodes), node, leader))
         private = {"run/check.sh": script, **{f"run/secrets/{name}": value for name, value in task.secrets.items()}}
         self._sh(node, "tar -xof - && : >ready", stdin=tar_of(private, self._job.private_mode))
 
@@ -293,12 +293,13 @@ class _JobRun:
         """How the round has ended, if it has."""
         if status.killed_node is not None:
             return Exit(_KILLED, out_of_memory=True, node=status.killed_node)
-        failed = [node for node in nodes if node.code not in (None, 0, *self._task.spec.ok_exit_codes)]
+        failed = [node for node in nodes if node.code not in (None, *self._task.passing_codes)]
         if failed:
             first = min(failed, key=lambda node: node.ended)
             # A cluster's limit on memory ends one process with SIGKILL, and does not say so.
             return Exit(first.code, out_of_memory=first.code == _KILLED, node=first.number)
-        return Exit(nodes[0].code) if all(node.code is not None for node in nodes) else None
+        codes = [node.code for node in nodes if node.code is not None]
+        return Exit(codes[0], other_codes=tuple(codes[1:])) if len(codes) == len(nodes) else None
 
     def _poll(self, number: int, nodes: Sequence[_Node], seconds_left: float) -> JobStatus:
         """Hears from every node and then from the cluster, so that no node's failure is believed while another is lost.
@@ -378,15 +379,15 @@ def _polls() -> Iterator[float]:
         stop.sleep(_pause_after(time.monotonic() - start))
 
 
-def _script(spec: Check, variables: Mapping[str, str]) -> bytes:
+def _script(task: Task, variables: Mapping[str, str]) -> bytes:
     """Runs one round in the container, by the shell's builtins alone. It takes the folder, the round and a file."""
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in {**variables, **spec.env}.items()]
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in {**variables, **task.variables}.items()]
     lines = [
         '(export NIGHTLY_OUT="$1/out-$2"',
         *exports,
-        f'exec {shlex.join(spec.command)}) </dev/null >"$1/log-$2" 2>&1',
+        f'exec {shlex.join(task.spec.command)}) </dev/null >"$1/log-$2" 2>&1',
         'set -- "$1/$3" $?',
         'echo "$2" >"$1"',
-        f"case $2 in {'|'.join(map(str, (0, *spec.ok_exit_codes)))}) ;; *) exit 1 ;; esac",
+        f"case $2 in {'|'.join(map(str, task.passing_codes))}) ;; *) exit 1 ;; esac",
     ]
     return "\n".join([*lines, ""]).encode(errors="surrogateescape")

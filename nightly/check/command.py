@@ -5,24 +5,30 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from nightly.cache.kernels import KernelCaches
 from nightly.check import sbatch
 from nightly.check.cluster import ClusterLane
 from nightly.check.kubernetes import Kubernetes
-from nightly.check.model import CommandFailed, Lane, Task
+from nightly.check.model import ClusterFault, CommandFailed, Lane, Task
 from nightly.check.slurm import Slurm
-from nightly.config.model import Check, Config
+from nightly.config.model import Config
 from nightly.engine.containers import Exit
 from nightly.plan.model import Job, PlannedCheck
 from nightly.plan.tree import Snapshots
 from nightly.records.store import Store
+from nightly.support import stop
+from nightly.support.secrets import redact
 from nightly.support.state import State
 from nightly.support.stop import Once
 from nightly.support.text import duration, fingerprint
 
-# Runs the next round, given the folder for $NIGHTLY_OUT. It returns the exit code of a pass, or raises CommandFailed.
-RunCommand = Callable[[Path], int]
+# Runs the next round, given the folder for $NIGHTLY_OUT. It raises CommandFailed unless the command passes.
+RunCommand = Callable[[Path], Exit]
+T = TypeVar("T")
+
+_PAUSES_AFTER_FAULTS = (3, 15)  # seconds; a cluster's third fault means that the check cannot run
 
 
 def cluster_lane(config: Config, name: str, store: Store, state: State) -> Lane | None:
@@ -79,23 +85,39 @@ class Commands:
 def allocated(lane: Lane, task: Task, images: Sequence[str]) -> Iterator[RunCommand]:
     """Yields what runs the task's command in each of these images in turn, on the same nodes and GPUs."""
     failure = None
-    with lane.allocate(replace(task, name=fingerprint([task.name, images], 16), images=images)) as run_round:
+    name = fingerprint([task.name, images, *task.tests], 16)
+    with lane.allocate(replace(task, name=name, images=images)) as run_round:
         try:
-            yield lambda out: _passing_code(task.spec, run_round(out))
+            yield lambda out: _passing(task, run_round(out))
         except CommandFailed as error:  # what it compiled is worth keeping all the same
             failure = error
     if failure:
         raise failure
 
 
-def _passing_code(spec: Check, ended: Exit) -> int:
+def past_cluster_faults(one_try: Callable[[], T], task: Task) -> T:
+    """Tries again when the cluster has lost the job."""
+    for pause in _PAUSES_AFTER_FAULTS:
+        try:
+            return one_try()
+        except ClusterFault as error:
+            task.log(redact(f"nightly: the cluster's fault ({error}); trying again\n"))
+            task.on_wait(redact(f"trying again, since {error}"))
+            stop.sleep(pause)
+    return one_try()
+
+
+def _passing(task: Task, ended: Exit) -> Exit:
+    spec = task.spec
     where = f" on node {ended.node}" if spec.nodes > 1 else ""
     if ended.code is None:
         advice = "raise its `timeout` if it needs longer"
         raise CommandFailed(f"stopped after {duration(spec.timeout)}; {advice}", None, "timeout")
     if ended.code in (0, *spec.ok_exit_codes):
-        return ended.code
+        return ended
     if ended.out_of_memory:
         advice = "give its lane fewer `slots`, or on a cluster more memory"
         raise CommandFailed(f"killed for lack of memory{where}; {advice}", ended.code, "memory")
+    if ended.code in task.passing_codes:
+        return ended
     raise CommandFailed(f"exit code {ended.code}{where}", ended.code)

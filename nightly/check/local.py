@@ -101,12 +101,12 @@ class DockerLanes:
         self._fetch(image)
         with self._state.scratch() as scratch:
             with tar_with_folders(scratch / "upload.tar", [_OUT, *task.folders]) as archive:
-                add_files(archive, task.files)
+                add_files(archive, task)
             container = Container(
                 image=image,
                 command=spec.command,
                 timeout=spec.timeout,
-                env={"NIGHTLY_OUT": _OUT, **node_variables(1, 0, "127.0.0.1"), **spec.env},
+                env={"NIGHTLY_OUT": _OUT, **node_variables(1, 0, "127.0.0.1"), **task.variables},
                 upload=scratch / "upload.tar",
                 secrets=task.secrets,
                 downloads={_OUT: scratch / "out.tar"},

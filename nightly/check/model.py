@@ -1,6 +1,7 @@
 """What all lanes have in common: the task that they get, the queue, and the tar files in which its files travel."""
 
 import contextlib
+import io
 import tarfile
 import threading
 from collections import defaultdict, deque
@@ -19,6 +20,10 @@ from nightly.support.errors import CannotRun, Cause, NightlyError
 from nightly.support.files import unpack
 
 CHECKS = "/checks"
+_TESTS = "/nightly-tests"
+_TEST_IDS = f"{_TESTS}/ids.txt"
+_PLUGIN = Path(__file__).with_name("pytest_plugin.py")
+_LEAST_KILLED = 124  # from here on, exit codes mean a time limit, a missing program or a signal
 DEFAULT_SLOTS = 2
 
 
@@ -30,6 +35,7 @@ class CheckOrder:
     digest: str
     baseline: Callable[[str], str | None]  # gives the image that the benchmark of that name is compared with
     on_step: Callable[[str], None]
+    last_good: str | None = None  # the digest of the image that tests are compared with
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,23 @@ class Task:
     caches: Sequence[str] = ()  # folders in the container
     restore_caches: Callable[[tarfile.TarFile], None] = lambda archive: None
     merge_caches: Callable[[Mapping[str, Path]], None] = lambda downloads: None  # given a tar file of each
+    tests: Sequence[str] = ()  # the only ones that it should run
     is_probe: bool = False  # it does not wait for room in a quota
 
     @property
     def folders(self) -> list[str]:
         """The folders in the container that we fill."""
-        return [*([CHECKS] if self.files else []), *self.caches]
+        return [*([CHECKS] if self.files else []), *([_TESTS] if self.spec.fails_on_new else []), *self.caches]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that are the same on every node."""
+        return {"NIGHTLY_TESTS": _TEST_IDS, **self.spec.env} if self.tests else dict(self.spec.env)
+
+    @property
+    def passing_codes(self) -> list[int]:
+        """The exit codes at which the other nodes go on. A suite with known failures never ends with 0."""
+        return sorted({0, *self.spec.ok_exit_codes, *range(_LEAST_KILLED if self.spec.fails_on_new else 0)})
 
 
 # Runs a task's next round, and leaves its $NIGHTLY_OUT in the folder. No round follows one that has failed.
@@ -105,15 +122,21 @@ def tar_with_folders(path: Path, folders: Sequence[str]) -> tarfile.TarFile:
     return archive
 
 
-def add_files(archive: tarfile.TarFile, files: Path | None) -> None:
-    """Adds a check's `files`, readable by all."""
+def add_files(archive: tarfile.TarFile, task: Task) -> None:
+    """Adds a check's `files`, and what tells it which tests to run. All may read them."""
 
     def readable(member: tarfile.TarInfo) -> tarfile.TarInfo:
         member.mode |= 0o055 if member.mode & 0o100 else 0o044
         return member
 
-    for entry in sorted(files.iterdir()) if files else ():
+    for entry in sorted(task.files.iterdir()) if task.files else ():
         archive.add(entry, f"{CHECKS.strip('/')}/{entry.name}", filter=readable)
+    if task.spec.fails_on_new:
+        ids = "".join(f"{test}\n" for test in task.tests).encode()
+        for path, content in ((f"{_TESTS}/nightly_tests.py", _PLUGIN.read_bytes()), (_TEST_IDS, ids)):
+            member = tarfile.TarInfo(path.strip("/"))
+            member.size, member.mtime = len(content), 1  # GNU tar warns of a time of 0
+            archive.addfile(member, io.BytesIO(content))
 
 
 def unpack_out(download: Path, out: Path) -> None:

@@ -7,17 +7,18 @@ import re
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from nightly.check import benchmark
+from nightly.check import suite
+from nightly.check.baselines import Baselines
 from nightly.check.benchmark import Measurement
-from nightly.check.command import Commands, allocated
+from nightly.check.command import Commands, allocated, past_cluster_faults
 from nightly.check.local import PlatformEngines
-from nightly.check.model import CheckOrder, ClusterFault, CommandFailed, Lane, Task
+from nightly.check.model import CheckOrder, CommandFailed, Lane, Task
 from nightly.config.model import Benchmark
 from nightly.plan.model import Job, PlannedCheck
 from nightly.plan.recipe import native_platform
@@ -36,7 +37,6 @@ WAYS_OUT = (
     "Give the check a lane on a cluster, or name an engine that can run it in DOCKER_HOST or build.builders. To tag "
     "untested images instead, give it `allow-skip: true`; for the shipped ones, add `-c configurations/no-gpu.yml`"
 )
-_PAUSES_AFTER_FAULTS = (3, 15)  # seconds; a cluster's third fault means that the check cannot run
 _EXCERPT_LINES = 25
 _NOT_RUN = ("skipped", "unchecked")
 _HARMLESS = ("passed", *_NOT_RUN)
@@ -67,7 +67,7 @@ class CheckRunner:
     ) -> None:
         """With `chosen_baseline`, benchmarks are compared with an image that the user named, so none is remembered.
 
-        With `rebaseline`, they are measured anew, and that is remembered.
+        With `rebaseline`, they are measured anew, tonight's failed tests count as known, and that is remembered.
         """
         self._store, self._commands, self._logs = store, commands, logs
         self._engines, self._chosen_baseline, self._rebaseline = engines, chosen_baseline, rebaseline
@@ -101,13 +101,7 @@ class CheckRunner:
         def verdict(check: PlannedCheck, platform: str | None) -> CheckResult:
             def decide() -> CheckResult:
                 earlier = [verdict(by_name[name], platform) for name in check.spec.after if name in by_name]
-                outcome = self._outcome(order, check, platform, earlier)
-                if outcome.status in _NOT_RUN:
-                    outcome = self._earlier_failure(check, order.digest, platform, outcome) or outcome
-                outcome = _with_its_rules(check, platform, outcome)
-                if check.is_benchmark and outcome.status != "passed":  # so that the next night has the same
-                    outcome.baseline = outcome.baseline or order.baseline(check.name)
-                return outcome
+                return self._verdict(order, check, platform, earlier)
 
             return verdicts((check.is_benchmark, check.name, platform), decide)
 
@@ -119,6 +113,24 @@ class CheckRunner:
             return outcomes
 
         return [stop.spawn(functools.partial(on_all_platforms, check)) for check in order.job.checks]
+
+    def _verdict(
+        self, order: CheckOrder, check: PlannedCheck, platform: str | None, earlier: list[CheckResult]
+    ) -> CheckResult:
+        """What an outcome, which cells may share, means for this one."""
+        outcome = self._outcome(order, check, platform, earlier)
+        if outcome.status in _NOT_RUN:
+            outcome = self._earlier_failure(check, order.digest, platform, outcome) or outcome
+        outcome = _with_its_rules(check, platform, outcome)
+        if outcome.status == "passed":
+            if outcome.remembered and outcome.junit and order.digest == order.last_good:  # its news is old
+                outcome.junit = outcome.junit.model_copy(update={"newly_failed": [], "fixed": [], "missing": 0})
+        elif check.is_benchmark:  # so that the next night has the same
+            outcome.baseline = outcome.baseline or order.baseline(check.name)
+        elif check.spec.fails_on_new and not outcome.rejects:
+            with only_warning("keep the names of a check's tests"):
+                Baselines(self._store.records, check, platform).hand_on(order.digest, order.last_good)
+        return outcome
 
     def _outcome(
         self, order: CheckOrder, check: PlannedCheck, platform: str | None, earlier: list[CheckResult]
@@ -138,7 +150,7 @@ class CheckRunner:
                 return CheckResult(name=check.name, status=other.status, reason=f"{other.name} was {other.status}")
             if other.status != "passed":
                 return CheckResult(name=check.name, status="blocked", reason=f"{other.name} did not pass")
-        key = order.digest, check.name, check.definition, platform
+        key = order.digest, check.name, check.definition, platform, check.spec.fails_on_new and order.last_good
         return self._outcomes(key, lambda: self._perform(order, check, target))
 
     def _earlier_failure(
@@ -165,7 +177,7 @@ class CheckRunner:
         return _Target(lane, self._store.images.reference(image, digest), is_native, platform)
 
     def _remembered(self, check: PlannedCheck, digest: str, platform: str | None) -> CheckResult | None:
-        if check.is_benchmark and (self._chosen_baseline or self._rebaseline):
+        if check.spec.always or (check.is_benchmark and (self._chosen_baseline or self._rebaseline)):
             return None
         key = digest, _definition(check, platform)
         known = self._passes(key, lambda: self._store.records.remembered(*key))
@@ -213,7 +225,9 @@ class CheckRunner:
         with contextlib.suppress(OSError):
             out.rmdir()
         if out.exists():
-            outcome.out, outcome.junit = str(out), benchmark.junit_counts(out)
+            outcome.out = str(out)
+            baselines = Baselines(self._store.records, check, target.platform)
+            outcome.junit = outcome.junit or suite.summarise(out, baselines, order.digest, order.last_good)
         self._commands.kernel_caches.save(job, check)
         self._remember(check, order.digest, target.platform, outcome)
         return outcome
@@ -230,15 +244,17 @@ class CheckRunner:
                 return measurement.compare(
                     target.reference, order.baseline(check.name) if target.is_native else None, out
                 )
+            if check.spec.fails_on_new:
+                return self._suite(order, check, target, task).run(out)
             with allocated(target.lane, task, [target.reference]) as run:
-                return CheckResult(name=check.name, status="passed", exit_code=run(out))
+                return CheckResult(name=check.name, status="passed", exit_code=run(out).code)
 
         failures: list[CommandFailed] = []
         while len(failures) <= check.spec.retries:
             if failures:
                 task.log(f"nightly: try {len(failures)} failed ({failures[-1]}); trying again\n")
             try:
-                outcome = _past_cluster_faults(one_try, task)
+                outcome = past_cluster_faults(one_try, task)
             except CommandFailed as error:
                 failures.append(error)
                 continue
@@ -253,28 +269,30 @@ class CheckRunner:
             return outcome
         raise failures[-1]
 
+    def _suite(self, order: CheckOrder, check: PlannedCheck, target: _Target, task: Task) -> suite.Suite:
+        return suite.Suite(
+            lane=target.lane,
+            task=task,
+            state=self._commands.state,
+            baselines=Baselines(self._store.records, check, target.platform),
+            digest=order.digest,
+            last_good=order.last_good,
+            reference_of=lambda digest: self._target(replace(order, digest=digest), check, target.platform).reference,
+            rebaseline=self._rebaseline,
+        )
+
     def _remember(self, check: PlannedCheck, digest: str, platform: str | None, outcome: CheckResult) -> None:
         if check.is_benchmark and self._chosen_baseline:
             return
         with only_warning("remember a verdict"):
             outcome.required = check.spec.required
-            verdict_ids = _verdict_ids(check, digest, platform)
+            verdict_ids = [] if check.tests else _verdict_ids(check, digest, platform)  # a part settles nothing
             for verdict_id in verdict_ids if outcome.status == "passed" else verdict_ids[:1]:
                 self._store.records.note_verdict(verdict_id, outcome, check.spec.lane)
             # A regression that rejects nothing is not worth measuring again each night.
-            if outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required):
+            is_settled = outcome.status == "passed" or (outcome.status == "regressed" and not check.spec.required)
+            if is_settled and not check.spec.always:
                 self._store.records.remember(digest, _definition(check, platform), outcome)
-
-
-def _past_cluster_faults(one_try: Callable[[], CheckResult], task: Task) -> CheckResult:
-    for pause in _PAUSES_AFTER_FAULTS:
-        try:
-            return one_try()
-        except ClusterFault as error:
-            task.log(redact(f"nightly: the cluster's fault ({error}); trying again\n"))
-            task.on_wait(redact(f"trying again, since {error}"))
-            stop.sleep(pause)
-    return one_try()
 
 
 def _first_platform(job: Job) -> str:

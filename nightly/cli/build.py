@@ -39,7 +39,7 @@ class NightOptions:
     force: Annotated[bool, Option("--force", help="Build again what exists, and replace its dated tags.")] = False
     jobs: Annotated[int | None, Option("-j", "--jobs", min=1, metavar="N", help="Builds at once.")] = None
     against: Annotated[str | None, Option(metavar="IMAGE", help="Compare benchmarks with this image.")] = None
-    rebaseline: Annotated[bool, Option("--rebaseline", help="Make these images the benchmarks' baseline.")] = False
+    rebaseline: Annotated[bool, Option("--rebaseline", help="Accept tonight's speeds and failed tests.")] = False
     check_reproducible: Annotated[bool, Option("--check-reproducible", help="Build twice and compare.")] = False
     wait: Annotated[bool, Option("--wait", help="Queue behind a run that holds the state folder.")] = False
     supersede: Annotated[bool, Option("--supersede", help="Cancel a run that holds the state folder.")] = False

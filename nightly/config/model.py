@@ -156,6 +156,15 @@ class Check(Section):
     retries: int = Field(0, ge=0, description="Further tries after a failure. A later pass counts, as flaky.")
     ok_exit_codes: Many[int] = Field((), description="Exit codes that pass, besides 0.")
     caches: Many[Name] = Field((), description="Caches kept between checks and nights.")
+    fail_on: Literal["any", "new-failures"] = Field(
+        "any", description="With new-failures, tests that fail in the last good image too may fail. It needs JUnit."
+    )
+    always: bool = Field(False, description="Run every night, even in an image that has passed before.")
+
+    @property
+    def fails_on_new(self) -> bool:
+        """Whether it is judged by its tests, and not by its exit code."""
+        return self.fail_on == "new-failures"
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -179,6 +188,12 @@ class Benchmark(Check):
     required: bool = Field(False, description="Whether a failure or regression rejects the image.")
     rounds: Count = Field(10, description="Runs of each image; up to three times as many settle a doubt.")
     threshold: Share = Field(0.1, description="The smallest slowdown that counts. Default: 10%.")
+
+    @model_validator(mode="after")
+    def _has_no_tests(self) -> Self:
+        if self.fails_on_new:
+            raise ValueError("a benchmark is judged by its numbers; `fail-on` is for checks")
+        return self
 
 
 class Shards(Section):

@@ -66,6 +66,12 @@ class Exit:
     code: int | None  # None when it ran out of time
     out_of_memory: bool = False
     node: int = 0  # the first that failed
+    other_codes: tuple[int, ...] = ()  # those of the nodes after node 0, if none has failed
+
+    @property
+    def codes(self) -> tuple[int, ...]:
+        """The code of each node, for a command that has run to its end on all."""
+        return self.code or 0, *self.other_codes
 
 
 def connect(endpoint: str | None = None) -> Any:

@@ -208,7 +208,7 @@ class Progress:
         """The steps in their order. Housekeeping, such as the pull of a base, is listed if it took a second."""
         times = []
         for step in self._steps.values():
-            if not step.is_housekeeping or step.seconds_so_far >= 1:
+            if not step.is_housekeeping or (step.seconds or 0) >= 1:  # its greeting is a step that never ends
                 name = printable(step.short_name)[:_LISTED_WIDTH]
                 times.append(StepTime(name, round(step.seconds_so_far, 1), step.cached))
         return times

@@ -213,7 +213,9 @@ class JobRun:
     def _check(self, digest: str) -> None:
         run, job = self._run, self._job
         on_step = functools.partial(run.observer.step, job.id)
-        self._verdicts = run.engine.checks.start(CheckOrder(job, digest, self._baseline, on_step))
+        good = run.reuse.last_good(job.id)
+        order = CheckOrder(job, digest, self._baseline, on_step, good.result.digest if good else None)
+        self._verdicts = run.engine.checks.start(order)
         self._await_verdicts(optional_too=False)
         reasons = []
         for outcome in self._result.outcomes:

@@ -1,7 +1,7 @@
 """The graph of builds that a configuration and a lock make."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from nightly.config.lock import Hold, Lock, LockedSource
 from nightly.config.model import Benchmark, Check, Image
@@ -70,6 +70,13 @@ class PlannedCheck:
     spec: Check
     files: Tree | None
     definition: str
+    tests: tuple[str, ...] = ()  # the only ones to run; by default, all
+
+    def only(self, tests: Sequence[str]) -> "PlannedCheck":
+        """The check as a search runs it. That it passes so says nothing of the whole check."""
+        if not (tests and self.spec.fails_on_new):
+            return self
+        return replace(self, tests=tuple(tests), definition=fingerprint([self.definition, sorted(tests)], 16))
 
     @property
     def is_benchmark(self) -> bool:

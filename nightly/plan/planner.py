@@ -111,6 +111,8 @@ class _Draft:
         parts += [bool(gpus), spec.timeout, {cache: config.cache(cache).path for cache in spec.caches}]
         if isinstance(spec, Benchmark):
             parts += [spec.rounds, spec.threshold]
+        if spec.fails_on_new:
+            parts.append(spec.fail_on)
         if spec.secrets:
             parts.append(sorted(spec.secrets))
         if spec.nodes > 1 or gpus > 1:

@@ -34,6 +34,15 @@ class StoredVerdict(Versioned):
     outcome: CheckResult
 
 
+class TestList(Versioned):
+    """Which of a check's tests passed and failed in one image."""
+
+    image: str | None  # the digest in which they ran, which is an earlier one if this image is untested
+    definition: str
+    passed: str  # ids, one to a line, compressed by zlib, in base64
+    failed: str
+
+
 class CellState(Versioned):
     """What the webhooks were last told of a cell."""
 
@@ -235,6 +244,7 @@ SPENT = Kind("spent", Versioned, Format.JSON, Pruned.WITH_NIGHT)
 GOOD = Kind("good", LastGood, Format.JSON, Pruned.WITH_JOB)
 FORCED = Kind("forced", Forced, Format.JSON, Pruned.WITH_JOB)
 PASS = Kind("pass", StoredVerdict, Format.JSON, Pruned.WITH_IMAGE)
+TESTS = Kind("tests", TestList, Format.JSON, Pruned.WITH_IMAGE)
 FAIL = Kind("fail", StoredVerdict, Format.JSON, Pruned.WITH_SCOPE)  # a pruned image can come back, with the same digest
 TRIAL = Kind("trial", Trial, Format.JSON, Pruned.WITH_SCOPE)
 CELL = Kind("cell", CellState, Format.JSON, Pruned.WITH_CELL)

@@ -1,7 +1,7 @@
 """What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
@@ -15,6 +15,8 @@ Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled"
 CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled", "unchecked"]
 LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
 REPRODUCIBLE = "reproducible"  # the name of the check that --check-reproducible adds
+LISTED_TESTS = 1000
+_NAMED, _NAME_WIDTH = 3, 150
 PRESUMED_DEAD = timedelta(days=2)  # a run that has written nothing for this long was killed
 
 
@@ -69,6 +71,18 @@ class TestCounts(Stored):
     failures: int = 0
     errors: int = 0
     skipped: int = 0
+    # Ids, as `classname::name`. Each list has at most LISTED_TESTS, so that a record stays quick to read.
+    failed_tests: list[str] = []
+    newly_failed: list[str] = []  # that do not fail in the last good image
+    fixed: list[str] = []  # that fail there, and no longer do
+    known_failures: int = 0  # that fail there too
+    missing: int = 0  # that passed there, and are now absent or skipped
+
+
+def name_some(tests: Sequence[str]) -> str:
+    """The first few tests, in a line."""
+    named = ", ".join(test if len(test) <= _NAME_WIDTH else f"{test[:_NAME_WIDTH]}..." for test in tests[:_NAMED])
+    return f"{named} and {len(tests) - _NAMED} more" if tests[_NAMED:] else named
 
 
 class CheckResult(Stored):

@@ -38,7 +38,7 @@ def test_a_rejected_image_gets_no_tag_and_reuse_does_not_get_it_past(lab):
     lab.app["checks"] = {"version": {"run": ["sh", "/checks/version.sh"], "files": "checks", "env": {"WANT": "1.0"}}}
     lab.add_child()
     good = places(lab.night())["v-1", "app"]
-    assert good["checks"][0]["junit"] == {"tests": 2, "failures": 0, "errors": 0, "skipped": 1}
+    assert good["checks"][0]["junit"].items() >= {"tests": 2, "failures": 0, "errors": 0, "skipped": 1}.items()
     assert Path(good["checks"][0]["out"], "r.xml").read_text().strip() == JUNIT
     assert lab.night(env=NO_ENGINE)["images"][0]["checks"][0]["remembered"]
 

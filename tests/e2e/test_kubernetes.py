@@ -71,16 +71,18 @@ def test_a_guaranteed_pod_stays_one_and_fits_the_namespaces_minimum(lab, lane):
 
 
 def test_files_of_another_owner_reach_a_root_without_capabilities(lab, lane):
-    tar = shutil.which("tar")
-    for path in (tar, *re.findall(r"/\S+", run("ldd", tar))):
+    tar, dash = shutil.which("tar"), shutil.which("dash")  # busybox's shell would take its own tar
+    for path in (tar, dash, *re.findall(r"/\S+", run("ldd", tar))):
         copy = lab.folder / "app/root" / path.lstrip("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
-    lab.write("app/Dockerfile", f"FROM base\nRUN rm /bin/tar\nCOPY root /\nCOPY --from=up . /\nRUN {tar} --version")
+    lab.write(
+        "app/Dockerfile", f"FROM base\nRUN rm /bin/tar\nCOPY root /\nCOPY --from=up . /\nRUN ln -sf {dash} /bin/sh"
+    )
     use_container(lab, lane, securityContext={"capabilities": {"drop": ["ALL"]}})
     lab.write("tests/deep/word", "hello")
     lab.prefix = [*lab.prefix, "setpriv", "--regid=1001", "--clear-groups"]  # tar would have to chown, as for a uid
-    lane.check("tar --version | grep GNU; grep hello /checks/deep/word", files="tests")
+    lane.check("tar --version >version; grep GNU version; grep hello /checks/deep/word", files="tests")
     assert statuses(lab.night()) == {"v-1/app": "built"}
 
 

@@ -125,6 +125,36 @@ def test_a_benchmark_does_without_a_baseline_that_is_gone(lab, lane):
     assert outcome["status"] == "failed" and f"in {gone}: cannot pull" in outcome["reason"]
 
 
+# Each node has the tests a, b and c of its own. Those that /version.txt names fail.
+SUITE = """
+    code=0
+    for name in a b c; do
+        id=node$NIGHTLY_NODE::$name inside=
+        [ -z "$NIGHTLY_TESTS" ] || grep -qx $id $NIGHTLY_TESTS || continue
+        ! grep -q $id /version.txt || inside='<failure/>' code=1
+        echo "ran $id"
+        cases="$cases<testcase classname='node$NIGHTLY_NODE' name='$name'>$inside</testcase>"
+    done
+    sleep $NIGHTLY_NODE
+    test -s /nightly-tests/nightly_tests.py
+    echo "<testsuite>$cases</testsuite>" > $NIGHTLY_OUT/junit.xml
+    exit $code
+"""
+
+
+def test_only_new_failures_reject(lab, lane):
+    last = 1 if lane.lane else 0
+    del lab.config["sources"]["up"]["version-file"]
+    lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\nUSER 1234\n")
+    lane.check(SUITE, nodes=last + 1, **{"fail-on": "new-failures"})
+    lab.up.commit({"version.txt": "node0::a"})
+    assert verdict(lab.night("--rebaseline"))["junit"]["tests"] == 3 * (last + 1)
+    lab.up.commit({"version.txt": f"node0::a node{last}::b"})
+    outcome = verdict(lab.night(code=1))
+    assert (outcome["reason"], outcome["junit"]["known_failures"]) == (f"1 new failure: node{last}::b", 1)
+    assert (lane.log().count(f"ran node{last}::b"), lane.log().count(f"ran node{last}::c")) == (4, 2)
+
+
 def test_an_interrupt_cancels_the_job(lab, lane):
     lane.check("echo started; sleep 1000")
     night = lab.start("build")

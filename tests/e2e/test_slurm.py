@@ -36,7 +36,7 @@ def test_an_option_that_changes_the_checks_meaning_is_refused_before_the_compile
     lane.lane["slurm"]["options"].append(option)
     lane.check("true", **{"allow-skip": True})
     assert f"the lane there cannot give sbatch {option}" in lab.run("build", code=2).stderr
-    assert f"cannot give sbatch {option}" in lab.run("doctor", code=3).stdout
+    assert f"cannot give sbatch {option}" in lab.run("doctor", code=2).stdout
     assert not lab.tags("app")
 
 

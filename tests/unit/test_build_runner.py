@@ -79,7 +79,7 @@ def test_a_push_goes_through_after_two_minutes_of_503(one, pauses):
 
 
 def test_steps_keep_the_time_of_the_try_that_ran_them(one, pauses):
-    start = "#1 [internal] load .dockerignore\n#1 DONE 0.1s\n#5 [1/2] COPY a /\n#5 CACHED\n"
+    start = "#0 building with default\n#1 [internal] load .dockerignore\n#1 DONE 0.1s\n#5 [1/2] COPY a /\n#5 CACHED\n"
     make = "#6 [2/2] RUN --mount=type=cache,target=/c make\n"
     first = f"#2 [context base] pull\n#2 DONE 3.0s\n#2 DONE 40.5s\n{start}{make}#6 DONE 7200.2s\n{PUSH_FAILS}"
     one.outputs = [first, f"{start}{make}#6 CACHED\n{PUSH_FAILS}"]

@@ -5,21 +5,18 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from nightly.check.benchmark import junit_counts
+from nightly.check import junit
 from nightly.config.model import Webhook
 from nightly.notify import webhooks
 from nightly.plan.tree import Ignore
-from nightly.support.errors import collecting_warnings
 from nightly.support.text import printable
 from sandbox import httpd
 
 
-def test_junit_in_an_encoding_that_the_parser_lacks_is_a_warning(tmp_path):
+def test_junit_in_an_encoding_that_the_parser_lacks_is_named(tmp_path):
     xml = '<?xml version="1.0" encoding="Shift_JIS"?><testsuite><testcase name="試験"/></testsuite>'
     (tmp_path / "r.xml").write_bytes(xml.encode("shift_jis"))
-    with collecting_warnings() as warnings:
-        assert junit_counts(tmp_path) is None
-    assert "write it as UTF-8" in warnings[0]
+    assert "write it as UTF-8" in junit.read(tmp_path).problem
 
 
 def test_control_characters_are_shown_as_text():

@@ -85,7 +85,7 @@ def test_pyxis_converts_once_and_leaves_no_container(submit, tmp_path, gpus, vis
     stand_ins = {
         "scontrol": "echo node0",
         "enroot": 'echo "enroot $*" >>"$CALLS"; : >"$3"',
-        "srun": 'echo "srun $*" >>"$CALLS"; : >nodes/0/go-1',
+        "srun": 'echo "srun $*" >>"$CALLS"; case $* in *true) : >nodes/0/go-1 ;; esac',
     }
     (tmp_path / "bin").mkdir()
     for name, script in stand_ins.items():
