@@ -38,6 +38,7 @@ class Suite:
     def run(self, out: Path) -> CheckResult:
         """Gives the verdict. It raises CommandFailed if the run was not whole."""
         if chosen := self.baselines.check.tests:
+            self.task.log(f"nightly: running only {counted(len(chosen), 'test')}\n")
             ended, run = self._run(self.digest, chosen, out)
             if not run.problem and all(map(run.reports, chosen)):
                 return self._judge_chosen(ended, run, chosen)

@@ -248,3 +248,11 @@ def test_a_hundred_thousand_tests_cost_little(tmp_path):
     assert (outcome.status, outcome.junit.known_failures) == ("passed", 5000)
     assert seconds < 5 and peak < 150e6
     assert len(outcome.model_dump_json()) < 120_000  # all that `status` reads of them
+
+
+@pytest.mark.parametrize("recipe", ["wheels", "nightly"])
+def test_the_recipe_downstream_goes_on_top_of_the_others(tmp_path, recipe):
+    (tmp_path / "nightly.yml").write_text(f"extends: [{recipe}, downstream]\nvars: {{downstream-tests: test/few}}")
+    jobs = Planner(load([tmp_path / "nightly.yml"]), tmp_path / "state").offline().jobs.values()
+    checks = [check.spec for job in jobs for check in job.checks if check.name == "downstream"]
+    assert checks and all(check.fails_on_new and check.run.endswith("downstream.py test/few") for check in checks)
