@@ -28,19 +28,35 @@ vars:
   version-string: torch${{ sources.pytorch.version }}-vision${{ sources.torchvision.version }}-audio${{ sources.torchaudio.version }}
   # What torch must be built with. The build fails if one is left out.
   features: cuda cudnn nccl cusparselt cufile nvshmem mpi lapack
-  # More for the build of torch: packages from apt, and environment variables, quoted as in a shell.
+  # The NCCL that torch is compiled against, which decides the features that it can use. "" is the devel base's own.
+  nccl-version: 2.31.2-1
+  # nvcc 12.8 to 13.2.1 can make wrong kernels. The recipe mends NVIDIA's 13.2 images, and refuses the others.
+  accept-nvcc-bug: false
+  # More for each build: packages from apt, environment variables quoted as in a shell, and pip's pins of build tools.
   torch-packages: ""
   torch-env: ""
+  vision-packages: ""
+  vision-env: ""
+  vision-pins: ""
+  audio-packages: ""
+  audio-env: ""
+  audio-pins: ""
+  triton-packages: ""
+  triton-env: ""
+  triton-pins: ""
   # Each cell compiles for those that its toolkit knows.
   cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0
   deepspeed-ops: >-
     async_io cpu_adagrad cpu_adam cpu_lion fused_adam fused_lamb fused_lion quantizer random_ltd spatial_inference
     transformer transformer_inference
   apex-extensions: distributed_adam distributed_lamb fast_layer_norm focal_loss index_mul_2d xentropy
-  system-tools: curl git openssh-client rsync tini
-  python-tools: uv
+  # NCCL needs the verbs for InfiniBand, and some of torch's CUDA graph calls need the bindings.
+  system-tools: curl git ibverbs-providers openssh-client rsync tini
+  python-tools: cuda-bindings==13.* uv
   # Whether the images can compile CUDA.
   nvcc: false
+  # What the check cpu expects. triton has no file with its version.
+  triton-version: "*+git${{ sources.triton.commit }}"
   # Only the OS and its Python matter to triton. With the CUDA version fixed, all cells of an OS share one build.
   triton-base: nvidia/cuda:13.2.1-base-${{ matrix.os }}
 
@@ -59,8 +75,9 @@ variants:
     cell: nccl-cuda${{ matrix.cuda }}-${{ matrix.os }}
     vars:
       devel: ghcr.io/coreweave/nccl-tests:${{ matrix.cuda }}-devel-${{ matrix.os }}-nccl${{ matrix.nccl }}-${{ matrix.nccl-tests-hash }}
-      # As in the base variant, so that both share their wheels. Those load the NCCL and MPI of the image they run in.
+      # As in the base variant, so that both share their wheels if they have one NCCL. Those load the image's MPI.
       wheel-devel: nvidia/cuda:${{ matrix.cuda }}-cudnn-devel-${{ matrix.os }}
+      nccl-version: ${{ matrix.nccl }}
       runtime: ${{ vars.devel }}
       tag: nccl-${{ date }}-cuda${{ matrix.cuda }}-${{ matrix.os }}-nccl${{ matrix.nccl }}-${{ vars.version-string }}
 
@@ -71,6 +88,10 @@ lanes:
 caches:
   ccache:
     # Most of pytorch's files have no CUDA in them, and so compile alike in all cells of an OS.
+    key: ${{ matrix.os }}
+    max-size: 20GB
+  # LLVM and NVIDIA's tools, which triton fetches as it builds.
+  triton-downloads:
     key: ${{ matrix.os }}
     max-size: 20GB
 
@@ -94,7 +115,10 @@ images:
     sources: [triton]
     args:
       TRITON_COMMIT: ${{ sources.triton.commit }}
-    caches: [ccache]
+      TRITON_PACKAGES: ${{ vars.triton-packages }}
+      TRITON_ENV: ${{ vars.triton-env }}
+      TRITON_PINS: ${{ vars.triton-pins }}
+    caches: [ccache, triton-downloads]
     tags: ["${{ date }}-${{ matrix.os }}-${{ sources.triton.short }}"]
     moving-tags: ["${{ matrix.os }}"]
 
@@ -109,6 +133,8 @@ images:
     args:
       FEATURES: ${{ vars.features }}
       CUDA_ARCHS: ${{ vars.cuda-archs }}
+      ACCEPT_NVCC_BUG: ${{ vars.accept-nvcc-bug }}
+      NCCL_WANTED: ${{ vars.nccl-version }}
       TORCH_COMMIT: ${{ sources.pytorch.commit }}
       TORCH_PACKAGES: ${{ vars.torch-packages }}
       TORCH_ENV: ${{ vars.torch-env }}
@@ -127,8 +153,14 @@ images:
     args:
       FEATURES: ${{ vars.features }}
       CUDA_ARCHS: ${{ vars.cuda-archs }}
+      ACCEPT_NVCC_BUG: ${{ vars.accept-nvcc-bug }}
+      DOMAIN_PACKAGES: ${{ vars.vision-packages }} ${{ vars.audio-packages }}
       VISION_COMMIT: ${{ sources.torchvision.commit }}
+      VISION_ENV: ${{ vars.vision-env }}
+      VISION_PINS: ${{ vars.vision-pins }}
       AUDIO_COMMIT: ${{ sources.torchaudio.commit }}
+      AUDIO_ENV: ${{ vars.audio-env }}
+      AUDIO_PINS: ${{ vars.audio-pins }}
     caches: [ccache]
     tags: ["${{ vars.tag }}"]
 
@@ -156,7 +188,7 @@ images:
             torch=${{ sources.pytorch.version }}+git${{ sources.pytorch.commit }}
             torchvision=${{ sources.torchvision.version }}+git${{ sources.torchvision.commit }}
             torchaudio=${{ sources.torchaudio.version }}+git${{ sources.torchaudio.commit }}
-            triton=*+git${{ sources.triton.commit }}
+            triton=${{ vars.triton-version }}
       compute:
         run: python /checks/compute.py
         files: checks
@@ -184,6 +216,7 @@ images:
     needs: [nightly-torch]
     args:
       CUDA_ARCHS: ${{ vars.cuda-archs }}
+      ACCEPT_NVCC_BUG: ${{ vars.accept-nvcc-bug }}
       DEEPSPEED_OPS: ${{ vars.deepspeed-ops }}
       APEX_EXTENSIONS: ${{ vars.apex-extensions }}
     caches: [ccache]

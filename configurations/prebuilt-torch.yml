@@ -10,6 +10,8 @@ sources:
 vars:
   # With no GPU to check on, a night stops before it compiles. no-gpu.yml has it tag untested images instead.
   allow-untested: false
+  # nvcc 12.8 to 13.2.1 can make wrong kernels. The recipe mends NVIDIA's 13.2 images, and refuses the others.
+  accept-nvcc-bug: false
   torch: 2.13.0
   # The toolkit must be the CUDA version that the wheel was built for. The wheel brings the run-time libraries.
   devel: nvidia/cuda:13.0.2-devel-ubuntu24.04
@@ -46,6 +48,7 @@ images:
     needs: [nightly-torch]
     args:
       CUDA_ARCHS: ${{ vars.cuda-archs }}
+      ACCEPT_NVCC_BUG: ${{ vars.accept-nvcc-bug }}
       DEEPSPEED_OPS: ${{ vars.deepspeed-ops }}
     caches: [ccache]
     tags: ["${{ cell }}-${{ date }}-torch${{ vars.torch }}-deepspeed${{ sources.deepspeed.version }}"]

@@ -5,6 +5,7 @@ sources: { triton: null, torchvision: null, torchaudio: null, deepspeed: null, a
 
 vars:
   version-string: torch${{ sources.pytorch.version }}
+  triton-version: null
 
 images:
   nightly-triton: null

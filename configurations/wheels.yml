@@ -22,19 +22,23 @@ sources:
 vars:
   # With no GPU to check on, a night stops before it compiles. no-gpu.yml has it tag untested images instead.
   allow-untested: false
+  # nvcc 12.8 to 13.2.1 can make wrong kernels. The recipe mends NVIDIA's 13.2 images, and refuses the others.
+  accept-nvcc-bug: false
   nightly-index: https://download.pytorch.org/whl/nightly/${{ matrix.cuda }}
   # The Python of the base images.
   python: "3.12"
   # The toolkit must be the CUDA version that the wheels were built for. They bring the run-time libraries.
-  devel: nvidia/cuda:13.0.2-devel-ubuntu24.04
-  runtime: nvidia/cuda:13.0.2-base-ubuntu24.04
+  toolkit: ${{ fromJSON('{"cu130":"13.0.2","cu132":"13.2.1","cu134":"13.4.2"}')[matrix.cuda] }}
+  devel: nvidia/cuda:${{ vars.toolkit }}-devel-ubuntu24.04
+  runtime: nvidia/cuda:${{ vars.toolkit }}-base-ubuntu24.04
   cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0
   deepspeed-ops: cpu_adam fused_adam
 
 variants:
   wheels:
     matrix:
-      cuda: [cu130]
+      # The channels that upstream builds each night are cu132 and cu134.
+      cuda: [cu132]
 
 lanes:
   gpu:
@@ -60,6 +64,7 @@ images:
     needs: [nightly-torch]
     args:
       CUDA_ARCHS: ${{ vars.cuda-archs }}
+      ACCEPT_NVCC_BUG: ${{ vars.accept-nvcc-bug }}
       DEEPSPEED_OPS: ${{ vars.deepspeed-ops }}
     caches: [ccache]
     tags: ["${{ cell }}-${{ date }}"]

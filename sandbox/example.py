@@ -26,7 +26,8 @@ def main() -> None:
     with workplace("example") as box:
         settings = prebuilt.settings(box)
         devel = bases.online_cuda(box, settings["vars"]["runtime"])
-        settings["vars"] |= {"devel": devel, "cuda-archs": "9.0", "deepspeed-ops": "async_io cpu_adam fused_adam"}
+        settings["vars"] |= {"devel": devel, "accept-nvcc-bug": True, "cuda-archs": "9.0"}
+        settings["vars"]["deepspeed-ops"] = "async_io cpu_adam fused_adam"
         settings["sources"] = {"xformers": shipped["sources"]["xformers"], "causal-conv1d": {"pypi": "causal-conv1d"}}
         own = {"EXTRA_1": "causal-conv1d", "EXTRA_1_ENV": "CAUSAL_CONV1D_FORCE_BUILD=TRUE"}
         settings["images"] = {_EXTRAS: {"sources": ["deepspeed", "xformers", "causal-conv1d"], "args": own}}

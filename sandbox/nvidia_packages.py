@@ -97,7 +97,7 @@ def main() -> None:
 
         upstreams.create(box)
         settings = upstreams.override(box)
-        settings["vars"] |= {"features": "cuda cudnn nccl lapack", "nvcc": True}
+        settings["vars"] |= {"features": "cuda cudnn nccl lapack", "nvcc": True, "nccl-version": "2.28.3"}
         settings["variants"]["base"]["vars"] = {"devel": devel, "runtime": runtime}
         settings["build"]["network"] = "host"
         nightly = Shipped(box, box.folder)

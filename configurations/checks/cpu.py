@@ -1,6 +1,7 @@
 """What can be known of the torch image without a GPU.
 
-LOCKED holds NAME=VERSION+gitCOMMIT for each package (VERSION may be *), and FEATURES what torch was built with.
+LOCKED holds NAME=VERSION+gitCOMMIT for each package (VERSION may be *), or NAME=VERSION for one that came as a wheel.
+FEATURES holds what torch was built with.
 """
 
 import ctypes
@@ -24,7 +25,8 @@ def versions_match_the_lock():
         version, _, commit = locked.partition("+git")
         installed = importlib.metadata.version(name)
         public, _, local = installed.partition("+")
-        assert version in ("*", public) and f"git{commit[:8]}" in local, f"{name} is {installed}, not {locked}"
+        same_commit = version in ("*", public) and f"git{commit[:8]}" in local
+        assert installed == locked or same_commit, f"{name} is {installed}, not {locked}"
         print(f"{name} {installed}")
 
 

@@ -35,7 +35,7 @@ if [[ -s /run/secrets/sccache ]]; then
 fi
 
 use_cuda() {
-    command -v nvcc >/dev/null || fail "the devel base has no nvcc on its PATH"
+    check-nvcc.sh
     TORCH_CUDA_ARCH_LIST=$(nvcc --list-gpu-code | cuda-archs.sh "${CUDA_ARCHS:?}")
     export TORCH_CUDA_ARCH_LIST FORCE_CUDA=1
     echo "compiling for $TORCH_CUDA_ARCH_LIST"
@@ -51,7 +51,8 @@ use_launcher() {
         chmod +x "$LAUNCHER_SHIMS/$name"
     done
     export PYTORCH_NVCC="launcher.py nvcc${CXX:+ -ccbin $CXX}"
-    unset CC CXX
+    # A ccache in front of a shim would take the shim for the compiler, and not notice a new g++.
+    unset CC CXX CMAKE_C_COMPILER_LAUNCHER CMAKE_CXX_COMPILER_LAUNCHER
 
     torch=$(python -c 'import importlib.util; print(importlib.util.find_spec("torch").submodule_search_locations[0])')
     LAUNCHER_STANDARD=$(grep --max-count 1 --only-matching -- '-std=c++[0-9][0-9]' "$torch/utils/cpp_extension.py")
@@ -72,3 +73,4 @@ version_at() {
 build_wheel() {
     python -m build --wheel --no-isolation --skip-dependency-check --outdir "${1:-/wheels}"
 }
+export -f build_wheel

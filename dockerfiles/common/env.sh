@@ -12,3 +12,15 @@ fail() {
     echo "error: $*" >&2
     exit 1
 }
+
+# Usage: installed_version SYSTEM-PACKAGE. Prints nothing if it is not installed.
+installed_version() {
+    { dpkg-query --show --showformat '${db:Status-Status} ${Version}\n' "$1" 2>/dev/null || true; } |
+        awk '$1 == "installed" && !seen++ { print $2 }'
+}
+
+# Prints it in full, such as 13.2.86.
+nvcc_version() {
+    command -v nvcc >/dev/null || fail "the devel base has no nvcc on its PATH"
+    nvcc --version | grep --only-matching --perl-regexp ', V\K[\d.]+'
+}

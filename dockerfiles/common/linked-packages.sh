@@ -9,9 +9,11 @@ unpacked=$(mktemp --directory)
 trap 'rm -rf "$unpacked"' EXIT
 for wheel in "$@"; do python -m zipfile --extract "$wheel" "$unpacked"; done
 
+# Not the driver's, which the host brings.
 libraries() {
     { find "$unpacked" -type f -name '*.so*' -exec ldd {} + 2>/dev/null || true; } |
-        awk -v own="$unpacked" '$3 ~ /^\// && index($3, own) != 1 { print $3 }' |
+        awk -v own="$unpacked" -v driver='^lib(cuda[.]|cudadebugger[.]|nvcuvid[.]|nvidia-)' \
+            '$3 ~ /^\// && index($3, own) != 1 && $1 !~ driver { print $3 }' |
         xargs --no-run-if-empty realpath | sort --unique
 }
 
@@ -25,7 +27,6 @@ owners() {
 
 for package in $(owners); do
     case $package in
-    cuda-compat-*) ;; # The driver comes from the host.
     # NVIDIA keeps old versions, and its newest may be for another CUDA. The distribution keeps only its newest.
     libcu*-[0-9][0-9]* | libn[pv]*-[0-9][0-9]* | cuda-* | libnccl*) pinned-packages.sh "$package" ;;
     *) echo "$package" ;;

@@ -1,8 +1,10 @@
 """Usage: nvcc_digest.py NVCC ARGUMENT...
 
-Prints a hash of what ccache cannot see of a compile, and fails if the command compiles nothing. ccache preprocesses a
-file once. nvcc does so for the host and for each architecture, and each pass may take other branches and include
-other headers. So this asks nvcc for its steps, and hashes the output of every pass and the text of the other steps.
+Prints a hash of what ccache cannot see of a compile, and fails without a word if the command compiles nothing.
+
+ccache preprocesses a file once. nvcc does so for the host and for each architecture, and each pass may take other
+branches and include other headers. So this asks nvcc for its steps, and hashes the output of every pass and the text
+of the other steps.
 """
 
 import hashlib
@@ -43,7 +45,8 @@ def digest_of(command):
     if not passes:
         sys.exit(1)
     # cicc comes in another package than nvcc, and tells no version. Reading its 70 MB for each file would be slow.
-    tools = '"$CICC_PATH/cicc" "$NVVMIR_LIBRARY_DIR"/*'
+    # Debian's nvcc sets no CICC_PATH, and finds it on the PATH.
+    tools = '"$(command -v "${CICC_PATH:+$CICC_PATH/}cicc")" "$NVVMIR_LIBRARY_DIR"/*'
     digest.update(output_of(f"ptxas --version && stat --dereference --format %s {tools}", env))
     return digest.hexdigest()
 
@@ -51,5 +54,5 @@ def digest_of(command):
 if __name__ == "__main__":
     try:
         print(digest_of(sys.argv[1:]))
-    except subprocess.CalledProcessError:
-        sys.exit(1)
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"nvcc_digest.py could not run its steps: {os.fsdecode(error.stderr).strip()}")

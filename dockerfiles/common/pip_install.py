@@ -16,10 +16,25 @@ import zipfile
 from pathlib import Path
 
 OURS = {"torch", "torchvision", "torchaudio", "triton", "pytorch-triton"}
+PATH_OPTION = re.compile(r"(-[rcf]|--requirement|--constraint|--find-links)[ =]*(.+)")
 
 
 def name_of(requirement):
     return re.match(r"[\w.-]*", requirement)[0].lower().replace("_", "-")
+
+
+def lines_of(file):
+    """The lines of a requirements file and of those that it includes, fit to be read from any folder."""
+    for line in file.read_text("utf-8-sig").replace("\\\n", "").splitlines():
+        line = re.sub(r"(^|\s)#.*", "", line).strip()
+        option = PATH_OPTION.fullmatch(line)
+        path = option and file.parent / option[2].strip("\"'")
+        if not path or not path.exists():
+            yield line
+        elif option[1] in ("-r", "--requirement"):
+            yield from lines_of(path)
+        else:
+            yield f"{option[1]} {path.resolve().as_uri()}"
 
 
 def listed_in(argument):
@@ -30,7 +45,7 @@ def listed_in(argument):
     if argument.endswith(".toml"):
         return tomllib.loads(Path(argument).read_text()).get("build-system", {}).get("requires", [])
     if argument.endswith(".txt"):
-        return [line.partition("#")[0].strip() for line in Path(argument).read_text().splitlines()]
+        return lines_of(Path(argument))
     return [argument]
 
 
@@ -53,9 +68,10 @@ def install(arguments):
         for found in importlib.metadata.distributions():
             if name_of(found.name) in OURS:
                 allowed[name_of(found.name)] = f"=={found.version}"
-        with tempfile.NamedTemporaryFile("w") as constraints:
+        with tempfile.NamedTemporaryFile("w") as constraints, tempfile.NamedTemporaryFile("w") as listing:
             print(*(name + versions for name, versions in allowed.items()), sep="\n", file=constraints, flush=True)
-            pip_install("--constraint", constraints.name, *wanted)
+            print(*wanted, sep="\n", file=listing, flush=True)
+            pip_install("--constraint", constraints.name, "--requirement", listing.name)
 
 
 if __name__ == "__main__":

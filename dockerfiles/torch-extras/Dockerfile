@@ -20,10 +20,11 @@ FROM devel AS builder
 ENV PATH=/opt/venv/bin:$PATH
 COPY common /recipe/common
 COPY --from=nightly-torch /opt/venv/system-packages.txt /
-RUN xargs -a /system-packages.txt /recipe/common/make-venv.sh ccache git libaio-dev && mkdir /wheels && \
+RUN /recipe/common/make-venv.sh ccache git libaio-dev && /recipe/common/mend-nvcc.sh && mkdir /wheels && \
+    xargs -a /system-packages.txt /recipe/common/apt-install.sh --or-newer && \
     if dpkg --status libnccl2 >/dev/null 2>&1; then /recipe/common/install-nccl.sh; fi
 COPY torch-extras/build.sh /recipe/torch-extras/
-ARG MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
+ARG ACCEPT_NVCC_BUG MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 
 FROM builder AS deepspeed-wheel
 ARG DEEPSPEED_OPS="cpu_adam fused_adam async_io"

@@ -9,16 +9,17 @@ FROM scratch AS nightly-domain-wheels
 FROM devel AS toolchain
 ENV PATH=/opt/venv/bin:$PATH
 COPY common /recipe/common
-RUN /recipe/common/make-venv.sh ccache git libjpeg-dev libopenblas-openmp-dev libpng-dev libwebp-dev
+RUN /recipe/common/make-venv.sh ccache git libjpeg-dev libopenblas-openmp-dev libpng-dev libwebp-dev && \
+    /recipe/common/mend-nvcc.sh
 # CMake 4 refuses the oldest submodules. torchvision and torchaudio build with setuptools.
 RUN --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     /recipe/common/pip-install.sh build 'cmake>=3.31,<4' ninja 'setuptools>=77'
 COPY torch /recipe/torch
-ARG FEATURES="cuda cudnn nccl lapack"
+ARG FEATURES="cuda cudnn nccl lapack" ACCEPT_NVCC_BUG
 
 # Named context: pytorch. What a compile step installs goes to a mount, and so stays out of the layer cache.
 FROM toolchain AS torch-libraries
-ARG TORCH_PACKAGES
+ARG TORCH_PACKAGES NCCL_WANTED
 RUN /recipe/torch/install-libraries.sh $TORCH_PACKAGES
 ARG TORCH_COMMIT TORCH_ENV MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 
@@ -49,8 +50,10 @@ COPY --from=torch-build /packages /packages
 # Named contexts: torchvision, torchaudio and nightly-torch-wheel.
 FROM toolchain AS domains-build
 COPY --from=nightly-torch-wheel /packages/linked.txt /
-RUN xargs -a /linked.txt /recipe/common/apt-install.sh
-ARG VISION_COMMIT AUDIO_COMMIT MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
+ARG DOMAIN_PACKAGES
+RUN xargs -a /linked.txt /recipe/common/apt-install.sh --or-newer && /recipe/common/apt-install.sh $DOMAIN_PACKAGES
+ARG VISION_COMMIT VISION_ENV VISION_PINS AUDIO_COMMIT AUDIO_ENV AUDIO_PINS
+ARG MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 RUN --mount=from=torchvision,target=/src/torchvision,rw \
     --mount=from=torchaudio,target=/src/torchaudio,rw \
     --mount=from=nightly-torch-wheel,target=/torch \
@@ -84,7 +87,7 @@ RUN --mount=target=/recipe \
 # wheels, so BuildKit takes them from the layer cache, and those who pull the image already have them.
 FROM tools
 COPY --from=lists /system-packages.txt /opt/venv/
-RUN --mount=source=common,target=/recipe xargs -a /opt/venv/system-packages.txt /recipe/apt-install.sh
+RUN --mount=source=common,target=/recipe xargs -a /opt/venv/system-packages.txt /recipe/apt-install.sh --or-newer
 COPY --from=lists /requirements.txt /opt/venv/
 RUN --mount=source=common,target=/recipe --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     /recipe/pip-install.sh /opt/venv/requirements.txt

@@ -45,15 +45,12 @@ fi
 python /recipe/torch/preflight.py "$FEATURES"
 pip-install.sh pyproject.toml
 if [[ ${SHARDS:-} ]]; then
-    export -f build_wheel
     shard.py --run bash -c build_wheel
     exit
 fi
 build_wheel
-
-# Out of the source tree, whose torch folder would be imported instead.
-cd /
 pip-install.sh /wheels/torch-*.whl
+/recipe/torch/add-kernels.sh /wheels/torch-*.whl
 python /recipe/torch/require_features.py "$FEATURES"
 
 mkdir /packages

@@ -6,21 +6,23 @@ source "$(dirname "$0")/../common/env.sh"
 
 # Usage: from_nvidia FEATURE LIBRARY VERSION PART...
 from_nvidia() {
-    local feature=$1 library=$2 version=$3 cuda part packages=()
+    local feature=$1 library=$2 version=$3 cuda found part packages=()
     shift 3
     wanted "$feature" || return 0
-    command -v nvcc >/dev/null || fail "the feature $feature needs nvcc, which is not on the devel base's PATH"
-    cuda=$(nvcc --version | grep --only-matching --perl-regexp 'release \K\d+')
-    for part in "" "$@"; do packages+=("$library${part:+-$part}-cuda-$cuda=$version"); done
+    cuda=$(nvcc_version | cut --delimiter . --fields 1)
+    found=$(installed_version "$library-cuda-$cuda")
+    for part in "" "$@"; do packages+=("$library${part:+-$part}-cuda-$cuda=${found:-$version}"); done
     apt-install.sh "${packages[@]}" ||
         fail "apt cannot install ${packages[*]}; name other versions in torch-packages, or take $feature out of features"
 }
 
 apt-install.sh "$@"
 # Without a system NCCL, pytorch would clone and compile its own.
-if wanted nccl; then install-nccl.sh; fi
+if wanted nccl; then
+    if [[ " $*" == *" libnccl"* ]]; then install-nccl.sh; else install-nccl.sh "${NCCL_WANTED:-}"; fi
+fi
 if wanted mpi && ! command -v mpicxx >/dev/null; then apt-install.sh libopenmpi-dev; fi
 # The first two are the versions of the official wheels.
 from_nvidia cusparselt libcusparselt0 '0.8.1*' dev
-from_nvidia nvshmem libnvshmem3 '3.4.5*' dev static
+from_nvidia nvshmem libnvshmem3 '3.8.0*' dev static
 from_nvidia cudss libcudss0 '0.7*' dev

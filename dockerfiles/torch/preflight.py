@@ -90,9 +90,13 @@ def cudnn():
 
 def nccl():
     source = """#include <nccl.h>
-        int main() { int code; ncclGetVersion(&code); printf("%d.%d", NCCL_MAJOR, NCCL_MINOR); return 0; }"""
+        int main() { int code; ncclGetVersion(&code); printf("%d.%d.%d", NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH); }"""
     problem = "the devel base has no NCCL with headers; use one that has, or take nccl out of features"
     version = probe(["nvcc"], source, *folders("NCCL_INCLUDE_DIR", "NCCL_LIB_DIR"), "-lnccl", problem=problem)
+    # torch fixes its NCCL features when it is compiled, so a newer NCCL in the image would not add them.
+    wanted = os.environ.get("NCCL_WANTED", "").partition("-")[0]
+    if wanted and not f"{version}.".startswith(f"{wanted}."):
+        sys.exit(f"error: nccl-version is {wanted}, but the devel base or torch-packages gives torch NCCL {version}")
     pattern = r"static_assert\(\s*NCCL_VERSION_CODE >= NCCL_VERSION\((\d+), (\d+)"
     require("NCCL", version, "torch/csrc/distributed/c10d/NCCLUtils.hpp", pattern)
 

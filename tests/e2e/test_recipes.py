@@ -168,6 +168,63 @@ def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, nigh
     assert re.findall(r"Successfully built (\w+-[\d.]+)", Path(extras["log"]).read_text()) == ["mine-4.2"]
 
 
+def test_an_nvcc_that_miscompiles_is_refused_before_anything_compiles(box, nightly, night):
+    nightly.override(settings(box, **{"accept-nvcc-bug": False}))
+    chosen = ("--cell", BASE, "--image", "nightly-torch-wheel")
+    torch = result(nightly.json("build", *chosen, "--date", "2026-01-03T06:00:00Z", expect=1), "nightly-torch-wheel")
+    assert "6111901" in torch["reason"]
+    assert "accept-nvcc-bug" in torch["reason"]
+    assert "Building wheel" not in Path(torch["log"]).read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "source", "image"),
+    [
+        ("vision", "torchvision", "nightly-domain-wheels"),
+        ("audio", "torchaudio", "nightly-domain-wheels"),
+        ("triton", "triton", "nightly-triton"),
+    ],
+)
+def test_each_build_takes_variables_packages_and_pins_of_its_own(box, nightly, night, name, source, image):
+    repository = upstreams.repository(box, source)
+    demands = "import os, shutil, psutil\nassert os.environ['WORDS'] == 'a b' and shutil.which('hello')\n"
+    branch(repository, "demanding", {"setup.py": demands + (repository.path / "setup.py").read_text()})
+    given = {f"{name}-env": "WORDS='a b'", f"{name}-packages": "hello", f"{name}-pins": "psutil<99"}
+    nightly.override(settings(box, **given))
+    record = nightly.json("build", "--cell", BASE, "--image", image, "--ref", f"{source}=demanding")
+    assert {entry["image"] for entry in record["images"] if entry["status"] == "built"} == {image}
+
+
+@pytest.mark.slow
+def test_a_triton_that_crashes_in_its_compiler_gets_no_tag(box, nightly, night):
+    triton = upstreams.repository(box, "triton")
+    file = "python/triton/__init__.py"
+    branch(
+        triton,
+        "crashing",
+        {file: (triton.path / file).read_text() + "import os\ncompile = lambda *_, **__: os.abort()\n"},
+    )
+    nightly.override(settings(box))
+    chosen = ("--cell", BASE, "--image", "nightly-triton", "--ref", "triton=crashing")
+    built = result(nightly.json("build", *chosen, expect=1), "nightly-triton")
+    assert "this triton cannot compile a kernel" in built["reason"]
+    assert built["tags"] == []
+
+
+@pytest.mark.slow
+def test_triton_with_its_git_folder_has_one_suffix_and_keeps_its_downloads(box, nightly, night):
+    chosen = settings(box)
+    chosen["sources"]["triton"]["keep-git"] = True
+    nightly.override(chosen)
+    box.engine.wipe()
+    record = nightly.json("build", "--scope", "git", "--cell", BASE, "--image", "nightly-triton")
+    log = Path(result(record, "nightly-triton")["log"]).read_text()
+    assert f"Successfully built triton-3.9.0+git{record['lock']['sources']['triton']['commit'][:8]}-" in log
+    assert "downloading LLVM" in Path(result(night, "nightly-triton")["log"]).read_text()
+    assert "downloading LLVM" not in log
+
+
 @pytest.mark.slow
 def test_torch_alone_needs_no_other_source(box, night, tmp_path):
     chosen = settings(box)

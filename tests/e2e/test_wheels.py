@@ -325,7 +325,7 @@ def test_real_wheels_are_matched_by_reading_a_small_part_of_each(index):
 @pytest.mark.slow
 def test_the_quick_start_goes_from_init_to_a_tagged_deepspeed_on_real_torch(box, index, tmp_path):
     (wheel,) = bases.wheels("--no-deps", "torch==2.13.0").glob("*.whl")
-    index.add(wheel)
+    index.add(wheel, "cu132")
     here = prebuilt.settings(box)
     del here["variants"]
     here["vars"] |= {"nightly-index": index.url("${{ matrix.cuda }}"), "python": "3.11"}

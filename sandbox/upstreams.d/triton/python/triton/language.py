@@ -1,0 +1,1 @@
+"""The miniature never runs a kernel, and so needs no language."""
