@@ -6,7 +6,6 @@ import platform
 import shutil
 import sys
 import tempfile
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import requests
 from filelock import FileLock
 
 from sandbox import containers, debian, registry
+from sandbox import toolkit as nvidia
 from sandbox.box import Sandbox
 from sandbox.process import run
 
@@ -28,7 +28,6 @@ _TOOLS = (
     *("build", "cmake>=3.31,<4", "ninja", "psutil", "scikit-build-core>=1,<2", "setuptools>=77"),
     *("typing-extensions", "wheel"),
 )
-_NVCC = tuple(f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm"))
 _ADD_TOOLKIT = "COPY . /usr/local/cuda\nENV PATH=/usr/local/cuda/bin:$PATH"
 # A third of the bytes, and nothing here uses them.
 _UNUSED = (
@@ -52,7 +51,22 @@ def cuda(box: Sandbox) -> str:
 
 def toolkit() -> Path:
     """A folder like /usr/local/cuda, unpacked from NVIDIA's wheels of nvcc and the CUDA runtime."""
-    return cached("nvcc", _NVCC, _unpack_toolkit)
+    return cached("nvcc", nvidia.COMPILER, lambda empty: nvidia.unpack(wheels(*nvidia.COMPILER), empty))
+
+
+def whole_cuda(box: Sandbox, parent: str) -> str:
+    """`parent` with all of CUDA that pytorch needs, and with cuDNN and NCCL."""
+
+    def fill(empty: Path) -> None:
+        nvidia.unpack(wheels(*nvidia.FOR_PYTORCH), empty)
+        nvidia.add_driver_stub(empty)
+
+    steps = f"""{_ADD_TOOLKIT}
+        ENV NCCL_INCLUDE_DIR=/usr/local/cuda/include NCCL_LIB_DIR=/usr/local/cuda/lib
+        RUN echo /usr/local/cuda/lib >/etc/ld.so.conf.d/cuda.conf && ldconfig
+        # Debian keeps cutlass there.
+        RUN find /etc/apt -name 'sources.list' -o -name '*.sources' | xargs sed -i 's/ main$/ main contrib/'"""
+    return extend(box, _named_after(parent, "whole-cuda"), parent, steps, cached("cuda", nvidia.FOR_PYTORCH, fill))
 
 
 def online_cuda(box: Sandbox, parent: str) -> str:
@@ -141,21 +155,6 @@ def _bootstrap(folder: Path, suite: str, packages: tuple[str, ...], unused: tupl
     path = [debian.unpacked("mmdebstrap") / "usr/bin", Path(sys.executable).parent, os.environ["PATH"]]
     env = {**os.environ, "PATH": os.pathsep.join(map(str, path))}
     run("mmdebstrap", *options, suite, folder / "root.tar", f"deb {debian.mirror()} {suite} main", env=env)
-
-
-def _unpack_toolkit(folder: Path) -> None:
-    for wheel in wheels(*_NVCC).glob("*.whl"):
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(folder / "wheels")
-    for part in (folder / "wheels/nvidia/cu13").iterdir():
-        part.rename(folder / part.name)
-    shutil.rmtree(folder / "wheels")
-    (folder / "lib/libnvvm.so.4").unlink()
-    for program in folder.glob("**/bin/*"):
-        program.chmod(0o755)
-    # What the installed toolkit has, and a wheel cannot hold.
-    os.symlink("lib", folder / "lib64")
-    os.symlink("libcudart.so.13", folder / "lib/libcudart.so")
 
 
 def _pushed(box: Sandbox, name: str) -> bool:

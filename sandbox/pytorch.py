@@ -1,10 +1,10 @@
 """Takes Debian's source of the real pytorch through the shipped recipe. Run it again to go on after an interruption."""
 
+import argparse
 import subprocess
 import time
+from datetime import UTC, datetime
 from pathlib import Path
-
-import yaml
 
 from sandbox import bases, prebuilt
 from sandbox.box import Sandbox
@@ -32,16 +32,19 @@ for mistake in (lambda: torch.max_pool2d(torch.ones(1, 4, 4), 2, padding=-1), la
 """
 
 
-def _upstream(box: Sandbox, base: str) -> Repo:
-    repo = box.repo("pytorch")
+def _upstream(box: Sandbox, base: str, package: str, *edits: str) -> Repo:
+    """A repository with Debian's source package, after those of source.sh's edits."""
+    repo = box.repo(package)
     if not repo.git("branch", "--list"):
         # As one archive: the export of a folder can hang for ever on this many files.
-        archive = box.folder / "pytorch.tar"
+        archive = box.folder / "source.tar"
         options = [f"--build-context=debian=docker-image://{base}", f"--output=type=tar,dest={archive}"]
+        options += [f"--build-arg=PACKAGE={package}", f"--build-arg=EDITS={' '.join(edits)}"]
         box.docker("buildx", "build", "--network=host", *options, str(_FILES))
         subprocess.run(["tar", "--extract", "--file", archive], cwd=repo.path, check=True)
+        archive.unlink()
         repo.git("add", "--all", "--force")  # pytorch tracks files that it also ignores
-        repo.commit({}, "Take pytorch from Debian")
+        repo.commit({}, f"Take {package} from Debian")
     return repo
 
 
@@ -79,22 +82,55 @@ def _night(nightly: Shipped, repo: Repo, date: str) -> str:
     return said
 
 
+def _for_the_cpu(box: Sandbox) -> None:
+    base, build = prebuilt.go_online(box, bases.bare(box, "trixie"))
+    repo = _upstream(box, base, "pytorch", "as_a_wheel")
+    nightly = Shipped(box, box.folder, additions=("torch-only.yml", _FILES / "small.yml"))
+    nightly.override(
+        {
+            "registry": f"{box.registry}/ml",
+            "sources": {"pytorch": {"git": repo.url}},
+            "variants": {"base": {"vars": {"devel": base, "runtime": base}}},
+            "build": build,
+        }
+    )
+    if repo.git("rev-list", "--count", "HEAD") == "1":
+        _shard(nightly, "2026-01-01T05:00:00Z")
+        _night(nightly, repo, "2026-01-01T05:00:00Z")
+        _edit(repo)
+        box.engine.wipe()  # as on a throw-away runner, the cache must come from the registry
+    if _night(nightly, repo, "2026-01-02T05:00:00Z").count(_MARK) != 2:
+        raise SandboxError("the second night's torch lacks that night's changes")
+
+
+def _for_cuda(box: Sandbox) -> None:
+    debian, build = prebuilt.go_online(box, bases.bare(box, "trixie"))
+    cuda = bases.whole_cuda(box, debian)
+    edits = ("as_a_wheel", "for_cuda_13", "without_cutlass_kernels", "without_optimisation", "without_rpc")
+    repos = {
+        "pytorch": _upstream(box, debian, "pytorch", *edits),
+        "torchvision": _upstream(box, debian, "pytorch-vision"),
+        "torchaudio": _upstream(box, debian, "pytorch-audio"),
+    }
+    nightly = Shipped(box, box.folder, additions=("triton-wheel.yml", _FILES / "small.yml", _FILES / "cuda.yml"))
+    nightly.override(
+        {
+            "registry": f"{box.registry}/ml",
+            "sources": {name: {"git": repo.url} for name, repo in repos.items()},
+            "vars": {"triton-base": debian},
+            "variants": {"base": {"vars": {"devel": cuda, "runtime": cuda}}},
+            "build": build,
+        }
+    )
+    _night(nightly, repos["pytorch"], datetime.now(UTC).isoformat(timespec="seconds"))
+
+
 def main() -> None:
-    with workplace("pytorch", fresh=False) as box:
-        base, build = prebuilt.go_online(box, bases.bare(box, "trixie"))
-        repo = _upstream(box, base)
-        settings = yaml.safe_load((_FILES / "small.yml").read_text())
-        settings |= {"registry": f"{box.registry}/ml", "sources": {"pytorch": {"git": repo.url}}, "build": build}
-        settings["variants"]["base"]["vars"] |= {"devel": base, "runtime": base}
-        nightly = Shipped(box, box.folder, additions=("torch-only.yml",))
-        nightly.override(settings)
-        if repo.git("rev-list", "--count", "HEAD") == "1":
-            _shard(nightly, "2026-01-01T05:00:00Z")
-            _night(nightly, repo, "2026-01-01T05:00:00Z")
-            _edit(repo)
-            box.engine.wipe()  # as on a throw-away runner, the cache must come from the registry
-        if _night(nightly, repo, "2026-01-02T05:00:00Z").count(_MARK) != 2:
-            raise SandboxError("the second night's torch lacks that night's changes")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cuda", action="store_true", help="with CUDA, cuDNN, NCCL, torchvision and torchaudio")
+    cuda = parser.parse_args().cuda
+    with workplace("pytorch-cuda" if cuda else "pytorch", fresh=False) as box:
+        (_for_cuda if cuda else _for_the_cpu)(box)
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ class Shipped:
     box: Sandbox
     folder: Path
     configuration: str = "nightly.yml"
-    additions: tuple[str, ...] = ()
-    """Further shipped files, such as torch-only.yml."""
+    additions: tuple[str | Path, ...] = ()
+    """Further files: shipped ones by name, such as torch-only.yml, and others by their path."""
     log: Path | None = None
     """Takes nightly's progress in place of our own standard error."""
 
