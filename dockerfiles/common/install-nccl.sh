@@ -8,7 +8,7 @@ wanted=${1:-}
 version=$(installed_version libnccl2)
 if [[ -n $wanted && $version != "$wanted"[-+]* ]]; then
     cuda=$(nvcc_version)
-    version="$wanted*+cuda${cuda%%.*}.*"
+    version="$wanted*+cuda${cuda%%.*}.*[0-9]" # to apt, a star at the end makes all before it plain text
 elif [[ -e ${NCCL_INCLUDE_DIR:-/usr/include}/nccl.h ]]; then
     exit 0
 elif [[ -z $version ]]; then
