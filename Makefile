@@ -5,7 +5,7 @@ READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test test-slow lint demo example pytorch kernel-caches nvidia-packages gpu-cases bench chaos simulation browser
+.PHONY: test test-slow lint demo example pytorch kernel-caches nvidia-packages gpu-cases pytorch-gpu bench chaos simulation browser
 
 test: $(READY) browser
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow" $(TESTS)
@@ -36,8 +36,8 @@ kernel-caches: $(READY)
 nvidia-packages: $(READY)
 	$(BIN)/python -m sandbox.nvidia_packages
 
-gpu-cases: $(READY)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python sandbox/gpu_cases.py $(ARGS)
+gpu-cases pytorch-gpu: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python sandbox/$(subst -,_,$@).py $(ARGS)
 
 browser: $(READY)
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \

@@ -1,6 +1,7 @@
 """Takes Debian's source of the real pytorch through the shipped recipe. Run it again to go on after an interruption."""
 
 import argparse
+import shutil
 import subprocess
 import time
 from datetime import UTC, datetime
@@ -21,6 +22,8 @@ _EDITS = {
     "torch/csrc/Module.cpp": "set_num_threads expects a positive integer",
 }
 _MARK = "Night two"
+_CUDA_CELL = "cuda13.0-debian13"
+_NMS = "torchvision/csrc/ops/cuda/nms_kernel.cu"
 _REPORT = """
 import torch
 print(torch.__version__, torch.version.git_version)
@@ -103,6 +106,21 @@ def _for_the_cpu(box: Sandbox) -> None:
         raise SandboxError("the second night's torch lacks that night's changes")
 
 
+def _export_for_the_gpu(nightly: Shipped, vision: Repo) -> None:
+    """Leaves two indexes for pytorch_gpu.py: the night's wheels, and a torchvision with a wrong CUDA kernel."""
+    wheels = nightly.folder / "wheels"
+    shutil.rmtree(wheels, ignore_errors=True)
+    for image in ("nightly-triton", "nightly-torch-wheel", "nightly-domain-wheels"):
+        nightly.run("export", _CUDA_CELL, "--image", image, "--index", "--output", str(wheels / "right"))
+    if not vision.git("branch", "--list", "wrong"):
+        vision.git("switch", "--create", "wrong")
+        vision.commit({_NMS: (vision.path / _NMS).read_text().replace(") > threshold;", ") < threshold;")}, "Break nms")
+        vision.git("switch", "main")
+    domains = ("--image", "nightly-domain-wheels", "--scope", "wrong")
+    nightly.run("build", *domains, "--ref", "torchvision=wrong")
+    nightly.run("export", _CUDA_CELL, *domains, "--index", "--output", str(wheels / "wrong"))
+
+
 def _for_cuda(box: Sandbox) -> None:
     debian, build = prebuilt.go_online(box, bases.bare(box, "trixie"))
     cuda = bases.whole_cuda(box, debian)
@@ -123,6 +141,7 @@ def _for_cuda(box: Sandbox) -> None:
         }
     )
     _night(nightly, repos["pytorch"], datetime.now(UTC).isoformat(timespec="seconds"))
+    _export_for_the_gpu(nightly, repos["torchvision"])
 
 
 def main() -> None:
