@@ -1,5 +1,5 @@
-# Adds flash-attention and TransformerEngine to the extras. Give it after nightly.yml:
-#     nightly build -c configurations/nightly.yml -c configurations/all-extras.yml
+# Adds flash-attention and TransformerEngine to the extras. Give it after the recipe:
+#     extends: [source, all-extras]
 
 sources:
   flash-attention:

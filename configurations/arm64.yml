@@ -1,5 +1,6 @@
-# Builds every image for both x86-64 and arm64. Give it after nightly.yml, with a builder of each kind under
+# Builds every image for both x86-64 and arm64. Give it after the recipe, with a builder of each kind under
 # build.builders: an emulated compile of torch would take days.
+#     extends: [source, arm64]
 
 x-both: &both
   platforms: [linux/amd64, linux/arm64]

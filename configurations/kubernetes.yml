@@ -1,5 +1,5 @@
-# Runs the checks as Jobs in the kubeconfig's current namespace. Give it after nightly.yml:
-#     nightly build -c configurations/nightly.yml -c configurations/kubernetes.yml
+# Runs the checks as Jobs in the kubeconfig's current namespace. Give it after the recipe:
+#     extends: [source, kubernetes]
 
 lanes:
   default:

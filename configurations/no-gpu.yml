@@ -1,5 +1,5 @@
 # Tags images although no GPU has run their checks. They are reported as untested. Give it after the others:
-#     nightly build -c configurations/nightly.yml -c configurations/no-gpu.yml
+#     extends: [source, no-gpu]
 
 vars:
   allow-untested: true

@@ -1,5 +1,5 @@
-# Runs the checks as batch jobs, in Apptainer. The nodes must share the state folder. Give it after nightly.yml:
-#     nightly build -c configurations/nightly.yml -c configurations/slurm.yml
+# Runs the checks as batch jobs, in Apptainer. The nodes must share the state folder. Give it after the recipe:
+#     extends: [source, slurm]
 
 lanes:
   default:

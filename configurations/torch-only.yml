@@ -1,11 +1,13 @@
-# An image of torch alone, without triton, torchvision, torchaudio or the extras. Give it after nightly.yml:
-#     nightly build -c configurations/nightly.yml -c configurations/torch-only.yml
+# An image of torch alone, without triton, torchvision, torchaudio or the extras. Give it after the recipe:
+#     extends: [source, torch-only]
 
 sources: { triton: null, torchvision: null, torchaudio: null, deepspeed: null, apex: null, xformers: null }
 
 vars:
   version-string: torch${{ sources.pytorch.version }}
   triton-version: null
+
+caches: { triton-downloads: null }
 
 images:
   nightly-triton: null

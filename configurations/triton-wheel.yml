@@ -1,5 +1,5 @@
-# Takes a released wheel of triton in place of compiling the commit that pytorch pins. Give it after nightly.yml:
-#     nightly build -c configurations/nightly.yml -c configurations/triton-wheel.yml
+# Takes a released wheel of triton in place of compiling the commit that pytorch pins. Give it after the recipe:
+#     extends: [source, triton-wheel]
 
 sources:
   triton:

@@ -1,5 +1,5 @@
-# All-reduces over the GPUs of two nodes. Give it after kubernetes.yml or slurm.yml:
-#     nightly build -c configurations/nightly.yml -c configurations/kubernetes.yml -c configurations/two-nodes.yml
+# All-reduces over the GPUs of two nodes. Give it after `kubernetes` or `slurm`:
+#     extends: [source, kubernetes, two-nodes]
 
 vars:
   gpus-per-node: 8

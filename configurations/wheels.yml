@@ -1,10 +1,8 @@
 # Tonight's official wheels of torch, with only your extensions compiled: minutes instead of hours.
-#     nightly build -c configurations/wheels.yml
-
-name: wheels
+#     extends: wheels
 
 x-wheel: &wheel
-  index: ${{ vars.nightly-index }}
+  index: ${{ case(vars.torch != '', vars.release-index, vars.nightly-index) }}
   pre: true
   wheel:
     python: ${{ vars.python }}
@@ -12,7 +10,7 @@ x-wheel: &wheel
 
 sources:
   # These four are chosen together: the newest torch for which the others have a wheel that fits.
-  torch: { <<: *wheel, pypi: torch }
+  torch: { <<: *wheel, pypi: torch, version: "${{ vars.torch }}" }
   triton: { <<: *wheel, pypi: triton }
   torchvision: { <<: *wheel, pypi: torchvision }
   torchaudio: { <<: *wheel, pypi: torchaudio }
@@ -20,10 +18,13 @@ sources:
     pypi: deepspeed
 
 vars:
-  # With no GPU to check on, a night stops before it compiles. no-gpu.yml has it tag untested images instead.
+  # With no GPU to check on, a night stops before it compiles. The recipe `no-gpu` has it tag untested images instead.
   allow-untested: false
   # nvcc 12.8 to 13.2.1 can make wrong kernels. The recipe mends NVIDIA's 13.2 images, and refuses the others.
   accept-nvcc-bug: false
+  # A release such as 2.16.0, in place of tonight's torch.
+  torch: ""
+  release-index: https://download.pytorch.org/whl/${{ matrix.cuda }}
   nightly-index: https://download.pytorch.org/whl/nightly/${{ matrix.cuda }}
   # The Python of the base images.
   python: "3.12"
@@ -32,6 +33,8 @@ vars:
   devel: nvidia/cuda:${{ vars.toolkit }}-devel-ubuntu24.04
   runtime: nvidia/cuda:${{ vars.toolkit }}-base-ubuntu24.04
   cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0
+  # More for the image, from pip's own index.
+  python-tools: numpy pytest
   deepspeed-ops: cpu_adam fused_adam
 
 variants:
@@ -52,7 +55,7 @@ images:
       runtime: ${{ vars.runtime }}
     sources: [torch, triton, torchvision, torchaudio]
     args:
-      OTHER_WHEELS: numpy
+      OTHER_WHEELS: ${{ vars.python-tools }}
     tags: ["${{ cell }}-${{ date }}"]
 
   nightly-torch-extras:

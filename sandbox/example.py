@@ -22,15 +22,15 @@ def _show_checks(image: Any) -> None:
 
 def main() -> None:
     start = time.monotonic()
-    shipped = yaml.safe_load((ROOT / "configurations/nightly.yml").read_text())
+    shipped = yaml.safe_load((ROOT / "configurations/source.yml").read_text())
     with workplace("example") as box:
-        settings = prebuilt.settings(box)
+        settings = prebuilt.settings(box, for_cuda=True)
         devel = bases.online_cuda(box, settings["vars"]["runtime"])
         settings["vars"] |= {"devel": devel, "accept-nvcc-bug": True, "cuda-archs": "9.0"}
         settings["vars"]["deepspeed-ops"] = "async_io cpu_adam fused_adam"
         settings["sources"] = {"xformers": shipped["sources"]["xformers"], "causal-conv1d": {"pypi": "causal-conv1d"}}
-        own = {"EXTRA_1": "causal-conv1d", "EXTRA_1_ENV": "CAUSAL_CONV1D_FORCE_BUILD=TRUE"}
-        settings["images"] = {_EXTRAS: {"sources": ["deepspeed", "xformers", "causal-conv1d"], "args": own}}
+        own = {"CAUSAL_CONV1D_ENV": "CAUSAL_CONV1D_FORCE_BUILD=TRUE"}
+        settings["images"][_EXTRAS] = {"sources": ["deepspeed", "xformers", "causal-conv1d"], "args": own}
         nightly = Shipped(box, box.folder, prebuilt.CONFIGURATION)
         nightly.override(settings)
         _show_checks(result(nightly.json("build", "--date", "2026-01-01T05:00Z"), _EXTRAS))

@@ -13,14 +13,16 @@ _CACHES = ("inductor", "triton")
 
 def main() -> None:
     runs = []
-    with workplace("kernel-caches") as box, prebuilt.override(box) as settings:
+    with workplace("kernel-caches") as box:
+        settings = prebuilt.settings(box)
         nightly = Shipped(box, box.folder, prebuilt.CONFIGURATION)
         for number in (1, 2):
             # Another RUN makes it another check; the same one would be remembered as passed.
             env = {"TRITON_CACHE_DIR": "/cache/triton", "TORCHINDUCTOR_CACHE_DIR": "/cache/inductor", "RUN": number}
             files = str(Path(__file__).with_suffix(".d"))
             check = {"run": "python /checks/compile_kernels.py", "files": files, "caches": list(_CACHES), "env": env}
-            torch = {"args": {"OTHER_WHEELS": "numpy triton==3.8.0"}, "checks": {"kernels": check}}
+            torch = {"sources": ["torch"], "checks": {"kernels": check}}
+            settings["vars"]["python-tools"] = "numpy triton==3.8.0"
             images = {"nightly-torch": torch, "nightly-torch-extras": None}
             nightly.override(settings | {"sources": {"deepspeed": None}, "images": images})
             record = nightly.json("build", "--date", f"2026-01-{number:02}T05:00Z")

@@ -1,5 +1,6 @@
 """What the check scripts share."""
 
+import importlib
 import importlib.metadata
 import os
 import re
@@ -13,7 +14,9 @@ from xml.etree import ElementTree
 
 
 def run(*cases):
-    """Runs every case, so that one failure hides no other, writes JUnit XML and exits. The images have no pytest."""
+    """Runs every case, so that one failure hides no other, writes JUnit XML and exits."""
+    if not cases:
+        sys.exit("error: there is nothing to test")
     suite = ElementTree.Element("testsuite", name=Path(sys.argv[0]).stem, tests=str(len(cases)))
     failures = []
     for case in cases:
@@ -52,6 +55,33 @@ def require_libraries(*packages):
 def extras():
     """The packages that the extras recipe installed, spelt as in their wheels' names."""
     return Path(sys.prefix, "extras.txt").read_text().lower().split()
+
+
+def import_extra(extra):
+    """Imports each top-level module that holds compiled code or has the extra's name; with none such, all of them."""
+    if extra == "deepspeed":
+        deepspeed_ops()
+    code = [file for file in importlib.metadata.files(extra) if re.search(r"\.(py|so(\.\d+)*)$", file.name)]
+    tops = {file: file.parts[0].partition(".")[0] for file in code if not file.parts[0].endswith((".libs", ".."))}
+    modules = {top for file, top in tops.items() if file.suffix != ".py" or top == extra} or set(tops.values())
+    assert modules, f"the wheel of {extra} has no module; does its setup.py list its packages?"
+    for module in sorted(modules):
+        importlib.import_module(module)
+
+
+def torch_beside_the_extras(device):
+    """The case that any extra can fail: loading one may replace torch's operators, or the libraries under them."""
+
+    def torch_computes_with_the_extras_loaded():
+        import torch
+
+        for extra in extras():
+            import_extra(extra)
+        x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=device, requires_grad=True)
+        (x @ x).sum().backward()
+        assert x.grad.tolist() == [[7, 11], [9, 13]], f"torch's gradient is {x.grad.tolist()}"
+
+    return torch_computes_with_the_extras_loaded
 
 
 def installed(*cases):

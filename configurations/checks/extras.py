@@ -3,7 +3,7 @@
 import tempfile
 
 import torch
-from common import deepspeed_ops, installed, require_same_step, run
+from common import deepspeed_ops, installed, require_same_step, run, torch_beside_the_extras
 
 
 def deepspeed():
@@ -52,4 +52,4 @@ def xformers():
 
 
 torch.manual_seed(0)
-run(*installed(deepspeed, apex, xformers))
+run(*installed(deepspeed, apex, xformers), torch_beside_the_extras("cpu"))

@@ -3,7 +3,7 @@
 import importlib.util
 
 import torch
-from common import deepspeed_ops, installed, require_same_step, run
+from common import deepspeed_ops, installed, require_same_step, run, torch_beside_the_extras
 from torch.nn import functional
 
 
@@ -96,4 +96,5 @@ def causal_conv1d():
 torch.manual_seed(0)
 torch.backends.cudnn.allow_tf32 = False
 print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
-run(*installed(deepspeed, apex, xformers, flash_attn, transformer_engine, causal_conv1d))
+known = installed(deepspeed, apex, xformers, flash_attn, transformer_engine, causal_conv1d)
+run(*known, torch_beside_the_extras("cuda"))

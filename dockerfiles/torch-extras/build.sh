@@ -1,13 +1,21 @@
 #!/bin/bash
-# Usage: build.sh NAME
+# Usage: build.sh NAME [COMMIT]
 # Builds the extension in /src/NAME into /wheels/NAME. One that has no function here needs no settings of ours.
+# /marked gets the same wheel for use outside the image: see mark_wheel.py.
 set -euo pipefail
-name=$1
-[[ -n $(ls -A "/src/$name") ]] || exit 0
+name=$1 commit=${2:-}
 source "$(dirname "$0")/../common/compile.sh"
 wheels=/wheels/$name
 
-build() { build_wheel "$wheels" || fail "$name did not build"; }
+# Usage: build [OPTION-OF-MARK_WHEEL.PY]
+build() {
+    local built
+    built=$(mktemp --directory)
+    build_wheel "$built" || fail "$name did not build"
+    python "$(dirname "$0")/mark_wheel.py" --commit "$commit" "$@" "$built"/*.whl /marked
+    mkdir --parents "$wheels"
+    mv "$built"/*.whl "$wheels"
+}
 
 need_cuda() { [[ $accelerator == cuda ]] || fail "$name needs nvcc, which the devel base lacks"; }
 
@@ -16,6 +24,7 @@ build_deepspeed() {
     # It picks its vector code by the builder's processor and has no switch for it. launcher.py mends -march.
     sed -i 's/-D__AVX512__/-D__AVX256__/; s/-D__SVE__/-D__NEON__/' op_builder/builder.py
     local op
+    : "${DEEPSPEED_OPS=cpu_adam fused_adam async_io}"
     for op in $DEEPSPEED_OPS; do
         op=${op/async_io/aio}
         export "DS_BUILD_${op^^}=1"
@@ -73,7 +82,8 @@ build_transformer-engine() {
         fail "TransformerEngine $version needs a newer cuBLAS than the devel base's; give its source an older version"
     fi
     rm -r "$core"
-    NVTE_PYTORCH_FORCE_BUILD=TRUE NVTE_NO_LOCAL_VERSION=1 build
+    # It refuses to load unless all its parts have the very same version.
+    NVTE_PYTORCH_FORCE_BUILD=TRUE NVTE_NO_LOCAL_VERSION=1 build --same-version
     # It opens cuDNN as libcudnn.so, a link that only the package with the headers has.
     pinned-packages.sh 'libcudnn[0-9]+-dev-cuda-[0-9]+' >"$wheels/system-packages.txt"
 }

@@ -35,7 +35,8 @@ from nightly.support.text import fingerprint, printable
 
 WAYS_OUT = (
     "Give the check a lane on a cluster, or name an engine that can run it in DOCKER_HOST or build.builders. To tag "
-    "untested images instead, give it `allow-skip: true`; for the shipped ones, add `-c configurations/no-gpu.yml`"
+    "untested images instead, give it `allow-skip: true`; on a shipped recipe, write `extends: [RECIPE, no-gpu]`, "
+    "or with a copy of one add `-c configurations/no-gpu.yml`"
 )
 _EXCERPT_LINES = 25
 _NOT_RUN = ("skipped", "unchecked")

@@ -36,29 +36,57 @@ class Merger:
         return self._root
 
     def _add(self, path: Path, *, is_first: bool = False) -> None:
-        try:
-            node = yamlfile.read(self._relocate(path), self._problems)
-            if node.value is None:
-                return
-            if not isinstance(node.value, dict):
-                raise UsageError(f"{node.where}: expected a mapping with keys such as sources, variants and images")
-        except UsageError as error:
-            self._fail(str(error))
+        node = self._read(path)
+        if not node:
             return
-        top = {key: child for key, child in node.value.items() if not key.startswith("x-")}
+        top = {key: child for key, child in node.entries.items() if not key.startswith("x-")}
+        extends = self._take_extends(top)
         self._extending.append(_absolute(node.file))
-        for key in [key for key in top if nearest(key, Config.written_keys()) == "extends"]:
-            if key != "extends":  # said here, or all that the recipe has would be reported as missing
-                self._problems.append(f"{top[key].where}: {unknown('key', key, Config.written_keys())}")
-            self._add_extended(top.pop(key))
+        if extends:
+            self._add_extended(extends)
         self.files.append(self._extending.pop())
+        if self._root and (extends or self._extending):
+            self._refuse_blanks(top, self._root)
         if is_first or not self._root:
             _keep_blanks(top, self._root or replace(node, value={}))
         self._root = yamlfile.overlay(self._root, replace(node, value=top))
 
+    def _read(self, path: Path) -> Node | None:
+        """Gives a file's mapping, or None if it is empty or has none."""
+        try:
+            node = yamlfile.read(self._relocate(path), self._problems)
+        except UsageError as error:
+            self._fail(str(error))
+            return None
+        if isinstance(node.value, dict):
+            return node
+        if node.value is not None:
+            self._fail(f"{node.where}: expected a mapping with keys such as sources, variants and images")
+        return None
+
+    def _take_extends(self, top: dict[str, Node]) -> Node | None:
+        """A misspelt `extends` is followed too, or all that the recipe has would be reported as missing."""
+        if "extends" in top:
+            return top.pop("extends")
+        for key in top:
+            if nearest(key, Config.written_keys()) == "extends":
+                self._problems.append(f"{top[key].where}: {unknown('key', key, Config.written_keys())}")
+                return top.pop(key)
+        return None
+
+    def _refuse_blanks(self, entries: dict[str, Node], under: Node) -> None:
+        """With its only entry commented out, `checks:` would remove all of a recipe's checks."""
+        for key in [key for key in entries if key in under.entries]:
+            self._refuse_blanks(entries[key].entries, under.entries[key])
+            if entries[key].is_blank:
+                mend = (
+                    f"delete the line to keep what {under.entries[key].file.name} has there, or write null to remove it"
+                )
+                self._problems.append(f"{entries.pop(key).where}: `{key}` is blank; {mend}")
+
     def _add_extended(self, extends: Node) -> None:
         for entry in extends.value if isinstance(extends.value, list) else [extends]:
-            if entry.value is None:
+            if entry.value is None and entry is not extends:
                 continue
             try:
                 path = self._find(entry)

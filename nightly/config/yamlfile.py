@@ -39,6 +39,7 @@ class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     file: Path
     line: int
+    is_blank: bool = False  # nothing was written, not even `null`
 
     @property
     def where(self) -> str:
@@ -146,6 +147,10 @@ def _syntax_error(path: Path, lines: list[str], error: yaml.MarkedYAMLError) -> 
     return f"{path}:{index + 1}: not valid YAML: {error.problem}{context}{hint}"
 
 
+def _is_blank(composed: yaml.Node) -> bool:
+    return composed.tag == _NULL and not composed.value
+
+
 class _Loader(yaml.SafeLoader):
     """PyYAML's composer, which here also makes a Node of each value and stops as soon as a limit is passed."""
 
@@ -181,7 +186,7 @@ class _Loader(yaml.SafeLoader):
         self._depth += 1
         composed: Any = super().compose_node(parent, index)
         self._depth -= 1
-        self._nodes[composed] = replace(here, value=self._value(composed, here))
+        self._nodes[composed] = replace(here, value=self._value(composed, here), is_blank=_is_blank(composed))
         return composed
 
     def _count(self, node: Node, depth: int, here: Node) -> None:

@@ -33,5 +33,5 @@ def warnings(context: Tree) -> Iterator[str]:
         if effects := [fault.effect for fault in faults if fault.has in text and fault.lacks not in text]:
             yield (
                 f"{path} is from an earlier release, and {'; '.join(effects)}. Move to `extends` as the changelog "
-                "shows, or take today's files with `nightly init --copy --force`"
+                "shows, or replace the copy, edits and all, with `nightly init --copy --force`"
             )

@@ -10,6 +10,13 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
+KEYS = """
+from pathlib import Path
+from nightly.config.load import load
+from nightly.plan.planner import Planner
+for job in Planner(load([Path("nightly.yml")]), Path("state")).offline().jobs.values():
+    print(job.build.key, [check.definition for check in job.checks])
+"""
 
 
 def run(*command, **options):
@@ -41,20 +48,12 @@ def test_install_init_and_build(lab, origin):
         return json.loads(run(home / "bin/nightly", *arguments, "--json", cwd=project, env=lab.env))
 
     assert str(home) in run(home / "bin/python", "-c", "import nightly; print(nightly.__file__)", cwd=project)
-    written = nightly("init", "--github")["written"]
-    assert {"configurations/nightly.yml", "dockerfiles/torch/Dockerfile", ".github/workflows/nightly.yml"} <= set(
-        written
-    )
+    assert nightly("init", "--recipe=source", "--github")["written"] == ["nightly.yml", ".github/workflows/nightly.yml"]
+    assert {cell["variant"] for cell in nightly("matrix")} == {"base", "nccl"}
+    keys = [run(python, "-c", KEYS, cwd=project) for python in (home / "bin/python", sys.executable)]
+    assert keys[0] == keys[1]
+    nightly("init", "--copy")
     for path in (CHECKOUT / "dockerfiles").rglob("*.sh"):
         assert (project / path.relative_to(CHECKOUT)).read_bytes() == path.read_bytes()
-    assert {cell["variant"] for cell in nightly("matrix")} == {"base", "nccl"}
     lab.save()
     assert nightly("build", "-c", lab.folder / "nightly.yml")["images"][0]["status"] == "built"
-
-
-def test_init_overwrites_nothing(lab):
-    lab.run("init", "new")
-    lab.write("new/configurations/nightly.yml", "mine")
-    assert "--force replaces them" in lab.run("init", "new", code=2).stderr
-    assert lab.json("init", "new", "--github")["written"] == ["new/.github/workflows/nightly.yml"]
-    assert (lab.folder / "new/configurations/nightly.yml").read_text() == "mine"

@@ -157,7 +157,7 @@ def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, nigh
     mine.commit({"setup.py": setup, "mine.py": ""})
     chosen = settings(box)
     chosen["sources"]["mine"] = {"git": mine.url}
-    own = {"EXTRA_2": "mine", "EXTRA_2_ENV": "A='b c' V=4.2"}
+    own = {"MINE_ENV": "A='b c' V=4.2"}
     chosen["images"]["nightly-torch-extras"] |= {"sources": ["apex", "mine"], "args": own}
     nightly.override(chosen)
     extras = result(nightly.json("build", "--cell", BASE, "--date", "2026-01-04T05:00:00Z"), "nightly-torch-extras")
@@ -166,6 +166,7 @@ def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, nigh
     assert python(box, extras, code) == "xentropy_cuda mine"
     assert "ok: mine" in Path(extras["checks"][0]["log"]).read_text()
     assert re.findall(r"Successfully built (\w+-[\d.]+)", Path(extras["log"]).read_text()) == ["mine-4.2"]
+    assert "deepspeed-wheel" not in Path(extras["log"]).read_text()
 
 
 def test_an_nvcc_that_miscompiles_is_refused_before_anything_compiles(box, nightly, night):

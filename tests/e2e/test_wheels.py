@@ -9,15 +9,13 @@ import zipfile
 from datetime import UTC, datetime
 
 import pytest
-import yaml
 
 from nightly.config.lock import Lock
 from nightly.config.model import Source
 from nightly.resolve.checkout import check_out
 from nightly.resolve.lock import followers, with_sources
-from sandbox import bases, httpd, prebuilt, wheel_index
+from sandbox import bases, httpd, wheel_index
 from tests.forge import models
-from tests.lab import statuses
 
 TARGET = {"python": "3.12", "platform": "manylinux_2_28_x86_64"}
 TAG = "cp312-cp312-manylinux_2_28_x86_64"
@@ -320,31 +318,3 @@ def test_real_wheels_are_matched_by_reading_a_small_part_of_each(index):
     assert lock.sources["torch"].wheel.repository == "https://github.com/pytorch/pytorch"
     assert all(len(lock.sources[name].upstream_commit) == 40 for name in ("torch", "torchvision"))
     assert index.sent < 10e6
-
-
-@pytest.mark.slow
-def test_the_quick_start_goes_from_init_to_a_tagged_deepspeed_on_real_torch(box, index, tmp_path):
-    (wheel,) = bases.wheels("--no-deps", "torch==2.13.0").glob("*.whl")
-    index.add(wheel, "cu132")
-    here = prebuilt.settings(box)
-    del here["variants"]
-    here["vars"] |= {"nightly-index": index.url("${{ matrix.cuda }}"), "python": "3.11"}
-    here["images"] = {"nightly-torch": {"sources": ["torch"]}}
-    folder = tmp_path / "empty"
-    folder.mkdir()
-
-    def nightly(*arguments):
-        command = [sys.executable, "-m", "nightly", *arguments]
-        return subprocess.run(command, cwd=folder, env=box.env, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    assert "nightly build -c configurations/wheels.yml" in nightly("init")
-    (folder / "here.yml").write_text(yaml.safe_dump(here))
-    files = ["-c", "configurations/wheels.yml", "-c", "configurations/no-gpu.yml", "-c", "here.yml"]
-    record = json.loads(nightly("build", *files, "--json"))
-    assert set(statuses(record).values()) == {"built"}
-    extras = record["images"][1]
-    assert [check["status"] for check in extras["checks"]] == ["passed", "passed", "skipped"]
-    commit = box.docker(
-        "run", "--rm", extras["tags"][-1], "python", "-c", "import torch; print(torch.version.git_version)"
-    )
-    assert commit.strip() == record["lock"]["sources"]["torch"]["wheel"]["commit"]

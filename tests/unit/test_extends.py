@@ -1,8 +1,10 @@
 """`extends`, and the merged configuration that `nightly config` prints."""
 
 import os
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -47,9 +49,27 @@ def signature(file):
 def test_ten_lines_are_a_whole_project(write, tmp_path):
     config = load([write(TEN_LINES)]).config
     extras = config.images["nightly-torch-extras"]
-    assert extras.context == str(shipped.DOCKERFILES)
+    assert (config.name, extras.context) == ("nightly", str(shipped.DOCKERFILES))
     assert extras.checks["mine"].files == str(tmp_path / "tests")
     assert extras.checks["load"].files == str(shipped.RECIPES / "checks")
+
+
+@pytest.mark.parametrize("name", shipped.recipe_names())
+def test_every_shipped_recipe_loads_as_its_comment_says_and_is_not_known_to_be_wrong(write, name):
+    usage = re.search(r"(?m)^# +(extends: .*)", shipped.recipe(name).read_text())[1]
+    project = load([write(usage)])
+    assert name in usage and project.config.name == "nightly"
+    assert not project.warnings and not Planner(project, Path("state")).offline().warnings
+
+
+def test_wheels_takes_a_release_from_the_index_of_releases(write):
+    def torch(text):
+        project = load([write(text)])
+        (source,) = project.cell_sources(project.stand_in_lock())["torch"].values()
+        return source.version, "/nightly/" in source.index
+
+    assert torch("extends: wheels") == ("", True)
+    assert torch("extends: wheels\nvars: {torch: 2.10}") == ("2.10", False)
 
 
 def test_files_are_laid_in_order_and_each_only_once(write, tmp_path):
@@ -71,6 +91,7 @@ def test_files_are_laid_in_order_and_each_only_once(write, tmp_path):
         ("wheels, no-gpu", "write several as a list"),
         ("wheels no-gpu", "write several as a list"),
         ("{file: a.yml}", "expected a recipe's name or a path"),
+        ("", "expected a recipe's name or a path"),
         ("''", "unknown recipe ''"),
         ("${{ env.RECIPE }}", "it cannot use ${{ }}"),
         ("./nightly.yml", "files form a cycle: nightly.yml -> nightly.yml"),
@@ -104,11 +125,19 @@ def test_however_the_file_is_saved_it_means_the_same(write, saved):
     assert signature(write(saved, "saved.yml")) == signature(write(TEN_LINES))
 
 
-def test_a_blank_removes_what_the_recipe_has_and_else_is_empty(write):
+def test_null_removes_what_the_recipe_has_and_a_blank_with_nothing_to_remove_is_empty(write):
     write("sign: {key: k.pem}\nvariants: {a: {matrix: {x: [1], y: [2]}}, b: {}}", "base.yml")
-    project = load([write("extends: base.yml\nsign:\nvariants: {a: {matrix: {y: }}, b: , c: }")])
+    project = load([write("extends: base.yml\nsign: null\nvariants: {a: {matrix: {y: ~}}, b: null, c: }")])
     assert (project.config.sign, [cell.name for cell in project.cells]) == (None, ["a-1", "c"])
     assert load([write("extends: wheels\nsign:")]).config.sign
+
+
+def test_a_key_that_is_left_blank_does_not_remove_the_recipes_checks(write):
+    with pytest.raises(UsageError) as caught:
+        load([write(TEN_LINES.replace("mine:", "# mine:"))])
+    assert str(caught.value).endswith(
+        ".yml:8: `checks` is blank; delete the line to keep what wheels.yml has there, or write null to remove it"
+    )
 
 
 def test_the_printed_configuration_loads_to_the_same_project(write):

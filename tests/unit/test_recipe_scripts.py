@@ -137,3 +137,22 @@ def test_what_cannot_work_is_refused_before_compiling(tmp_path, features, python
     done = subprocess.run([sys.executable, PREFLIGHT, features], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 1
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "torch", "commit", "expected"),
+    [
+        ("1.2", "2.17.0.dev20270101+cu132", "1a2b3c4d5e", "1.2+torch2.17.0.dev20270101.cu132.git1a2b3c4d"),
+        ("0.3.dev1+g1a2b3c4.mine", "2.16.0", "1a2b3c4d5e", "0.3.dev1+torch2.16.0.mine.git1a2b3c4d"),
+        ("0.20.3", "2.16.0", "", "0.20.3+torch2.16.0"),
+    ],
+)
+def test_an_exported_wheels_version_names_its_torch_and_its_commit(version, torch, commit, expected):
+    marked = runpy.run_path(str(COMMON.parent / "torch-extras/mark_wheel.py"))["marked"]
+    assert marked(version, torch, commit) == expected
+
+
+def test_a_check_with_no_cases_fails():
+    run = runpy.run_path(str(COMMON.parents[1] / "configurations/checks/common.py"))["run"]
+    with pytest.raises(SystemExit, match="nothing to test"):
+        run()
