@@ -135,7 +135,8 @@ def _of_project(space: Workspace, plan: Callable[[], Plan]) -> Iterator[Examinat
 
     def configuration() -> str:
         cells, images = len(planner.project.cells), len(planner.offline().jobs)
-        return f"{text.counted(cells, 'cell')}, {text.counted(images, 'image')}"
+        warnings = [f"warning: {warning}" for warning in sorted(planner.offline().warnings)]
+        return "\n".join([f"{text.counted(cells, 'cell')}, {text.counted(images, 'image')}", *warnings])
 
     def secrets() -> str:
         load_secrets(config.build)

@@ -11,6 +11,13 @@ def failures(lab, *arguments):
     return [(finding["check"], finding["detail"]) for finding in found if finding["status"] != "ok"]
 
 
+def test_doctor_and_the_night_warn_of_a_copied_recipe_that_is_known_to_be_wrong(lab):
+    lab.write("app/common/compile.sh", "export CCACHE_DIR=/ccache CCACHE_MAXSIZE=20G CCACHE_COMPILERCHECK=content\n")
+    found = {finding["check"]: finding["detail"] for finding in lab.json("doctor")["checks"]}
+    (warning,) = lab.night()["warnings"]
+    assert "stale CUDA code" in warning and warning in found["configuration"]
+
+
 def test_a_registry_that_takes_uploads_but_no_manifest(lab, proxy):
     proxy.fail("PUT .*/nightly-records/manifests/", 400)
     [(check, detail)] = failures(lab)
