@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
 from sandbox import bases
 from sandbox.box import Sandbox
 from sandbox.process import run
@@ -22,7 +24,7 @@ def _pip_settings() -> dict[str, str]:
 def settings(box: Sandbox, *, for_cuda: bool = False) -> dict[str, Any]:
     """Settings for torch alone, on a base without nvcc. pip's further places may have a torch for the CPU."""
     base, build = go_online(box, bases.plain(box))
-    index = _pip_settings().get("index-url", "") if for_cuda else ""
+    index = _pip_settings().get("index-url", PYPI_SIMPLE_ENDPOINT) if for_cuda else ""
     torch = {"torch": TORCH, "release-index": index, "python": "3.11"}
     return {
         "registry": f"{box.registry}/ml",
