@@ -108,7 +108,9 @@ def nights(box: Sandbox, folder: Path, count: int, seed: str) -> Counter[str]:
                 raise Broken(f"seed {seed}, night {number + 1}: {error}\n{project.last_words()}") from None
             print(".", end="", file=sys.stderr, flush=True)
         project.audit_history()
-        return chaos.tally + Counter({"faults injected": proxy.injected, "steps run": len(counter.ran)})
+        return chaos.tally + Counter(
+            {"faults injected": proxy.injected, "steps run": len(counter.ran), "refreshes": project.refreshes()}
+        )
 
 
 def overlapping(box: Sandbox, folder: Path, count: int, seed: str) -> Counter[str]:
@@ -122,7 +124,7 @@ def overlapping(box: Sandbox, folder: Path, count: int, seed: str) -> Counter[st
             except Broken as error:
                 raise Broken(f"seed {seed}, round {number + 1}: {error}\n{project.last_words()}") from None
             print(":", end="", file=sys.stderr, flush=True)
-        return overlap.tally + Counter({"steps run": len(counter.ran)})
+        return overlap.tally + Counter({"steps run": len(counter.ran), "refreshes": project.refreshes()})
 
 
 def main() -> None:

@@ -44,7 +44,8 @@ class Overlap:
             "late": self._night(first + timedelta(hours=1), kept),
             "pruner": ["prune", "--keep-last", str(KEEP_LAST), "--yes"],
         }
-        steps = len(self.project.steps.ran)
+        current = self.project.current_own_tags()
+        self.project.asked()
         codes = self._at_once(commands)
         for machine, code in codes.items():
             for _ in range(_MOST_TRIES if code else 0):
@@ -59,8 +60,8 @@ class Overlap:
         self.project.audit_night(f"{first:%y%m%d}05", newest=False)
         self.project.audit_night(f"{first:%y%m%d}06")
         # With an old image wanted again the prune may win, but the last night's images it must never touch.
-        if kept and f"app-{kept[-1]}" in self.project.steps.ran[steps:]:
-            raise Broken(f"a finished build was repeated: app-{kept[-1]}")
+        if again := current & self.project.asked():
+            raise Broken(f"finished builds were repeated: {sorted(again)}")
         self.tally.update({"nights": 2, "nights beside another and a prune": 2, "prunes": 1})
 
     def _night(self, when: datetime, old_versions: list[int]) -> list[str]:

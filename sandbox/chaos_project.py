@@ -23,6 +23,7 @@ from sandbox.faults import FaultyRegistry, docker_config
 from sandbox.steps import Steps
 
 _PLACES = (("app", "v-1"), ("app", "v-2"), ("child", "v-1"), ("child", "v-2"))
+_KEY_END = len("nightly-key-") + 32
 _ACCEPT = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
 
 
@@ -70,7 +71,7 @@ class Project:
                 "app": {**app, **tags, "checks": {"has-identity": {"run": "test -s /identity"}}},
                 "child": {"context": "child", "needs": ["app"], "args": {"CELL": "${{ cell }}"}, **tags},
             },
-            "build": {"network": "host", "refresh": "never"},  # which would build again on purpose
+            "build": {"network": "host", "refresh": "2d"},
         }
         call = self.steps.call("$(cat /identity)")
         docker = shlex.quote(shutil.which("docker", path=box.env["PATH"]) or "docker")
@@ -119,12 +120,31 @@ class Project:
         """Afterwards, audits that the run built nothing that the registry had when it began."""
         self.audit_tags()
         finished, earlier_steps = dict(self._finished), len(self.steps.ran)
-        (self.folder / "calls").write_text("")
+        self.asked()
         with self.started(["build", *arguments]) as process:
             yield process
-        asked = set(re.findall(r"--output=\S*:(nightly-key-[\w-]+)", (self.folder / "calls").read_text()))
-        if again := (asked & set(finished)) | (set(self.steps.ran[earlier_steps:]) & set(finished.values())):
+        asked = self.asked()
+        # A refresh runs the steps of a key again, under another own tag.
+        refreshed = {tag[:_KEY_END] for tag in asked - finished.keys()}
+        whole = {identity for tag, identity in finished.items() if tag[:_KEY_END] not in refreshed}
+        if again := (asked & finished.keys()) | whole.intersection(self.steps.ran[earlier_steps:]):
             raise Broken(f"finished builds were repeated: {sorted(again)}")
+
+    def asked(self) -> set[str]:
+        """The own tags that builders were asked for since the last call."""
+        calls = self.folder / "calls"
+        tags = set(re.findall(r"--output=\S*:(nightly-key-[\w-]+)", calls.read_text())) if calls.exists() else set()
+        calls.write_text("")
+        return tags
+
+    def current_own_tags(self) -> set[str]:
+        """The own tags of the images that the moving tags name."""
+        digests = {self._digest(image, cell) for image, cell in _PLACES}
+        return {tag for _, tag, digest in self.proxy.tagged if digest in digests and tag.startswith("nightly-key-")}
+
+    def refreshes(self) -> int:
+        """How many generations have been built."""
+        return len({found[0] for _, tag, _ in self.proxy.tagged if (found := re.search(r"-g\d{8}$", tag))})
 
     def last_words(self) -> str:
         return "\n".join(log.read_text(errors="replace")[-3000:] for log in sorted(self.folder.glob("output*")))

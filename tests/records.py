@@ -3,9 +3,27 @@
 import itertools
 import random
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 from nightly.config.lock import Hold, Lock, LockedPatch, LockedSource
-from nightly.records.record import CacheCounts, CheckResult, Culprit, Failure, Metric, Record, Result, Span, lane_times
+from nightly.records import kinds
+from nightly.records.history import History
+from nightly.records.record import (
+    CacheCounts,
+    CheckResult,
+    Culprit,
+    Failure,
+    Metric,
+    Record,
+    Result,
+    Span,
+    lane_times,
+    passes,
+)
+from nightly.records.records import latest_results
+from nightly.report.page import render
+from nightly.report.status import of_history
+from nightly.support import clock
 from nightly.support.text import fingerprint
 
 START = datetime(2026, 9, 1, 5, tzinfo=UTC)
@@ -112,3 +130,14 @@ def _cell(rng, day, index, cell, fate, quiet):
         measured = benchmark(value, slow, span=ran, reason="fp16 is 25% slower" if slow else "")
         torch = torch.model_copy(update={"checks": [check], "benchmarks": [measured]})
     return [triton, torch, extras if torch.good else result(cell, "extras", "blocked", reason="needs torch")]
+
+
+def page(nights, title="Nightly", withdrawn=(), jobs=()):
+    """The report page of these nights, as seen right after the last."""
+    marks = set(map(kinds.withdrawal, withdrawn))
+    history = History({}, passes(nights), {}, marks, lambda digest: (), nights=nights)
+    newest, cells = latest_results(nights), {}
+    for job_id in {*newest, *jobs}:
+        cells.setdefault(job_id.cell, []).append(job_id)
+    with mock.patch.object(clock, "system_time", lambda: nights[-1].lock.time if nights else START):
+        return render(of_history(history, cells, newest, None, lambda name: None), title)

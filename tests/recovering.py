@@ -6,11 +6,11 @@ check.
 
 from datetime import UTC, datetime, timedelta
 
-from nightly.night import stages
-from nightly.night.after_night import recover
-from nightly.night.context import Context
+from nightly.attempt.model import Options
+from nightly.night.context import REAL
 from nightly.night.locking import resolve_lock
-from nightly.night.request import LockChoice, Options, Request, Selection
+from nightly.night.night import run_night
+from nightly.night.request import LockChoice, Request, Selection
 from nightly.night.workspace import Workspace
 from sandbox.gitserver import Repo
 from sandbox.memory.project import Silent
@@ -81,15 +81,16 @@ class Recovering:
     def build(self, lock=None, scope="", force=False, network=lambda *_: None, **selection):
         """Runs `nightly build`. `builds` then lists what it compiled."""
         self.builds.clear()
-        space, observer = self.space(scope, network), Silent()
         request = Request(Selection(**selection), lock or LockChoice(), Options(force=force))
-        (work,) = stages.lock_and_plan(space, request, stages.choose_cells(space, request))
-        record = stages.run_jobs(space.store, space.state, work, request.options, observer, make_engine=self.engine)
-        return recover(Context(space.store, space.state, space.planner, observer, self.engine), request, work, record)
+        return run_night(self.space(scope, network), request, Silent(), outside=self.outside)
+
+    @property
+    def outside(self):
+        return REAL._replace(make_engine=self.engine)
 
     def stored(self):
         """The newest night, as `status` would read it."""
-        return self.project.registry.store().records.nights(1)[0]
+        return self.project.history(1).nights[0]
 
     def commits_in(self, image, tag):
         """The commits of the image that a tag names."""

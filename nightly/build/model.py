@@ -23,6 +23,7 @@ class BuildOrder:
 
     build: Build
     parents: Mapping[str, BuiltImage]  # the images that it needs
+    own_tag: str  # names this key and generation on these parents
     tag: str  # to push it under
     log: Path
     on_step: Callable[[str], None]
@@ -42,11 +43,6 @@ class BuildOrder:
     def last_seconds(self) -> float:
         """How long its last build took."""
         return max((span.seconds for span in self.last_spans), default=0)
-
-    @property
-    def own_tag(self) -> str:
-        """The tag that names this key on these parents."""
-        return self.build.own_tag({name: parent.digest for name, parent in self.parents.items()})
 
 
 @dataclass

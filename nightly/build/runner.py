@@ -221,7 +221,7 @@ class BuildRunner:
         build, log = order.build, functools.partial(append_to_log, order.log)
         assert build.image.shards
         with self._pool.slot(shard.platform, order.priority, (), self._caches.of(build, shard.platform)) as slot:
-            shard.builder, clock = slot.builder.name, time.monotonic()
+            shard.builder, shard.started, clock = slot.builder.name, now(), time.monotonic()
             progress.count(shard, "")
             request = self._with_caches(self._request(order, slot, shard.platform), order)
             request = shards.as_shard(request, build.image.shards.target, shard)

@@ -36,6 +36,7 @@ class CheckOrder:
     baseline: Callable[[str], str | None]  # gives the image that the benchmark of that name is compared with
     on_step: Callable[[str], None]
     last_good: str | None = None  # the digest of the image that tests are compared with
+    log_prefix: str = ""  # tells its logs from those of the job's other images in this run
 
 
 @dataclass(frozen=True)

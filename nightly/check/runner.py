@@ -194,7 +194,9 @@ class CheckRunner:
     def _perform(self, order: CheckOrder, check: PlannedCheck, target: _Target) -> CheckResult:
         job, kind = order.job, "benchmark" if check.is_benchmark else "check"
         title = f"{kind} {check.name}" + (f" on {target.platform}" if target.platform else "")
-        log, out = (self._logs.path(job.id, re.sub("[ /]", "-", title) + ending) for ending in (".log", ""))
+        log, out = (
+            self._logs.path(job.id, order.log_prefix + re.sub("[ /]", "-", title) + ending) for ending in (".log", "")
+        )
         outcome = CheckResult(name=check.name, status="passed")
         starts: list[tuple[datetime, float]] = []
 
@@ -318,6 +320,7 @@ def _with_its_rules(check: PlannedCheck, platform: str | None, outcome: CheckRes
     """Applies `required` and `allow-skip`, in which cells that share an outcome may differ."""
     outcome = outcome.model_copy()
     outcome.name, outcome.platform, outcome.required = check.name, platform, check.spec.required
+    outcome.lane = check.spec.lane
     if outcome.status in _NOT_RUN and check.spec.required and not check.spec.allow_skip:
         outcome.status = "failed"
         outcome.reason = f"cannot run: {outcome.reason}; `allow-skip: true` lets it be skipped"

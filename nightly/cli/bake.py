@@ -17,14 +17,16 @@ def bake(
     as_json: o.Json = True,  # a script may give it to every command
 ) -> None:
     """Print the plan as a `docker buildx bake` file."""
-    from nightly.night.request import LockChoice, Options, Request, Selection
-    from nightly.night.stages import choose_cells, lock_and_plan
+    from nightly.attempt.model import Options
+    from nightly.night.night import choose_cells, lock_and_plan
+    from nightly.night.request import LockChoice, Request, Selection
     from nightly.report.bake import bake_file
 
     request = Request(Selection(cell, where, images=image), LockChoice(lock_file, night, ref, date), Options())
     space.take_scope_of(request.lock, is_repair=request.is_repair)
-    [work] = lock_and_plan(space, request, choose_cells(space, request))
-    errors = dict.fromkeys(job.error for job in work.jobs if job.error)
+    [(plan, chosen)] = lock_and_plan(space, request, choose_cells(space, request))
+    jobs = plan.with_needs(chosen)
+    errors = dict.fromkeys(job.error for job in jobs if job.error)
     if errors:
         raise NightlyError("\n".join(errors))
-    console.out_json(bake_file(work.plan, work.jobs, space.store))
+    console.out_json(bake_file(plan, jobs, space.store))

@@ -38,7 +38,7 @@ def bisect(
         rest = {"inputs": answer.blame.inputs, "reproduce": shlex.join(command), "builds": answer.builds}
         console.out_json({"format": 1, **asked, **ends, **culprit.model_dump(), **rest})
     else:
-        console.out("\n  ".join([*culprit.lines(), *(f"candidate: {commit}" for commit in culprit.candidates)]))
+        console.out("\n  ".join(culprit.lines()))
         console.out(f"reproduce: {shlex.join(command)}\nbuilds: {answer.builds}")
     if culprit.kind == "unconfirmed":
         raise Exit(1)

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
@@ -48,7 +47,8 @@ class NightOptions:
 
     def request(self) -> "Request":
         """What these options ask of the night."""
-        from nightly.night.request import LockChoice, Options, Request, Selection
+        from nightly.attempt.model import Options
+        from nightly.night.request import LockChoice, Request, Selection
 
         if self.wait and self.supersede:
             raise UsageError("give either --wait or --supersede")
@@ -75,7 +75,7 @@ class NightOptions:
 @o.taking("given", NightOptions)
 def plan(space: o.Space, given: NightOptions) -> None:
     """Say what `build` would do and why, and change nothing."""
-    from nightly.night.stages import plan_night
+    from nightly.night.night import plan_night
     from nightly.report import github, progress, terminal
 
     record = plan_night(space, given.request(), progress.PlainView())
@@ -94,9 +94,8 @@ def plan(space: o.Space, given: NightOptions) -> None:
 def build(space: o.Space, given: NightOptions) -> None:
     """Run the night: resolve, build, check and tag."""
     from nightly.cli.outcome import conclude
-    from nightly.night.after_night import after_night
-    from nightly.night.refresh import before_night
-    from nightly.night.stages import run_night
+    from nightly.night.night import run_night
+    from nightly.night.run import NotStarted
     from nightly.notify import webhooks
     from nightly.report import progress
 
@@ -105,9 +104,11 @@ def build(space: o.Space, given: NightOptions) -> None:
     if given.supersede:
         when_held = "supersede"
     with progress.watching() as observer:
-        refresh = partial(before_night, space, request, observer)
-        recover = partial(after_night, space, request, observer)
-        record = run_night(space, request, observer, when_held, refresh, recover)
+        try:
+            record = run_night(space, request, observer, when_held)
+        except NotStarted as error:
+            webhooks.notify(space.project, space.store, error.record)
+            raise
         if not request.selection.shard:
-            webhooks.notify(space.project, space.store.records, record)
+            webhooks.notify(space.project, space.store, record)
     conclude(space, record, given.summary, as_json=given.as_json)

@@ -19,9 +19,10 @@ def diff(
     """Compare two nights."""
     from nightly.report.difference import choose_sides, difference, package_changes, print_difference
 
-    before, after = choose_sides(space, old, new, cell or ())
+    history = space.history()
+    before, after = choose_sides(space, history, old, new, cell or ())
     changes = package_changes(before, after, space, at_any_size=packages)
-    found = difference(before, after, changes, space.store.records.is_withdrawn)
+    found = difference(before, after, changes, history.is_withdrawn)
     if as_json:
         console.out_json(found)
     else:

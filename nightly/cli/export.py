@@ -25,9 +25,9 @@ def export(
     from nightly.contents.export import export as copy_out
     from nightly.contents.layers import image_to_export, layers_of, recorded_images
 
-    records = space.records()
-    images = recorded_images(records, cell, night, image)
-    date, result, digest = image_to_export(images, records, night)
+    records, history = space.records(), space.history(night)
+    images = recorded_images(records, history, cell, night, image)
+    date, result, digest = image_to_export(images, records, history, night)
     layers, read = layers_of(space.store, result.image, digest, platform)
     what = f"{result.image} of night {date}" + (f" for {read}" if read else "")
     console.err(f"reading {what}")

@@ -25,7 +25,7 @@ def conclude(space: Space, record: Record, summary: Path | None, *, as_json: boo
     all_good = all(result.ended_well for result in record.images)
     if not all_good:
         options = same_workspace(space, space.store.scope)
-        show("\n" + problems.next_steps(record.images, record.lock.date, space.store.records, options))
+        show("\n" + problems.next_steps(record.images, record.lock.date, space.store, options))
     if stop.requested():
         raise typer.Exit(stop.exit_code())
     checks = [check for result in record.images for check in result.checks]

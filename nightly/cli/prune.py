@@ -1,6 +1,6 @@
 import contextlib
 from collections import Counter
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -8,6 +8,9 @@ from nightly.cli import options as o
 from nightly.report import console
 from nightly.support.errors import UsageError
 from nightly.support.text import counted
+
+if TYPE_CHECKING:
+    from nightly.operate.deletions import Deletion
 
 
 @o.command(example="--keep-last 7", without=["scope"])
@@ -40,6 +43,12 @@ def prune(
         with space.state.hold("fail", console.err) if yes else contextlib.nullcontext():
             store = space.real_store(to_write=yes)
             deletions, done = pruning.prune(space.project, store, space.state, keep, console.err, yes=yes)
+    _show(deletions, done, as_json=as_json, yes=yes)
+    if yes and len(done) < len(deletions):
+        raise Exit(1)
+
+
+def _show(deletions: list["Deletion"], done: set["Deletion"], *, as_json: bool, yes: bool) -> None:
     if as_json:
         entries = [{"kind": d.kind, "name": d.name, "why": d.why, "deleted": d in done} for d in deletions]
         console.out_json({"format": 1, "deletions": entries})
@@ -51,5 +60,3 @@ def prune(
         if rows:
             console.table(("KIND", "NAME", "WHY"), rows)
         console.out(f"deleted {len(done)} of {len(deletions)}" if yes else f"{len(deletions)} to delete; --yes does it")
-    if yes and len(done) < len(deletions):
-        raise Exit(1)

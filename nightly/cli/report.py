@@ -18,15 +18,17 @@ def report(
 ) -> None:
     """Write recent nights as one HTML page."""
     from nightly.report.page import render
+    from nightly.report.status import grid
     from nightly.support.files import write_atomic
 
     records = space.records()
+    space.store.set_clock()
     with collecting_warnings() as warnings:
-        shown = records.nights(nights)
-    if not shown:
+        shown = grid(space.store, space.project if space.has_project else None, (), nights, None)
+    if not shown.dates:
         raise records.none_readable()
-    write_atomic(output, render(shown, space.store.name, space.jobs, records.is_withdrawn, warnings))
+    write_atomic(output, render(shown, space.store.name, warnings))
     if as_json:
-        console.out_json({"format": 1, "page": str(output), "nights": [night.lock.date for night in shown]})
+        console.out_json({"format": 1, "page": str(output), "nights": shown.dates})
     else:
         console.out(f"wrote {output}")

@@ -25,7 +25,7 @@ def rollback(
 
     store = space.real_store()
     pauses, moves, shortfalls = roll_back(space.planner, store, cell, night)
-    webhooks.of_pauses(space.project, store.records, pauses)
+    webhooks.of_pauses(space.project, store, pauses)
     if as_json:
         images = []
         for move in moves:
@@ -52,7 +52,7 @@ def resume(
 
     store = space.real_store()
     pauses, moves, shortfalls = recovering.resume(space.planner, store, cell)
-    webhooks.of_pauses(space.project, store.records, pauses)
+    webhooks.of_pauses(space.project, store, pauses)
     if as_json:
         console.out_json({"format": 1, "images": list(map(_as_json, moves)), "warnings": shortfalls})
     else:

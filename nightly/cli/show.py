@@ -16,8 +16,9 @@ def show(
     from nightly.contents.layers import recorded_images
     from nightly.report.contents import describe, print_image
 
-    images = recorded_images(space.records(), cell, night, image)
-    described = [describe(space, found, platform) for found in images]
+    records, history = space.records(), space.history(night)
+    images = recorded_images(records, history, cell, night, image)
+    described = [describe(space, history, found, platform) for found in images]
     if as_json:
         console.out_json({"format": 1, "cell": cell, "images": described})
     else:

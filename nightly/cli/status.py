@@ -26,13 +26,14 @@ def status(
         raise UsageError(f"--max-age: {error}") from None
     space.store.set_clock()
     project = space.project if space.has_project else None
-    records = space.store.records if project else space.records()  # a project's cells are worth showing all the same
+    if not project:  # a project's cells are worth showing without a night
+        space.records()
     with collecting_warnings() as warnings:
-        grid = view.grid(records, project, cell or (), nights, limit)
+        grid = view.grid(space.store, project, cell or (), nights, limit)
     if as_json:
         console.out_json(view.as_json(grid, warnings))
     else:
-        view.print_grid(grid, records, o.same_workspace(space, space.store.scope))
+        view.print_grid(grid, space.store, o.same_workspace(space, space.store.scope))
     stale = [row.cell for row in grid.rows if row.stale]
     if stale:
         console.err(f"no good image within {max_age}: {', '.join(stale)}")

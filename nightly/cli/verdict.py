@@ -22,16 +22,14 @@ def verdict(
     from nightly.cli.outcome import conclude
     from nightly.config.lock import Lock
     from nightly.night.choosing import cell_names, jobs_of
-    from nightly.night.preflight import guard_private_storage
+    from nightly.night.night import judge
     from nightly.night.request import LockChoice, Selection
-    from nightly.night.stages import judge
     from nightly.notify import webhooks
 
     plan = space.planner.plan(Lock.read(lock_file))
     jobs = jobs_of(plan, cell_names(space, Selection(cell, where, changed_since)), None)
     space.take_scope_of(LockChoice(lock_file, publish=publish))
     space.store.set_clock()
-    guard_private_storage(space.store, space.project.config)
-    record = judge(plan, jobs, space.store.records)
-    webhooks.notify(space.project, space.store.records, record)
+    record = judge(plan, jobs, space.store)
+    webhooks.notify(space.project, space.store, record)
     conclude(space, record, summary, as_json=as_json)

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -374,12 +374,21 @@ class Sign(Section):
     )
 
 
+EventKind = Literal[
+    "failing", "recovered", "held", "released", "culprit", "untested", "rolled-back", "resumed", "published"
+]
+
+
 class Webhook(Section):
     """An address that is told when a cell starts failing or recovers."""
 
     url: str | None = Field(None, description="Where to post.")
     url_env: str | None = Field(None, description="An environment variable that holds the URL.")
     format: Literal["json", "slack"] = Field("json", description="The form of the message.")
+    events: tuple[EventKind, ...] = Field(
+        tuple(kind for kind in get_args(EventKind) if kind != "published"),
+        description="What it is told of. Default: all but `published`.",
+    )
 
     @model_validator(mode="after")
     def _one_address(self) -> Self:

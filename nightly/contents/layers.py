@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import zstandard
 
+from nightly.records.history import History
 from nightly.records.record import Result
 from nightly.records.records import Records
 from nightly.records.store import Store
@@ -33,19 +34,21 @@ class Recorded(NamedTuple):
     digest: str
 
 
-def recorded_images(records: Records, cell: str, night: str | None, image: str | None) -> list[Recorded]:
+def recorded_images(
+    records: Records, history: History, cell: str, night: str | None, image: str | None
+) -> list[Recorded]:
     """A cell's images in that night. Without one, each is the last that passed, or else the newest that was built."""
     record, results = records.night_with(cell, image, night)
     date = record.lock.date
     chosen, missing = [], []
     for result in results:
-        good = None if night else records.last_good_now(result.job_id)
-        if good and good.result.digest:
-            if result.finished and result.digest != good.result.digest and date > good.date:
-                outcome = records.why_not(result) or result.status
+        good = None if night else history.current(result.job_id)
+        if good:
+            if result.finished and result.digest != good.digest and date > good.date:
+                outcome = history.why_not(result) or result.status
                 taken = f"{result.image} is taken from night {good.date}, its last good one"
                 logger.warning(f"{taken}; in night {date} it was {outcome}")
-            chosen.append(Recorded(good.date, good.result, good.result.digest))
+            chosen.append(Recorded(good.date, good.result, good.digest))
         elif result.digest:
             chosen.append(Recorded(date, result, result.digest))
         else:
@@ -57,7 +60,7 @@ def recorded_images(records: Records, cell: str, night: str | None, image: str |
     return chosen
 
 
-def image_to_export(images: Sequence[Recorded], records: Records, night: str | None) -> Recorded:
+def image_to_export(images: Sequence[Recorded], records: Records, history: History, night: str | None) -> Recorded:
     """The one image that no other is built on. One that did not pass must be asked for by its night."""
     needed = {name for found in images for name in found.result.inputs.needs}
     final = [found for found in images if found.result.image not in needed]
@@ -65,15 +68,15 @@ def image_to_export(images: Sequence[Recorded], records: Records, night: str | N
         names = ", ".join(found.result.image for found in images)
         raise UsageError(f"the cell has several images; choose one of {names} with --image")
     date, result, _ = final[0]
-    if why_not := records.why_not(result):
+    if why_not := history.why_not(result):
         what = f"{result.image} of night {date} was {why_not}"
         if not night:
-            raise UsageError(f"{what}, and it has no good night; `--night {date}` exports it all the same")
+            raise UsageError(f"{what}, and no image of it stands; `--night {date}` exports it all the same")
         logger.warning(what)
-    return final[0] if night or result.checks else _last_proven(final[0], records)
+    return final[0] if night or result.checks else _last_proven(final[0], records, history)
 
 
-def _last_proven(image: Recorded, records: Records) -> Recorded:
+def _last_proven(image: Recorded, records: Records, history: History) -> Recorded:
     """An image without checks is proven only by those that are built on it, so all of these must have passed."""
     cell, name = job_id = image.result.job_id
     for date in reversed([date for date in records.dates() if date <= image.night]):
@@ -85,7 +88,7 @@ def _last_proven(image: Recorded, records: Records) -> Recorded:
         for other in night.by_cell()[cell]:  # each comes after those that it needs
             if proof.keys() & other.inputs.needs.keys():
                 proof[other.image] = other
-        if all(map(records.stands, proof.values())):
+        if all(map(history.stands, proof.values())):
             if result.digest != image.digest:
                 logger.warning(f"{name} is taken from night {date}, the last in which all that needs it passed")
             return Recorded(date, result, result.digest)

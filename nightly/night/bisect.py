@@ -6,21 +6,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from nightly.attempt.model import Attempt, Observer, Options, Outcome
 from nightly.config.lock import Lock, commit_url, compare_url
 from nightly.contents.packages import changed_packages
-from nightly.night.choosing import Work
-from nightly.night.context import Context, with_holds
-from nightly.night.request import Observer, Options
+from nightly.night.context import REAL, Context, Outside
+from nightly.night.mover import with_holds
 from nightly.night.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
-from nightly.night.symptoms import LACKS, NOT_THE_CODE, PastResult, Question, history, step_number, symptoms
-from nightly.night.trials import Budget, Trials, run_again, trial_work
+from nightly.night.symptoms import LACKS, NOT_THE_CODE, PastResult, Question, nights_of_failure, step_number, symptoms
+from nightly.night.trials import Budget, Trials, run_again
 from nightly.night.workspace import Workspace
-from nightly.plan.model import Job, PlannedCheck, differences
+from nightly.plan.changes import differences
+from nightly.plan.model import Job, PlannedCheck
+from nightly.records.inputs import Inputs
 from nightly.records.kinds import BISECT_SCOPE, Symptom, Trial, Verdict
-from nightly.records.record import Culprit, KeyParts, Result
+from nightly.records.record import Culprit, Generation, KeyParts, Result
 from nightly.resolve import wheels
 from nightly.resolve.lock import as_locked
 from nightly.resolve.upstream import Commit
+from nightly.support.clock import now
 from nightly.support.errors import NightlyError, UsageError, logger, only_warning, unknown
 from nightly.support.files import write_atomic
 from nightly.support.text import fingerprint
@@ -63,7 +66,7 @@ class Redo(NamedTuple):
     """What a trial does again, although the store has it."""
 
     check: bool = False
-    keys: tuple[str, ...] = ()  # of builds
+    images: tuple[str, ...] = ()  # which get a new generation
 
 
 _NOTHING = Redo()
@@ -77,7 +80,8 @@ class Bisection:
     ) -> None:
         """`from_hold` says that the good end is no earlier night, but the bad one with an input held."""
         self._context, self._mover, self._symptom, self._from_hold = context, context.mover, symptom, from_hold
-        self.trials = Trials(context, BISECT_SCOPE, budget)
+        self.trials = Trials(context, budget)
+        self._generations = context.generations(symptom.job_id)
         self.baseline: str | None = None  # what a benchmark is compared with
         self.built_a_good_one = False  # an image that was built today has passed
         self._failing_step: str | None = None  # a build that fails elsewhere has another fault
@@ -105,7 +109,7 @@ class Bisection:
 
         def without_building(position: int) -> Verdict:
             lock, result = lock_of(position + 1), nights[position + 1].result
-            if self.trials.preview(self._work_for(lock))[self._symptom.job_id].digest:
+            if self._context.executor.preview(self._attempt(lock))[self._symptom.job_id].digest:
                 return self._test(lock, f"night {lock.date}")
             same = any(not found.check and found.step == self._symptom.step for found in symptoms(result))
             return "bad" if same and not self._symptom.check else "skip"
@@ -132,15 +136,15 @@ class Bisection:
     def _world_changed(self, then: Result, good: Lock, bad: Lock) -> Blame | None:
         """If nothing built today has passed, a download or the machine may be at fault, and not the first commit."""
         steps = {"checked afresh": Redo(check=True)} if self._symptom.check else {}
-        bad_keys = self._keys(bad)
-        steps["built afresh"] = Redo(keys=tuple(key for key in self._keys(good) if key not in bad_keys))
+        pairs = zip(self._attempt(good).jobs, self._attempt(bad).jobs, strict=True)
+        steps["built afresh"] = Redo(images=tuple(old.name for old, new in pairs if old.key != new.key))
         for label, redo in steps.items():
             if not self.built_a_good_one and self._test(good, f"{self._good_end(good)}, {label}", redo) != "good":
                 return self._good_end_fails(then, good, redo)
         return None
 
     def _good_end_fails(self, then: Result, lock: Lock, redo: Redo) -> Blame:
-        job = self._work_for(lock).jobs[-1]
+        job = self._attempt(lock).jobs[-1]
         if not job.build:
             why = job.error or "; ".join(lock.errors.values())
             return Blame("unconfirmed", f"{self._good_end(lock)} cannot be built now: {why}", lock)
@@ -157,7 +161,7 @@ class Bisection:
 
     def _among_inputs(self, good: Lock, bad: Lock) -> Blame:
         move = self._mover.move
-        moved = self._mover.moved(good, bad, self._work_for(bad).jobs)
+        moved = self._mover.moved(good, bad, self._attempt(bad).jobs[-1])
         if not moved:
             return Blame("unconfirmed", f"no source or base differs between {good.date} and {bad.date}", bad)
         blamed, needed = to_blame(
@@ -189,7 +193,7 @@ class Bisection:
             return [self._test(locks[index], f"{name} {labels[index]}") for index in indexes]
 
         try:
-            last_good, first = first_bad_in_rounds(len(commits), test, self.trials.width(self._work_for(bad)))
+            last_good, first = first_bad_in_rounds(len(commits), test, self.trials.width(self._attempt(bad)))
         except Inconsistent as found:
             fails, passes = labels[found.bad], labels[found.good]
             message = f"no single commit of {name} is to blame: {fails} fails, but the later {passes} passes"
@@ -207,7 +211,9 @@ class Bisection:
         old, new, source = good.sources[name], bad.sources[name], as_locked(self._mover.sources, bad)[name]
         if source.wheel and old.wheel and new.wheel:
             return [Commit(version, "") for version in wheels.versions_between(source, old, new)]
-        return self._context.commits_between(source.git, old.commit, new.commit) if source.git and old.git else []
+        return (
+            self._context.outside.commits_between(source.git, old.commit, new.commit) if source.git and old.git else []
+        )
 
     def _among_wheels(self, name: str, suspects: Sequence[Commit], before: Lock, after: Lock) -> Blame:
         old, new = before.sources[name], after.sources[name]
@@ -250,73 +256,68 @@ class Bisection:
 
     def _make_trials(self, locks: Sequence[Lock], redo: Redo = _NOTHING) -> list[str]:
         """Makes the new ones side by side, as many as the budget covers, and returns the names of all."""
-        works, previews = {}, {}
+        attempts = {}
         for lock in locks:
-            work = self._work_for(lock, redo)
-            name = self._trial_name(work.jobs[-1], redo)
-            works[name] = work
-            if self.trials.is_new(name, work.jobs[-1]):
-                previews[name] = self.trials.preview(work).values()
-        paid = self.trials.pay_for(previews)
-        outcomes = self.trials.run_side_by_side([works[name] for name in paid], Options(against=self.baseline))
-
-        # A fault of the machine is raised only once the other verdicts are noted.
-        faults = []
-        for name, results in zip(paid, outcomes, strict=True):
-            own = [result.reason for result in results if result.failure and result.failure.cause in NOT_THE_CODE]
-            if not own:
-                self.trials.remember(name, _judge(self._symptom, results[-1]))
-            faults += own
-        if faults:
-            raise NightlyError(f"bisect stopped: {faults[0]}\nRun it again to go on from here")
-        return list(works)
+            attempt = self._attempt(lock, redo)
+            attempts[self._trial_name(attempt.jobs[-1], redo)] = attempt
+        self.trials.make(attempts, functools.partial(_judge, self._symptom))
+        return list(attempts)
 
     def remember_failed_build(self, lock: Lock) -> None:
         """Stores the verdict that a night has already paid for."""
-        name = self._trial_name(self._work_for(lock).jobs[-1], _NOTHING)
+        name = self._trial_name(self._attempt(lock).jobs[-1], _NOTHING)
         self.trials.remember(name, Trial(verdict="bad", step=self._symptom.step))
 
     def _trial_name(self, job: Job, redo: Redo) -> str:
         definitions = [check.definition for check in job.checks]
-        return fingerprint([job.build and job.build.key, definitions, self.baseline, self._symptom.seen, redo])
+        return fingerprint([job.key, definitions, self.baseline, self._symptom.seen, redo])
 
-    def _keys(self, lock: Lock) -> list[str]:
-        return [job.build.key for job in self._work_for(lock).jobs if job.build]
-
-    def _work_for(self, lock: Lock, redo: Redo = _NOTHING) -> Work:
+    def _attempt(self, lock: Lock, redo: Redo = _NOTHING) -> Attempt:
         """The image, after those that it needs, with only the check in question."""
-        plan, symptom = self._context.planner.plan(lock), self._symptom
-        if symptom.job_id not in plan.jobs:
+        symptom = self._symptom
+        if symptom.job_id not in self._context.plan.jobs:
             raise UsageError(f"the configuration no longer has {symptom.job_id.image} in {symptom.job_id.cell}")
+        afresh = Generation(name=f"g{lock.date}f{fingerprint(symptom.seen, 8)}", night=lock.date)
+        inputs = Inputs(lock, {**self._generations, **dict.fromkeys(redo.images, afresh)})
+        attempt = self._context.attempt(inputs, [symptom.job_id], "bisect", lambda job: self._checks_of(job, redo))
+        return replace(attempt, scope=BISECT_SCOPE, against=self.baseline)
 
-        def checks_of(job: Job) -> list[PlannedCheck]:
-            if not (job.build and job.id == symptom.job_id and symptom.check):
-                return []
-            for check in job.checks:
-                if (check.name, check.is_benchmark) == (symptom.check, symptom.is_benchmark):
-                    required = replace(check, spec=check.spec.as_required())
-                    return [run_again(required, symptom.seen) if redo.check else required]
-            raise UsageError(f"the configuration no longer has {symptom.check} for {job.name}")
+    def _checks_of(self, job: Job, redo: Redo) -> list[PlannedCheck]:
+        symptom = self._symptom
+        if not (job.build and job.id == symptom.job_id and symptom.check):
+            return []
+        for check in job.checks:
+            if (check.name, check.is_benchmark) == (symptom.check, symptom.is_benchmark):
+                required = replace(check, spec=check.spec.as_required())
+                return [run_again(required, symptom.seen) if redo.check else required]
+        raise UsageError(f"the configuration no longer has {symptom.check} for {job.name}")
 
-        return replace(trial_work(plan, {symptom.job_id}, checks_of), forced=frozenset(redo.keys))
+
+def _judge(symptom: Symptom, results: Outcome) -> Trial:
+    """Whether a trial shows the symptom. One that fails in another way cannot tell, and a machine's fault is raised."""
+    for result in results.values():
+        if result.failure and result.failure.cause in NOT_THE_CODE:
+            raise NightlyError(f"bisect stopped: {result.reason}\nRun it again to go on from here")
+    result = results[symptom.job_id]
+    return _judge_check(symptom, result) if symptom.check else _judge_build(symptom, result)
 
 
-def _judge(symptom: Symptom, result: Result) -> Trial:
-    """Whether a trial's result shows the symptom. One that fails in another way cannot tell."""
-    trial = Trial(verdict="skip", digest=result.digest, witnessed=bool(result.spans))
-    if not symptom.check:
-        trial.step = step_number(result.failure)
-        if result.digest:
-            trial.verdict = "good"
-        elif result.failure and (result.failure.cause not in LACKS or result.failure.cause == symptom.cause):
-            trial.verdict = "bad"
-        return trial
+def _judge_build(symptom: Symptom, result: Result) -> Trial:
+    trial = Trial(digest=result.digest, witnessed=bool(result.spans), step=step_number(result.failure))
+    if result.digest:
+        trial.verdict = "good"
+    elif result.failure and (result.failure.cause not in LACKS or result.failure.cause == symptom.cause):
+        trial.verdict = "bad"
+    return trial
+
+
+def _judge_check(symptom: Symptom, result: Result) -> Trial:
     outcome = symptom.outcome(result)
     if not outcome:
         return Trial(verdict="skip")
     if outcome.status in ("failed", "unchecked") and not outcome.span:
         raise NightlyError(f"bisect stopped: {outcome.name} {outcome.reason}")
-    trial.reference = result.reference
+    trial = Trial(digest=result.digest, witnessed=bool(result.spans), reference=result.reference)
     if outcome.cause not in (None, symptom.cause):
         return trial
     if outcome.status == symptom.status:
@@ -352,20 +353,22 @@ class Answer:
     baseline: str | None  # that a benchmark was compared with
 
 
-def run_bisect(space: Workspace, question: Question, observer: Observer) -> Answer:
+def run_bisect(space: Workspace, question: Question, observer: Observer, outside: Outside = REAL) -> Answer:
     """Finds the failure in the records, bisects it, and writes a lock that reproduces it."""
     cell = question.cell
     names = {known.name for known in space.project.cells}
     if cell not in names:
         raise UsageError("--cell: " + unknown("cell", cell, names))
-    symptom, nights = history(space.records(), question)
+    records = space.records()
+    context = Context(space, replace(space.planner.offline(), lock=Lock.at(now())), Options(), observer, outside)
+    symptom, nights = nights_of_failure(records, context.history, question)
     good, bad = nights[0].lock.date, nights[-1].lock.date
-    with space.state.hold("fail", observer.say):
+    with space.state.hold("fail", observer.say), context.executor.running():
         observer.say(f"bisect: {symptom} in night {bad}; night {good} was good")
         newest = space.recorded_night(None).find(symptom.job_id)
         if newest and symptom.is_absent_from(newest) and not newest.held:
             logger.warning("the newest run no longer has this failure")
-        bisection = Bisection(Context(space.store, space.state, space.planner, observer), symptom)
+        bisection = Bisection(context, symptom)
         blame = bisection.blame(nights)
     lock_file = space.state_folder / "bisect" / f"{cell}.lock.json"
     write_atomic(lock_file, blame.lock.model_dump_json(indent=2) + "\n")

@@ -1,45 +1,52 @@
-"""Bisects a night's failures and holds unasked, and puts what is known of their culprits into the results.
+"""Bisects a night's failures and holds unasked.
 
-Each bisection is a stored `Case`. All the cells and nights with the same failure arrive at the same name for it.
+Each bisection is a stored `Case`. All the cells and nights with the same failure arrive at the same name for it, by
+which readers find its culprit.
 """
 
-import functools
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from nightly.config.lock import Lock
 from nightly.night.bisect import Bisection
-from nightly.night.context import Context, CurrentRun
-from nightly.night.symptoms import PastResult, fault_of_the_code, lock_behind
+from nightly.night.context import Context
+from nightly.night.mover import with_holds
+from nightly.night.symptoms import PastResult, fault_of_the_code
 from nightly.night.trials import Budget, OutOfBuilds
 from nightly.records import kinds
+from nightly.records.cases import case_of_hold, cases_of
+from nightly.records.inputs import built_from
 from nightly.records.kinds import Case, Symptom
-from nightly.records.record import Result
-from nightly.records.records import Records
+from nightly.records.record import JobId, LastGood, Result
 from nightly.support.errors import NightlyError, logger
 from nightly.support.text import fingerprint
 
 
-def case_of_hold(name: str, commit: str, symptom: str, view: Lock) -> str:
-    """Names the case of an input that is held at that commit. New patches may mend the culprit, so they count too."""
-    patches = [patch.id for patch in view.sources[name].patches] if name in view.sources else []
-    return fingerprint([symptom, name, commit, patches])
+class GoodEnd(NamedTuple):
+    """A job's last good result and its lock."""
+
+    lock: Lock
+    result: Result
+    mended: PastResult | None  # a later pass that ended its holds, and was then rolled back
 
 
-def _case_of_failure(symptom: Symptom, failed: Result, last_good: Result) -> str:
-    """Names the case of a failure that nothing is held for."""
-    commits = {name: source.commit for name, source in last_good.inputs.sources.items()}
-    patches = [patch.id for source in failed.inputs.sources.values() for patch in source.patches]
-    files = [failed.inputs.recipe.get(part) for part in ("Dockerfile", "context files")]
-    return fingerprint([str(symptom), commits, patches, files])
+def good_end(context: Context, job_id: JobId) -> GoodEnd | None:
+    """What a failing job can go back to. None if it has no current image, or only a later one."""
+    good = context.history.current(job_id)
+    if not good or good.time >= context.plan.lock.time:
+        return None
+    pause = context.history.pauses.get(job_id.cell)
+    for left in pause.left if pause and good.result.held else ():
+        if left.result.job_id == job_id and left.time > good.time and not left.result.held:
+            # The holds had ended, and a rollback does not revive them.
+            return GoodEnd(
+                with_holds(_lock_of(context, good), {}), good.result, PastResult(_lock_of(context, left), left.result)
+            )
+    return GoodEnd(_lock_of(context, good), good.result, None)
 
 
-def load_case(records: Records, name: str) -> Case | None:
-    """The case as the newest night that used it has left it."""
-    editions = [stored for stored in records.named(kinds.CASE) if stored.endswith(name)]
-    return records.read(kinds.CASE, kinds.parse(editions[-1])[2]) if editions else None
-
-
-def _save_case(records: Records, name: str, case: Case) -> None:
-    records.write(kinds.CASE, f"{case.night}-{name}", case)
+def _lock_of(context: Context, good: LastGood) -> Lock:
+    return built_from(good.result, context.store.records.read(kinds.LOCK, good.date) or Lock.at(good.time))
 
 
 def open_case(context: Context, name: str, case: Case, mended_in: str = "") -> None:
@@ -47,58 +54,52 @@ def open_case(context: Context, name: str, case: Case, mended_in: str = "") -> N
 
     One from before the night `mended_in` was about an earlier failure.
     """
-    known = load_case(context.store.records, name)
-    if known and known.night > mended_in and (known.culprit or known.symptom.job_id in context.planner.offline().jobs):
+    known = context.store.records.case(name)
+    if known and known.night > mended_in and (known.culprit or known.symptom.job_id in context.plan.jobs):
         return
     if not case.symptom.check:
         Bisection(context, case.symptom).remember_failed_build(case.bad)
-    _save_case(context.store.records, name, case)
+    context.store.records.save_case(name, case)
 
 
-def _cases_of(run: CurrentRun, result: Result, lock: Lock, *, open_new: bool = False) -> list[str]:
-    """Names the cases of a result's holds, the newest last, or else that of its failure."""
-    view, mover = lock.for_cell(result.cell), run.context.mover
-    if result.good:
-        leaders = [name for name in mover.leaders(view.held) if result.held.keys() & set(mover.with_pins(name))]
-        leaders.sort(key=lambda name: view.held[name].since)
-        return [case_of_hold(name, view.held[name].commit, view.held[name].symptom, view) for name in leaders]
-    symptom = fault_of_the_code(result)
-    good = run.last_good(result.job_id) if symptom else None
+def cases_of_failure(context: Context, failed: Result, lock: Lock) -> list[str]:
+    """Names the cases of a failure that nothing is held for, and opens one if there is none."""
+    symptom = fault_of_the_code(failed)
+    good = good_end(context, failed.job_id) if symptom else None
     if not (symptom and good):
         return []
-
     # If the last good night had holds for this very failure, their cases go on.
-    earlier = []
-    for name, hold in good.lock.held.items():
-        case_name = case_of_hold(name, hold.commit, hold.symptom, view)
-        if hold.symptom == str(symptom) and load_case(run.records, case_name):
-            earlier.append(case_name)
-    if earlier:
+    holds = [(name, hold) for name, hold in good.lock.held.items() if hold.symptom == str(symptom)]
+    names = [case_of_hold(name, hold.commit, hold.symptom, lock.sources) for name, hold in holds]
+    if earlier := list(filter(context.store.records.case, names)):
         return earlier
-
-    good = run.withdrawn_pass(result.job_id) or good
-    case_name = _case_of_failure(symptom, result, good.result)
-    if open_new and (bad := lock_behind(result, run.records.runs(lock.date))):
-        case = Case(night=lock.date, symptom=symptom, good=good.lock, good_result=good.result, bad=bad)
-        case.bad_digest = result.digest
-        open_case(run.context, case_name, case)
-    return [case_name]
+    start = good.mended or PastResult(good.lock, good.result)
+    name = _case_of_failure(symptom, failed, start.result)
+    case = Case(night=context.date, symptom=symptom, good=start.lock, good_result=start.result, bad=lock)
+    case.bad_digest = failed.digest
+    open_case(context, name, case)
+    return [name]
 
 
-def bisect_open_cases(run: CurrentRun, budget: Budget) -> None:
-    """Works on each open case of the run's cells that no other run has taken tonight, while the budget lasts."""
-    night = run.whole_night()
-    first_cell: dict[str, str] = {}
-    for result in night.images:
-        if result.cell in run.cells:
-            for name in _cases_of(run, result, night.lock, open_new=True):
-                first_cell.setdefault(name, result.cell)
-    for name, cell in first_cell.items():
-        case = _claim(run, name, cell)
+def _case_of_failure(symptom: Symptom, failed: Result, last_good: Result) -> str:
+    commits = {name: source.commit for name, source in last_good.inputs.sources.items()}
+    patches = [patch.id for source in failed.inputs.sources.values() for patch in source.patches]
+    files = [failed.inputs.recipe.get(part) for part in ("Dockerfile", "context files")]
+    return fingerprint([str(symptom), commits, patches, files])
+
+
+def bisect_open_cases(context: Context, results: Iterable[Result], budget: Budget) -> None:
+    """Works on each open case of these results that no other run has taken tonight, while the budget lasts."""
+    cells: dict[str, list[str]] = {}
+    for result in results:
+        for name in cases_of(result):
+            cells.setdefault(name, []).append(result.cell)
+    for name, own in cells.items():
+        case = _claim(context, name, own)
         if not case:
             continue
         try:
-            _solve(run.context, name, case, budget)
+            _solve(context, name, case, budget)
         except OutOfBuilds:
             logger.warning(
                 f"the bisection of why {case.symptom} has used up tonight's `recover.builds`; "
@@ -109,15 +110,18 @@ def bisect_open_cases(run: CurrentRun, budget: Budget) -> None:
             logger.warning(f"could not find out why {case.symptom} ({why}); the next night goes on")
 
 
-def _claim(run: CurrentRun, name: str, cell: str) -> Case | None:
-    """The case, if it is open and this run is the one to work on it."""
-    run.records.refresh()
-    case = load_case(run.records, name)
-    if case and (case.night < run.lock.date or not case.taken_by):
-        case.night, case.taken_by = max(run.lock.date, case.night), cell
-        _save_case(run.records, name, case)
-        case = load_case(run.records, name)  # of two runs that claim at once, the later one wins
-    return case if case and not case.culprit and case.taken_by in run.cells else None
+def _claim(context: Context, name: str, cells: Collection[str]) -> Case | None:
+    """Takes the case for tonight, and gives it if it is open and no other run has taken it."""
+    records = context.store.records
+    records.refresh()
+    case = records.case(name)
+    if case and (case.night < context.date or not case.taken_by):
+        case.night, case.taken_by = max(context.date, case.night), min(cells)
+        records.save_case(name, case)
+        case = records.case(name)  # of two runs that claim at once, the later one wins
+    if case and case.culprit:
+        _tell(case)
+    return case if case and not case.culprit and case.taken_by in cells else None
 
 
 def _solve(context: Context, name: str, case: Case, budget: Budget) -> None:
@@ -125,36 +129,16 @@ def _solve(context: Context, name: str, case: Case, budget: Budget) -> None:
     context.observer.say(f"bisect: {case.symptom} in {cell}")
     bisection = Bisection(context, case.symptom, budget, from_hold=case.good.time == case.bad.time)
     bisection.built_a_good_one = case.good_was_built
-    bisection.trials.leave_to_prune([])
     failed = Result(cell=cell, image=image, digest=case.bad_digest)
     blame = bisection.blame([PastResult(case.good, case.good_result), PastResult(case.bad, failed)])
     case.culprit, case.first_bad, case.last_good = blame.culprit(), blame.first_bad, blame.last_good
-    _save_case(context.store.records, name, case)
+    context.store.records.save_case(name, case)
     # The hold moves up to the last good commit, and is then the same case under another name.
     for source, commit in blame.last_good.items():
-        _save_case(context.store.records, case_of_hold(source, commit, str(case.symptom), case.bad), case)
+        context.store.records.save_case(case_of_hold(source, commit, str(case.symptom), case.bad.sources), case)
+    _tell(case)
 
 
-def name_culprits(run: CurrentRun) -> None:
-    """Gives each result of the night its culprit, where that is known by now. Other runs' cells get theirs too."""
-    night = run.whole_night()
-    read = functools.cache(functools.partial(load_case, run.records))
-    for result in night.images:
-        if not result.finished:
-            continue
-        culprit = result.culprit
-        held = {name: hold.model_copy() for name, hold in result.held.items()}
-        for case in map(read, _cases_of(run, result, night.lock)):
-            if not (case and case.culprit):
-                continue
-            if case.culprit.kind == "base" and not result.good and result.job_id != case.symptom.job_id:
-                continue  # another cell may stand on another base
-            culprit = case.culprit
-            for name in held.keys() & case.first_bad.keys():
-                held[name].culprit = case.first_bad[name]
-            if result.cell in run.cells:
-                logger.warning("; ".join([str(case.symptom), *culprit.lines()]))
-        own = run.results.get(result.job_id, result)
-        if any((known.held, known.culprit) != (held, culprit) for known in (result, own)):
-            for amended in run.to_amend(result):
-                amended.held, amended.culprit = held, culprit
+def _tell(case: Case) -> None:
+    assert case.culprit
+    logger.warning("; ".join([str(case.symptom), *case.culprit.lines()]))

@@ -1,106 +1,139 @@
 """Keeps a run's record in the store up to date, so that a kill loses next to nothing."""
 
 import contextlib
-from concurrent.futures import Future
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from nightly.night.choosing import Work
+from nightly.config.lock import Lock
 from nightly.records import kinds
-from nightly.records.record import JobId, Record, Result, Shard, lane_times
+from nightly.records.merging import merge
+from nightly.records.record import JobId, Record, Result, Shard
 from nightly.records.records import Records
 from nightly.support import retry, stop
-from nightly.support.clock import now
 from nightly.support.errors import NightlyError, TransientError, logger, only_warning
 from nightly.support.files import write_atomic
+from nightly.support.stop import Once
 
-_GATHER = 1.0  # results that come within this time share one write
-_SHARE_OF_JOBS = 0.1  # news of fewer waits for more,
-_SECONDS_A_JOB = 5.0  # but only for this long
+_CELLS_A_DOCUMENT = 10  # a document is written whole each time, so with one for all, uploads would grow as a square
 _LAST_WRITE = 3.0  # after a signal; GitHub allows 7.5 s in all
 
 
+@dataclass
+class _Document:
+    """The part of a run's record that some of its cells share."""
+
+    name: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    results: dict[JobId, Result] = field(default_factory=dict)
+    attempts: list[Result] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
+    edition: int = 0
+    begun: int = 0  # writes
+    ended: int = 0
+    writing: Once[None] = field(default_factory=Once)
+
+    def is_worth_keeping(self, attempt: Result) -> bool:
+        """Whether an attempt says anything that its job's result does not."""
+        own = self.results.get(attempt.job_id)
+        if own is attempt or (own and own.good and own.digest == attempt.digest):
+            return False
+        return attempt.worked or bool(attempt.tags)
+
+
 class Journal:
-    """The results and warnings of one run. Until it is opened, it stores nothing."""
+    """The results, attempts and warnings of one run. Until it is opened, it stores nothing."""
 
-    def __init__(self, records: Records, work: Work, run_id: str, warnings: list[str]) -> None:
-        self._records, self._lock, self._amends = records, work.plan.lock, work.amends
-        self._supporting, self._run_id, self._warnings = work.supporting, run_id, warnings
-        self._results = {job.id: job.blank_result() for job in work.jobs}
-        self._only_sharded = work.only_sharded
-        self._shards: list[Shard] = []
-        self._unwritten: set[JobId] = set()
-        self._closed: Future[None] = Future()
-        self._writer: Future[None] | None = None
-        self._edition = 0
+    def __init__(self, records: Records, lock: Lock) -> None:
+        self._records, self._lock = records, lock
+        self._documents: dict[int, _Document] = defaultdict(_Document)
+        self._cells: dict[str, int] = {}
+        self._warnings: list[str] = []
+        self._is_open = self._is_running = False
 
-    def record(self) -> Record:
+    def _of(self, cell: str) -> _Document:
+        return self._documents[self._cells.setdefault(cell, len(self._cells)) // _CELLS_A_DOCUMENT]
+
+    def runs(self) -> list[Record]:
         """The run as it stands."""
-        images = [result for result in self._results.values() if result.job_id not in self._only_sharded]
+        return list(map(self._record, self._documents.values()))
+
+    def _record(self, document: _Document) -> Record:
         return Record(
             lock=self._lock,
-            images=images,
-            shards=list(self._shards),
-            lanes=lane_times(images),
+            run=document.name,
+            images=list(document.results.values()),
+            attempts=list(filter(document.is_worth_keeping, list(document.attempts))),
+            shards=list(document.shards),
             warnings=list(dict.fromkeys([*self._lock.warnings, *self._warnings])),
-            running=not (self._closed.done() or self._only_sharded),  # no later run could finish a shard that is killed
-            amends=self._amends,
+            running=self._is_running and bool(document.results),  # no later run could finish a shard that is killed
         )
 
-    def open(self) -> None:
-        """Stores the list of work, which tells a prune what to leave and `--failed` what to do, and then the lock."""
-        self._write()
-        if not self._amends:
-            self._records.save_lock(self._lock)
-        self._writer = stop.spawn(self._keep_up)
+    def open(self, warnings: list[str]) -> None:
+        """Stores the results so far, which tell a prune what to leave and `--failed` what to do."""
+        self._warnings, self._is_running = warnings, True
+        self.save_all()
+        self._is_open = True
 
-    def update(self, result: Result) -> None:
-        """Takes a job's newest result."""
-        self._results[result.job_id] = result
-        self._unwritten.add(result.job_id)
+    def set(self, results: Iterable[Result]) -> None:
+        """Makes these their jobs' results. What they replace stays among the attempts."""
+        for result in results:
+            self._of(result.cell).results[result.job_id] = result
+
+    def add_attempt(self, result: Result) -> None:
+        """Takes a result that may still be under way."""
+        self._of(result.cell).attempts.append(result)
 
     def add_shard(self, shard: Shard) -> None:
         """Takes a shard that has ended."""
-        self._shards.append(shard)
-        self._unwritten.add(JobId(shard.cell, shard.image))
+        self._of(shard.cell).shards.append(shard)
 
-    def _keep_up(self) -> None:
-        """Writes the whole record each time, so a large one waits for more news, or uploads would grow as a square."""
-        with stop.shielded():
-            written, size = now(), len(self._results)
-            while not stop.first_done([self._closed], _GATHER):
-                overdue = (now() - written).total_seconds() > size * _SECONDS_A_JOB
-                if self._unwritten and (overdue or len(self._unwritten) >= size * _SHARE_OF_JOBS):
-                    written, self._unwritten = now(), set()
-                    with contextlib.suppress(NightlyError, OSError):  # the last write says so, if it lasts
-                        self._write()
-            built = sum(result.seconds for result in self._results.values() if result.digest)
-            with retry.budget(retry.worth_waiting(built) if built else 0):
-                self._write()
+    def announce(self, intent: Result) -> None:
+        """Stores a result with the tags that it is about to get, or raises."""
+        self.add_attempt(intent)
+        self._save(self._of(intent.cell))
 
-    def _write(self) -> None:
-        record = self.record()
-        record.images = [result for result in record.images if result.job_id not in self._supporting]
-        name = f"{self._lock.date}-{self._run_id}"
+    def save(self, result: Result) -> None:
+        """Stores a result that took work, if it can. The last write says so, if a fault lasts."""
+        if self._is_open and result.worked and not stop.requested():
+            with contextlib.suppress(NightlyError, OSError, stop.Interrupted), retry.quick_tries():
+                self._save(self._of(result.cell))
+
+    def save_all(self) -> None:
+        """Stores the run as it stands, or raises."""
+        stop.in_parallel(self._save, list(self._documents.values()))
+
+    def _save(self, document: _Document) -> None:
+        """Waits for a write that begins after this call. Those who wait together share it."""
+        begun = document.begun
+        while document.ended <= begun:
+            document.writing(document.ended, lambda: self._write(document))
+
+    def _write(self, document: _Document) -> None:
+        number = document.begun = document.begun + 1
+        record, name = self._record(document), f"{self._lock.date}-{document.name}"
         try:
-            self._records.write(kinds.RUN, f"{name}-{self._edition}", record)
+            self._records.write(kinds.RUN, f"{name}-{document.edition}", record)
         except TransientError:
             raise
-        except NightlyError:  # the tag may be immutable; readers merge editions as they merge runs
-            self._edition += 1
-            self._records.write(kinds.RUN, f"{name}-{self._edition}", record)
+        except NightlyError:  # the tag may be immutable; readers take the newest edition
+            document.edition += 1
+            self._records.write(kinds.RUN, f"{name}-{document.edition}", record)
+        document.ended = number
 
     def close(self, spare_folder: Path) -> None:
         """Stores the final record, or else leaves it in the spare folder."""
-        self._closed.set_result(None)
-        if writer := self._writer:
-            with contextlib.suppress(stop.Interrupted):
-                stop.first_done([writer])
-            with stop.shielded():
-                ended = stop.first_done([writer], _LAST_WRITE)
-            if why := writer.exception() if ended else "no answer in time":
-                path = spare_folder / f"record-{self._lock.date}-{self._run_id}.json"
-                logger.warning(
-                    f"could not store the record ({why}); it is in {path}, and `--failed` will store it anew"
-                )
-                with only_warning("write the record"):
-                    write_atomic(path, self.record().model_dump_json())
+        self._is_running = False
+        built = sum(result.seconds for run in self.runs() for result in run.images if result.digest)
+        with stop.shielded(), retry.budget(retry.worth_waiting(built) if built else 0):
+            writer = stop.spawn(self.save_all)
+        with contextlib.suppress(stop.Interrupted):
+            stop.first_done([writer])
+        with stop.shielded():
+            ended = stop.first_done([writer], _LAST_WRITE)
+        if why := writer.exception() if ended else "no answer in time":
+            path = spare_folder / f"record-{self._lock.date}-{self._documents[0].name}.json"
+            logger.warning(f"could not store the record ({why}); it is in {path}, and `--failed` will store it anew")
+            with only_warning("write the record"):
+                write_atomic(path, merge(self._lock, self.runs()).model_dump_json())

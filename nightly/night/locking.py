@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from nightly.config.lock import Hold, Lock
+from nightly.config.lock import Lock
 from nightly.config.model import Source
 from nightly.config.values import git_ref
 from nightly.night import choosing
@@ -12,7 +12,7 @@ from nightly.night.request import LockChoice, Request
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Plan
 from nightly.records.record import JobId, Record
-from nightly.records.records import Records, read_latest_results
+from nightly.records.records import read_latest_results
 from nightly.resolve.lock import (
     differences_from_configuration,
     followers,
@@ -24,46 +24,6 @@ from nightly.resolve.lock import (
 from nightly.support.clock import now
 from nightly.support.errors import UsageError, logger, unknown
 from nightly.support.files import write_atomic
-
-
-def carried_over(records: Records, lock: Lock) -> Lock:
-    """The lock with the holds of its recorded night, in each cell where both began with the same commits.
-
-    So a workflow's cell jobs take over what `--shared only` has held, and a job that is run again finds its own tags.
-    """
-    if not (night := records.find_night(lock.date)):
-        return lock
-    for cell in night.lock.cells:
-        view, recorded = lock.for_cell(cell), night.lock.for_cell(cell)
-        heads = {name: source.commit for name, source in recorded.sources.items()}
-        heads |= {name: hold.head for name, hold in recorded.held.items() if name in heads}
-        if recorded.held and not view.held and heads == {name: source.commit for name, source in view.sources.items()}:
-            lock = _with_holds_of(recorded, lock, cell, recorded.held)
-    return lock
-
-
-def with_standing_holds(records: Records, lock: Lock, cells: Collection[str]) -> Lock:
-    """The lock with the holds of each cell's last good images. --force is for those, and not for a broken head."""
-    held = [good for good in records.all_last_good() if good.result.held and good.result.cell in cells]
-    for good in sorted(held, key=lambda good: good.time):
-        cell, night = good.result.cell, records.find_night(good.date)
-        view = lock.for_cell(cell)
-        if night and good.time < lock.time:
-            holds = {}
-            for name, hold in night.lock.for_cell(cell).held.items():
-                if name not in view.held:
-                    holds[name] = tonights = hold.model_copy()
-                    tonights.head, tonights.ahead = view.position(name) or hold.head, []
-            lock = _with_holds_of(night.lock.for_cell(cell), lock, cell, holds)
-    return lock
-
-
-def _with_holds_of(recorded: Lock, lock: Lock, cell: str, holds: Mapping[str, Hold]) -> Lock:
-    view = lock.for_cell(cell).model_copy()
-    view.sources = view.sources | {name: recorded.sources[name] for name in holds if name in recorded.sources}
-    view.bases = view.bases | {name: recorded.bases[name] for name in holds if name in recorded.bases}
-    view.held = {**view.held, **holds}
-    return lock.with_cell(cell, view)
 
 
 def resolve_lock(space: Workspace, choice: LockChoice) -> Lock:
@@ -158,24 +118,23 @@ def _time(text: str | None) -> datetime:
 
 
 @dataclass(frozen=True)
-class Start:
-    """One night to run."""
+class NightToRun:
+    """A new night, or a recorded one that is taken up again."""
 
     choice: LockChoice
     lock: Lock | None = None  # None for a new night
     only: Collection[JobId] | None = None  # None for all that the selection leaves
-    amends: bool = False
 
 
-def starting_points(space: Workspace, request: Request, cells: set[str]) -> list[Start]:
+def nights_to_run(space: Workspace, request: Request, cells: set[str]) -> list[NightToRun]:
     """The nights to run, oldest first."""
     choice, failed = request.lock, request.selection.failed
     given = Lock.read(choice.file) if choice.file else None
     if not (choice.night or failed):
-        return [Start(choice, given)]
+        return [NightToRun(choice, given)]
     if date := given.date if given else choice.night:
         night = space.recorded_night(date)
-        starts = [Start(choice, given or night.lock, _unfinished(night) if failed else None)]
+        starts = [NightToRun(choice, given or night.lock, _unfinished(night) if failed else None)]
     else:
         starts = _unfinished_nights(space, request, cells)
     if choice.refs and not given:
@@ -190,7 +149,7 @@ def _unfinished(night: Record) -> set[JobId]:
     return {result.job_id for result in night.images if not result.ended_well}
 
 
-def _unfinished_nights(space: Workspace, request: Request, cells: set[str]) -> list[Start]:
+def _unfinished_nights(space: Workspace, request: Request, cells: set[str]) -> list[NightToRun]:
     """Each job's newest result counts, and one that did not pass is finished with the lock of its own night."""
     chosen = {job.id for job in choosing.jobs_of(space.planner.offline(), cells, request.selection.images)}
     locks: dict[str, Lock] = {}
@@ -199,13 +158,13 @@ def _unfinished_nights(space: Workspace, request: Request, cells: set[str]) -> l
         if not result.ended_well:
             locks[night.lock.date] = night.lock
             jobs.setdefault(night.lock.date, set()).add(job_id)
-    starts = [Start(request.lock, locks[date], jobs[date]) for date in sorted(locks)]
-    return starts or [Start(request.lock, space.recorded_night(None).lock, ())]
+    starts = [NightToRun(request.lock, locks[date], jobs[date]) for date in sorted(locks)]
+    return starts or [NightToRun(request.lock, space.recorded_night(None).lock, ())]
 
 
-def _repaired(space: Workspace, start: Start, cells: set[str]) -> Start:
+def _repaired(space: Workspace, start: NightToRun, cells: set[str]) -> NightToRun:
     """The night with the sources that --ref names changed in the chosen cells."""
     if start.only is not None:
         cells = cells & {job_id.cell for job_id in start.only}
     lock = with_refs(space, start.lock, start.choice.refs or (), cells) if start.lock else None
-    return Start(replace(start.choice, refs=None), lock, start.only, amends=True)
+    return NightToRun(replace(start.choice, refs=None), lock, start.only)

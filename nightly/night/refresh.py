@@ -1,129 +1,117 @@
-"""Takes old downloads anew before a night, in a trial. The night builds on the new layers only if that passes."""
+"""Tries a new generation of a cell's downloads. The cell moves to it only if all its images on it pass."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from nightly.attempt.model import Attempt
 from nightly.config.lock import night_time
 from nightly.contents.packages import changed_packages
-from nightly.night import locking
-from nightly.night.choosing import Work
 from nightly.night.context import Context
-from nightly.night.request import Observer, Request
-from nightly.night.reuse import WITHDRAWN, Reuse
-from nightly.night.trials import Trials, required_checks, trial_work
-from nightly.night.workspace import Workspace
-from nightly.plan.model import Job, Plan
-from nightly.publish.reconcile import Publisher
-from nightly.records.kinds import Forced
-from nightly.records.record import JobId, Result
-from nightly.records.records import read_latest_results
+from nightly.publish.publisher import Publisher
+from nightly.records.inputs import Inputs
+from nightly.records.record import Generation, JobId, Result
 from nightly.support import stop
-from nightly.support.clock import now
-from nightly.support.errors import NightlyError
+from nightly.support.errors import NightlyError, logger
 
 _MOST_PACKAGES = 20  # in a warning
 
 
-def before_night(space: Workspace, request: Request, observer: Observer, work: Work) -> Work:
-    """Gives the work with the builds that were refreshed, and a warning for those that were not."""
-    context = Context(space.store, space.state, space.planner, observer)
-    store, config = context.store, work.plan.project.config
-    if store.scope or request.is_repair or work.forced or work.shard or not _due(Reuse(store, work), work):
-        return work
-    plan = work.plan
-    if config.recover.hold:  # a head that is known to be broken would fail every refresh
-        cells = {job.cell.name for job in plan.jobs.values()}
-        plan = context.planner.plan(locking.with_standing_holds(store.records, plan.lock, cells))
-    reuse = Reuse(store, Work(plan, list(plan.jobs.values())))
-    due = _due(reuse, replace(work, plan=plan, jobs=[plan.jobs[job.id] for job in work.jobs]))
-    due -= _keys_under(plan, _fixed_jobs(reuse, plan))
-    chosen = {job.id for job in work.jobs}
-    stale = [job for job in _built_on(plan, due) if job.id in chosen]
-    if not stale:
-        return work
+class Refresh:
+    """The refreshes of one run. It does not begin a generation for a build of `built_elsewhere`."""
 
-    context.observer.say(f"refresh: taking the downloads of {_names(stale)} anew")
-    trials = Trials(context, "")
-    trial = trial_work(plan, {job.id for job in stale}, required_checks)
-    trial = replace(trial, forced=_keys(stale), left_to_others=work.left_to_others, defers_adoption=True)
-    results = {result.job_id: result for result in trials.run(trial, request.options).images}
-    trials.leave_to_prune([results[job.id] for job in stale])
+    def __init__(self, context: Context, publisher: Publisher, built_elsewhere: Collection[str]) -> None:
+        self._context, self._publisher, self._built_elsewhere = context, publisher, built_elsewhere
 
-    failed = [job for job in stale if not results[job.id].good]
-    # An image that was failing before must not keep the others' downloads old.
-    before = read_latest_results(store.records, {job.id for job in failed})
-    newly_failed = [job for job in failed if job.id in before and before[job.id].result.good]
-    given_up = _built_on(plan, _keys_under(plan, newly_failed) & _keys(stale))
-    adopted = [job for job in stale if results[job.id].good and job not in given_up]
-    for job in reversed(adopted):  # children first, so that after a kill the parent is still due
-        _adopt(Publisher(store, plan), job, results[job.id], plan.lock.date)
-    warnings = _warnings(context, [job for job in stale if job not in adopted], results)
-    return replace(work, refreshed={job.id: results[job.id] for job in adopted}, warnings=warnings)
+    def applied_to(self, chosen: Mapping[JobId, Inputs]) -> dict[JobId, Inputs]:
+        """One cell's inputs on newer generations, if they are due and pass, and else as they are."""
+        context, cell = self._context, next(iter(chosen)).cell
+        try:
+            renewed = self._renewed(chosen)
+            if not renewed:
+                return dict(chosen)
+            context.observer.say(
+                f"refresh: taking the downloads of {', '.join(j.image for j in renewed)} in {cell} anew"
+            )
+            why_not = self._try(context.attempts(renewed, "refresh"))
+        except NightlyError as error:
+            why_not = str(error)
+        if why_not:
+            logger.warning(f"the refresh of {cell} failed, so the old downloads stay in use: {why_not}")
+            return dict(chosen)
+        return {**chosen, **renewed}
 
+    def _renewed(self, chosen: Mapping[JobId, Inputs]) -> dict[JobId, Inputs]:
+        """The jobs that would get another image, each with its new inputs."""
+        context = self._context
+        if not self._moving(chosen, chosen):
+            return {}  # as in most nights, which this spares the requests below
+        free = [job_id for attempt in context.attempts(chosen) for job_id in self._free(attempt)]
+        return self._moving(chosen, free)
 
-def _due(reuse: Reuse, work: Work) -> frozenset[str]:
-    """The keys of the builds whose downloads have reached the age for a refresh."""
-    limit, tonight = work.plan.project.config.build.refresh, night_time(work.plan.lock.date)
-    refreshed = stop.in_parallel(reuse.last_refreshed, work.jobs)
-    ages = [(tonight - night_time(night)).total_seconds() for night in refreshed]
-    return _keys(job for job, age in zip(work.jobs, ages, strict=True) if age >= limit) - work.left_to_others
+    def _moving(self, chosen: Mapping[JobId, Inputs], free: Collection[JobId]) -> dict[JobId, Inputs]:
+        moving = {}
+        for job_id in free:
+            inputs, lineage = chosen[job_id], self._context.plan.with_needs({job_id})
+            newer = {job.name: self._target(job.id, chosen, free) for job in lineage}
+            if any(one.suffix > inputs.generations[image].suffix for image, one in newer.items()):
+                generations = {**inputs.generations, **{one.image: self._target(one, chosen, free) for one in chosen}}
+                moving[job_id] = replace(inputs, generations=generations | newer)
+        return moving
 
+    def _target(self, job_id: JobId, chosen: Mapping[JobId, Inputs], free: Collection[JobId]) -> Generation:
+        """The newest generation that has passed anywhere, or tonight's if that one is due."""
+        context = self._context
+        if job_id in chosen and job_id not in free:
+            return chosen[job_id].generations[job_id.image]
+        newest = context.newest_generation(job_id)
+        pause = context.history.pauses.get(job_id.cell)
+        since = max(newest.night, pause.last_withdrawn_refresh() if pause else "")
+        is_due = (night_time(context.date) - night_time(since)).total_seconds() >= context.config.build.refresh
+        is_ours = job_id in chosen and context.plan.jobs[job_id].key not in self._built_elsewhere
+        return Generation.of_refresh(context.date) if is_due and is_ours else newest
 
-def _fixed_jobs(reuse: Reuse, plan: Plan) -> list[Job]:
-    """The jobs that may get no other image: a rollback withdrew theirs, or their dated tags are given."""
-    results = reuse.preview().results
-    return [job for job in plan.jobs.values() if results[job.id].reason == WITHDRAWN or reuse.dated_tags(job)]
+    def _free(self, attempt: Attempt) -> list[JobId]:
+        """The jobs that may get another image: none of theirs is withdrawn, has its dated tags, or is newer."""
+        context = self._context
+        preview = context.executor.preview(replace(attempt, built_elsewhere=self._built_elsewhere))
+        free = []
+        for job in attempt.jobs:
+            good = context.history.newest(job.id)
+            is_open = preview[job.id].status in ("build", "reuse") and not self._publisher.given_tags(job)
+            if job.id in attempt.targets and is_open and not (good and good.time > context.plan.lock.time):
+                free.append(job.id)
+        return free
 
+    def _try(self, attempts: list[Attempt]) -> str:
+        """Says why the cell cannot move, or nothing if it can."""
+        executor = self._context.executor
+        executor.preflight((attempt, executor.preview(attempt)) for attempt in attempts)
+        outcomes = list(map(executor.submit, attempts))
+        results = [result for outcome in outcomes for result in stop.result(outcome).values()]
+        stop.check()
+        why_not = next(filter(None, map(self._objection, results)), "")
+        changes = list(dict.fromkeys(change for result in results if why_not for change in self._changes(result)))
+        if len(changes) > _MOST_PACKAGES:
+            changes[_MOST_PACKAGES:] = [f"and {len(changes) - _MOST_PACKAGES} more"]
+        return f"{why_not}; packages that differ: {', '.join(changes)}" if changes else why_not
 
-def _keys(jobs: Iterable[Job]) -> frozenset[str]:
-    return frozenset(job.build.key for job in jobs if job.build)
+    def _objection(self, result: Result) -> str:
+        if not result.good:
+            return f"{result.image} {result.status}: {result.reason}"
+        good = self._context.history.newest(result.job_id)
+        passed = [(one.name, one.platform) for one in (good.result.outcomes if good else ()) if one.status == "passed"]
+        for skipped in result.untested:
+            if (skipped.name, skipped.platform) in passed:
+                return f"{skipped.name} of {result.image} passed before, and cannot run now: {skipped.reason}"
+        return ""
 
-
-def _keys_under(plan: Plan, jobs: Iterable[Job]) -> frozenset[str]:
-    """The keys of these jobs, and of all that they are built on."""
-    return _keys(plan.with_needs({job.id for job in jobs}))
-
-
-def _built_on(plan: Plan, keys: Collection[str]) -> list[Job]:
-    """The jobs of these keys, and all that are built on them, each after those that it needs."""
-    found: dict[JobId, Job] = {}
-    for job in plan.with_needs(set(plan.jobs)):
-        if job.build and (job.build.key in keys or any(need in found for need in job.needs)):
-            found[job.id] = job
-    return list(found.values())
-
-
-def _names(jobs: Iterable[Job]) -> str:
-    return ", ".join(dict.fromkeys(job.name for job in jobs))
-
-
-def _adopt(publisher: Publisher, job: Job, result: Result, date: str) -> None:
-    assert result.digest and result.own_tag
-    forced = Forced(cache_bust=result.cache_bust, date=date, digest=result.digest, written=now())
-    publisher.adopt_forced(job, result.own_tag, forced)
-
-
-def _warnings(context: Context, jobs: Sequence[Job], results: Mapping[JobId, Result]) -> list[str]:
-    """For each cell whose refresh failed, says why, and which packages it would have changed."""
-    warnings = []
-    for cell in dict.fromkeys(job.cell.name for job in jobs):
-        own = [results[job.id] for job in jobs if job.cell.name == cell]
-        reasons = [f"{result.image} {result.status}: {result.reason}" for result in own if not result.good]
-        if not reasons:
-            continue  # it shares an image with a cell that failed, and that one's warning tells
-        warning = f"the refresh of {cell} failed, so the old downloads stay in use: {reasons[0]}"
-        if changes := list(dict.fromkeys(change for result in own for change in _changes(context, result))):
-            more = f", and {len(changes) - _MOST_PACKAGES} more" if len(changes) > _MOST_PACKAGES else ""
-            warning += f"; packages that differ: {', '.join(changes[:_MOST_PACKAGES])}{more}"
-        warnings.append(warning)
-    return warnings
-
-
-def _changes(context: Context, result: Result) -> list[str]:
-    good = context.store.records.last_good(result.job_id)
-    if result.digest and good and good.result.digest:
-        with contextlib.suppress(NightlyError):  # the old image may be gone
-            changes = changed_packages(context.store, result.image, good.result.digest, result.digest, context.state)
-            return list(map(str, changes))
-    return []
+    def _changes(self, result: Result) -> list[str]:
+        context = self._context
+        good = context.history.current(result.job_id)
+        if result.digest and good:
+            with contextlib.suppress(NightlyError):  # the old image may be gone
+                return list(
+                    map(str, changed_packages(context.store, result.image, good.digest, result.digest, context.state))
+                )
+        return []

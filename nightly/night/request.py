@@ -1,11 +1,10 @@
-"""What the user asked of a night, as the options say it, and how the night tells the user what is going on."""
+"""What the user asked of a night, as the options say it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
-from nightly.records.record import JobId, Result
+from nightly.attempt.model import Options
 from nightly.support.errors import UsageError
 from nightly.support.text import fingerprint
 
@@ -46,17 +45,6 @@ class LockChoice:
 
 
 @dataclass(frozen=True)
-class Options:
-    """How to build and check."""
-
-    force: bool = False
-    jobs: int | None = None
-    against: str | None = None
-    check_reproducible: bool = False
-    rebaseline: bool = False
-
-
-@dataclass(frozen=True)
 class Request:
     """All that `build` and `plan` are asked."""
 
@@ -69,18 +57,8 @@ class Request:
         """Whether it takes up a recorded night, and does not begin a new one."""
         return bool(self.lock.night or self.selection.failed)
 
-
-class Observer(Protocol):
-    """Whoever shows a run to the user."""
-
-    def say(self, text: str) -> None:
-        """Shows a line of news."""
-
-    def planned(self, job_id: JobId, needs: Sequence[JobId], last_seconds: float | None) -> None:
-        """This image is part of the run. `last_seconds` is how long its last build took, if it is to be built."""
-
-    def step(self, job_id: JobId, text: str, *, waiting: bool = False) -> None:
-        """Work on this image has reached a new step, which may be to wait, as for a builder."""
-
-    def finished(self, result: Result) -> None:
-        """Work on this image has ended."""
+    @property
+    def wants_these_commits(self) -> bool:
+        """Whether it asks for certain commits, and so gets those or their failure, and no hold."""
+        is_replay = self.lock.night and not self.selection.failed
+        return bool(self.lock.refs or is_replay or self.options.force)

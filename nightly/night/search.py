@@ -76,7 +76,7 @@ def shrinking_holds(
     moved: Sequence[T],
     guesses: Iterable[Iterable[T]],
     passes: Callable[[frozenset[T]], bool],
-    coming: Callable[[list[frozenset[T]]], None] = lambda _: None,
+    coming: Callable[[list[frozenset[T]]], object] = lambda _: None,
 ) -> Iterator[frozenset[T]]:
     """Yields ever smaller sets of inputs whose hold passes. Of the last, none can be let go.
 

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nightly.config.lock import Lock
+from nightly.records.history import History
+from nightly.records.inputs import built_from
 from nightly.records.kinds import Symptom
-from nightly.records.record import CheckResult, Failure, Record, Result
+from nightly.records.record import CheckResult, Failure, Result
 from nightly.records.records import Records
 from nightly.support.errors import UsageError
 
@@ -78,23 +80,7 @@ def fault_of_the_code(result: Result) -> Symptom | None:
     return None
 
 
-def lock_behind(result: Result, runs: Iterable[Record]) -> Lock | None:
-    """The lock that a result was made from, as its cell saw it. A hold may have changed the night's lock since."""
-    for run in sorted(runs, key=lambda run: run.updated, reverse=True):
-        same, view = run.find(result.job_id), run.lock.for_cell(result.cell)
-        if same and same.key == result.key and _was_built_from(same, view):
-            return view
-    return None
-
-
-def _was_built_from(result: Result, view: Lock) -> bool:
-    """False for a result that a run repeats from before a hold, such as that of an image which passed ahead of it."""
-    if any(result.image in hold.ahead for hold in view.held.values()):
-        return False
-    return all(view.sources.get(name, source).commit == source.commit for name, source in result.inputs.sources.items())
-
-
-def history(records: Records, question: Question) -> tuple[Symptom, list[PastResult]]:
+def nights_of_failure(records: Records, history: History, question: Question) -> tuple[Symptom, list[PastResult]]:
     """The newest failure, and what the records know of that image from its last good night up to then."""
     for date in filter(None, (question.bad_night, question.good_night)):
         records.lock(date)  # which refuses an unknown night
@@ -102,28 +88,31 @@ def history(records: Records, question: Question) -> tuple[Symptom, list[PastRes
     symptom, bad = _first_failure(older, question)
     nights = [bad]
     for past in older:  # it goes on behind the failure
-        if past.result.job_id == symptom.job_id:
-            # A pass that was rolled back still ends an earlier failure.
-            mended = symptom.is_absent_from(nights[0].result) and not nights[0].result.held
-            failed_before = past.result.held or str(symptom) in map(str, symptoms(past.result))
-            if mended and failed_before and not question.good_night:
-                return symptom, nights
-            nights.insert(0, past)
-            if past.lock.date == question.good_night or (not question.good_night and _is_good(records, symptom, past)):
-                return symptom, nights
+        if past.result.job_id != symptom.job_id:
+            continue
+        if not question.good_night and _ends_earlier_failure(symptom, nights[0].result, past.result):
+            return symptom, nights
+        nights.insert(0, past)
+        if past.lock.date == question.good_night or (not question.good_night and _is_good(history, symptom, past)):
+            return symptom, nights
     raise UsageError(
         f"{symptom.job_id.image} in {question.cell} has no good night before {bad.lock.date} to start from"
     )
 
 
+def _ends_earlier_failure(symptom: Symptom, result: Result, before: Result) -> bool:
+    """A pass that was rolled back is no good night, but what failed before it is another story."""
+    is_mended = symptom.is_absent_from(result) and not result.held
+    return is_mended and bool(before.held or str(symptom) in map(str, symptoms(before)))
+
+
 def _results_newest_first(records: Records, cell: str) -> Iterator[PastResult]:
-    """Yields the cell's finished results, run by run. Of one run, those that were not published come first."""
-    for date in reversed(records.dates()):
-        for run in sorted(records.runs(date), key=lambda run: run.updated, reverse=True):
-            view = run.lock.for_cell(cell)
-            for result in sorted(run.images, key=lambda result: result.good):
-                if result.cell == cell and result.finished and _was_built_from(result, view):
-                    yield PastResult(view, result)
+    """Yields the cell's finished results, those that a hold replaced too, but no trial's."""
+    for night in records.runs_back():
+        for run in sorted(night.runs.values(), key=lambda run: run.updated, reverse=True):
+            own = [result for result in run.results if result.cell == cell and result.finished and not result.purpose]
+            for result in sorted(own, key=lambda result: (not result.held, result.good)):
+                yield PastResult(built_from(result, run.lock), result)
 
 
 def _first_failure(results: Iterable[PastResult], question: Question) -> tuple[Symptom, PastResult]:
@@ -135,10 +124,8 @@ def _first_failure(results: Iterable[PastResult], question: Question) -> tuple[S
     raise UsageError(f"nothing to bisect: the records show no such failure in {question.cell} that code could cause")
 
 
-def _is_good(records: Records, symptom: Symptom, past: PastResult) -> bool:
-    if not past.result.digest or records.is_withdrawn(past.result.digest):
+def _is_good(history: History, symptom: Symptom, past: PastResult) -> bool:
+    if not past.result.digest or history.is_withdrawn(past.result):
         return False
-    if not symptom.check:
-        return True
     outcome = symptom.outcome(past.result)
-    return past.result.good and (not outcome or outcome.status in ("passed", "skipped", "unchecked"))
+    return not symptom.check or (past.result.good and not (outcome and outcome.status in ("failed", "regressed")))

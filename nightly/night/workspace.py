@@ -10,11 +10,15 @@ from pathlib import Path
 
 from nightly.config import load
 from nightly.config.lock import Lock
+from nightly.config.model import Config
 from nightly.config.project import Project
 from nightly.night.request import LockChoice
 from nightly.plan.planner import Planner
 from nightly.plan.select import project_jobs
+from nightly.records.history import History
+from nightly.records.home import require_own_records
 from nightly.records.kinds import BISECT_SCOPE, SCOPE
+from nightly.records.loading import load_history
 from nightly.records.record import JobId, Record
 from nightly.records.records import Records
 from nightly.records.store import Store, registry_address
@@ -73,20 +77,25 @@ class Workspace:
         return self._store(local=self.no_push)
 
     def _store(self, *, local: bool) -> Store:
-        config = self.project.config if self.has_project else None
-        name = config.name if config else "nightly"
-        written = self.registry or (config and config.registry)
+        config = self.project.config if self.has_project else Config.model_construct()
+        written = self.registry or config.registry
+        address = registry_address(written) if written else None
+        if not address or local:
+            from nightly.engine.images import EngineImages  # the SDK is slow to import
+
+            return Store.of_machine(config.name, EngineImages(config.repositories), self.state, self._scope(), address)
+        # The configured storage and mirrors belong to the configured registry.
+        is_scratch = address != registry_address(config.registry or address)
+        storage = registry_address(config.storage) if config.storage and not is_scratch else None
+        store = Store.of_registry(config.name, address, self._scope(), storage, config.repositories)
+        store.is_scratch = is_scratch
+        return store
+
+    def _scope(self) -> str:
         scope = self.scope or _pull_request_scope() or ("" if self.publish else _branch_scope())
         if scope and not SCOPE.fullmatch(scope):
             raise UsageError(f"--scope takes up to 20 lower-case letters, digits and '-', not {scope!r}")
-        address = registry_address(written) if written else None
-        repositories = config.repositories if config else {}
-        if address and not local:
-            storage = registry_address(config.storage) if config and config.storage else None
-            return Store.of_registry(name, address, scope, storage, repositories)
-        from nightly.engine.images import EngineImages  # the SDK is slow to import
-
-        return Store.of_machine(name, EngineImages(repositories), self.state, scope, address)
+        return scope
 
     def take_scope_of(self, choice: LockChoice, *, is_repair: bool = False) -> None:
         """Works in a trial's scope, unless there is a scope already or --publish is given."""
@@ -110,6 +119,7 @@ class Workspace:
             )
         store = self.store.scoped("")
         store.set_clock()
+        require_own_records(store, to_write=False)
         return store
 
     def records_of(self, date: str | None) -> Records:
@@ -127,6 +137,10 @@ class Workspace:
     def records(self) -> Records:
         """The records, for a command that reads nights. Having none is an error."""
         return self._with_nights(self.store.records)
+
+    def history(self, *dates: str | None, recent: int = 1) -> History:
+        """The history of all jobs, for a command that shows these nights, or the recent ones."""
+        return load_history(self.store, dates=filter(None, dates), recent=recent)
 
     def _with_nights(self, records: Records) -> Records:
         if records.dates():

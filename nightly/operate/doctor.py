@@ -28,6 +28,8 @@ from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.plan.recipe import native_platform
 from nightly.publish.signing import Signer
 from nightly.records.documents import RegistryDocuments
+from nightly.records.home import require_own_records
+from nightly.records.loading import load_history
 from nightly.records.store import Store, registry_address
 from nightly.registry.repository import DeletionRefused, Repository
 from nightly.support import process, stop, text
@@ -172,20 +174,21 @@ def _of_builders(space: Workspace) -> Iterator[Examination]:
         cache = "" if found.exports_cache else "; cannot export a layer cache without the containerd image store"
         return f"{found.name}: {found.driver} driver, BuildKit {found.version}, {', '.join(found.platforms[:1])}{cache}"
 
-    def platforms() -> str:
-        builds = [job.build for job in space.planner.offline().jobs.values() if job.build]
-        for build in builds:
-            if len(build.platforms) > 1 and not pushes:
-                raise NightlyError(f"{build.name} is for several platforms, which needs a registry")
-        wanted = sorted({platform for build in builds for platform in build.platforms})
-        for platform in wanted:
-            pool().able(platform)
-        return ", ".join(wanted)
-
     names: list[str | None] = [member.name for member in settings.builders if pushes]
     for name in names or [None]:
         yield "builder", functools.partial(builder, name)
-    yield "platforms", platforms
+    yield "platforms", lambda: _platforms(space, pool)
+
+
+def _platforms(space: Workspace, pool: Callable[[], Pool]) -> str:
+    builds = [job.build for job in space.planner.offline().jobs.values() if job.build]
+    for build in builds:
+        if len(build.platforms) > 1 and not space.store.in_registry:
+            raise NightlyError(f"{build.name} is for several platforms, which needs a registry")
+    wanted = sorted({platform for build in builds for platform in build.platforms})
+    for platform in wanted:
+        pool().able(platform)
+    return ", ".join(wanted)
 
 
 def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
@@ -201,6 +204,7 @@ def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
         return repository.name + try_writing(repository, moves_tags=moves_tags[name], is_public=name in config.images)
 
     def storage() -> str:
+        require_own_records(store, to_write=False)
         guard_private_storage(store, config)
         return "may be public" if config.allow_public_storage else "private, or in a registry without logins"
 
@@ -208,7 +212,7 @@ def _of_publishing(config: Config, store: Store) -> Iterator[Examination]:
     for name in moves_tags:
         home = store.registry if name in config.images else store.storage or store.registry
         yield "push", functools.partial(push, home.registry, name)
-    for address in config.mirrors:
+    for address in store.scoped("").mirrors(config):
         for name in config.images:
             yield "mirror", functools.partial(push, address, name)
     if config.sign:
@@ -265,7 +269,7 @@ def _try_lane(space: Workspace, job: Job, check: PlannedCheck, plan: Callable[[]
 
 
 def _last_good(space: Workspace, job: Job) -> str | None:
-    good = space.store.records.last_good_now(job.id)
+    good = load_history(space.store, [job.id], recent=1).current(job.id)
     return good.result.reference if good else None
 
 

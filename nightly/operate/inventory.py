@@ -1,47 +1,87 @@
-"""Reads all records, and works out from them what a prune has to keep."""
+"""Reads all records, one night at a time, and works out from them what a prune has to keep."""
 
 import heapq
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from nightly.config.lock import night_name
 from nightly.config.model import Check, Retention
 from nightly.config.project import Project
-from nightly.night.preflight import foreign_runs
+from nightly.night.preflight import Kinship, foreign
 from nightly.plan.select import project_jobs
-from nightly.publish.reconcile import promoted_tags
-from nightly.publish.wanted import Tag
 from nightly.records import kinds
-from nightly.records.kinds import Retag, in_scope, split_scope
-from nightly.records.record import PRESUMED_DEAD, CheckResult, JobId, LastGood, Record, Result, all_results
+from nightly.records.kinds import BISECT_SCOPE, Retag, in_scope, split_scope
+from nightly.records.loading import load_history
+from nightly.records.record import PRESUMED_DEAD, JobId, Record, Result
 from nightly.records.store import Store
-from nightly.support import process, stop
+from nightly.support import process
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError
 from nightly.support.reference import DIGEST, tag_of
 
 SCOPE_DAYS = 7
+SHOWN_DAYS = 90  # for so long the small records of a real night stay, for the report page
 _IN_USE_TIMEOUT = 600
 
 
-class Dropped(NamedTuple):
-    """A result that no rule keeps."""
+class Entry(NamedTuple):
+    """What a prune needs to know of one result. A long history's results themselves would not fit in memory."""
 
-    result: Result
-    why: str
-    date: str
+    job_id: JobId
+    night: str
+    scope: str = ""
+    key: str | None = None
+    digest: str | None = None
+    own_tag: str | None = None
+    dated_tags: tuple[str, ...] = ()
+    moving_tags: tuple[str, ...] = ()
+    generation: str = ""
+    under: tuple[str, ...] = ()  # the digests, own tags and generations of its parents, or else their keys
+    named: tuple[str, ...] = ()  # the digests of its bases, and of the baselines that it lags behind
+    is_good: bool = False  # it was published, and keeps its tags
+
+    @classmethod
+    def of(cls, result: Result, night: str, scope: str = "", *, is_good: bool = False) -> "Entry":
+        """Takes that from a result."""
+        under = [key for image, key in result.inputs.needs.items() if image not in result.parents]
+        for parent in result.parents.values():
+            under += [parent.digest, parent.own_tag]
+        under += [generation.name for generation in result.parent_generations.values()]
+        lagging = [str(outcome.baseline) for outcome in result.benchmarks if outcome.status != "passed"]
+        named = [*(result.locked_bases or {}).values(), *DIGEST.findall(" ".join(lagging))]
+        return cls(
+            job_id=JobId(*_interned(result.job_id)),
+            night=sys.intern(night),
+            scope=scope,
+            key=result.key,
+            digest=result.digest,
+            own_tag=result.own_tag,
+            dated_tags=_interned(map(tag_of, result.dated_tags)),
+            moving_tags=_interned(map(tag_of, result.moving_tags)),
+            generation=sys.intern(result.cache_bust),
+            under=_interned(under),
+            named=_interned(named),
+            is_good=is_good,
+        )
 
 
-@dataclass
-class Retained:
-    """Which results of a scope stay and which go."""
+def _interned(words: Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(sys.intern, words))
 
-    kept: list[Result] = field(default_factory=list)
-    dropped: list[Dropped] = field(default_factory=list)
-    kept_dates: set[str] = field(default_factory=set)
+
+class RunSummary(NamedTuple):
+    """What a prune needs to know of one run."""
+
+    scope: str
+    night: str
+    time: datetime
+    entries: Sequence[Entry]
+    is_alive: bool = False
+    bases: tuple[str, ...] = ()
 
 
 def days_kept(keep: Retention, scope: str) -> int:
@@ -49,67 +89,38 @@ def days_kept(keep: Retention, scope: str) -> int:
     return keep.keep_days or (SCOPE_DAYS if scope else 0)
 
 
-def retired_jobs(runs: Iterable[Record], configured: Collection[JobId], keep: Retention, now: datetime) -> set[JobId]:
-    """The jobs that have left the configuration, and have had no night for `retired-days`."""
-    if not keep.retired_days:
-        return set()
-    newest = {result.job_id: run for run in sorted(runs, key=lambda run: run.lock.time) for result in run.images}
-    old = {job_id for job_id, run in newest.items() if now - run.lock.time > timedelta(days=keep.retired_days)}
-    return old - set(configured)
+def retired_jobs(runs: Iterable[RunSummary], configured: Collection[JobId], keep: Retention) -> set[JobId]:
+    """The jobs that have left the configuration, and have had no real night for `retired-days`."""
+    real = sorted((run for run in runs if not run.scope), key=lambda run: run.time)
+    newest = {entry.job_id: run.time for run in real for entry in run.entries}
+    limit = timedelta(days=keep.retired_days) if keep.retired_days else timedelta.max
+    return {job_id for job_id, time in newest.items() if now() - time > limit} - set(configured)
 
 
-def apply_retention(
-    runs: Sequence[Record],
-    last_good: Iterable[LastGood],
-    keep: Retention,
-    now: datetime,
-    scope: str,
-    retired: Collection[JobId] = (),
-    stands: Callable[[Result], bool] = lambda result: result.good,
-) -> Retained:
-    """Keeps each result that any rule keeps. A scope, such as a pull request's, is kept by its age alone."""
-    days = days_kept(keep, scope)
-    count = 0 if scope else keep.keep_last or 0
-    retained = Retained()
-    every: dict[JobId, set[str]] = defaultdict(set)  # each job's nights
+def whole_nights(runs: Iterable[RunSummary], keep: Retention, at: datetime) -> set[tuple[str, str]]:
+    """The nights, each with its scope, that are still running or are young enough."""
+    nights = set()
+    for run in runs:
+        days = days_kept(keep, run.scope)
+        if run.is_alive or (days and at - run.time < timedelta(days=days)):
+            nights.add((run.scope, run.night))
+    return nights
+
+
+def last_nights(entries: Iterable[Entry], count: int) -> set[tuple[JobId, str]]:
+    """Each job's last so many real nights, and as many good ones, or at least one."""
+    every: dict[JobId, set[str]] = defaultdict(set)
     good: dict[JobId, set[str]] = defaultdict(set)
-    whole_nights = set()
-    for run in runs:
-        if run.is_alive(now) or (days and now - run.lock.time < timedelta(days=days)):
-            whole_nights.add(run.lock.date)
-        for result in run.images:
-            every[result.job_id].add(run.lock.date)
-            if stands(result):
-                good[result.job_id].add(run.lock.date)
-    retained.kept_dates |= whole_nights
-
-    spared: dict[JobId, set[str]] = defaultdict(set)
-    if not scope:
-        for job_id in every.keys() - set(retired):
-            spared[job_id] = {*heapq.nlargest(count, every[job_id]), *heapq.nlargest(count or 1, good[job_id])}
-        for last in last_good:  # a killed run's record may not show it
-            if last.result.job_id not in retired:
-                retained.kept.append(last.result)
-                spared[last.result.job_id].add(last.date)
-
-    rules = [f"not among the last {count}"] if count else []
-    rules += [f"older than {days} days"] if days else []
-    for run in runs:
-        for result in run.images:
-            if run.lock.date in whole_nights or run.lock.date in spared[result.job_id]:
-                retained.kept.append(result)
-                retained.kept_dates.add(run.lock.date)
-            elif result.job_id in retired:
-                why = f"{result.cell} has been retired for over {keep.retired_days} days"
-                retained.dropped.append(Dropped(result, why, run.lock.date))
-            else:
-                why = f"night {run.lock.date} is {' and '.join(rules)}"
-                retained.dropped.append(Dropped(result, why, run.lock.date))
-    return retained
-
-
-def _lagging(result: Result) -> list[CheckResult]:
-    return [outcome for outcome in result.benchmarks if outcome.status != "passed"]
+    for entry in entries:
+        if not entry.scope:
+            every[entry.job_id].add(entry.night)
+            if entry.is_good:
+                good[entry.job_id].add(entry.night)
+    return {
+        (job_id, night)
+        for job_id, nights in every.items()
+        for night in (*heapq.nlargest(count, nights), *heapq.nlargest(count or 1, good[job_id]))
+    }
 
 
 def _images_in_use(command: str) -> set[str]:
@@ -125,148 +136,165 @@ class Inventory:
     """A project's records as one listing shows them. Another project's runs in the same repository are all kept."""
 
     def __init__(self, project: Project, store: Store, keep: Retention) -> None:
-        self.project, self.store = project, store
-        records = store.records
-        scopes = sorted(records.scopes())
-        runs: dict[str, Record] = {}  # by stored name
-        for scope in scopes:
-            scoped = records.scoped(scope)
-            for night in stop.in_parallel(scoped.named_runs, scoped.dates()):
-                runs |= {in_scope(scope, name): run for name, run in night.items()}
-        foreign_ids = set(map(id, foreign_runs(project, list(runs.values()))))
-        self.foreign: dict[str, Record] = {}
-        own: dict[str, list[Record]] = defaultdict(list)  # by scope
-        for name, run in runs.items():
-            if id(run) in foreign_ids:
-                self.foreign[name] = run
-            else:
-                own[split_scope(name)[0]].append(run)
+        self.project, self.store, self._keep = project, store, keep
+        self._history = load_history(store, recent=1)
+        self.own, self.foreign = self._read_runs()
+        runs = list(self.own.values())
+        self.retired = retired_jobs(runs, project_jobs(project), keep)
+        self.is_busy = any(run.is_alive for run in runs)
 
-        self.retired = retired_jobs(own[""], project_jobs(project), keep, now())
-        last_good = records.all_last_good()
-        self.scopes = {
-            scope: apply_retention(own[scope], last_good, keep, now(), scope, self.retired, records.stands)
-            for scope in scopes
-        }
-        self._keep_what_recovery_needs(last_good)
-        self._keep_in_use(keep, list(runs.values()))
+        self.kept_nights = whole_nights(runs, keep, now())
+        self.kept: list[Entry] = []
+        self.dropped = [entry for run in runs for entry in run.entries]
+        self._spare({entry for entry in self.dropped if (entry.scope, entry.night) in self.kept_nights})
+        self._keep_last()
+        self._keep_what_recovery_needs()
+        self.kept += [entry for run in self.foreign.values() for entry in run.entries]
+        self._keep_in_use()
         self.spent_retags = self._keep_retagged()
         self.has_unreadable_records = False  # of a night that may be kept
-        self._mentioned = self._keep_unreadable(keep)
-
-        self.dropped = [dropped for retained in self.scopes.values() for dropped in retained.dropped]
-        self.kept = [result for retained in self.scopes.values() for result in retained.kept]
-        self.kept += all_results(self.foreign.values())
-        self.kept_keys = {result.key for result in self.kept} | self._mentioned
-        self.kept_keys |= {key for result in self.kept for key in result.inputs.needs.values()}
+        # The digests, own tags, generations and keys that must stay. A key stands for all its builds.
+        self.needed = self._keep_unreadable()
+        for entry in self.kept:
+            self.needed.update(filter(None, [entry.digest, entry.own_tag or entry.key, entry.generation, *entry.under]))
         # A run that is still going can come to use what is not kept, so it is read again before anything is deleted.
-        ended = {name for name, run in runs.items() if not run.is_alive(now())}
-        self.known_runs = ended | set(self.spent_retags) | set(records.unreadable)
+        ended = {name for name, run in (self.own | self.foreign).items() if not run.is_alive}
+        self.known_runs = ended | set(self.spent_retags) | set(store.records.unreadable)
 
-    def _spare(self, is_needed: Callable[[Dropped], bool]) -> None:
-        """Keeps those of the dropped results that are needed, and their nights' records."""
-        for retained in self.scopes.values():
-            dropped, retained.dropped = retained.dropped, []
-            for one in dropped:
-                if is_needed(one):
-                    retained.kept.append(one.result)
-                    retained.kept_dates.add(one.date)
-                else:
-                    retained.dropped.append(one)
+    def _read_runs(self) -> tuple[dict[str, RunSummary], dict[str, RunSummary]]:
+        """The project's own runs and the others', by stored name."""
+        runs: dict[Kinship, dict[str, RunSummary]] = defaultdict(dict)
+        for scope in sorted(self.store.records.scopes()):
+            for night in self.store.records.scoped(scope).runs_back():
+                for name, run in night.runs.items():
+                    runs[Kinship.of(self.project, run)][in_scope(scope, name)] = self._summary(scope, run)
+        strangers = foreign(self.project, runs)
+        own: dict[str, RunSummary] = {}
+        others: dict[str, RunSummary] = {}
+        for kinship, named in runs.items():
+            (others if kinship in strangers else own).update(named)
+        return own, others
 
-    def _keep_what_recovery_needs(self, last_good: Sequence[LastGood]) -> None:
-        """Keeps what a pause stays at, and both ends of each hold and of each open bisection."""
-        records, real = self.store.records, self.scopes[""]
-        restored = [good for pause in records.pauses().values() for good in pause.restored]
-        real.kept += [good.result for good in restored]
-        ends = {(good.result.cell, good.date) for good in restored}
-        for good in last_good:
-            own = [one for one in real.dropped if one.result.job_id == good.result.job_id and one.result.good]
+    def _summary(self, scope: str, run: Record) -> RunSummary:
+        date = run.lock.date
+        entries = [Entry.of(result, date, scope) for result in run.attempts if result.purpose != "bisect"]
+        entries += [Entry.of(result, date, scope, is_good=self._history.keeps_tags(result)) for result in run.images]
+        bases = tuple(map(sys.intern, run.lock.bases.values()))
+        return RunSummary(scope, sys.intern(date), run.lock.time, entries, run.is_alive(now()), bases)
+
+    def why_dropped(self, entry: Entry) -> str:
+        """The reason that no rule keeps a result."""
+        if entry.job_id in self.retired:
+            return f"{entry.job_id.cell} has been retired for over {self._keep.retired_days} days"
+        count, days = 0 if entry.scope else self._keep.keep_last, days_kept(self._keep, entry.scope)
+        rules = {f"not among the last {count}": count, f"older than {days} days": days}
+        return f"night {entry.night} is {' and '.join(filter(rules.get, rules))}"
+
+    def tags_that_go_with(self, entry: Entry) -> set[str]:
+        """A dropped result's tags, but for the moving ones of a job that goes on."""
+        return {*entry.dated_tags, *(entry.moving_tags if entry.scope or entry.job_id in self.retired else ())}
+
+    def _spare(self, needed: Collection[Entry]) -> None:
+        """Keeps these entries, and their nights' records."""
+        self.kept += needed
+        self.kept_nights.update((entry.scope, entry.night) for entry in needed)
+        self.dropped = [entry for entry in self.dropped if entry not in needed]
+
+    def _keep_last(self) -> None:
+        nights = last_nights([*self.kept, *self.dropped], self._keep.keep_last or 0)
+        history = self._history
+        for good in (*history.notes.values(), *history.currents().values()):  # a killed run's record may not show it
+            if good.result.job_id not in self.retired:
+                self.kept.append(Entry.of(good.result, good.date))
+                nights.add((good.result.job_id, good.date))
+        real = (entry for entry in self.dropped if not entry.scope and entry.job_id not in self.retired)
+        self._spare({entry for entry in real if (entry.job_id, entry.night) in nights})
+
+    def _keep_what_recovery_needs(self) -> None:
+        """Keeps both ends of each hold and of each open bisection, and the verdicts of trials while they can count."""
+        records, ends = self.store.records, set(self._ends_of_holds())
+        cases = [name for name in records.named(kinds.CASE) if ("", kinds.night_of(name)) in self.kept_nights]
+        open_cases = [case for case in records.read_all(kinds.CASE, cases).values() if not case.culprit]
+        for case in open_cases:
+            ends |= {(case.symptom.job_id.cell, case.good.date), (case.symptom.job_id.cell, case.bad.date)}
+        if open_cases or self.is_busy:
+            self.kept_nights.add((BISECT_SCOPE, ""))
+        self._spare({entry for entry in self.dropped if (entry.job_id.cell, entry.night) in ends})
+
+    def _ends_of_holds(self) -> Iterator[tuple[str, str]]:
+        for job_id, good in self._history.currents().items():
             for hold in good.result.held.values():
-                last_free = max((one.date for one in own if one.date < hold.since), default="")
-                ends |= {(good.result.cell, hold.since), (good.result.cell, last_free)}
-        cases = [name for name in records.named(kinds.CASE) if kinds.night_of(name) in real.kept_dates]
-        for case in records.read_all(kinds.CASE, cases).values():
-            if not case.culprit:
-                ends |= {(case.symptom.job_id.cell, lock.date) for lock in (case.good, case.bad)}
-        self._spare(lambda one: (one.result.cell, one.date) in ends)
+                passed = (entry.night for entry in self.dropped if entry.job_id == job_id and entry.is_good)
+                yield job_id.cell, hold.since
+                yield job_id.cell, max((night for night in passed if night < hold.since), default="")
 
-    def _keep_in_use(self, keep: Retention, runs: Sequence[Record]) -> None:
+    def _keep_in_use(self) -> None:
         """Keeps the bases of kept locks, the baselines of benchmarks that lag, and what `in-use` prints."""
-        dates = {date for retained in self.scopes.values() for date in retained.kept_dates}
-        named: set[str] = set()
-        for run in (*(run for run in runs if run.lock.date in dates), *self.foreign.values()):
-            for bases in (run.lock.bases, *(cell.bases for cell in run.lock.cells.values())):
-                named.update(bases.values())
-            named.update(outcome.baseline or "" for result in run.images for outcome in _lagging(result))
-        running = _images_in_use(keep.in_use) if keep.in_use else set()
-        digests = set(DIGEST.findall(" ".join(named | running)))
+        running = _images_in_use(self._keep.in_use) if self._keep.in_use else set()
+        runs = [run for run in self.own.values() if (run.scope, run.night) in self.kept_nights]
+        digests = set(DIGEST.findall(" ".join(running)))
+        digests.update(*(run.bases for run in (*runs, *self.foreign.values())), *(entry.named for entry in self.kept))
         # The host and the namespace do not count, since a cluster may pull from a mirror.
         tags = {reference.partition("@")[0].rpartition("/")[2] for reference in running}
 
-        def is_in_use(one: Dropped) -> bool:
-            result = one.result
-            if result.digest in digests or tags.intersection(tag.rpartition("/")[2] for tag in result.dated_tags):
+        def is_in_use(entry: Entry) -> bool:
+            image = entry.job_id.image
+            repository = self.store.images.name(image).rpartition("/")[2]
+            if entry.digest in digests or any(f"{repository}:{tag}" in tags for tag in entry.dated_tags):
                 return True
             # A node may name the part of an index that it pulled.
-            parts = self.store.images.children(result.image, result.digest) if running and result.digest else []
-            return bool(digests.intersection(parts))
+            return bool(
+                running and entry.digest and digests.intersection(self.store.images.children(image, entry.digest))
+            )
 
-        self._spare(is_in_use)
+        self._spare(set(filter(is_in_use, self.dropped)))
 
     def _keep_retagged(self) -> list[str]:
         """Keeps the images that a promotion's or a rollback's tags still name, and gives the records that can go."""
-        records, images, real = self.store.records, self.store.images, self.scopes[""]
-        retags = records.read_all(kinds.RETAG)
-        tags = promoted_tags(records, retags.values())
-
-        def is_named(result: Result) -> bool:
-            return any(images.digest(result.image, tag_of(tag)) == result.digest for tag in result.tags)
-
-        def is_wanted_elsewhere(retag: Retag) -> bool:
-            for result in retag.images:
-                for reference in set(result.tags) - set(retag.dated_tags):
-                    want = tags[retag.to].get(Tag(result.image, tag_of(reference)))
-                    if want and want.digest == result.digest:
-                        return True
-            return False
-
+        wanted = [
+            want for registry, tags in self._history.promoted_tags().items() if registry for want in tags.values()
+        ]
+        elsewhere = {want.promotion.updated for want in wanted if want.promotion}
         spent = []
-        for name, retag in retags.items():
-            young = now() - retag.updated < PRESUMED_DEAD  # its tags may be yet to come
-            if kept := [result for result in retag.images if young or (not retag.to and is_named(result))]:
-                real.kept += kept
-                real.kept_dates.add(retag.lock.date)
-            elif retag.lock.date not in real.kept_dates and not (retag.to and is_wanted_elsewhere(retag)):
+        for name, retag in self.store.records.read_all(kinds.RETAG).items():
+            if kept := [Entry.of(result, retag.lock.date) for result in retag.images if self._is_named(retag, result)]:
+                self.kept += kept
+                self.kept_nights.add(("", retag.lock.date))
+            elif ("", retag.lock.date) not in self.kept_nights and retag.updated not in elsewhere:
                 spent.append(name)  # until then, a rollback can go back to it
         return spent
 
-    def _keep_unreadable(self, keep: Retention) -> set[str]:
+    def _is_named(self, retag: Retag, result: Result) -> bool:
+        if now() - retag.updated < PRESUMED_DEAD:
+            return True  # its tags may be yet to come
+        tags = () if retag.to else map(tag_of, set(result.tags) - set(retag.dated_tags))
+        return any(self.store.images.digest(result.image, tag) == result.digest for tag in tags)
+
+    def _keep_unreadable(self) -> set[str]:
         """Keeps the nights of records that cannot be read, and gives all that looks like a key or digest in them."""
         mentioned: set[str] = set()
         for name, data in self.store.records.unreadable.items():
             scope, _ = split_scope(name)
-            dates = self.scopes[scope].kept_dates
             if night := kinds.night_of(name):
-                young = night >= f"{now() - timedelta(days=days_kept(keep, scope)):%y%m%d%H}"
-                if not young and (scope or night < min(dates, default="")):
+                young = night >= night_name(now() - timedelta(days=days_kept(self._keep, scope)))
+                if not young and (scope or night < min(self._kept_in(scope), default="")):
                     continue
-                dates.add(night)
+                self.kept_nights.add((scope, night))
             self.has_unreadable_records = True
             mentioned.update(re.findall(r"(?:sha256:)?[0-9a-f]{32,}", data.decode(errors="replace")))
         return mentioned
 
-    def kept_digests(self, image: str) -> set[str]:
-        """The digests of one image that must stay, whatever becomes of their tags."""
-        kept = {result.digest for result in self.kept if result.image == image and result.digest}
-        return kept | {digest for digest in self._mentioned if digest.startswith("sha256:")}
+    def _kept_in(self, scope: str) -> list[str]:
+        return [night for other, night in self.kept_nights if other == scope]
 
     def scope_is_over(self, scope: str) -> bool:
         """Whether nothing is kept of a scope. The real nights are never over."""
-        in_use = any(split_scope(name)[0] == scope for name in self.foreign)
-        return bool(scope) and not in_use and not self.scopes.get(scope, Retained()).kept_dates
+        return bool(scope) and not self._kept_in(scope) and all(run.scope != scope for run in self.foreign.values())
 
     def night_is_over(self, scope: str, date: str) -> bool:
         """Whether nothing is kept of a night. One that is newer than all that were read may be starting right now."""
-        kept = self.scopes.get(scope, Retained()).kept_dates
-        return date not in kept and date < max(kept, default="")
+        return (scope, date) not in self.kept_nights and date < max(self._kept_in(scope), default="")
+
+    def is_shown(self, scope: str, date: str) -> bool:
+        """Whether the report page shows a night, so that its small records stay."""
+        return not scope and date >= night_name(now() - timedelta(days=SHOWN_DAYS))

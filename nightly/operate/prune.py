@@ -9,12 +9,12 @@ from typing import NamedTuple
 from nightly.config.model import Config, Retention
 from nightly.config.project import Project
 from nightly.engine.images import EngineImages
-from nightly.operate.deletions import Deletion, ImagePruner, of_caches, of_logs, of_mirrors, of_records
+from nightly.operate.deletions import Deletion, ImagePruner, RecordPruner, of_caches, of_logs, of_mirrors
 from nightly.operate.inventory import Inventory
 from nightly.publish.restore import restore_from_notice, restore_pruned, unknown_runs
 from nightly.records import kinds
 from nightly.records.kinds import PruneNotice
-from nightly.records.record import Result, all_results
+from nightly.records.record import Result
 from nightly.records.store import Store
 from nightly.registry.repository import DeletionRefused
 from nightly.support import stop
@@ -42,14 +42,16 @@ def prune(
     notice = PruneNotice(known_runs=inventory.known_runs, images=[], backups={})
     deletions: list[Deletion] = []
     gone_digests: set[str] = set()
-    for image in sorted({*project.config.images, *(dropped.result.image for dropped in inventory.dropped)}):
+    present_digests: set[str] = set()
+    for image in sorted({*project.config.images, *(entry.job_id.image for entry in inventory.dropped)}):
         pruner = ImagePruner(inventory, image, exact=yes)
         deletions += pruner.deletions()
         gone_digests |= pruner.gone_digests
+        present_digests.update(pruner.digests.values())
         notice.backups |= pruner.backups
     notice.images = list(dict.fromkeys(doomed for deletion in deletions for doomed in deletion.images))
     deletions += [*of_caches(inventory, state), *of_mirrors(inventory)]
-    deletions += [*of_records(inventory, gone_digests), *of_logs(inventory, state)]
+    deletions += [*RecordPruner(inventory, gone_digests, present_digests).deletions(), *of_logs(inventory, state)]
     return _Deleter(store, project.config, notice, say).delete(deletions) if yes else PruneResult(deletions, set())
 
 
@@ -106,7 +108,8 @@ class _Deleter:
         started = now()
         if deletion.images and started >= self._reread_at:
             self._store.records.refresh()
-            self._in_use = all_results(unknown_runs(self._store.records, self._notice.known_runs).values())
+            runs = unknown_runs(self._store.records, self._notice.known_runs).values()
+            self._in_use = [result for run in runs for result in run.results]
             self._reread_at = now() + max(_REREAD_EVERY, now() - started)  # so reading takes half the time at most
         if deletion.kind == "tag" and not any(doomed.own_tags for doomed in deletion.images):
             return any(deletion.name in result.tags for result in self._in_use)

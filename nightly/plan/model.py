@@ -1,6 +1,7 @@
 """The graph of builds that a configuration and a lock make."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nightly.config.lock import Hold, Lock, LockedSource
@@ -8,7 +9,6 @@ from nightly.config.model import Benchmark, Check, Image
 from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
-from nightly.plan.changes import differences as differences
 from nightly.plan.dockerfile import CacheMount
 from nightly.plan.tree import Tree
 from nightly.records.record import JobId, KeyParts, Result
@@ -98,6 +98,7 @@ class Job:
     checks: tuple[PlannedCheck, ...] = ()  # benchmarks too
     cache_keys: Mapping[str, str] = field(default_factory=dict)  # by id, for this cell's build and checks
     held: Mapping[str, Hold] = field(default_factory=dict)  # its held sources and bases, and those of its needs
+    locked_bases: Mapping[str, str] = field(default_factory=dict)  # likewise, the digests of all bases by reference
 
     @property
     def id(self) -> JobId:
@@ -105,9 +106,9 @@ class Job:
         return JobId(self.cell.name, self.name)
 
     @property
-    def is_ahead(self) -> bool:
-        """Whether it passed with the head, and keeps those tags, although a held image needs an older one of it."""
-        return any(self.name in hold.ahead for hold in self.held.values())
+    def key(self) -> str | None:
+        """The key of its build."""
+        return self.build.key if self.build else None
 
     def blank_result(self) -> Result:
         """The job's result before any work is done on it."""
@@ -135,6 +136,32 @@ class Plan:
             return reference if reference and Reference.parse(reference) else None
         except (TemplateError, Unresolved, ValueError) as error:
             raise UsageError(f"--against: {error}") from None
+
+    def sharers(self, job_id: JobId) -> list[JobId]:
+        """The jobs that have the same build as this one, which is among them."""
+        key = self.jobs[job_id].key
+        return self._jobs_by_key[key] if key else [job_id]
+
+    def sharing_tags(self, job_id: JobId, tags: Callable[[Job], Collection[str]]) -> list[JobId]:
+        """A job, and then the others that have one of these tags of it."""
+        own = set(tags(self.jobs[job_id]))
+        return [job_id, *(one for one in self.sharers(job_id) if one != job_id and own & set(tags(self.jobs[one])))]
+
+    @property
+    def cell_names(self) -> set[str]:
+        """The cells that it has jobs for."""
+        return {job_id.cell for job_id in self.jobs}
+
+    def around(self, cells: Collection[str]) -> set[JobId]:
+        """The jobs of these cells, and all that share a build with one."""
+        return {other for job_id in self.jobs if job_id.cell in cells for other in self.sharers(job_id)}
+
+    @functools.cached_property
+    def _jobs_by_key(self) -> dict[str | None, list[JobId]]:
+        jobs: dict[str | None, list[JobId]] = {}
+        for job in self.jobs.values():
+            jobs.setdefault(job.key, []).append(job.id)
+        return jobs
 
     def with_needs(self, job_ids: set[JobId]) -> list[Job]:
         """These jobs and all that they need, each after its needs."""

@@ -94,13 +94,16 @@ class _Draft:
         self.plan.warnings.update(recipe.warnings)
         build = self._build(cell, name, recipe, names, cache_keys)
         held: dict[str, Hold] = {}
+        bases: dict[str, str] = {}
         if build:
-            used = {*build.inputs.sources, *build.bases.values()}
-            used.update(what for need in needs for what in self.plan.jobs[need].held)
+            bases = {reference: build.inputs.bases[context] for context, reference in build.bases.items()}
+            for need in needs:
+                bases |= self.plan.jobs[need].locked_bases
+            used = {*build.inputs.sources, *bases}
             held = {what: hold for what, hold in (names.lock or self.plan.lock).held.items() if what in used}
             build = replace(build, labels={**_hold_labels(held), **build.labels})
             build = self._builds.setdefault(build.key, build)  # cells with equal keys share one
-        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, tuple(checks), cache_keys, held)
+        return Job(cell, name, needs, build, "", image.tags, image.moving_tags, tuple(checks), cache_keys, held, bases)
 
     def _check(self, kind: str, name: str, spec: Check) -> PlannedCheck:
         config = self.plan.project.config

@@ -11,10 +11,11 @@ from datetime import timedelta
 from typing import Any
 
 from nightly.config.model import Config
-from nightly.publish.reconcile import Reconciler, promoted_tags
-from nightly.publish.wanted import MAIN, Tag
+from nightly.publish.reconcile import Reconciler
 from nightly.records import kinds
+from nightly.records.history import MAIN, Tag
 from nightly.records.kinds import DoomedImage, Kind, PruneNotice, Retag, in_scope, split_scope
+from nightly.records.loading import load_history
 from nightly.records.record import Record, Result
 from nightly.records.records import Records
 from nightly.records.store import Store
@@ -52,42 +53,31 @@ def restore_from_notice(store: Store, config: Config, notice: PruneNotice, other
     needed = False
     for name, run in unknown_runs(store.records, notice.known_runs).items():
         # What a later prune deletes in full knowledge of the run stays deleted.
-        meant: set[str] = set()
-        for other in others:
-            if name in other.known_runs:
-                meant.update(doomed.digest for doomed in other.images)
-        for result, doomed in itertools.product(run.images, notice.images):
+        meant = {doomed.digest for other in others if name in other.known_runs for doomed in other.images}
+        for result, doomed in itertools.product(run.results, notice.images):
             if doomed.digest in meant or not doomed.is_used_by(result):
                 continue
             reference = store.images.reference(doomed.image, doomed.digest)
             restored = False
             with only_warning(f"bring back {reference}, which a prune deleted while it was in use"):
                 scoped = store.scoped(split_scope(name)[0])
-                if _restore_image(scoped, doomed, notice.backups.get(reference, []), result):
+                _restore_image(scoped, doomed, notice.backups.get(reference, []))
+                if result.image == doomed.image and result.good:  # and it is not one that is built on the image
                     _restore_tags(scoped, config, run, result)
                 restored = True
             needed |= not restored or run.is_alive(now())
     return needed
 
 
-def _restore_image(store: Store, doomed: DoomedImage, backups: list[str], result: Result) -> bool:
-    """Restores the image and its own tags, and says whether the result's tags can name it."""
-    images, image = store.images, doomed.image
-    digest = (result.image == image and result.digest) or doomed.digest
-    own_tags: Sequence[str] = ()
-    if digest == doomed.digest:
-        own_tags = doomed.own_tags
-        if not all(images.digest(image, part) for part in (digest, *images.children(image, digest))):
-            for backup in backups:
-                images.restore(image, backup)
-    elif result.good:  # the key was built again, and may have lost its tag
-        own_tags = [tag for tag in doomed.own_tags if tag == store.own_tags(result.own_tag or "")[0]]
-    if not images.digest(image, digest):
-        return False  # a later prune, which knew of the run, has deleted it
-    for tag in own_tags:
-        if not images.digest(image, tag):
+def _restore_image(store: Store, doomed: DoomedImage, backups: list[str]) -> None:
+    """Restores an image and its own tags, unless the registry has dropped its layers too."""
+    images, image, digest = store.images, doomed.image, doomed.digest
+    if not all(images.digest(image, part) for part in (digest, *images.children(image, digest))):
+        for backup in backups:
+            images.restore(image, backup)
+    for tag in doomed.own_tags:
+        if images.digest(image, digest) and not images.digest(image, tag):
             images.tag(image, digest, tag)
-    return result.image == image and result.good  # and it is not one that is built on the image
 
 
 def _restore_tags(store: Store, config: Config, run: Record, result: Result) -> None:
@@ -95,17 +85,16 @@ def _restore_tags(store: Store, config: Config, run: Record, result: Result) -> 
     if isinstance(run, Retag) and run.to:
         return  # its tags are in another registry
     missing = [tag for tag in result.tags if not store.images.digest(result.image, tag_of(tag))]
-    if not missing:
-        return
-    reconciler, records = Reconciler(store, config), store.records
-    promoted = promoted_tags(records, records.read_all(kinds.RETAG).values())[MAIN] if isinstance(run, Retag) else {}
+    if not (missing and store.images.digest(result.image, result.digest or "")):
+        return  # or a later prune, which knew of the run, has deleted it
+    reconciler, jobs = Reconciler(store, config), [result.job_id]
+    promoted = load_history(store, jobs).promoted_tags()[MAIN]
     for reference in set(missing) - set(result.moving_tags):
         tag = Tag(result.image, tag_of(reference))
         # A later promotion, or a rollback, may have taken the tag from this image.
         if tag not in promoted or promoted[tag].digest == result.digest:
-            reconciler.point(tag, result.digest or "")
-    records.refresh()
-    reconciler.reconcile([result.cell])
+            reconciler.tagger.point(tag, result.digest or "")
+    reconciler.reconcile([result.cell], dates=[run.lock.date])
 
 
 @contextlib.contextmanager

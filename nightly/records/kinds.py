@@ -52,10 +52,13 @@ class CellState(Versioned):
     culprits: list[str] = []
     untested: bool = False
     paused: str | None = None  # at that night
+    failing_tags: list[str] = []  # the images whose moving tags name one that fails a check now
+    published: dict[str, str] = {}  # by image, its digest and dated tags
+    behind: dict[str, "CellState"] = {}  # what those that were down know instead, by a hash of their address
 
 
 class Forced(Versioned):
-    """A job's last forced build that passed. Later builds start from its layers, and not from older ones."""
+    """A job's generation, as earlier releases noted it. Only `legacy` reads it."""
 
     cache_bust: str
     date: str
@@ -78,19 +81,33 @@ class Pause(Versioned):
     ended: AwareDatetime | None = None
     restored: list[LastGood]  # one for each image of the cell
     left: list[LastGood]  # what those that moved had before
-    withdrawn: list[str]  # digests and own tags
+    withdrawn: list[str]  # see `Result.marks`
     commits: list[str] = []  # that only the withdrawn images had
+    refresh_from: str = ""  # the last night of a withdrawn generation, from which the next refresh is counted
 
     def restored_for(self, job_id: JobId) -> LastGood | None:
         """The image that a job stays at."""
         return next((good for good in self.restored if good.result.job_id == job_id), None)
 
+    def last_withdrawn_refresh(self) -> str:
+        """The last night in which the cell had a generation that this rollback or an earlier one withdrew."""
+        kept = {(good.result.image, good.result.cache_bust) for good in self.restored}
+        nights = [good.date for good in self.left if (good.result.image, good.result.cache_bust) not in kept]
+        return max([self.refresh_from, *nights])
+
 
 class Retag(Record):
-    """The tags that a promotion or a rollback gives to a night's images."""
+    """The tags that a promotion, a rollback or --force gives to a night's images."""
 
     to: str = ""  # the registry that has them, if it is not the main one
     dated_tags: list[str] = []  # those among them that name their images for good
+
+
+class Home(Versioned):
+    """Pairs a registry with the namespace of its records. Each of the two has a copy."""
+
+    registry: str
+    storage: str
 
 
 class NightBundle(Versioned):
@@ -112,9 +129,12 @@ class DoomedImage(Stored):
 
     def is_used_by(self, result: Result) -> bool:
         """Whether the result names this image, may yet come to, or is built on it."""
-        if result.inputs.needs.get(self.image) in self.keys:
-            return True
-        return result.image == self.image and (result.digest == self.digest or result.key in self.keys)
+        parent = result.parents.get(self.image)
+        if parent:
+            return parent.digest == self.digest
+        if result.image != self.image:
+            return result.inputs.needs.get(self.image) in self.keys
+        return result.digest == self.digest or result.key in self.keys
 
 
 class PruneNotice(Versioned):
@@ -208,10 +228,12 @@ class Format(Enum):
 
 
 class Pruned(Enum):
-    """When `nightly prune` deletes a document. The first five also go when their scope is over."""
+    """When `nightly prune` deletes a document. All go when their scope is over."""
 
     WITH_NIGHT = "when nothing of its night is kept"  # the id must be its date, perhaps with dashes and hex digits
+    AFTER_NIGHT = "likewise, but not while the report page shows the night"
     WITH_IMAGE = "when its image goes"  # the id must be `digest_id`, a dash and one more word
+    AFTER_IMAGE = "when its image is gone, and no record names it"  # likewise
     WITH_JOB = "when its job is retired, by `retention.retired-days`"  # the id must be `job_id`
     WITH_SCOPE = "when its scope is over"
     WITH_CELL = "when its cell is retired"  # the id must be `cell_id`
@@ -235,23 +257,24 @@ class Kind(Generic[V]):
         return f"{self.prefix}-{document_id}"
 
 
-LOCK = Kind("lock", Lock, Format.JSON, Pruned.WITH_NIGHT)
-RUN = Kind("run", Record, Format.JSON, Pruned.WITH_NIGHT)
-NIGHT = Kind("night", NightBundle, Format.JSON, Pruned.WITH_NIGHT)
+LOCK = Kind("lock", Lock, Format.JSON, Pruned.AFTER_NIGHT)
+RUN = Kind("run", Record, Format.JSON, Pruned.AFTER_NIGHT)
+NIGHT = Kind("night", NightBundle, Format.JSON, Pruned.AFTER_NIGHT)
 LOG = Kind("log", Versioned, Format.ATTACHMENT, Pruned.WITH_NIGHT)
-CASE = Kind("case", Case, Format.JSON, Pruned.WITH_NIGHT)
+CASE = Kind("case", Case, Format.JSON, Pruned.AFTER_NIGHT)
 SPENT = Kind("spent", Versioned, Format.JSON, Pruned.WITH_NIGHT)
 GOOD = Kind("good", LastGood, Format.JSON, Pruned.WITH_JOB)
 FORCED = Kind("forced", Forced, Format.JSON, Pruned.WITH_JOB)
 PASS = Kind("pass", StoredVerdict, Format.JSON, Pruned.WITH_IMAGE)
 TESTS = Kind("tests", TestList, Format.JSON, Pruned.WITH_IMAGE)
-FAIL = Kind("fail", StoredVerdict, Format.JSON, Pruned.WITH_SCOPE)  # a pruned image can come back, with the same digest
+FAIL = Kind("fail", StoredVerdict, Format.JSON, Pruned.AFTER_IMAGE)  # a pruned image can be built again
 TRIAL = Kind("trial", Trial, Format.JSON, Pruned.WITH_SCOPE)
 CELL = Kind("cell", CellState, Format.JSON, Pruned.WITH_CELL)
 PAUSE = Kind("pause", Pause, Format.JSON, Pruned.WITH_CELL)
 RETAG = Kind("retag", Retag, Format.JSON, Pruned.WITH_TAGS)
 PRUNE = Kind("prune", PruneNotice, Format.JSON, Pruned.AFTER_A_WEEK)
 WITHDRAWN = Kind("withdrawn", Withdrawal, Format.JSON, Pruned.NEVER)
+HOME = Kind("home", Home, Format.JSON, Pruned.NEVER)
 # The cache package reads these four itself. A catalog's JSON, cache.catalog.Catalog, is an annotation of its image.
 CATALOG = Kind("catalog", Versioned, Format.IMAGE, Pruned.AS_CACHE)
 UPLOAD = Kind("upload", Versioned, Format.IMAGE, Pruned.AS_CACHE)
@@ -283,7 +306,7 @@ def night_of(name: str) -> str | None:
     """The date of the night that a document is pruned with, if it has one."""
     _, kind, document_id = parse(name)
     found = re.fullmatch(r"(\d{8})(-[0-9a-f-]+)?", document_id)
-    return found[1] if found and kind and kind.pruned is Pruned.WITH_NIGHT else None
+    return found[1] if found and kind and kind.pruned in (Pruned.WITH_NIGHT, Pruned.AFTER_NIGHT) else None
 
 
 def job_id(job: JobId) -> str:
@@ -294,6 +317,11 @@ def job_id(job: JobId) -> str:
 def cell_id(cell: str) -> str:
     """The id of a document about one cell."""
     return slug(cell)
+
+
+def withdrawal(mark: str) -> str:
+    """The name of the document which says that a rollback has withdrawn this."""
+    return WITHDRAWN.name(digest_id(mark))
 
 
 def pass_id(digest: str, definition: str) -> str:
@@ -308,5 +336,5 @@ def verdict_id(digest: str, check: str, platform: str | None, *, is_benchmark: b
 
 
 def digest_id(digest: str) -> str:
-    """The id of a document about one image, given its digest, or about one build, given its own tag."""
+    """The id of a document about one image, given its digest, or about another of its marks."""
     return digest.removeprefix("sha256:")[:32] if digest.startswith("sha256:") else fingerprint(digest)

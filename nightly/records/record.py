@@ -1,18 +1,20 @@
 """What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, ConfigDict, Field
 
 from nightly.config.lock import Hold, Lock, LockedSource, Stored, Versioned, night_name
 from nightly.support.clock import TOLERANCE, now
 from nightly.support.errors import Cause
+from nightly.support.text import fingerprint
 
 Status = Literal["built", "reused", "failed", "rejected", "blocked", "cancelled", "paused", "build", "reuse"]
 CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "cancelled", "unchecked"]
+Purpose = Literal["", "refresh", "hold", "bisect", "parent"]  # why an image that gets no tag was tried
 LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
 REPRODUCIBLE = "reproducible"  # the name of the check that --check-reproducible adds
 LISTED_TESTS = 1000
@@ -94,6 +96,7 @@ class CheckResult(Stored):
     rejects: bool = False
     remembered: bool = False
     platform: str | None = None  # for an image of several
+    lane: str | None = None
     flaky: bool = False  # it passed, but not on the first try
     reason: str = ""
     excerpt: str = ""
@@ -111,6 +114,10 @@ class CheckResult(Stored):
     def ran_in(self, lane: str) -> bool:
         """Whether this verdict comes from that lane, as far as it says."""
         return not self.span or self.span.lane == lane
+
+    def is_same_check(self, failure: "CheckResult") -> bool:
+        """Whether a failure is one of this check, in this lane. Earlier releases did not store the lane."""
+        return self.name == failure.name and (not self.lane or failure.ran_in(self.lane))
 
 
 class CacheCounts(Stored):
@@ -132,6 +139,7 @@ class Shard(Stored):
     status: Literal["built", "failed"] = "built"
     reason: str = ""
     builder: str = ""
+    started: AwareDatetime | None = None
     seconds: float = 0
     cache: CacheCounts | None = None
     log: str | None = None
@@ -165,10 +173,53 @@ class Culprit(Stored):
     def lines(self) -> list[str]:
         """Says what broke the image, where to read about it, and how to build on without it."""
         lines = [f"culprit: {self.message}", self.subject and f"subject: {self.subject}", self.link]
+        lines += [f"candidate: {commit}" for commit in self.candidates]
         lines += [f"changed package: {change}" for change in self.packages]
         if self.revert:
             lines.append(f"to build the head without it, add to the `patches` of {self.source}: {self.revert}")
         return [line for line in lines if line]
+
+
+class Generation(Stored):
+    """Names one taking of an image's downloads. Builds reuse only the layers of their own generation."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str = ""  # empty for an image's first
+    night: str
+
+    @classmethod
+    def of_refresh(cls, night: str) -> "Generation":
+        """The same on every machine, so that cells which share an image share its refresh."""
+        return cls(name=f"g{night}", night=night)
+
+    @classmethod
+    def of_force(cls, night: str, moment: datetime) -> "Generation":
+        """Later than the night's refresh, and than each earlier force."""
+        return cls(name=f"g{night}f{round(moment.timestamp() * 1000):x}", night=night)
+
+    @property
+    def suffix(self) -> str:
+        """Its part of an own tag. The generations of earlier releases, whose names are hex digits, had none."""
+        return f"-{self.name}" if self.name.startswith("g") else ""
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether --force began it."""
+        return "f" in self.suffix
+
+    @property
+    def rank(self) -> tuple[str, str]:
+        """Sorts generations from the oldest to the newest."""
+        return self.suffix, self.night
+
+
+class Parent(Stored):
+    """An image of the project that another is built on."""
+
+    digest: str
+    own_tag: str
+    untested: list[CheckResult] = []
 
 
 class Result(Stored):
@@ -191,8 +242,14 @@ class Result(Stored):
     withheld_tags: list[str] = []  # its moving tags that stayed with another image, as in a pause
     paused: str | None = None  # the night that a rollback has paused its cell at
     own_tag: str | None = None
-    cache_bust: str = ""  # names the forced build whose layers it started from
-    refreshed: str | None = None  # the night in which its downloads were last taken anew
+    cache_bust: str = ""  # the name of its generation,
+    refreshed: str | None = None  # and that one's night
+    parents: dict[str, Parent] = {}  # all that is under it, by image, once they exist
+    parent_generations: dict[str, Generation] = {}
+    locked_bases: dict[str, str] | None = None  # by reference, with those of its parents
+    revived: bool = False  # --force has brought its commits back after a rollback
+    purpose: Purpose = ""
+    cases: list[str] = []  # the bisections of its failure
     size: int | None = None
     pull: int | None = None  # the bytes that a machine with the last good image must fetch
     failure: Failure | None = None
@@ -209,6 +266,11 @@ class Result(Stored):
         """Sets what became of the image, and why."""
         self.status, self.reason, self.failure = status, reason, failure
 
+    def end_withdrawn(self) -> None:
+        """Says that a rollback stands in the way. In a pause, having nothing new is as expected."""
+        reason = "a rollback withdrew this image; a new commit, or --force, builds another"
+        self.end("paused" if self.paused else "rejected", reason)
+
     def take_build_of(self, other: "Result") -> None:
         """Takes the times, counts and logs of the result whose run built this image."""
         self.seconds, self.spans, self.cache = other.seconds, other.spans, other.cache
@@ -220,9 +282,41 @@ class Result(Stored):
         return JobId(self.cell, self.image)
 
     @property
+    def generation(self) -> Generation:
+        """The taking of downloads that it was built with."""
+        return Generation(name=self.cache_bust, night=self.refreshed or "")
+
+    @property
+    def generations(self) -> dict[str, Generation]:
+        """Its own generation and its parents', by image."""
+        return self.parent_generations | {self.image: self.generation}
+
+    def lineage(self) -> dict[str, Parent]:
+        """Its image and all under it, as the `parents` of what is built on it."""
+        itself = Parent(digest=self.digest or "", own_tag=self.own_tag or "", untested=self.untested)
+        return self.parents | {self.image: itself}
+
+    @property
+    def commits_mark(self) -> str:
+        """What a rollback withdraws so that this job never has this combination of commits again."""
+        contents = {name: source.content_id for name, source in sorted(self.inputs.sources.items())}
+        return f"commits-{fingerprint([self.cell, self.image, contents])}"
+
+    @property
+    def marks(self) -> set[str]:
+        """All that a rollback of this image withdraws, unless the image that it goes back to has it too."""
+        marks = {self.digest, self.own_tag, self.commits_mark, generation_mark(self.job_id, self.generation)}
+        return set(filter(None, marks))
+
+    @property
     def good(self) -> bool:
         """Whether the image passed and was published."""
         return self.status in ("built", "reused")
+
+    @property
+    def worked(self) -> bool:
+        """Whether a build or a check ran for it, or began to."""
+        return bool(self.log or any(outcome.span for outcome in self.outcomes))
 
     @property
     def ended_well(self) -> bool:
@@ -246,21 +340,33 @@ class Result(Stored):
         return [*self.checks, *self.benchmarks]
 
 
+def generation_mark(job_id: JobId, generation: Generation) -> str:
+    """What a rollback withdraws so that a job never has this generation again."""
+    return f"generation-{fingerprint([*job_id, generation.name])}"
+
+
 class Record(Versioned):
     """One run, or all the runs of a night merged."""
 
     lock: Lock
     images: list[Result] = []
+    attempts: list[Result] = []  # all else that was tried: trials, and results that later ones replaced
     shards: list[Shard] = []
     lanes: dict[str, float] = {}  # wall time in seconds
     warnings: list[str] = []
     running: bool = False
-    amends: bool = False  # its lock replaces the night's for this run's cells only
+    run: str = ""  # the same in each edition of one run's document
+    amends: bool = False  # only earlier releases set it, and nothing reads it
     updated: AwareDatetime = Field(default_factory=now)
 
     def is_alive(self, at: datetime) -> bool:
         """Whether the run has neither ended nor been silent for too long."""
         return self.running and at - self.updated < PRESUMED_DEAD
+
+    @property
+    def results(self) -> list[Result]:
+        """The results of the attempts, and then each job's own."""
+        return [*self.attempts, *self.images]
 
     def by_cell(self) -> dict[str, list[Result]]:
         """The results, grouped by cell."""
@@ -292,9 +398,14 @@ class LastGood(Versioned):
         return cls(date=lock.date, time=lock.time, result=result, spans=result.spans, written=written)
 
     @property
-    def identity(self) -> tuple[str, str | None]:
-        """Equal for two copies of one night's image."""
-        return self.date, self.result.digest
+    def digest(self) -> str:
+        """The image."""
+        return self.result.digest or ""
+
+    @property
+    def identity(self) -> tuple[JobId, str, str]:
+        """Equal for two copies of one job's image of one night."""
+        return self.result.job_id, self.date, self.digest
 
     @property
     def refreshed(self) -> str:
@@ -327,9 +438,9 @@ def newest(candidates: Iterable[LastGood]) -> LastGood:
     return functools.reduce(lambda best, other: other if other.outranks(best) else best, candidates)
 
 
-def all_results(runs: Iterable[Record]) -> list[Result]:
-    """The results of these runs, in their order."""
-    return [result for run in runs for result in run.images]
+def passes(runs: Iterable[Record]) -> list[LastGood]:
+    """Every image that these runs published, each as it would be noted as the last good one."""
+    return [LastGood.of(run.lock, result, result.finished) for run in runs for result in run.images if result.good]
 
 
 def cell_status(results: Iterable[Result]) -> Status:
@@ -351,58 +462,3 @@ def lane_times(results: Iterable[Result]) -> dict[str, float]:
         busy_until[span.lane] = max(start, span.started.timestamp() + span.seconds)
         times[span.lane] = times.get(span.lane, 0) + busy_until[span.lane] - start
     return {lane: round(seconds, 2) for lane, seconds in times.items()}
-
-
-def merge(lock: Lock, runs: Iterable[Record]) -> Record:
-    """Joins a night's runs. Each job's latest result wins, but an interrupted or repeated run erases nothing."""
-    ordered = sorted(runs, key=lambda run: run.updated)
-    every = all_results(ordered)
-    results = {result.job_id: result for result in every}
-    # A result for another key comes of commits or a recipe that the night has left behind.
-    ended = [result for result in every if result.finished and result.key == results[result.job_id].key]
-    latest: dict[JobId, Result] = {}
-    for result in sorted(ended, key=lambda result: result.finished or lock.time):
-        earlier = latest.get(result.job_id)
-        if earlier and (earlier.status, result.status) == ("failed", "blocked"):
-            continue  # the failure says more
-        if earlier and earlier.digest == result.digest and earlier.spans and not result.spans:
-            result = _with_build_of(earlier, result)
-        latest[result.job_id] = result
-    images = list((results | latest).values())
-    return Record(
-        lock=_amended(lock, ordered),
-        images=images,
-        shards=[shard for run in ordered for shard in run.shards],
-        lanes=lane_times(images),
-        warnings=list(dict.fromkeys(warning for run in ordered for warning in run.warnings)),
-        # A killed run never says that it has ended; it has once others have finished its work.
-        running=any(run.running and not _overtaken(run, latest) for run in ordered),
-        updated=ordered[-1].updated if ordered else lock.time,
-    )
-
-
-def _amended(lock: Lock, runs: Iterable[Record]) -> Lock:
-    """The night's lock with the holds and repairs of its runs, which come oldest first."""
-    newest: dict[str, Record] = {}  # by cell
-    for run in runs:
-        if run.lock.time == lock.time:
-            newest |= dict.fromkeys(run.by_cell(), run)
-    for cell, run in newest.items():
-        if run.amends:
-            lock = lock.with_cell(cell, run.lock)
-    return lock
-
-
-def _overtaken(run: Record, latest: Mapping[JobId, Result]) -> bool:
-    unfinished = [result.job_id for result in run.images if not result.finished]
-    ends = [latest[job_id].finished if job_id in latest else None for job_id in unfinished]
-    return bool(ends) and all(end and end > run.updated for end in ends)
-
-
-def _with_build_of(earlier: Result, later: Result) -> Result:
-    """A run that reused an image of its own night must not erase what the build took."""
-    result = later.model_copy()
-    result.take_build_of(earlier)
-    if later.good:
-        result.end("built", earlier.reason if earlier.good else later.reason)
-    return result

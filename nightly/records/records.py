@@ -1,4 +1,4 @@
-"""Nights, last good results, remembered passes and logs, as documents.
+"""Reads and writes the documents of nights, verdicts and logs. `History` says what follows from them.
 
 A registry has no locks, so every run writes a document of its own, and a reader merges them.
 """
@@ -7,25 +7,17 @@ import gzip
 import re
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from nightly.config.lock import Lock, Versioned
-from nightly.records import kinds
+from nightly.records import kinds, legacy
+from nightly.records.cases import explained
 from nightly.records.documents import Documents
-from nightly.records.kinds import (
-    Forced,
-    Kind,
-    NightBundle,
-    Pause,
-    Retag,
-    StoredVerdict,
-    Withdrawal,
-    in_scope,
-    split_scope,
-)
-from nightly.records.record import CheckResult, JobId, LastGood, Record, Result, merge
+from nightly.records.kinds import Case, Kind, NightBundle, Retag, StoredVerdict, Withdrawal, in_scope, split_scope
+from nightly.records.merging import merge
+from nightly.records.record import CheckResult, JobId, LastGood, Record, Result
 from nightly.support import stop
 from nightly.support.clock import now
 from nightly.support.errors import LoginRefused, NightlyError, TransientError, UsageError, logger, unknown
@@ -41,7 +33,7 @@ _LOOK_BACK = 30  # nights
 
 
 class Records:
-    """A scope's records. It also reads the passes and last good results of the real nights.
+    """A scope's records. It also reads the verdicts of the real nights.
 
     A document that is damaged, or of a newer format, counts as absent. It is warned of and noted in `unreadable`.
     """
@@ -50,7 +42,7 @@ class Records:
         self.documents, self.scope = documents, scope
         self.unreadable: dict[str, bytes] = {}
         self._listing: Once[set[str]] = Once()
-        self._failures: Once[bool] = Once()
+        self._cases: Once[Case | None] = Once()
 
     def scoped(self, scope: str) -> "Records":
         """The records of another scope, from the same listing."""
@@ -65,7 +57,7 @@ class Records:
 
     def refresh(self) -> None:
         """Lists the documents again, to see what other machines have done."""
-        self._listing, self._failures = Once(), Once()
+        self._listing, self._cases = Once(), Once()
 
     def read(self, kind: Kind[V], document_id: str) -> V | None:
         """The scope's document, if there is one. It is asked for afresh."""
@@ -117,17 +109,9 @@ class Records:
         names = [*self.named(kinds.LOCK), *self.named(kinds.RUN)]
         return sorted(set(filter(None, map(kinds.night_of, names))))
 
-    def save_lock(self, lock: Lock) -> None:
-        """Makes this the lock of its night."""
-        if self._stored_lock(lock.date) != lock:
-            self.write(kinds.LOCK, lock.date, lock)
-
-    def _stored_lock(self, date: str) -> Lock | None:
-        return self._read_listed(kinds.LOCK, date, self.scope)
-
     def lock(self, date: str) -> Lock:
         """The lock that a night began with. An unknown night is an error."""
-        return self._stored_lock(date) or self.night(date).lock
+        return self._read_listed(kinds.LOCK, date, self.scope) or self.night(date).lock
 
     def add_run(self, record: Record) -> None:
         """Stores a run that has ended, under a new name."""
@@ -144,33 +128,57 @@ class Records:
         """It changes with the night's runs, so a bundle that lacks one is never read."""
         return f"{date}-{fingerprint(self._run_names(date), 16)}"
 
-    def _bundle(self, date: str) -> NightBundle | None:
-        return self._read_listed(kinds.NIGHT, self._bundle_id(date), self.scope)
+    def runs(self, date: str) -> NightBundle | None:
+        """A night's lock and runs, or None if nothing of it can be read."""
+        night = self._read_listed(kinds.NIGHT, self._bundle_id(date), self.scope)
+        if not night:
+            runs = self.read_all(kinds.RUN, self._run_names(date))
+            locks = [run.lock for run in sorted(runs.values(), key=lambda run: run.updated)]
+            locks += filter(None, [self._read_listed(kinds.LOCK, date, self.scope)])
+            if not locks:
+                return None
+            night = NightBundle(lock=locks[-1], runs=runs)
+        for run in night.runs.values():
+            legacy.complete_run(run)
+        return night
 
-    def named_runs(self, date: str) -> dict[str, Record]:
-        """The records of a night's runs, by their documents' names."""
-        bundle = self._bundle(date)
-        return bundle.runs if bundle else self.read_all(kinds.RUN, self._run_names(date))
-
-    def runs(self, date: str) -> list[Record]:
-        """The records of a night's runs."""
-        return list(self.named_runs(date).values())
+    def runs_back(self, dates: Iterable[str] | None = None) -> Iterator[NightBundle]:
+        """These nights, or all, newest first. It reads one at a time, so a long history costs no memory."""
+        return filter(None, map(self.runs, sorted(self.dates() if dates is None else dates, reverse=True)))
 
     def bundle(self, date: str) -> None:
         """Stores a night of many runs as one document, once they have all ended."""
         names, bundle_id = self._run_names(date), self._bundle_id(date)
-        if len(names) >= _WORTH_BUNDLING and not self.named(kinds.NIGHT, bundle_id):
-            runs = self.read_all(kinds.RUN, names)
-            if len(runs) == len(names) and not any(run.is_alive(now()) for run in runs.values()):
-                self.write(kinds.NIGHT, bundle_id, NightBundle(lock=self.lock(date), runs=runs))
+        if len(names) < _WORTH_BUNDLING or kinds.NIGHT.name(bundle_id) in self.named(kinds.NIGHT):
+            return
+        night = self.runs(date)
+        if night and len(night.runs) == len(names) and not any(run.is_alive(now()) for run in night.runs.values()):
+            self.write(kinds.NIGHT, bundle_id, night)
+
+    def merged(self, night: NightBundle) -> Record:
+        """A night as one record, with the culprits that are known by now."""
+        record = merge(night.lock, night.runs.values())
+        record.images = explained(record.images, self.case)
+        return record
 
     def find_night(self, date: str) -> Record | None:
         """A night with all its runs merged, or None if nothing of it can be read."""
-        if bundle := self._bundle(date):
-            return merge(bundle.lock, bundle.runs.values())
-        runs = self.runs(date)
-        lock = self._stored_lock(date) or (max(runs, key=lambda run: run.updated).lock if runs else None)
-        return merge(lock, runs) if lock else None
+        night = self.runs(date)
+        return self.merged(night) if night else None
+
+    def case(self, name: str) -> Case | None:
+        """A bisection as the newest night that used it has left it."""
+
+        def read() -> Case | None:
+            editions = [stored for stored in self.named(kinds.CASE) if stored.endswith(name)]
+            return self.read(kinds.CASE, kinds.parse(editions[-1])[2]) if editions else None
+
+        return self._cases(name, read)
+
+    def save_case(self, name: str, case: Case) -> None:
+        """Stores a bisection under its night."""
+        self.write(kinds.CASE, f"{case.night}-{name}", case)
+        self._cases = Once()
 
     def night(self, date: str) -> Record:
         """A night with all its runs merged. An unknown night is an error."""
@@ -187,8 +195,7 @@ class Records:
         """The night of that date, or else the newest that has the cell and the image, with its results for those."""
         cells: set[str] = set()
         images: set[str] = set()
-        nights = [self.night(date)] if date else map(self.find_night, reversed(self.dates()))
-        for night in filter(None, nights):
+        for night in [self.night(date)] if date else map(self.merged, self.runs_back()):
             results = night.by_cell().get(cell, [])
             if wanted := [result for result in results if image in (None, result.image)]:
                 return night, wanted
@@ -206,78 +213,14 @@ class Records:
             f"none of the records of {', '.join(self.dates()[-3:])} can be read; see the warnings above"
         )
 
-    def nights(self, count: int | None = None) -> list[Record]:
-        """The newest nights, oldest first."""
-        return [night for night in stop.in_parallel(self.find_night, self.dates()[-(count or 0) :]) if night]
-
-    def last_good(self, job_id: JobId) -> LastGood | None:
-        """A job's last good result in the real nights, which is also what a pull request is compared with."""
-        return self._read_listed(kinds.GOOD, kinds.job_id(job_id), "")
-
-    def last_good_now(self, job_id: JobId) -> LastGood | None:
-        """A job's last good result in this scope, read afresh, since another machine may have written it."""
-        return self.read(kinds.GOOD, kinds.job_id(job_id))
-
-    def all_last_good(self) -> list[LastGood]:
-        """The scope's last good result of each job."""
-        return list(self.read_all(kinds.GOOD).values())
-
     def save_last_good(self, good: LastGood) -> None:
-        """Replaces a job's last good result."""
+        """Replaces the note of a job's current image, which spares readers the nights before it."""
         self.write(kinds.GOOD, kinds.job_id(good.result.job_id), good)
 
-    def forced(self, job_id: JobId) -> Forced | None:
-        """A job's last forced build that passed, in this scope or in the real nights."""
-        notes = [self._read_listed(kinds.FORCED, kinds.job_id(job_id), scope) for scope in {self.scope, ""}]
-        return max(filter(None, notes), key=lambda note: note.written, default=None)
-
-    def stands(self, result: Result) -> bool:
-        """The one rule for what may be published, exported, held at or built on."""
-        return not self.why_not(result)
-
-    def why_not(self, result: Result) -> str:
-        """What keeps a result from standing, in words that follow "was". Empty if nothing does."""
-        if self.is_withdrawn(result.digest):
-            return "withdrawn"
-        if not (result.good and result.digest):
-            return result.status
-        for skipped in result.untested:
-            is_benchmark = skipped in result.benchmarks
-            verdict_id = kinds.verdict_id(result.digest, skipped.name, skipped.platform, is_benchmark=is_benchmark)
-            if self._had_failed(verdict_id):
-                return f"untested, and has failed {skipped.name} since"
-        return ""
-
-    def _had_failed(self, verdict_id: str) -> bool:
-        """As of the listing, so that a long history costs one request for each failure."""
-        is_listed = kinds.FAIL.name(verdict_id) in self.names
-        return is_listed and self._failures(verdict_id, lambda: bool(self.failure(verdict_id)))
-
-    def pauses(self) -> dict[str, Pause]:
-        """The pauses that have not ended, by cell. A scope has none."""
-        return {pause.cell: pause for pause in self.read_all(kinds.PAUSE).values() if not pause.ended}
-
-    def pause_now(self, cell: str) -> Pause | None:
-        """A cell's pause, unless it has ended, read afresh."""
-        pause = self.read(kinds.PAUSE, kinds.cell_id(cell))
-        return pause if pause and not pause.ended else None
-
-    def save_pause(self, pause: Pause) -> None:
-        """Replaces a cell's pause."""
-        self.write(kinds.PAUSE, kinds.cell_id(pause.cell), pause)
-
-    def is_withdrawn(self, digest: str | None) -> bool:
-        """Whether a rollback had taken this digest, or own tag, back when the documents were listed."""
-        return bool(digest and kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self.names)
-
-    def is_withdrawn_now(self, digest: str) -> bool:
-        """Whether a rollback has taken this digest back, asked afresh."""
-        return self.documents.get(kinds.WITHDRAWN.name(kinds.digest_id(digest))) is not None
-
-    def withdraw(self, digest: str) -> None:
-        """Takes a digest or an own tag back, for every cell and scope."""
-        if not self.is_withdrawn(digest):
-            self.scoped("").write(kinds.WITHDRAWN, kinds.digest_id(digest), Withdrawal(written=now()))
+    def withdraw(self, mark: str) -> None:
+        """Takes an image, a build, a generation or a combination of commits back for good."""
+        if kinds.withdrawal(mark) not in self.names:
+            self.write(kinds.WITHDRAWN, kinds.digest_id(mark), Withdrawal(written=now()))
 
     def remembered(self, digest: str, definition: str) -> CheckResult | None:
         """The verdict of a check that this digest has passed before."""
@@ -305,7 +248,6 @@ class Records:
         failure = outcome if outcome.status != "passed" else self.failure(verdict_id)
         if failure and failure.ran_in(lane):
             self.write(kinds.FAIL, verdict_id, StoredVerdict(outcome=outcome))
-            self._failures = Once()
 
     def save_log(self, log_id: str, log: Path) -> str:
         """Stores a log, or of a long one its start and its end, and returns its stored name."""
@@ -358,13 +300,3 @@ def read_latest_results(records: Records, job_ids: Collection[JobId]) -> dict[Jo
             nights.append(night)
             unseen -= {result.job_id for result in night.images if night.lock.time <= now()}
     return {job_id: latest for job_id, latest in latest_results(nights).items() if job_id in job_ids}
-
-
-def passes(runs: Iterable[Record]) -> list[LastGood]:
-    """Every result of these runs that passed, each as it would be noted as the last good one."""
-    found = []
-    for run in runs:
-        for result in run.images:
-            if result.good and result.digest:
-                found.append(LastGood.of(run.lock, result, result.finished))
-    return found

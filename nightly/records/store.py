@@ -2,16 +2,17 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Self
 
+from nightly.config.model import Config
 from nightly.records import kinds
 from nightly.records.documents import Documents, FolderDocuments, RegistryDocuments
 from nightly.records.kinds import in_scope
-from nightly.records.record import JobId, Result
+from nightly.records.record import JobId
 from nightly.records.records import Records
 from nightly.registry.images import Images, RegistryImages
 from nightly.support import clock
@@ -57,6 +58,7 @@ class Store:
         self.storage = storage  # the namespace of the records and caches
         self.records = Records(records, scope)
         self.cache_documents = caches
+        self.is_scratch = False  # --registry names another registry than the configuration does
         self._elsewhere: Once[Images] = Once()
 
     @classmethod
@@ -92,15 +94,9 @@ class Store:
         repositories = self.registry.paths if self.registry else None
         return self._elsewhere(address, lambda: RegistryImages(registry_address(address), repositories))
 
-    def require_image(self, result: Result, date: str) -> str:
-        """The digest of a result that stands. Any other, or one that was pruned, is an error."""
-        where = f"{result.image} in {result.cell}"
-        why_not = self.records.why_not(result)
-        if why_not or not result.digest:
-            raise UsageError(f"{where} of night {date} was {why_not}; choose another night")
-        if not self.images.digest(result.image, result.digest):
-            raise UsageError(f"{where} of night {date} has been pruned; `nightly build --night {date}` builds it again")
-        return result.digest
+    def mirrors(self, config: Config) -> Sequence[str]:
+        """The addresses of the mirrors that follow this store's tags."""
+        return config.mirrors if self.guards_dated_tags and not self.is_scratch else ()
 
     def registry_time(self) -> datetime | None:
         """The time by the registry's clock, if there is one that tells it."""
@@ -138,7 +134,7 @@ class Store:
     def layer_caches(self, cache_name: str, cache_bust: str = "") -> list[str]:
         """The layer caches for BuildKit to read. The first is where this scope writes.
 
-        Each forced build begins one of its own, so that the layers from before it are there for a rollback.
+        Each generation has one of its own, so that the layers from before it are there for a rollback.
         """
         if not self.storage:
             return []

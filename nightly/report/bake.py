@@ -34,10 +34,7 @@ def _name(image: str, key: str) -> str:
 
 def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str, Any]]) -> dict[str, Any]:
     image, settings = build.image, plan.project.config.build
-    contexts = {name: f"docker-image://{build.pinned_base(name)}" for name in build.bases}
-    contexts |= {name: f"target:{_name(name, key)}" for name, key in build.inputs.needs.items()}
-    contexts |= {name: _source(plan, name, locked, helpers) for name, locked in build.sources.items()}
-    contexts |= image.contexts
+    contexts = _contexts(plan, build, helpers)
     layers = [reference for platform in build.platforms for reference in store.layer_caches(build.cache_name(platform))]
     attestations = {"provenance": settings.provenance, "sbom": settings.sbom}
     network = image.network or settings.network
@@ -57,6 +54,13 @@ def _target(plan: Plan, build: Build, store: Store, helpers: dict[str, dict[str,
         "attest": [f"type={kind},disabled={'false' if wanted else 'true'}" for kind, wanted in attestations.items()],
     }
     return {key: value for key, value in target.items() if value}
+
+
+def _contexts(plan: Plan, build: Build, helpers: dict[str, dict[str, Any]]) -> dict[str, str]:
+    contexts = {name: f"docker-image://{build.pinned_base(name)}" for name in build.bases}
+    contexts |= {name: f"target:{_name(name, key)}" for name, key in build.inputs.needs.items()}
+    contexts |= {name: _source(plan, name, locked, helpers) for name, locked in build.sources.items()}
+    return contexts | dict(build.image.contexts)
 
 
 def _source(plan: Plan, name: str, source: LockedSource, helpers: dict[str, dict[str, Any]]) -> str:

@@ -6,6 +6,7 @@ from nightly.config.lock import LockedSource
 from nightly.contents.layers import Recorded, layers_of
 from nightly.contents.packages import Scanner, packages_in
 from nightly.night.workspace import Workspace
+from nightly.records.history import History
 from nightly.report import console
 from nightly.support.text import size
 
@@ -13,7 +14,7 @@ _FROM_THE_RESULT = {"image", "status", "digest", "reference", "tags", "size", "p
 _LARGE_DOWNLOAD = 100 * 10**6
 
 
-def describe(space: Workspace, image: Recorded, platform: str | None) -> dict[str, Any]:
+def describe(space: Workspace, history: History, image: Recorded, platform: str | None) -> dict[str, Any]:
     """Reads an image's packages, and gives its entry of `images` in the JSON of `show`."""
     layers, platform = layers_of(space.store, image.result.image, image.digest, platform)
     unread = Scanner(space.state).unread_bytes(layers)
@@ -25,13 +26,15 @@ def describe(space: Workspace, image: Recorded, platform: str | None) -> dict[st
         packages[package.kind].append({"name": package.name, "version": package.version, place: package.location})
     facts = image.result.model_dump(mode="json", include=_FROM_THE_RESULT)
     inputs = image.result.inputs.model_dump(mode="json", include={"sources", "bases"})
-    withdrawn = space.store.records.is_withdrawn(image.digest)
-    return {"night": image.night, **facts, "withdrawn": withdrawn, "platform": platform, **inputs, "packages": packages}
+    standing = {"withdrawn": history.is_withdrawn(image.result), "failing": history.failing(image.result)}
+    return {"night": image.night, **facts, **standing, "platform": platform, **inputs, "packages": packages}
 
 
 def print_image(image: dict[str, Any]) -> None:
     """Prints what `describe` gave."""
     status = "withdrawn" if image["withdrawn"] else image["status"]
+    if image["failing"]:
+        status += f", but has failed {', '.join(image['failing'])} since"
     console.out(f"{image['image']}, night {image['night']}: {status}")
     facts = {
         "image": image["reference"],

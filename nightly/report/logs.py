@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightly.records.kinds import in_scope
-from nightly.records.record import JobId, Record, Result
+from nightly.records.record import Record, Result
 from nightly.records.records import Records
 from nightly.records.words import check_name
 from nightly.report import console
@@ -43,9 +43,8 @@ class CellLogs:
         """Every log, or only the failed steps and checks. A held image's come after the failure that it is held for."""
         results = self.results(self.night)
         held = {result.job_id for result in results if result.good and result.held}
-        at_the_head: dict[JobId, Result] = {}  # the merged night has only the results that replaced these
-        for run in self.records.runs(self.night.lock.date) if held else ():
-            at_the_head |= {r.job_id: r for r in run.images if r.job_id in held and not (r.good or r.held)}
+        failed = [one for one in self.night.attempts if not (one.good or one.held or one.purpose)]
+        at_the_head = {result.job_id: result for result in failed if result.job_id in held}
         logs = []
         for result in at_the_head.values():
             for title, lines in _logs_of(result, self.records, failed_only=failed_only):
@@ -87,16 +86,18 @@ class CellLogs:
             stop.sleep(0 if has_ended else 0.2)
 
     def _follow_records(self) -> None:
-        shown: set[JobId] = set()
+        """Goes on until the night has ended, since a hold or a later run may build a job again."""
+        shown: set[tuple[object, ...]] = set()
         while True:
+            self.records.refresh()
             night = self.records.night(self.night.lock.date)
             over = not night.is_alive(now())
-            waiting = [result for result in self.results(night) if result.job_id not in shown]
-            for result in waiting:
-                if over or (result.finished and (result.stored_log or not result.log)):
-                    shown.add(result.job_id)
+            for result in self.results(night):
+                identity = result.job_id, result.finished
+                if identity not in shown and (over or (result.finished and (result.stored_log or not result.log))):
+                    shown.add(identity)
                     print_logs(_logs_of(result, self.records, failed_only=False))
-            if all(result.job_id in shown for result in waiting):
+            if over:
                 return
             stop.sleep(_POLL)
 
@@ -134,17 +135,22 @@ def _only_step(lines: Iterable[str], step: str) -> Iterator[str]:
 
 
 def _logs_of(result: Result, records: Records, *, failed_only: bool) -> Iterator[Log]:
-    failure = result.failure
-    if failure or (result.log and not failed_only):
-        lines = _lines(result.log, result.stored_log, records, (failure.excerpt or result.reason) if failure else "")
-        if failed_only and failure and failure.step and (result.stored_log or Path(result.log or "").is_file()):
-            lines = _only_step(lines, failure.step)
-        yield Log(f"{result.image}: {result.status}", lines)
+    if result.failure or (result.log and not failed_only):
+        yield Log(f"{result.image}: {result.status}", _build_lines(result, records, failed_only=failed_only))
     for outcome in result.outcomes:
         if outcome.status in ("failed", "regressed") or (outcome.log and not failed_only):
             lines = _lines(outcome.log, outcome.stored_log, records, outcome.excerpt or outcome.reason)
             why = f", {outcome.reason}" if outcome.reason and outcome.status != "passed" else ""
             yield Log(f"{result.image} {check_name(outcome)}: {outcome.status}{why}", lines)
+
+
+def _build_lines(result: Result, records: Records, *, failed_only: bool) -> Iterator[str]:
+    failure = result.failure
+    if not failure:
+        return _lines(result.log, result.stored_log, records, "")
+    lines = _lines(result.log, result.stored_log, records, failure.excerpt or result.reason)
+    has_log = result.stored_log or Path(result.log or "").is_file()
+    return _only_step(lines, failure.step) if failed_only and failure.step and has_log else lines
 
 
 def print_logs(logs: Iterable[Log]) -> None:

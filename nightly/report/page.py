@@ -2,53 +2,58 @@
 
 import base64
 import hashlib
-import math
+import itertools
+import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from datetime import UTC, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
 from nightly.config.lock import commit_url, compare_url
-from nightly.records.record import JobId, Record, Result, Span, cell_status
-from nightly.records.records import RECENT_NIGHTS, Latest, newest_results
-from nightly.records.words import check_name
-from nightly.report.problems import IsWithdrawn, Problem, culprit_link, find_problems
+from nightly.records.record import JobId, LastGood, Record, Result
+from nightly.records.records import RECENT_NIGHTS, Latest
+from nightly.records.words import cell_list, check_name
+from nightly.report import plots
+from nightly.report.problems import Problem, culprit_link, find_problems
+from nightly.report.status import CellRow, Grid, cautions
+from nightly.report.terminal import remarks
+from nightly.report.timeline import timeline
 from nightly.support import secrets, text
+from nightly.support.clock import now
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_WIDTH, _HEIGHT, _MARGIN = 300, 80, 6  # of a plot
+_GAP = timedelta(hours=40)  # between two nights, of which one a day is expected
 # Months of broken nights must still make a page that a phone can load.
 _RECENT_EXCERPT = 8000
 _OLD_EXCERPT = 1000
+_HAS_ARTICLE = re.compile(r" is held at \S+ since night |; culprit: | is paused: ")
 
 # A sign and its meaning, so that colour never speaks alone.
 _MARKS = {
     "built": ("✓", "built"),
     "reused": ("=", "reused"),
     "warned": ("!", "passed, with a warning"),
+    "untested": ("?", "tagged without a check that could not run"),
     "held": ("H", "passed on a held source"),
     "failed": ("✕", "failed to build"),
     "rejected": ("▼", "rejected by a check"),
     "withdrawn": ("↶", "withdrawn by a rollback"),
-    "paused": ("‖", "paused by a rollback, with nothing new"),
+    "paused": ("‖", "paused by a rollback"),
     "blocked": ("⊘", "blocked"),
-    "cancelled": ("…", "not finished"),
+    "cancelled": ("…", "cancelled"),
+    "running": ("▸", "still running"),
 }
+_BY_WEIGHT = (
+    *("failed", "rejected", "withdrawn", "blocked", "cancelled", "never built", "running"),
+    *("paused", "untested", "held", "built", "reused"),
+)
 
 
-def render(
-    nights: Sequence[Record],
-    title: str,
-    jobs: Collection[JobId] | None = None,
-    is_withdrawn: IsWithdrawn = lambda digest: False,
-    warnings: Sequence[str] = (),
-) -> str:
-    """The page for these nights, which come oldest first. `jobs` are the configuration's, if there is one."""
+def render(shown: Grid, title: str, warnings: Sequence[str] = ()) -> str:
+    """The page for what `status` has found."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -62,27 +67,29 @@ def render(
     environment.filters["number"] = lambda value: f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
     environment.filters["utc"] = lambda time, form="%Y-%m-%d %H:%M": time.astimezone(UTC).strftime(form)
     script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
+    nights = shown.history.nights
     newest_first = nights[::-1]
-    newest = newest_results(nights, jobs)
-    articles = _articles(newest_first, newest, is_withdrawn)
-    results = [latest.result for latest in newest.values()]
+    newest = {latest.result.job_id: latest for latest in shown.newest}
+    articles = _articles(shown, newest)
     page = environment.get_template("page.html").render(
         title=title,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         marks=_MARKS,
         nights=newest_first,
-        total=len(results),
-        passed=sum(result.good and not is_withdrawn(result.digest) for result in results),
-        held=list(dict.fromkeys(name for result in results for name in result.held)),
-        warnings=[*(nights[-1].warnings if nights else ()), *warnings],
+        headline=_headline(shown) if nights else None,
+        cautions=list(cautions(shown)),
+        # A hold and its culprit have an article.
+        warnings=[one for one in (*(nights[-1].warnings if nights else ()), *warnings) if not _HAS_ARTICLE.search(one)],
         articles=articles,
-        grid=_grid(newest_first, articles),
-        pulls=_pulls(newest_first, newest, is_withdrawn),
-        timelines=list(islice(filter(None, map(_timeline, newest_first)), RECENT_NIGHTS)),
-        rates=_cache_plots(nights),
-        cached=next(filter(None, map(_cached_builds, newest_first)), []),
-        benchmarks=benchmark_plots(nights),
+        grid=_grid(shown, articles),
+        gaps=_gaps(newest_first),
+        pulls=[_pull(image.last_good, image.newest) for row in shown.rows for image in row.images if image.last_good],
+        timelines=list(itertools.islice(filter(None, map(timeline, newest_first)), RECENT_NIGHTS)),
+        rates=plots.cache_plots(nights),
+        cached=next(filter(None, map(plots.cached_builds, newest_first)), []),
+        benchmarks=plots.benchmark_plots(nights),
+        worsened=plots.worsened,
     )
     return page.encode(errors="replace").decode()  # a log can hold half a surrogate pair
 
@@ -101,193 +108,113 @@ class Article(NamedTuple):
     is_current: bool  # no later night has a result for these images
 
 
-def _articles(nights: Sequence[Record], newest: Mapping[JobId, Latest], is_withdrawn: IsWithdrawn) -> list[Article]:
-    """The problems of these nights, which come newest first. Within a night the current and the worst come first."""
-    found: list[Article] = []
-    for age, night in enumerate(nights):
+class Headline(NamedTuple):
+    """The page's first line."""
+
+    mark: str
+    text: str
+    facts: list[str]
+    held: dict[str, str]  # where each source is held
+
+
+def _headline(shown: Grid) -> Headline:
+    night, results = shown.history.nights[-1], [latest.result for latest in shown.newest]
+    passed = list(filter(shown.history.keeps_tags, results))
+    untested = sum(bool(result.untested) for result in passed)
+    held = {name: hold.label(hold.commit) for result in passed for name, hold in result.held.items()}
+    words = f"{len(passed) - untested} of {sum(len(row.images) for row in shown.rows)} images passed"
+    if untested:
+        words += f", {untested} untested"
+    if held:
+        words += f", with {', '.join(held)} held"
+    cells: dict[str, list[str]] = {}
+    for row in shown.rows:
+        cells.setdefault(_state_now(shown, row), []).append(row.cell)
+    states = sorted(cells.keys() - {"built", "reused"}, key=_BY_WEIGHT.index)
+    facts = [f"{state}: {cell_list(cells[state])}" for state in states]
+    lapses = list(_lapses(shown, night))
+    mark = [*states, "warned" if lapses or not results else "built"][0]
+    return Headline("cancelled" if mark == "never built" else mark, words, [*facts, *lapses], held)
+
+
+def _state_now(shown: Grid, row: CellRow) -> str:
+    """The worst that can be said of a cell's newest results, and of what its tags name."""
+    states = {"paused"} if row.paused else set()
+    for image in row.images:
+        states.add(_state(shown, image.newest.night, [image.newest.result]) if image.newest else "never built")
+        if image.failing:
+            states.add("rejected")
+    return min(states, key=_BY_WEIGHT.index)
+
+
+def _state(shown: Grid, night: Record, results: Sequence[Result]) -> str:
+    status = shown.status(night, results)
+    return min([status, *(word for result in results for word in remarks(result))], key=_BY_WEIGHT.index)
+
+
+def _lapses(shown: Grid, night: Record) -> Iterator[str]:
+    ran = sum(night.lock.date in row.nights for row in shown.rows)
+    if ran < len(shown.rows):
+        yield f"{ran} of {len(shown.rows)} cells ran in this night"
+    if night.is_alive(now()):
+        yield "still running"
+    if (age := now() - night.lock.time) > _GAP:
+        yield f"no night for {text.duration(age.total_seconds())}"
+
+
+def _gaps(newest_first: Sequence[Record]) -> dict[str, float]:
+    """The nights after which none ran for days, each with those seconds."""
+    times = [now(), *(night.lock.time for night in newest_first)]
+    pauses = {night.lock.date: later - night.lock.time for night, later in zip(newest_first, times, strict=False)}
+    return {date: pause.total_seconds() for date, pause in pauses.items() if pause > _GAP}
+
+
+def _articles(shown: Grid, newest: dict[JobId, Latest]) -> list[Article]:
+    """The nights' problems, newest first. Within a night the current and the worst come first."""
+    articles: list[Article] = []
+    for age, night in enumerate(reversed(shown.history.nights)):
         current = {job_id for job_id, latest in newest.items() if latest.night is night}
         for is_current in (True, False):
             results = [result for result in night.images if (result.job_id in current) == is_current]
-            limit = _RECENT_EXCERPT if is_current or age < RECENT_NIGHTS else _OLD_EXCERPT
-            for problem in find_problems(results, is_withdrawn):
-                # Masked before it is cut, or half of a secret would get through.
-                excerpt = secrets.redact(problem.excerpt).strip("\n")
-                problem.excerpt = excerpt if len(excerpt) <= limit else "… " + excerpt[-limit:]
-                found.append(Article(f"n{night.lock.date}-{len(found)}", night, problem, is_current))
-    return found
+            for problem in find_problems(results, shown.history.is_withdrawn):
+                problem.excerpt = _cut(problem, _RECENT_EXCERPT if is_current or age < RECENT_NIGHTS else _OLD_EXCERPT)
+                articles.append(Article(f"n{night.lock.date}-{len(articles)}", night, problem, is_current))
+    return articles
 
 
-def _grid(nights: Sequence[Record], articles: Sequence[Article]) -> dict[str, dict[str, tuple[str, str | None]]]:
+def _cut(problem: Problem, limit: int) -> str:
+    """A compiler's error comes first in its excerpt, and a check's last."""
+    excerpt = secrets.redact(problem.excerpt).strip("\n")  # before it is cut, or half of a secret would get through
+    if len(excerpt) <= limit:
+        return excerpt
+    start = excerpt.find(problem.reason) if problem.reason and not problem.check else -1
+    return "… " + excerpt[-limit:] if start < 0 else excerpt[start : start + limit] + " …"
+
+
+def _grid(shown: Grid, articles: Sequence[Article]) -> dict[str, dict[str, tuple[str, str | None]]]:
     """By cell and night, the square's mark, and the anchor of its worst problem."""
-    worst: dict[tuple[str, str], Article] = {}
+    worst: dict[tuple[str, str], str] = {}
     for article in sorted(articles, key=lambda article: article.problem.rank):
         for cell in article.problem.cells:
-            worst.setdefault((article.night.lock.date, cell), article)
-    rows: dict[str, dict[str, tuple[str, str | None]]] = {}
-    for night in nights:
+            worst.setdefault((article.night.lock.date, cell), article.anchor)
+    rows: dict[str, dict[str, tuple[str, str | None]]] = {row.cell: {} for row in shown.rows}
+    for night in shown.history.nights:
         for cell, results in night.by_cell().items():
-            found = worst.get((night.lock.date, cell))
-            mark: str = cell_status(results)
-            if mark in ("built", "reused") and found:
-                mark = found.problem.severity
-            rows.setdefault(cell, {})[night.lock.date] = mark, found.anchor if found else None
+            state, anchor = _state(shown, night, results), worst.get((night.lock.date, cell))
+            mark = "warned" if anchor and state in ("built", "reused") else state
+            rows.setdefault(cell, {})[night.lock.date] = mark, anchor
     return dict(sorted(rows.items()))
 
 
 class Pull(NamedTuple):
-    """A job's newest good image, and the command that fetches it."""
+    """A job's current image, and the command that fetches it."""
 
-    result: Result
-    night: Record
+    good: LastGood
     command: str
-    is_newest: bool  # no later result has failed or been withdrawn
+    is_newest: bool  # no later result has failed, been withdrawn or been kept from the moving tags
 
 
-def _pulls(newest_first: Sequence[Record], newest: Mapping[JobId, Latest], is_withdrawn: IsWithdrawn) -> list[Pull]:
-    """Each job's newest good image that was not withdrawn, by a name that will not move if it has one."""
-    found: dict[JobId, Pull] = {}
-    for night in newest_first:
-        for result in night.images:
-            if result.good and result.job_id not in found and not is_withdrawn(result.digest):
-                dated = [tag for tag in result.tags if tag not in result.moving_tags]
-                names = list(filter(None, [*dated, result.reference, *result.tags]))
-                if names:
-                    is_newest = result.job_id in newest and newest[result.job_id].night is night
-                    found[result.job_id] = Pull(result, night, shlex.join(["docker", "pull", names[0]]), is_newest)
-    return [found[job_id] for job_id in sorted(found)]
-
-
-@dataclass
-class Bar:
-    """One build or check on a timeline, and the cells that it served."""
-
-    span: Span
-    label: str
-    mark: str
-    cells: list[str] = field(default_factory=list)
-
-    @property
-    def end(self) -> datetime:
-        """When it was over."""
-        return self.span.started + timedelta(seconds=self.span.seconds)
-
-
-class Timeline(NamedTuple):
-    """What ran when in one night, by builder and lane."""
-
-    night: Record
-    start: datetime
-    seconds: float
-    lanes: dict[str, list[list[Bar]]]  # each in rows, so that no bars overlap
-
-
-def _bars(result: Result) -> Iterator[Bar]:
-    for span in result.spans:
-        yield Bar(span, result.image, result.status if result.status in ("failed", "cancelled") else "built")
-    for check in result.outcomes:
-        if check.span and not check.remembered:
-            marks = {"passed": "reused", "failed": "failed", "regressed": "warned"}
-            yield Bar(check.span, f"{check_name(check)} of {result.image}", marks.get(check.status, "cancelled"))
-
-
-def _timeline(night: Record) -> Timeline | None:
-    bars: dict[tuple[object, ...], Bar] = {}
-    for result in night.images:
-        for bar in _bars(result):
-            # Cells that share a build carry the same spans.
-            same = (bar.span.lane, bar.span.started, bar.span.seconds, bar.label, result.key)
-            bars.setdefault(same, bar).cells.append(result.cell)
-    if not bars:
-        return None
-    lanes: dict[str, list[list[Bar]]] = {}
-    for bar in sorted(bars.values(), key=lambda bar: bar.span.started):
-        rows = lanes.setdefault(bar.span.lane, [])
-        free = [row for row in rows if row[-1].end <= bar.span.started]
-        if free:
-            free[0].append(bar)
-        else:
-            rows.append([bar])
-    start = min(bar.span.started for bar in bars.values())
-    end = max(bar.end for bar in bars.values())
-    return Timeline(night, start, (end - start).total_seconds() or 1, lanes)
-
-
-@dataclass
-class Point:
-    """A night's value, and its place in a plot."""
-
-    index: int  # among all nights, oldest first, so that all plots share one time axis
-    value: float
-    flagged: bool = False
-    x: float = 0
-    y: float = 0
-
-
-class Plot(NamedTuple):
-    """One number over the nights."""
-
-    points: list[Point]
-    low: float
-    high: float
-
-
-class Series(NamedTuple):
-    """Names one number that a benchmark measures in an image."""
-
-    image: str
-    benchmark: str
-    metric: str
-    unit: str
-    higher_is_better: bool
-
-
-def _plot(points: list[Point], nights: int, low: float, high: float) -> Plot:
-    for point in points:
-        across = point.index / (nights - 1) if nights > 1 else 0.5
-        down = (high - point.value) / (high - low) if high > low else 0.5
-        point.x = round(_MARGIN + across * (_WIDTH - 2 * _MARGIN), 1)
-        point.y = round(_MARGIN + down * (_HEIGHT - 2 * _MARGIN), 1)
-    return Plot(points, low, high)
-
-
-def _cached_builds(night: Record) -> list[Result]:
-    """One result for each build that counted cache hits."""
-    builds: dict[object, Result] = {}
-    for result in night.images:
-        if result.cache and result.cache.hits + result.cache.misses:
-            builds.setdefault(result.key or result.job_id, result)
-    return list(builds.values())
-
-
-def _cache_plots(nights: Sequence[Record]) -> dict[str, Plot]:
-    """The share of compiles that hit the cache, and of images that were reused, in per cent."""
-    hits, reused = [], []
-    for index, night in enumerate(nights):
-        counts = [result.cache for result in _cached_builds(night) if result.cache]
-        if counts:
-            hits.append(Point(index, 100 * sum(c.hits for c in counts) / sum(c.hits + c.misses for c in counts)))
-        statuses = [result.status for result in night.images]
-        if statuses:
-            reused.append(Point(index, 100 * statuses.count("reused") / len(statuses)))
-    rates = {"Cache hits in builds": hits, "Images reused whole": reused}
-    return {name: _plot(points, len(nights), 0, 100) for name, points in rates.items() if points}
-
-
-def benchmark_plots(nights: Sequence[Record]) -> dict[Series, dict[str, Plot]]:
-    """A plot for each metric and cell."""
-    histories: dict[tuple[Series, str], list[Point]] = {}
-    for index, night in enumerate(nights):
-        for result in night.images:
-            for run in result.benchmarks:
-                for metric in run.metrics:
-                    series = Series(result.image, check_name(run), metric.name, metric.unit, metric.higher_is_better)
-                    if math.isfinite(metric.value):
-                        point = Point(index, metric.value, flagged=metric.regressed)
-                        histories.setdefault((series, result.cell), []).append(point)
-    plots: dict[Series, dict[str, Plot]] = {}
-    for (series, cell), points in sorted(histories.items()):
-        low, high = min(point.value for point in points), max(point.value for point in points)
-        # A scale that spans at least a fifth of the value keeps noise looking like noise.
-        padding = max(0, abs(high) / 5 - (high - low)) / 2
-        plots.setdefault(series, {})[cell] = _plot(points, len(nights), low - padding, high + padding)
-    return plots
+def _pull(good: LastGood, newest: Latest | None) -> Pull:
+    """By a name that will not move, if it has one."""
+    name = next(filter(None, [*good.result.dated_tags, good.result.reference, *good.result.moving_tags]), "")
+    return Pull(good, shlex.join(["docker", "pull", name]), bool(newest and newest.night.lock.date == good.date))

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from nightly.records.loading import load_history
 from nightly.records.record import CheckResult, Culprit, Record, Result
-from nightly.records.records import Records
+from nightly.records.store import Store
 from nightly.records.words import cell_list, check_name, hold_event
 from nightly.support import stop
 from nightly.support.errors import NightlyError
 
 Severity = Literal["failed", "rejected", "withdrawn", "blocked", "held", "warned"]  # the worst first
-IsWithdrawn = Callable[[str | None], bool]  # takes a digest
+IsWithdrawn = Callable[[Result], bool]
 
 _FAULTS = {
     "network": "network fault",
@@ -80,7 +81,7 @@ class Problem:
         return self.results[0].log if self.severity == "failed" else None
 
 
-def find_problems(results: Iterable[Result], is_withdrawn: IsWithdrawn = lambda digest: False) -> list[Problem]:
+def find_problems(results: Iterable[Result], is_withdrawn: IsWithdrawn = lambda result: False) -> list[Problem]:
     """Lists each problem once, however many cells share it, and the worst first."""
     found: dict[tuple[str, ...], Problem] = {}
     for result in results:
@@ -112,7 +113,7 @@ def _of_image(result: Result, is_withdrawn: IsWithdrawn) -> Iterator[Problem]:
         yield Problem("blocked", result.image, "is blocked", result.reason)
     elif result.status == "rejected" and not any(check.rejects for check in result.outcomes):
         yield Problem("rejected", result.image, "was rejected", result.reason)
-    elif result.good and is_withdrawn(result.digest):
+    elif result.good and is_withdrawn(result):
         yield Problem("withdrawn", result.image, "was withdrawn", "`nightly rollback` took it back")
 
 
@@ -146,10 +147,11 @@ def _signature(problem: Problem, cell: str) -> tuple[str, ...]:
     is_telling = not problem.check and problem.reason and problem.reason in problem.excerpt
     output = "" if is_telling or problem.fault else _INCIDENTAL.sub("", problem.excerpt)
     text = re.sub(rf"\b{re.escape(cell)}\b", "", f"{problem.reason}\n{output}")
-    return problem.severity, problem.subject, problem.event, problem.fault, text
+    place = problem.step.partition("]")[0]  # the rest has the cell's build arguments
+    return problem.severity, problem.subject, problem.event, problem.fault, place, text
 
 
-def next_steps(results: Sequence[Result], date: str | None, records: Records, options: Sequence[str]) -> str:
+def next_steps(results: Sequence[Result], date: str | None, store: Store, options: Sequence[str]) -> str:
     """Says what to run about these results of one night, or, without a date, about each job's newest.
 
     `options` are the words that lead another command to the same project and records.
@@ -158,9 +160,9 @@ def next_steps(results: Sequence[Result], date: str | None, records: Records, op
     night = ["--night", date] if date else []
     to_bisect = None
     with contextlib.suppress(NightlyError, stop.Interrupted):  # advice is no reason for a command to fail
-        if records.dates()[-1:] == [date]:
+        if store.records.dates()[-1:] == [date]:
             night = []
-        to_bisect = _worth_bisecting(failures, records)
+        to_bisect = _worth_bisecting(failures, store)
 
     steps = {}
     logged = [problem.cells[0] for problem in failures if problem.log]
@@ -175,14 +177,14 @@ def next_steps(results: Sequence[Result], date: str | None, records: Records, op
     return "\n".join(f"{why}:\n  nightly {shlex.join([*words, *night, *options])}" for why, words in steps.items())
 
 
-def _worth_bisecting(failures: Sequence[Problem], records: Records) -> Result | None:
+def _worth_bisecting(failures: Sequence[Problem], store: Store) -> Result | None:
     """The first failure that lies with the code, has no culprit yet, and passed with other inputs in a real night."""
     for problem in failures:
         first = problem.results[0]
         has_run = problem.check and problem.check.span
         lies_with_code = has_run or (first.failure and first.failure.cause == "step")
-        if lies_with_code and not problem.culprit and not records.scope:
-            good = records.last_good(first.job_id)
+        if lies_with_code and not problem.culprit and not store.scope:
+            good = load_history(store, [first.job_id], recent=1).current(first.job_id)
             if good and good.result.key != first.key:
                 return first
     return None

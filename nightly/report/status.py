@@ -1,29 +1,35 @@
-"""What `nightly status` shows: each cell's recent nights, its last good images, and what is wrong with it now."""
+"""What `nightly status` shows: each cell's recent nights, its current images, and what is wrong with it now."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nightly.config.lock import night_time
 from nightly.config.project import Project
 from nightly.config.template import Cell
 from nightly.plan.select import choose_cells, project_jobs
-from nightly.records.record import LastGood, Result, cell_status
-from nightly.records.records import Latest, Records, latest_results, read_latest_results
+from nightly.records.cases import explained
+from nightly.records.history import History, Rule, Tag, Want
+from nightly.records.kinds import Case
+from nightly.records.loading import load_history
+from nightly.records.record import JobId, LastGood, Record, Result, cell_status
+from nightly.records.records import Latest, latest_results, read_latest_results
+from nightly.records.store import Store
 from nightly.records.words import check_name
 from nightly.report import console
 from nightly.report.problems import find_problems, next_steps
 from nightly.report.terminal import remarks
 from nightly.support.clock import now
-from nightly.support.text import duration
+from nightly.support.errors import only_warning
+from nightly.support.text import duration, short_id
 
 
 class ImageRow(NamedTuple):
-    """One image of a cell: its newest result and its last good one."""
+    """One image of a cell: its newest result and its current one."""
 
     image: str
     newest: Latest | None
-    withdrawn: bool  # a rollback took the newest back
     last_good: LastGood | None
+    failing: list[str]  # the checks that the current one has failed since it passed
 
 
 class CellRow(NamedTuple):
@@ -38,60 +44,106 @@ class CellRow(NamedTuple):
     paused: str | None  # at that night
 
 
+class PromotedTag(NamedTuple):
+    """A tag that `nightly promote` has given."""
+
+    reference: str
+    cell: str
+    digest: str | None  # that it should name
+    behind: bool  # it still names an image that was withdrawn or has failed
+
+
 class Grid(NamedTuple):
     """The cells by the recent nights."""
 
-    dates: list[str]
+    history: History
     rows: list[CellRow]
-    ended: list[Result]  # the newest result of each image, unless a run is still at work on it
+    promoted: list[PromotedTag]
+
+    @property
+    def dates(self) -> list[str]:
+        """The nights that are shown."""
+        return [night.lock.date for night in self.history.nights]
+
+    @property
+    def newest(self) -> list[Latest]:
+        """The newest result of each image that has one."""
+        return [image.newest for row in self.rows for image in row.images if image.newest]
+
+    @property
+    def ended(self) -> list[Result]:
+        """The same, unless a run is still at work on it."""
+        return [result for night, result in self.newest if self.status(night, [result]) != "running"]
+
+    def status(self, night: Record, results: Sequence[Result]) -> str:
+        """The one word for some of a night's results, in every view."""
+        status = cell_status(results)
+        if status == "cancelled" and night.is_alive(now()):
+            return "running"
+        is_withdrawn = status in ("built", "reused") and any(map(self.history.is_withdrawn, results))
+        return "withdrawn" if is_withdrawn else status
 
 
-def grid(records: Records, project: Project | None, globs: Sequence[str], count: int, max_age: float | None) -> Grid:
+def grid(store: Store, project: Project | None, globs: Sequence[str], count: int, max_age: float | None) -> Grid:
     """Reads the last `count` nights. Without a project, the cells are those that the nights had."""
-    nights = records.nights(count)
-    newest = latest_results(nights)
+    records, history = store.records, load_history(store, recent=count)
+    newest = latest_results(history.nights)
     if not (project or newest) and records.unreadable:
         raise records.none_readable()
-    jobs = project_jobs(project) if project else list(newest)
-    cells = project.cells if project else [Cell(job_id.cell, "", {}) for job_id in jobs]
-    chosen = {cell.name for cell in choose_cells(cells, globs, ())}
-    jobs = [job_id for job_id in jobs if job_id.cell in chosen]
+    jobs = _jobs_by_cell(project, list(newest), globs)
     if len(records.dates()) > count:  # a job's newest result may lie behind the nights that are shown
-        newest |= read_latest_results(records, set(jobs) - newest.keys())
-
-    standing = [good for good in records.all_last_good() if records.stands(good.result)]
-    last_good = {good.result.job_id: good for good in standing}
-    images: dict[str, list[ImageRow]] = {}
-    ended = []
-    for job_id in jobs:
-        latest = newest.get(job_id)
-        withdrawn = bool(latest and records.is_withdrawn(latest.result.digest))
-        images.setdefault(job_id.cell, []).append(ImageRow(job_id.image, latest, withdrawn, last_good.get(job_id)))
-        if latest and (latest.result.status != "cancelled" or not latest.night.is_alive(now())):
-            ended.append(latest.result)
-
-    rows, pauses = {}, records.pauses()
-    for cell, own in images.items():
-        age = _age(own)
-        stale = max_age is not None and (age is None or age > max_age)
-        rows[cell] = CellRow(cell, {}, {}, own, age, stale, pauses[cell].night if cell in pauses else None)
-    for night in nights:
-        for cell, results in night.by_cell().items():
-            if cell in rows:
-                status: str = cell_status(results)
-                if status == "cancelled" and night.is_alive(now()):
-                    status = "running"
-                rows[cell].nights[night.lock.date] = status
-                rows[cell].shown[night.lock.date] = _remark(results, records) or status
-    return Grid([night.lock.date for night in nights], list(rows.values()), ended)
+        newest |= read_latest_results(records, set().union(*jobs.values()) - newest.keys())
+    shown = of_history(history, jobs, newest, max_age, records.case)
+    return shown._replace(promoted=[promoted for promoted in _promoted(store, history) if promoted.cell in jobs])
 
 
-def _remark(results: list[Result], records: Records) -> str:
-    if not all(result.good for result in results):
-        return ""
-    if any(records.is_withdrawn(result.digest) for result in results):
-        return "withdrawn"
-    return ", ".join(dict.fromkeys(word for result in results for word in remarks(result)))
+def of_history(
+    history: History,
+    jobs: dict[str, list[JobId]],
+    newest: dict[JobId, Latest],
+    max_age: float | None,
+    read_case: Callable[[str], Case | None],
+) -> Grid:
+    """The grid of these jobs, which come by cell."""
+    shown = Grid(history, [], [])
+    nights = [(night, night.by_cell()) for night in history.nights]
+    for cell, own in jobs.items():
+        images = _images(read_case, history, own, newest)
+        age = _age(images)
+        row = CellRow(cell, {}, {}, images, age, _is_stale(age, max_age), history.paused_at(cell))
+        for night, results in nights:
+            if cell in results:
+                row.nights[night.lock.date] = status = shown.status(night, results[cell])
+                row.shown[night.lock.date] = _remark(status, results[cell])
+        shown.rows.append(row)
+    return shown
+
+
+def _jobs_by_cell(project: Project | None, recorded: list[JobId], globs: Sequence[str]) -> dict[str, list[JobId]]:
+    cells = project.cells if project else [Cell(job_id.cell, "", {}) for job_id in recorded]
+    chosen = {cell.name for cell in choose_cells(cells, globs, ())} if globs else None
+    jobs: dict[str, list[JobId]] = {}
+    for job_id in project_jobs(project) if project else recorded:
+        if not chosen or job_id.cell in chosen:
+            jobs.setdefault(job_id.cell, []).append(job_id)
+    return jobs
+
+
+def _images(
+    read_case: Callable[[str], Case | None], history: History, jobs: list[JobId], newest: dict[JobId, Latest]
+) -> list[ImageRow]:
+    goods = list(filter(None, map(history.current, jobs)))
+    results = explained([good.result for good in goods], read_case)
+    rows = {job_id: ImageRow(job_id.image, newest.get(job_id), None, []) for job_id in jobs}
+    for good, result in zip(goods, results, strict=True):
+        current = good.model_copy(update={"result": result})
+        rows[result.job_id] = rows[result.job_id]._replace(last_good=current, failing=history.failing(result))
+    return list(rows.values())
+
+
+def _remark(status: str, results: list[Result]) -> str:
+    words = dict.fromkeys(word for result in results for word in remarks(result))
+    return ", ".join(words) if words and status in ("built", "reused") else status
 
 
 def _age(images: list[ImageRow]) -> float | None:
@@ -99,60 +151,96 @@ def _age(images: list[ImageRow]) -> float | None:
     return max((now() - good.since).total_seconds() for good in goods) if len(goods) == len(images) else None
 
 
-def as_json(found: Grid, warnings: list[str]) -> dict[str, Any]:
+def _is_stale(age: float | None, max_age: float | None) -> bool:
+    return max_age is not None and (age is None or age > max_age)
+
+
+def _promoted(store: Store, history: History) -> Iterator[PromotedTag]:
+    def look_at(registry: str, tag: Tag, want: Want) -> PromotedTag:
+        images = store.elsewhere(registry) if registry else store.images
+        reference, behind = f"{images.name(tag.image)}:{tag.name}", not want.digest
+        if want.lost:
+            with only_warning(f"see whether {reference} has left the image that it may not have"):
+                behind = images.digest(*tag) in want.lost
+        return PromotedTag(reference, want.cell, want.digest, behind)
+
+    for registry, tags in history.promoted_tags().items():
+        yield from (look_at(registry, tag, want) for tag, want in tags.items() if want.rule is not Rule.NEVER)
+
+
+def as_json(shown: Grid, warnings: list[str]) -> dict[str, Any]:
     """The grid as `status --json` prints it."""
     cells = []
-    for row in found.rows:
-        last_good, images = [], []
-        for image in row.images:
-            if image.last_good:
-                facts = image.last_good.result.model_dump(include={"image", "reference", "tags", "pull", "held"})
-                untested = list(map(check_name, image.last_good.result.untested))
-                dates = {"date": image.last_good.date, "refreshed": image.last_good.refreshed}
-                last_good.append({**dates, **facts, "untested": untested})
-            if image.newest:
-                images.append(_image_json(image, image.newest))
+    for row in shown.rows:
+        last_good = [_good_json(image, image.last_good) for image in row.images if image.last_good]
+        images = [_image_json(shown, image, image.newest) for image in row.images if image.newest]
         age = {"age_seconds": row.age, "stale": row.stale, "paused": row.paused}
         cells.append({"cell": row.cell, "nights": row.nights, "last_good": last_good, **age, "images": images})
-    return {"format": 1, "nights": found.dates, "cells": cells, "warnings": warnings}
+    promoted = [tag._asdict() for tag in shown.promoted]
+    return {"format": 1, "nights": shown.dates, "cells": cells, "promoted": promoted, "warnings": warnings}
 
 
-def _image_json(image: ImageRow, newest: Latest) -> dict[str, Any]:
+def _good_json(image: ImageRow, good: LastGood) -> dict[str, Any]:
+    facts = good.result.model_dump(include={"image", "reference", "tags", "pull", "held"})
+    untested = list(map(check_name, good.result.untested))
+    return {"date": good.date, "refreshed": good.refreshed, **facts, "untested": untested, "failing": image.failing}
+
+
+def _image_json(shown: Grid, image: ImageRow, newest: Latest) -> dict[str, Any]:
     result = newest.result
+    withdrawn = bool(result.digest) and shown.history.is_withdrawn(result)
     return {
-        **result.model_dump(mode="json", include={"image", "status", "reason", "held", "culprit"}),
+        **result.model_dump(mode="json", include={"image", "reason", "held", "culprit"}),
+        "status": "withdrawn" if withdrawn and result.good else result.status,
         "night": newest.night.lock.date,
         "cause": result.failure.cause if result.failure else None,
         "flaky": [check_name(check) for check in result.outcomes if check.flaky],
-        "withdrawn": image.withdrawn,
+        "withdrawn": withdrawn,
         "last_good": image.last_good.date if image.last_good else None,
     }
 
 
-def print_grid(found: Grid, records: Records, options: Sequence[str]) -> None:
-    """Prints the grid, what is wrong with the newest results, and what to run next with these options."""
-    lines = []
-    for row in found.rows:
-        if row.age is not None:
-            age = duration(max(0, row.age))
-        else:
-            age = "unknown" if all(image.last_good for image in row.images) else "never"
-        start = [row.cell, *(row.shown.get(date, "-") for date in found.dates), age]
-        for image in row.images:
-            good = image.last_good
-            names = [*good.result.tags, good.result.reference or ""] if good else [""]
-            downloads = duration(max(0, (now() - night_time(good.refreshed)).total_seconds())) if good else ""
-            lines.append([*start, image.image, good.date if good else "never", downloads, names[0]])
-            start = [""] * len(start)  # only a cell's first line has what belongs to the whole cell
-    console.table(("CELL", *found.dates, "AGE", "IMAGE", "LAST GOOD", "DOWNLOADS", "TAG"), lines)
-
-    problems = find_problems(found.ended, records.is_withdrawn)
-    titles = ["\n  ".join([problem.title, *problem.culprit_lines]) for problem in problems]
-    for row in found.rows:
+def cautions(shown: Grid) -> Iterator[str]:
+    """Says what is amiss with the images that the tags name."""
+    for row in shown.rows:
         if row.paused:
-            titles.append(f"{row.cell} is paused at night {row.paused}; `nightly resume --cell {row.cell}` ends that")
+            yield f"{row.cell} is paused at night {row.paused}; `nightly resume --cell {row.cell}` ends that"
         for image in row.images:
+            where = f"{image.image} in {row.cell}"
             if image.last_good and (checks := ", ".join(map(check_name, image.last_good.result.untested))):
-                titles.append(f"{image.image} in {row.cell} is untested: it was tagged without running {checks}")
-    for paragraph in filter(None, ["\n".join(titles), next_steps(found.ended, None, records, options)]):
+                yield f"{where} is untested: it was tagged without running {checks}"
+            if image.failing:
+                yield f"the tags of {where} name an image that has failed {', '.join(image.failing)} since it passed"
+    for tag in shown.promoted:
+        if tag.behind:
+            yield f"{tag.reference} still names an image that was withdrawn or has failed; `nightly promote` another"
+
+
+def print_grid(shown: Grid, store: Store, options: Sequence[str]) -> None:
+    """Prints the grid, what is wrong with the newest results, and what to run next with these options."""
+    lines = [line for row in shown.rows for line in _lines(row, shown.dates)]
+    console.table(("CELL", *shown.dates, "AGE", "IMAGE", "LAST GOOD", "DOWNLOADS", "TAG"), lines)
+    promoted = [(tag.reference, tag.cell, short_id(tag.digest or "")) for tag in shown.promoted]
+    console.tables({("PROMOTED", "CELL", "DIGEST"): promoted})
+    problems = find_problems(shown.ended, shown.history.is_withdrawn)
+    titles = ["\n  ".join([problem.title, *problem.culprit_lines]) for problem in problems]
+    for paragraph in filter(
+        None, ["\n".join([*titles, *cautions(shown)]), next_steps(shown.ended, None, store, options)]
+    ):
         console.out(f"\n{paragraph}")
+
+
+def _lines(row: CellRow, dates: Sequence[str]) -> Iterator[console.Row]:
+    age = "unknown" if all(image.last_good for image in row.images) else "never"
+    start = [
+        row.cell,
+        *(row.shown.get(date, "-") for date in dates),
+        age if row.age is None else duration(max(0, row.age)),
+    ]
+    for image in row.images:
+        about = ["never", "", ""]
+        if good := image.last_good:
+            downloads = duration(max(0, (now() - night_time(good.refreshed)).total_seconds()))
+            about = [good.date, downloads, [*good.result.tags, good.result.reference or ""][0]]
+        yield [*start, image.image, *about]
+        start = [""] * len(start)  # only a cell's first line has what belongs to the whole cell

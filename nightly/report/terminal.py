@@ -12,6 +12,7 @@ from nightly.report import console
 from nightly.report.problems import Problem, failures_and_holds, find_problems
 from nightly.support.text import counted, duration, size
 
+_SLOWEST, _SLOW = 3, 10  # so many steps are named, if they took so many seconds
 PLAN_HEADER = ("Cell", "Image", "Action", "Why")
 RESULT_HEADER = ("Cell", "Image", "Status", "Time", "ccache", "To pull", "Checks", "Why")
 
@@ -54,7 +55,7 @@ def _row(result: Result, reason: str) -> console.Row:
 
 
 def notes(record: Record) -> Iterator[str]:
-    """Lists the checks that did not run or were flaky, the measurements, the shards, and the lanes' times."""
+    """Lists the checks that did not run or were flaky, the measurements, the shards, and where time went."""
     for result in record.images:
         for outcome in result.outcomes:
             where = f"{result.cell} {result.image} {check_name(outcome)}"
@@ -68,8 +69,16 @@ def notes(record: Record) -> Iterator[str]:
         compiles = f", {shard.cache.misses} compiled" if shard.cache else ""
         took = f"{shard.status} on {shard.builder or 'no builder'} in {duration(shard.seconds)}{compiles}"
         yield f"{shard.cell} {shard.image} shard {shard.index} of {shard.count}: {took}"
+    for seconds, result, step in slowest_steps(record)[:_SLOWEST]:
+        yield f"{result.cell} {result.image}: {duration(seconds)} in {textwrap.shorten(step, 100)}"
     if record.lanes:
         yield "wall time: " + ", ".join(f"{_lane(lane)} {duration(seconds)}" for lane, seconds in record.lanes.items())
+
+
+def slowest_steps(record: Record) -> list[tuple[float, Result, str]]:
+    """The steps of a night's builds that ran for long enough to matter, the slowest first."""
+    steps = {(step.seconds, result.job_id, step.name): result for result in record.results for step in result.steps}
+    return [(key[0], steps[key], key[2]) for key in sorted(steps, reverse=True) if key[0] >= _SLOW]
 
 
 def _metric_text(metric: Metric) -> str:

@@ -31,6 +31,10 @@ class UsageError(NightlyError):
     exit_code = 2
 
 
+class TagTaken(NightlyError):
+    """A dated tag names another image, and may not be replaced."""
+
+
 class LoginRefused(NightlyError):
     """A registry refused the credentials. This is not retried, since that could lock the account."""
 

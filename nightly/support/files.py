@@ -12,6 +12,8 @@ from pathlib import Path, PurePosixPath
 from nightly.support.errors import only_warning
 from nightly.support.text import prefixed
 
+_given_up: set[Path] = set()  # logs
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -38,8 +40,17 @@ def write_atomic(path: Path, text: str) -> None:
 
 def append_to_log(log: Path, text: str, prefix: str = "") -> None:
     """Adds lines to a log, each after the prefix. A full disk costs the log, and not the image."""
-    with only_warning(f"write the log {log}"), log.open("a", encoding="utf-8") as file:
-        file.write(prefixed(text, prefix))
+    if log in _given_up:
+        return
+    with only_warning(f"write the log {log}"):
+        try:
+            with log.open("a", encoding="utf-8") as file:
+                file.write(prefixed(text, prefix))
+        except OSError:
+            _given_up.add(log)
+            with contextlib.suppress(OSError):
+                os.truncate(log, 0)  # builds and checks need the room more
+            raise
 
 
 def tar_of(files: Mapping[str, bytes], mode: int) -> bytes:

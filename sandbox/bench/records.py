@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from nightly.config.lock import Lock
+from nightly.records import kinds
 from nightly.records.record import LastGood, Record, Result
 from nightly.records.store import Store
 from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest
@@ -82,7 +83,7 @@ def _write_night(store: Store, lock: Lock, cells: int, registry: str) -> list[Re
         store.records.add_run(Record(lock=lock, images=[result], updated=lock.time))
         return result
 
-    store.records.save_lock(lock)
+    store.records.write(kinds.LOCK, lock.date, lock)
     results = stop.in_parallel(job, range(cells), width=4)
     store.records.bundle(lock.date)
     return results

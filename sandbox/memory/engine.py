@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from nightly.attempt.engine import Engine
+from nightly.attempt.model import Options
 from nightly.build.model import BuildOrder, BuildOutcome
 from nightly.check.command import Commands
 from nightly.check.local import PlatformEngines
@@ -16,16 +18,13 @@ from nightly.check.model import CheckOrder, RunRound, Task
 from nightly.check.runner import CheckRunner
 from nightly.config.model import Check, Config
 from nightly.engine.containers import Exit
-from nightly.night.engine import Engine
-from nightly.night.request import Options
 from nightly.plan.model import BUILD_LABEL, Build, PlannedCheck
 from nightly.plan.recipe import native_platform
 from nightly.plan.tree import Snapshots
 from nightly.records.record import LANE_PREFIX, REPRODUCIBLE, CheckResult, Failure, Span
-from nightly.records.store import Logs, Store
+from nightly.records.store import Logs
 from nightly.support.clock import now
 from nightly.support.errors import CannotRun, NightlyError
-from nightly.support.state import State
 from nightly.support.text import fingerprint
 from sandbox.memory.registry import MemoryImages
 
@@ -40,13 +39,17 @@ class MemoryEngine:
     passes: Callable[[CheckOrder, PlannedCheck], bool] = lambda order, check: True
     can_run: Callable[[Check], bool] = lambda check: True
     builders: int = 1
+    is_down: bool = False
+    pools: int = 0  # that runs have made
     built: dict[str, BuildOrder] = field(default_factory=dict)  # by the digest that came of it
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
     def __call__(
-        self, config: Config, store: Store, state: State, options: Options, snapshots: Snapshots, logs: Logs
+        self, config: Config, logs: Logs, options: Options, snapshots: Snapshots, beside: Engine | None
     ) -> Engine:
-        """The engine as one run sees it. This is a `night.engine.MakeEngine`, and its check runner is the real one."""
+        """The engine as one run sees it. This is a `MakeEngine`, and its check runner is the real one."""
+        store, state = logs.store, logs.state
+        self.pools += not beside
         assert isinstance(store.images, MemoryImages)
         lanes: Any = _Lanes(self)
         commands, engines = Commands(config, store, state, snapshots), PlatformEngines(lanes, (), lambda _: [])
@@ -65,7 +68,8 @@ class _Builds:
     images: MemoryImages
 
     def prepare(self, builds: Collection[Build]) -> None:
-        """There is no builder to reach."""
+        if self.engine.is_down:
+            raise CannotRun("the engine cannot be reached")
 
     def build(self, order: BuildOrder) -> BuildOutcome:
         order.log.touch()

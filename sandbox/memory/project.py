@@ -1,5 +1,6 @@
 """A real configuration and planner, on a registry and an engine in memory."""
 
+import itertools
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -7,16 +8,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from nightly.attempt.model import Options
 from nightly.config.load import load
 from nightly.config.lock import Lock, LockedSource
 from nightly.config.model import Retention
-from nightly.night.after_night import recover
-from nightly.night.context import Context
-from nightly.night.request import LockChoice, Options, Request, Selection
-from nightly.night.stages import choose_cells, lock_and_plan, run_jobs
+from nightly.night.context import Outside
+from nightly.night.night import run_night
+from nightly.night.request import LockChoice, Request, Selection
 from nightly.night.workspace import Workspace
 from nightly.operate.prune import PruneResult, prune
 from nightly.plan.planner import Planner
+from nightly.records.history import History
+from nightly.records.loading import load_history
 from nightly.records.record import JobId, Record, Result
 from nightly.records.store import Store
 from nightly.support.state import State
@@ -53,6 +56,7 @@ class MemoryProject:
             "images": {"app": _image("app", sources=["up"]), "child": _image("child", needs=["app"])},
         }
         self._planners: dict[str, Planner] = {}
+        self._busy_machines: set[int] = set()
 
     @property
     def planner(self) -> Planner:
@@ -71,30 +75,46 @@ class MemoryProject:
         return Lock.at(time).model_copy(update={"sources": sources})
 
     def run(
-        self, lock: Lock, store: Store | None = None, cell: str | None = None, image: str | None = None, **options: Any
+        self,
+        lock: Lock,
+        store: Store | None = None,
+        cell: str | None = None,
+        image: str | None = None,
+        shared: str | None = None,
+        **options: Any,
     ) -> Record:
         """Runs `nightly build --lock`."""
-        selection = Selection(cells=[cell] if cell else None, images=[image] if image else None)
+        selection = Selection(cells=[cell] if cell else None, images=[image] if image else None, shared=shared)
         with tempfile.NamedTemporaryFile("w", dir=self.folder) as file:
             print(lock.model_dump_json(), file=file, flush=True)
-            (record,) = self.build(Request(selection, LockChoice(file=Path(file.name)), Options(**options)), store)
-        return record
+            return self.build(Request(selection, LockChoice(file=Path(file.name)), Options(**options)), store)
 
-    def build(self, request: Request, store: Store | None = None) -> list[Record]:
-        """Runs `nightly build` as if on a machine of its own, and gives the record of each night that it took up."""
-        space = Workspace(None, self.state.folder)
-        space.store = store or self.registry.store()
-        space.planner, space.project = self.planner, self.planner.project
-        space.take_scope_of(request.lock, is_repair=request.is_repair)
+    def replay(self, date: str) -> Record:
+        """Runs `nightly build --night`."""
+        return self.build(Request(Selection(), LockChoice(night=date), Options()))
+
+    def build(self, request: Request, store: Store | None = None) -> Record:
+        """Runs `nightly build` as if on a machine of its own."""
         git = MemoryUpstreams()
-        context = Context(
-            space.store, self.state, self.planner, Silent(), self.engine, git.with_commit, git.commits_between
-        )
-        records = []
-        for work in lock_and_plan(space, request, choose_cells(space, request)):
-            record = run_jobs(space.store, self.state, work, request.options, Silent(), make_engine=self.engine)
-            records.append(recover(context, request, work, record))
-        return records
+        machine = next(number for number in itertools.count() if number not in self._busy_machines)
+        self._busy_machines.add(machine)
+        try:
+            space = self.space(store, self.folder / f"state-{machine}")
+            return run_night(
+                space, request, Silent(), outside=Outside(self.engine, git.with_commit, git.commits_between)
+            )
+        finally:
+            self._busy_machines.remove(machine)
+
+    def space(self, store: Store | None = None, state: Path | None = None) -> Workspace:
+        """The project as a command opens it."""
+        space = Workspace([self.folder / "nightly.yml"], state or self.state.folder)
+        space.store, space.planner, space.project = store or self.registry.store(), self.planner, self.planner.project
+        return space
+
+    def history(self, recent: int = 30) -> History:
+        """The real nights' history, as a view reads it."""
+        return load_history(self.registry.store(), recent=recent)
 
     def prune(self, store: Store | None = None, yes: bool = True, **keep: object) -> PruneResult:
         """Runs `nightly prune`, with the keys of `retention` as arguments."""

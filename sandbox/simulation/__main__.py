@@ -1,4 +1,4 @@
-"""Plays seeded nights of overlapping runs, scopes, prunes, holds, promotions, rollbacks, outages and kills.
+"""Plays seeded nights of overlapping runs, refreshes, scopes, prunes, holds, promotions, rollbacks, outages and kills.
 
 python -m sandbox.simulation [--nights N] [--seed S] [--without MEND]
 """
@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from nightly.publish import reconcile
+from nightly.publish import tagging
 from sandbox.memory.registry import MemorySigner
 from sandbox.simulation.mends import WITHOUT
 from sandbox.simulation.nights import Broken, Nights
@@ -34,7 +34,7 @@ def main() -> None:
         for seed, done in enumerate(range(0, options.nights, _NIGHTS_A_PROJECT), options.seed):
             with tempfile.TemporaryDirectory(prefix="simulation-") as folder:
                 nights = Nights(Path(folder), str(seed))
-                with nights.world.installed(), mock.patch.object(reconcile, "Signer", MemorySigner):
+                with nights.world.installed(), mock.patch.object(tagging, "Signer", MemorySigner):
                     for day in range(min(_NIGHTS_A_PROJECT, options.nights - done)):
                         try:
                             nights.play(day)

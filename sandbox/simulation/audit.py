@@ -4,7 +4,6 @@ import contextvars
 import copy
 import functools
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ from nightly.operate.rollback import Outcome
 from nightly.records import kinds
 from nightly.records.kinds import BISECT_SCOPE
 from nightly.records.record import JobId, Record
-from nightly.support.reference import tag_of
 from sandbox.memory.project import MemoryProject
 from sandbox.memory.registry import MemoryRegistry
 
@@ -31,7 +29,8 @@ class Intent:
 
     forced_images: set[str] = field(default_factory=set)
     finished: set[str] = field(default_factory=set)  # own tags
-    cache_busts: dict[JobId, str] = field(default_factory=dict)
+    forces: dict[JobId, tuple[str, str]] = field(default_factory=dict)  # the night and image of each job's last
+    withdrawn: set[tuple[JobId, str]] = field(default_factory=set)  # commits and generations
     tags: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -46,7 +45,9 @@ class Audit:
         self._tagged: dict[JobId, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # digests by night
         self._promised: dict[JobId, set[str]] = defaultdict(set)  # nights that a run reported as published
         self._forced: dict[str, set[str]] = defaultdict(set)  # by night, the images that a user forced
-        self._cache_busts: dict[JobId, str] = {}
+        self._forces: dict[JobId, tuple[str, str]] = {}
+        self._withdrawn: set[tuple[JobId, str]] = set()
+        self._forced_commits: set[str] = set()
         self._key_holders: dict[str, str] = {}
         self.failed: set[str] = set()  # as a run has told its user
         self.refuted: set[str] = set()  # as the engine saw, whether or not a run lived to note it
@@ -60,13 +61,15 @@ class Audit:
         for other in map(self._registry.other, (MIRROR, PRODUCTION)):
             other.on_tag = functools.partial(self._judge_public, other)
 
-    def run_begins(self, date: str, forced_images: set[str]) -> None:
+    def run_begins(self, date: str, forced_images: set[str], commit: str = "") -> None:
         """Call it in the run's own thread."""
         self._forced[date] |= forced_images
         if forced_images:
-            self._cache_busts.clear()  # which force is the last one is known again once all runs have ended
+            self._forces.clear()  # which force is the last one is known again once all runs have ended
+            self._forced_commits.add(commit)
         kept = {self._engine.built[digest].own_tag for job_id in self._tagged for digest in self._newest(job_id)}
-        self._intent.set(Intent(forced_images, kept, self._cache_busts, copy.deepcopy(self._registry.tags)))
+        tags = copy.deepcopy(self._registry.tags)
+        self._intent.set(Intent(forced_images, kept, self._forces, set(self._withdrawn), tags))
 
     def run_ended(self, record: Record) -> None:
         """Takes what a run told its user."""
@@ -76,9 +79,19 @@ class Audit:
 
     def rolled_back(self, roll_back: Callable[[], Outcome]) -> None:
         """Takes what a rollback tells its user."""
-        self._cache_busts.clear()  # it may take a forced build back
+        self._forces.clear()  # it may take a forced build back
         for pause in roll_back().pauses:
             self.paused |= {good.result.job_id: good.result.digest for good in pause.restored}
+            left, restored = (
+                {(good.result.job_id, part) for good in goods for part in self._parts(good.digest)}
+                for goods in (pause.left, pause.restored)
+            )
+            self._withdrawn = (self._withdrawn | left) - restored
+
+    def _parts(self, digest: str) -> set[str]:
+        """An image's commit and generation, as the engine saw them."""
+        order = self._engine.built[digest]
+        return {order.build.inputs.sources["up"].commit, order.cache_bust}
 
     def night_ended(self) -> None:
         """Notes the builds that have only withdrawn images by now."""
@@ -90,7 +103,7 @@ class Audit:
         """Takes a forced run that nothing overlapped or disturbed."""
         for result in record.images:
             if result.good and result.reason == "forced" and not self._is_withdrawn(result.digest or ""):
-                self._cache_busts[result.job_id] = self._engine.built[result.digest or ""].cache_bust
+                self._forces[result.job_id] = record.lock.date, result.digest or ""
 
     def build_begins(self, order: BuildOrder) -> None:
         """Judges a build that nobody forced."""
@@ -101,8 +114,6 @@ class Audit:
             self.broken.append(f"a withdrawn image came back: {name} {order.own_tag}")
         if order.own_tag in intent.finished:
             self.broken.append(f"repeated build: {name} {order.own_tag}")
-        if intent.cache_busts.get(JobId(order.build.first_cell, name), order.cache_bust) != order.cache_bust:
-            self.broken.append(f"forced build undone: {name} is built from older layers")
 
     def _on_tag(self, image: str, tag: str, digest: str) -> None:
         if tag.startswith("nightly-key-"):
@@ -117,14 +128,26 @@ class Audit:
         self._judge_public(self._registry, image, tag, digest)
         cell, date = tag[:3], tag[4:]
         if cell in CELLS and date.isdigit():
-            if digest in self.failed and date > max(self._tagged[JobId(cell, image)], default=""):
-                self.broken.append(f"wrong tag: {image}:{tag} names an image that failed a check")
+            if date > max(self._tagged[JobId(cell, image)], default=""):
+                self._judge_new_night(JobId(cell, image), date, digest)
             # Two runs of one hour can both find a tag free, so only one that was there at the start counts.
             before = self._intent.get(Intent()).tags.get(image, {}).get(tag, digest)
             may_change = self._forced[date] & {image, "app"}  # a child follows its parent
             if before != digest and self._registry.tags[image].get(tag) == before and not may_change:
                 self.broken.append(f"wrong tag: {image}:{tag} was moved, and nobody forced that")
             self._tagged[JobId(cell, image)][date].append(digest)
+
+    def _judge_new_night(self, job_id: JobId, date: str, digest: str) -> None:
+        intent, where = self._intent.get(Intent()), f"{job_id.image}:{job_id.cell}-{date}"
+        if digest in self.failed:
+            self.broken.append(f"wrong tag: {where} names an image that failed a check")
+        parts = {(job_id, part) for part in self._parts(digest) - self._forced_commits}
+        if parts & intent.withdrawn & self._withdrawn:
+            self.broken.append(f"a withdrawn commit or generation came back: {where}")
+        night, forced = intent.forces.get(job_id, (date, digest))
+        is_older = self._engine.built[digest].cache_bust < self._engine.built[forced].cache_bust
+        if is_older and date >= night and self._stands(forced):
+            self.broken.append(f"forced build undone: {where} is built from older layers")
 
     def _judge_public(self, registry: MemoryRegistry, image: str, tag: str, digest: str) -> None:
         where, order = f"wrong tag: {registry.address}/{image}:{tag}", self._engine.built[digest]
@@ -142,7 +165,10 @@ class Audit:
         return kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self._registry.documents["nightly-records"]
 
     def _stands(self, digest: str) -> bool:
-        return digest not in self.refuted and not self._is_withdrawn(digest)
+        return not any(one in self.refuted or self._is_withdrawn(one) for one in self._with_parents(digest))
+
+    def _with_parents(self, digest: str) -> list[str]:
+        return [digest, *(parent.digest for parent in self._engine.built[digest].parents.values())]
 
     def _newest(self, job_id: JobId) -> list[str]:
         """The job's newest published image, if its run reported it and it still stands."""
@@ -162,20 +188,29 @@ class Audit:
             for date in set(sorted(nights)[-KEEP_LAST:]) & self._promised[job_id]:
                 if tags.get(f"{job_id.cell}-{date}") not in nights[date] and all(map(self._stands, nights[date])):
                     self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
-            if self._is_withdrawn(tags.get(job_id.cell, "")):
-                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} names a withdrawn image")
-            if tags.get(job_id.cell) in self.failed:
-                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} stays with an image that failed a check")
-            if job_id in self.paused:
-                if self.paused[job_id] not in (tags.get(job_id.cell), *self.refuted):
-                    self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} has left its pause")
-                continue
-            standing = {date: {d for d in nights[date] if not self._is_withdrawn(d)} for date in nights}
-            kept = {date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags}
-            kept -= {date for date in nights if self.refuted.intersection(nights[date])}
-            floor = max((date for date in kept if standing[date] == set(nights[date])), default=None)
-            if floor and not any(tags.get(job_id.cell) in standing[date] for date in standing if date >= floor):
-                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")
+            if job_id.cell in tags:
+                self._judge_current(job_id, tags[job_id.cell])
+            if job_id not in self.paused:
+                self._judge_progress(job_id)
+            elif self.paused[job_id] != tags.get(job_id.cell) and self._stands(self.paused[job_id] or ""):
+                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} has left its pause")
+
+    def _judge_current(self, job_id: JobId, digest: str) -> None:
+        where, lineage = f"{job_id.image}:{job_id.cell}", self._with_parents(digest)
+        if any(map(self._is_withdrawn, lineage)):
+            self.broken.append(f"wrong tag: {where} names a withdrawn image")
+        if self.failed.intersection(lineage):
+            self.broken.append(f"wrong tag: {where} stays with an image that failed a check")
+        if not self._registry.labels["app"].keys() >= set(lineage[1:]):
+            self.broken.append(f"lost image: the parent of {where} is gone")
+
+    def _judge_progress(self, job_id: JobId) -> None:
+        nights, tags = self._tagged[job_id], self._registry.tags[job_id.image]
+        kept = [date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags]
+        floor = max((date for date in kept if all(map(self._stands, nights[date]))), default=None)
+        since = {digest for date in nights for digest in nights[date] if floor and date >= floor}
+        if floor and tags.get(job_id.cell) not in since:
+            self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")
 
     def _judge_promotions(self) -> None:
         for registry in (self._registry, self._registry.other(PRODUCTION)):
@@ -188,20 +223,10 @@ class Audit:
                 if self._is_withdrawn(digest) and f"{reference}:" not in self.warned:
                     self.broken.append(f"wrong tag: {reference} names a withdrawn image, and nobody was told")
 
-    def mirror_is_current(self) -> int:
-        """Judges the mirror, once it has been up for a whole night. Returns how many dated tags no record knows."""
-        records = self._registry.store().records
-        results = [result for date in records.dates() for run in records.runs(date) for result in run.images]
-        recorded = {(result.image, tag_of(tag)) for result in results for tag in result.tags}
-        strays = 0
+    def mirror_is_current(self) -> None:
+        """Judges the mirror, once it has been up for a whole night."""
         for image in IMAGES:
             for tag, digest in self._registry.tags[image].items():
                 mirrored = self._registry.other(MIRROR).tags[image].get(tag)
-                if tag.startswith(("nightly-key-", *_SCOPED)) or mirrored == digest:
-                    continue
-                # A kill between a dated tag and its record leaves one. Its image has passed, as `_on_tag` has seen.
-                if not mirrored and re.search(r"-\d{8}$", tag) and (image, tag) not in recorded:
-                    strays += 1
-                else:
+                if mirrored != digest and not tag.startswith(("nightly-key-", *_SCOPED)):
                     self.broken.append(f"wrong tag: the mirror's {image}:{tag} differs")
-        return strays

@@ -1,20 +1,28 @@
 """Takes a mend out of nightly, to show that the simulation catches the fault that it mends."""
 
-from collections.abc import Callable
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+from nightly.attempt.job import JobRun
 from nightly.check import runner
-from nightly.night.job import JobRun
-from nightly.night.reuse import Reuse
+from nightly.night.context import Context
+from nightly.night.journal import Journal
+from nightly.night.refresh import Refresh
 from nightly.night.workspace import Workspace
-from nightly.operate.rollback import _Rollback
-from nightly.publish import wanted
-from nightly.publish.reconcile import Publisher, Reconciler
+from nightly.operate.inventory import Entry
+from nightly.plan.planner import _Draft
+from nightly.publish.mirrors import Mirrors
+from nightly.publish.publisher import Publisher
+from nightly.records.history import History
 from nightly.records.kinds import DoomedImage
+from nightly.records.record import CheckResult, Result
 from nightly.records.records import Records
+from sandbox.memory.registry import MemorySigner
 
 
 def _changing(owner: type, method: str, change: Callable[[Any, Any], Any]) -> AbstractContextManager[Any]:
@@ -23,29 +31,61 @@ def _changing(owner: type, method: str, change: Callable[[Any, Any], Any]) -> Ab
     return mock.patch.object(owner, method, lambda self, *given: change(self, original(self, *given)))
 
 
-def _lift_every_guard(reuse: Any, decision: Any) -> Any:
-    return replace(decision, refused=False, replaces_tags=True) if reuse._work.forced else decision
+def _without(owner: type, method: str, value: object = None) -> AbstractContextManager[Any]:
+    return mock.patch.object(owner, method, lambda *_, **__: value)
 
 
-def _without_builds(_: Any, pause: Any) -> Any:
-    return pause.model_copy(update={"withdrawn": [name for name in pause.withdrawn if name.startswith("sha256:")]})
+def _without_marks(*starts: str) -> AbstractContextManager[Any]:
+    original = vars(Result)["marks"].fget
+    marks = property(lambda result: {mark for mark in original(result) if not mark.startswith(starts)})
+    return mock.patch.object(Result, "marks", marks)
+
+
+def _without_parents() -> AbstractContextManager[Any]:
+    original = Entry.of
+    return mock.patch.object(Entry, "of", lambda *given, **named: original(*given, **named)._replace(under=()))
+
+
+@contextlib.contextmanager
+def _pass_in_any_lane() -> Iterator[None]:
+    def without_lane(_: Any, check: Any) -> Any:
+        return replace(check, definition="kernels") if check.spec.run == ("kernels",) else check
+
+    with _changing(_Draft, "_check", without_lane), _without(Records, "failed_in", False):
+        yield
+
+
+def _newest_generations(context: Any, job_id: Any) -> Any:
+    return {image: context.newest_generation(job_id._replace(image=image)) for image in context.config.images}
 
 
 WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-    "prune-notice": lambda: _changing(DoomedImage, "is_used_by", lambda *_: False),
-    "reconciling": lambda: mock.patch.object(Publisher, "reconcile", lambda *_: None),
-    "force-own-tag": lambda: _changing(JobRun, "_build_order", lambda _, order: replace(order, tag=order.own_tag)),
+    "prune-notice": lambda: _without(DoomedImage, "is_used_by", False),
+    "reconciling": lambda: _without(Publisher, "reconcile"),
+    "generation-in-own-tag": lambda: _changing(
+        JobRun,
+        "_build_order",
+        lambda _, order: replace(order, tag=order.tag.replace(f"-{order.cache_bust or '?'}", "")),
+    ),
     "force-layers": lambda: _changing(
-        Reuse, "last_forced", lambda _, note: note and note.model_copy(update={"cache_bust": ""})
+        JobRun,
+        "_build_order",
+        lambda run, order: order if run.result.reason == "forced" else replace(order, cache_bust=""),
     ),
     "pass-per-check": lambda: mock.patch.object(runner, "_definition", lambda *_: "any"),
-    "force-guard": lambda: _changing(Reuse, "decide", _lift_every_guard),
-    "pause": lambda: mock.patch.multiple(Records, pauses=lambda _: {}, pause_now=lambda *_: None),
-    "withdrawn-build": lambda: _changing(_Rollback, "_pause", _without_builds),
-    "lasting-failure": lambda: mock.patch.object(Records, "failure", lambda *_: None),
-    "failure-takes-tags": lambda: mock.patch.object(Records, "_had_failed", lambda *_: False),
-    "ref-scope": lambda: mock.patch.object(Workspace, "take_scope_of", lambda *_, **__: None),
-    "signing": lambda: mock.patch.object(Reconciler, "sign", lambda *_: None),
-    "mirror-catch-up": lambda: mock.patch.object(Reconciler, "_catch_up", lambda *_: None),
-    "promotions-follow": lambda: mock.patch.object(wanted, "_promoted_tags", lambda _: ()),
+    "pass-per-lane": _pass_in_any_lane,
+    "dated-tag-guard": lambda: _without(Publisher, "_may_write", True),
+    "pause": lambda: _without(History, "paused_at"),
+    "withdrawn-commits": lambda: _without_marks("commits-", "nightly-key-"),
+    "withdrawn-generation": lambda: _without_marks("generation-"),
+    "lasting-failure": lambda: _without(Records, "failure"),
+    "failure-takes-tags": lambda: _without(CheckResult, "is_same_check", False),
+    "ref-scope": lambda: _without(Workspace, "take_scope_of"),
+    "signing": lambda: _without(MemorySigner, "sign"),
+    "mirror-catch-up": lambda: _without(Mirrors, "catch_up"),
+    "promotions-follow": lambda: _changing(History, "promoted_tags", lambda *_: defaultdict(dict)),
+    "record-before-tag": lambda: _without(Journal, "announce"),
+    "refresh-trial": lambda: _without(Refresh, "_try", ""),
+    "refresh-fallback": lambda: mock.patch.object(Context, "generations", _newest_generations),
+    "kept-parents": _without_parents,
 }

@@ -2,21 +2,22 @@
 
 import functools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from nightly.attempt.model import Options
 from nightly.build.model import BuildOrder
 from nightly.check.model import CheckOrder
 from nightly.config.lock import Lock
-from nightly.night.request import LockChoice, Options, Request, Selection
-from nightly.operate.promote import promote
+from nightly.night.request import LockChoice, Request, Selection
+from nightly.operate.promote import Choice, promote
 from nightly.operate.rollback import resume, roll_back
 from nightly.plan.model import PlannedCheck
-from nightly.records.record import Record
+from nightly.records.record import Record, Result
 from nightly.records.store import Store
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError, TransientError, UsageError, collecting_warnings
@@ -44,6 +45,12 @@ class Nights:
             self._project.config["recover"] = {"hold": "2d", "bisect": True, "builds": 8}
         checks = self._project.config["images"]["app"]["checks"]
         checks["gpu"] = {"run": ["gpu"], "allow-skip": True}
+        self._project.config["lanes"] = {"a100": {}, "h100": {}}
+        checks |= {lane: {"run": ["kernels"], "lane": lane} for lane in ("a100", "h100")}
+        self._project.config["build"] = {"refresh": self._dice.choice(("2d", "3d", "7d"))}
+        self._shares_app = self._dice.random() < 0.4
+        if self._shares_app:
+            del self._project.config["images"]["app"]["args"]
         checks["flaky"] = {"run": ["flaky"], "after": "works", "retries": 1}
         if self._dice.random() < 0.5:
             self._project.config["mirrors"] = [MIRROR]
@@ -57,11 +64,14 @@ class Nights:
         self._project.registry.now = self.world.now
         self._version = self._newest_version = 1
         self._bad_commits: dict[str, str] = {}  # and what fails with each
-        self._spoilt: set[Path] = set()  # the logs of forced builds that downloaded from a broken package index
+        # What each taking of downloads got: nothing amiss, or a package that breaks the image of this name.
+        self._packages: dict[tuple[str, str, str], str] = {}
+        self._package = ""  # which tonight's index has
+        self._passed: dict[str, set[str]] = defaultdict(set)  # the names of checks, by digest
         self._locks: list[Lock] = []
         self._ran: set[str] = set()  # the cells whose runs have ended tonight
         self._outage = (0.0, 0.0)
-        self._index_is_broken = self._mirror_is_down = self._has_gpu = self._calm = self._disturbed = False
+        self._mirror_is_down = self._has_gpu = self._calm = self._disturbed = False
         self._by_hand: list[Callable[[Store], object]] = []  # to be said again if the night is disturbed
 
     def play(self, day: int) -> None:
@@ -81,9 +91,7 @@ class Nights:
             self._audit.force_stands(forced)
         self._audit.all_is_quiet()
         if "mirrors" in self._project.config and not self._mirror_is_down and self._ran == set(CELLS):
-            strays = self.world.start(Process(), 0, self._audit.mirror_is_current)
-            self.world.run()
-            self.tally["nights with a dated tag that is in no record and no mirror"] += bool(strays.result())
+            self._audit.mirror_is_current()
             self.tally["nights with the mirror compared"] += 1
         self._audit.night_ended()
         self.tally["nights"] += 1
@@ -94,13 +102,15 @@ class Nights:
         dice = self._dice
         begins = self.world.seconds + dice.uniform(0, 150)
         self._outage = (begins, begins + dice.choice((2, 20, 120))) if dice.random() < 0.1 else (0, 0)
-        self._index_is_broken = dice.random() < 0.4
+        self._package = dice.choice(("", "", "", "app", "child"))
         self._mirror_is_down, self._has_gpu = dice.random() < 0.15, dice.random() < 0.7
         self._ran.clear()
         cells = dice.choice([[None], [None], CELLS])
         actions: list[tuple[str, Callable[[Store], object]]] = [
             *(("runs", functools.partial(self._night, len(self._locks), cell)) for cell in cells)
         ]
+        if self._shares_app and cells is CELLS:
+            actions = [("workflows", functools.partial(self._workflow, len(self._locks)))]
         others: list[tuple[str, float, Callable[[Store], object]]] = [
             ("runs", 0.35, self._later_night),
             ("replays", 0.1, self._replay),
@@ -166,10 +176,21 @@ class Nights:
 
     # What people and cron do.
 
-    def _night(self, number: int, cell: str | None, store: Store) -> Record:
+    def _night(self, number: int, cell: str | None, store: Store, shared: str | None = None) -> Record:
         if len(self._locks) <= number:
             self._locks.append(self._project.lock(now(), {"up": self._move_upstream()}))
-        return self._run(self._locks[number], store, cell=cell)
+        return self._run(self._locks[number], store, cell=cell, shared=shared)
+
+    def _workflow(self, number: int, store: Store) -> None:
+        """One job builds what the cells share, and then each cell has a job of its own."""
+        self._night(number, None, store, "only")
+        self._ran.clear()
+        stores = {cell: self._project.registry.store(self._network) for cell in CELLS}
+        jobs = [self.world.spawn(functools.partial(self._night, number, cell, stores[cell], "never")) for cell in CELLS]
+        for job in jobs:
+            self.world.first_done([job])
+        for job in jobs:
+            job.result()
 
     def _later_night(self, store: Store) -> Record:
         self._locks.append(self._project.lock(now() + timedelta(hours=1), {"up": self._move_upstream()}))
@@ -180,11 +201,10 @@ class Nights:
 
     def _finish_failed(self, store: Store) -> None:
         self._audit.run_begins("", set())
-        records = self._project.build(Request(Selection(failed=True), LockChoice(), Options()), store)
+        record = self._project.build(Request(Selection(failed=True), LockChoice(), Options()), store)
         self.world.check_alive()
-        for record in records:
-            self._audit.run_ended(record)
-            self.tally["images that --failed finished"] += sum(result.status == "built" for result in record.images)
+        self._audit.run_ended(record)
+        self.tally["images that --failed finished"] += sum(result.status == "built" for result in record.images)
 
     def _force(self, store: Store) -> Record | None:
         if not self._locks:
@@ -230,20 +250,21 @@ class Nights:
         return act
 
     def _promotion(self) -> Callable[[Store], object]:
-        date = self._dice.choice(self._locks[-3:]).date if self._locks else ""
+        date = self._dice.choice(self._locks[-3:]).date if self._locks else "26010105"
         template, to = self._dice.choice([("${{ cell }}-stable", None), (None, PRODUCTION)])
         address = to or self._project.registry.address
 
         def act(store: Store) -> None:
             self._audit.promoted = {key: at for key, at in self._audit.promoted.items() if key[0] != address}
-            for one in promote(self._project.planner.project, store, date, (), template=template, to=to):
+            for one in promote(self._project.planner.project, store, Choice(date), template=template, to=to):
                 self._audit.promoted |= {(address, one.image, tag_of(tag)): one.digest for tag in one.tags}
 
         return act
 
     def _run(self, lock: Lock, store: Store, force: bool = False, **choice: Any) -> Record:
         forced = {choice["image"]} if choice.get("image") else {"app", "child"}
-        self._audit.run_begins(lock.date, forced if force else set())
+        self._audit.run_begins(lock.date, forced if force else set(), lock.sources["up"].commit)
+        had_tags = {(cell, image) for image, tags in self._project.registry.tags.items() for cell in tags}
         record = self._project.run(lock, store, force=force, **choice)
         self.world.check_alive()
         self._audit.run_ended(record)
@@ -252,10 +273,24 @@ class Nights:
             verdict = next((check for check in result.checks if check.name == "gpu"), None)
             if verdict and verdict.status == "failed" and not self._disturbed:
                 self._audit.failed.add(result.digest or "")
+            self._judge_blame(result, lock.date, had_a_good_image=result.job_id in had_tags)
+        refreshed = [one for one in record.images if one.status == "built" and one.cache_bust == f"g{lock.date}"]
+        self.tally["refreshed images"] += len(refreshed)
+        self.tally["refreshes that failed"] += sum("the refresh of" in warning for warning in record.warnings)
         self.tally["untested images"] += sum(bool(result.untested) for result in record.images)
         self.tally["images in a pause"] += sum(bool(result.paused) for result in record.images)
         self.tally["held images"] += sum(bool(result.held and result.good) for result in record.images)
         return record
+
+    def _judge_blame(self, result: Result, date: str, had_a_good_image: bool) -> None:
+        """A package that a refresh met must cost neither a night nor an innocent commit."""
+        begun = {hold.head for hold in result.held.values() if hold.since == date}
+        if result.good and begun - self._bad_commits.keys():
+            self._audit.broken.append(f"an innocent commit is held for {result.job_id}")
+        if result.status == "rejected" and result.digest and had_a_good_image:
+            causes = self._spoiling(self._project.engine.built[result.digest])
+            if causes and not any("f" in generation for generation in causes) and not self._audit.paused:
+                self._audit.broken.append(f"a refresh has cost {result.job_id} its night")
 
     # The upstream, the engine and the network.
 
@@ -272,15 +307,14 @@ class Nights:
         fault = self._bad_commits.get(commit_id("up", self._newest_version - 1))
         if self._dice.random() < (0.5 if fault else 0.15):  # a head that is broken often stays so
             self._bad_commits[commit_id("up", self._newest_version)] = fault or self._dice.choice(
-                ("build", "app", "child", "gpu")
+                ("build", "app", "child", "gpu", "h100")
             )
         return self._newest_version
 
     def _compiles(self, order: BuildOrder) -> bool:
         self._audit.build_begins(order)
         self.tally["builds"] += 1
-        if self._index_is_broken and self._audit.is_forced(order):
-            self._spoilt.add(order.log)
+        self._packages.setdefault(_downloads(order), self._package if order.cache_bust else "")
         self.world.sleep(self._dice.uniform(2, 25))
         self.world.check_alive()
         return self._bad_commits.get(order.build.inputs.sources["up"].commit) != "build"
@@ -296,14 +330,20 @@ class Nights:
         if check.name == "flaky" and order.digest not in self._flaked and self._dice.random() < 0.2:
             self._flaked.add(order.digest)  # so that its one retry passes
             return False
-        # Only the last of an image's checks sees the fault, so a pass of another must not count for it.
-        if check is not order.job.checks[-1]:
-            return True
-        bad = self._bad_commits.get(built.build.inputs.sources["up"].commit) == order.job.name
-        passes = not bad and built.log not in self._spoilt
-        if passes:
+        # Only one of an image's checks sees a fault, so a pass of another must not count for it.
+        fault = self._bad_commits.get(built.build.inputs.sources["up"].commit)
+        is_last = check.name == ("flaky" if order.job.name == "app" else "works")
+        if fault == check.name or (is_last and (fault == order.job.name or self._spoiling(built))):
+            return False
+        self._passed[order.digest].add(check.name)
+        if self._passed[order.digest] >= self._project.config["images"][order.job.name]["checks"].keys() - {"gpu"}:
             self._audit.passed.add(order.digest)
-        return passes
+        return True
+
+    def _spoiling(self, order: BuildOrder) -> list[str]:
+        """The generations, of an image or of its parent, whose packages break it."""
+        orders = [order, *(self._project.engine.built[parent.digest] for parent in order.parents.values())]
+        return [one.cache_bust for one in orders if self._packages[_downloads(one)] == order.build.name]
 
     def _network(self, method: str, repository: str, tag: str) -> None:
         """A write that is under way when its process is killed still lands."""
@@ -316,3 +356,8 @@ class Nights:
             self._disturbed = True
             self.tally["requests lost to outages"] += 1
             raise TransientError("the registry answered HTTP 503")
+
+
+def _downloads(order: BuildOrder) -> tuple[str, str, str]:
+    """Equal for builds that get their packages from the same cached layer."""
+    return order.build.name, order.build.first_cell, order.cache_bust

@@ -10,7 +10,7 @@ from nightly.config.model import Config
 from nightly.plan.model import BUILD_LABEL
 from nightly.publish.reconcile import Reconciler
 from nightly.publish.signing import Signer
-from nightly.publish.wanted import Tag
+from nightly.records.history import Tag
 from nightly.records.store import Store
 from nightly.registry.images import RegistryImages, copy_image, delete_signatures, signatures_of
 from nightly.registry.repository import OCI_CONFIG, OCI_MANIFEST, Manifest, Repository
@@ -61,7 +61,7 @@ def push(store, *tags, content=None, labels=(BUILD_LABEL,), architecture="amd64"
 
 
 def mirror(store, addresses, *tags, **settings):
-    Reconciler(store, Config(mirrors=addresses, **settings)).mirror([Tag("app", tag) for tag in tags])
+    Reconciler(store, Config(mirrors=addresses, **settings)).mirrors.follow([Tag("app", tag) for tag in tags])
 
 
 def digests(name):

@@ -196,3 +196,14 @@ def test_a_secret_is_masked_where_an_endless_line_is_cut():
     lines.feed(b"x" * LONGEST_LINE + b"astride-")
     lines.feed(b"the-cut\n")
     assert "".join(taken).replace("\n", "") == "x" * LONGEST_LINE + "***"
+
+
+def test_a_check_that_fills_the_state_folder_with_its_output_still_passes(lab):
+    (lab.folder / "small").mkdir()
+    lab.prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m none small && exec "$@"', "sh"]
+    lab.app["checks"] = {
+        "loud": {"run": "yes a line | head -c 3000000 || true"},
+        "next": {"run": "true", "after": "loud"},
+    }
+    record = lab.night("--state", "small")
+    assert statuses(record) == {"v-1/app": "built"} and "could not write the log" in record["warnings"][0]

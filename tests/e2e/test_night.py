@@ -74,7 +74,7 @@ def test_what_can_be_known_is_refused_before_anything_is_built(lab):
     assert "set the environment variable UNSET_TOKEN" in lab.run("build", code=2).stderr
     lab.app["tags"] = ["${{ date }}"]
     assert re.search(r"nightly.yml:\d+: cells v-1 and v-2 .* collide", lab.json("build", code=2)["error"])
-    assert lab.tags("app") == lab.tags("nightly-records") == []
+    assert lab.tags("app") == [] and [name[:4] for name in lab.tags("nightly-records")] == ["run-"]
 
 
 def test_an_old_buildx_is_named(lab):

@@ -2,7 +2,9 @@
 
 import pytest
 
+from sandbox import programs
 from sandbox.faults import docker_config
+from sandbox.process import run
 
 
 def log_in(lab, proxy, public, auth="basic"):
@@ -52,3 +54,28 @@ def test_a_new_storage_needs_the_records_copied(lab):
     lab.night()
     lab.config["storage"] = f"{lab.registry}/new"
     assert "Copy them first" in lab.run("build", code=2).stderr
+
+
+def test_a_change_of_storage_is_refused_until_the_records_are_copied_and_so_is_going_back(lab):
+    lab.config["storage"] = old = f"{lab.registry}/old"
+    lab.night()
+    lab.config["storage"] = new = f"{lab.registry}/new"
+    for command in (["build"], ["rollback", "--cell", "v-1"], ["prune", "--keep-last", 1, "--yes"]):
+        assert "Copy them first" in lab.run(*command, code=2).stderr
+    run(programs.find("crane"), "copy", "--all-tags", f"{old}/nightly-records", f"{new}/nightly-records")
+    assert lab.night()["images"][0]["status"] == "reused"
+    lab.config["storage"] = old
+    assert f"are in {new}/nightly-records" in lab.run("build", code=2).stderr
+    lab.config |= {"storage": new, "registry": f"{lab.registry}/other"}
+    assert f"are those of {lab.registry}," in lab.run("build", code=2).stderr
+
+
+def test_another_registry_touches_neither_the_records_nor_the_mirrors(lab):
+    lab.config |= {"storage": f"{lab.registry}/inside", "mirrors": [f"{lab.registry}/mirror"]}
+    real = lab.night()["images"][0]["digest"]
+    records = lab.tags("inside/nightly-records")
+    lab.up.commit({"version.txt": "2.0\n"})
+    lab.night("--registry", f"{lab.registry}/scratch")
+    assert (lab.tags("inside/nightly-records"), lab.digest("mirror/app", "v-1")) == (records, real)
+    lab.run("prune", "--keep-last", 1, "--yes")
+    assert lab.digest("app", "v-1-26010105") == real

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from nightly.records.record import CacheCounts, CheckResult, Culprit, Failure
-from nightly.report.page import render
+from nightly.records.record import CacheCounts, CheckResult, Culprit, Failure, Step
 from tests import records
 from tests.records import CULPRIT, HOLD, benchmark, night, result, span
+from tests.records import page as render
 
 CONTRASTS = """() => {
   const light = colour => {
@@ -83,7 +83,7 @@ def test_each_state_has_its_own_sign(show):
     nights = [night(day, result(status=status)) for day, status in enumerate(statuses)]
     nights += [night(6, result(benchmarks=[benchmark(2, regressed=True)])), night(7, result(held={"up": HOLD}))]
     nights += [night(8, result(digest="bad")), night(9, result("b"))]
-    page = show(render(nights, "Nightly", is_withdrawn=lambda digest: digest == "bad"))
+    page = show(render(nights, "Nightly", withdrawn=["bad"]))
     signs = page.locator(".grid tbody tr").first.locator("td").all_inner_texts()
     assert signs == ["", "↶", "H", "!", "…", "⊘", "▼", "✕", "=", "✓"]
 
@@ -188,3 +188,35 @@ def test_long_excerpts_keep_their_end():
     html = render([night(day, result(status="failed", failure=failure)) for day in range(90)], "Nightly")
     assert html.count("the error") == 90
     assert len(html) < 300_000
+
+
+def test_the_first_screen_of_a_phone_names_the_one_cell_of_forty_that_failed(show):
+    results = [result(f"cell-{n:02}", status="failed" if n == 37 else "built") for n in range(40)]
+    page = show(render([night(0, *results)]), 360)
+    expect(page.get_by_text("failed: cell-37")).to_be_in_viewport()
+    page.locator(".grid tbody tr").last.scroll_into_view_if_needed()
+    expect(page.locator(".grid thead th").last).to_be_in_viewport()
+
+
+def test_a_held_night_on_a_phone_says_so_once_and_shows_the_grid(show):
+    warnings = [f"up is held at 1111111 since night 26010205 in a, because {'of a long error ' * 80}", "x " * 900]
+    held = night(0, result(held={"up": HOLD}), sources={"up": records.source(0)}, warnings=warnings)
+    page = show(render([held]), 360)
+    expect(page.locator(".sources")).to_contain_text("held at 1111111")
+    expect(page.locator(".grid td")).to_be_in_viewport()
+    assert page.content().count("since night 26010205") == 1
+
+
+def test_a_phone_gets_a_list_of_the_longest_steps(show):
+    built = result(spans=[span(seconds=4000)], steps=[Step(name="[2/3] RUN make", seconds=3900)])
+    page = show(render([night(0, built)]), 360)
+    assert page.locator(".longest li").all_inner_texts() == ["1h06m app in a", "1h05m app in a: [2/3] RUN make"]
+
+
+def test_back_leads_from_a_problem_to_the_grid_again(show, season):
+    page = show(season, 360)
+    square = page.locator(".grid tbody tr").last.locator("a").last
+    square.click()
+    expect(square).not_to_be_in_viewport()
+    page.go_back()
+    expect(square).to_be_in_viewport()

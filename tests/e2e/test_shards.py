@@ -90,4 +90,4 @@ def test_a_bisection_builds_a_commit_on_each_builder(lab, second):
     assert json.loads(done.stdout)["commit"] == commits[4]
     rounds = re.findall(r"(?:.*bisect: up \w+: .*\n)+", done.stderr)
     assert [one.count("\n") for one in rounds] == [2, 2]
-    assert {"default", lab.name} == set(re.findall(r"v-1\.\d app: building on (\S+)", done.stderr))
+    assert {"default", lab.name} == set(re.findall(r"v-1 app \(bisect \d+\): building on (\S+)", done.stderr))

@@ -58,7 +58,7 @@ class OneBuild:
         runner = BuildRunner(project.config, self.store, State(scratch), Snapshots(scratch), None)
         runner.prepare([job.build])
         log = log or self.folder / "log"
-        return runner.build(BuildOrder(job.build, {}, "tag", log, print, print, last_spans=self.last_spans))
+        return runner.build(BuildOrder(job.build, {}, "tag", "tag", log, print, print, last_spans=self.last_spans))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from nightly.notify import webhooks
-from nightly.operate.promote import promote
+from nightly.operate.promote import Choice, promote
 from nightly.operate.rollback import resume, roll_back
 from nightly.support.errors import TransientError, UsageError
 from nightly.support.stop import Interrupted
@@ -25,7 +25,7 @@ def resumed(project, cell="v-1"):
 
 
 def promoted(project, date, tag, *cells, to=None, store=None):
-    return promote(project.planner.project, store or project.registry.store(), date, cells, template=tag, to=to)
+    return promote(project.planner.project, store or project.registry.store(), Choice(date, cells), template=tag, to=to)
 
 
 def moving(project):
@@ -116,7 +116,7 @@ def test_the_webhooks_hear_once_of_a_rollback_and_of_its_end(project, monkeypatc
     project.config["notify"] = [{"url": "http://hook.invalid"}]
     night(project, 1), night(project, 2)
     for command in (rollback, rollback, resumed, resumed):
-        webhooks.of_pauses(project.planner.project, project.registry.store().records, command(project).pauses)
+        webhooks.of_pauses(project.planner.project, project.registry.store(), command(project).pauses)
     assert [(event.kind, event.details["night"]) for event in posted] == [
         ("rolled-back", "26010105"),
         ("resumed", None),
@@ -127,7 +127,7 @@ def test_a_label_with_the_date_does_not_bring_the_withdrawn_commit_back(project)
     project.config["images"]["app"]["labels"] = {"night": "${{ date }}"}
     first, _ = night(project, 1), night(project, 2)
     rollback(project, "v-*")
-    assert night(project, 3, version=2)["v-1/app"].status == "built"
+    assert night(project, 3, version=2)["v-1/app"].status == "paused"
     assert moving(project) == digests(first)
 
 

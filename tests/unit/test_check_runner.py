@@ -37,11 +37,12 @@ def gpus(project, monkeypatch):
     containers, in_memory = GpuEngine(), project.engine
     monkeypatch.setattr(local, "Containers", lambda owner, endpoint: containers.others.get(endpoint, containers))
 
-    def engine(config, store, state, options, snapshots, logs):
+    def engine(config, logs, options, snapshots, beside):
+        store, state = logs.store, logs.state
         commands = Commands(config, store, state, snapshots)
         lanes = DockerLanes(config, state)
         engines = PlatformEngines(lanes, config.build.builders, lambda name: [name] * (name in containers.others))
-        return in_memory(config, store, state, options, snapshots, logs)._replace(
+        return in_memory(config, logs, options, snapshots, beside)._replace(
             checks=CheckRunner(store, commands, engines, logs, chosen_baseline=False)
         )
 

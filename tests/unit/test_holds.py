@@ -1,6 +1,7 @@
 """Holds and the nights' own bisections, on real git repositories and an engine in memory."""
 
 import re
+import time
 from collections import Counter
 
 import pytest
@@ -8,10 +9,9 @@ import pytest
 from nightly.build.model import BuildOutcome
 from nightly.check.model import CommandFailed
 from nightly.config.lock import Lock
-from nightly.night.bisect import Bisection
-from nightly.night.context import Context
+from nightly.night.bisect import run_bisect
 from nightly.night.request import LockChoice
-from nightly.night.symptoms import Question, history, symptoms
+from nightly.night.symptoms import Question, nights_of_failure, symptoms
 from nightly.operate.rollback import resume, roll_back
 from nightly.records.record import CheckResult, Failure, Result
 from nightly.report.difference import choose_sides, difference
@@ -67,7 +67,8 @@ def test_the_broken_source_is_held_and_the_others_are_fresh_until_it_is_mended(l
     for tag in ("v-1", "v-2", "v-2-26010205"):
         assert lab.commits_in("child", tag) == {"torch": good, "vision": vision, "extra": extra}
     assert not compiled_twice(lab)
-    assert [order.build.name for order in lab.builds if order.build.first_cell == "v-2"] == ["app", "app", "child"]
+    by_cell = [[order.build.name for order in lab.builds if order.build.first_cell == cell] for cell in ("v-1", "v-2")]
+    assert min(by_cell, key=len) == ["app", "app", "child"]  # it took the other's answer
     labels = lab.project.registry.labels["app"][by_name(record)["v-1/app"].digest]
     assert labels["nightly.held.torch.since"] == "26010205"
 
@@ -337,8 +338,8 @@ def test_recovery_stays_within_its_builds(lab, separate):
     builds = workflow(lab) if separate else lab.night() and lab.builds
     night = lab.stored()
     assert sum(order.build.name == "app" for order in builds) == 2 + 2
-    assert (by_name(night)["v-1/app"].status, by_name(night)["v-2/app"].status) == ("built", "failed")
-    assert said(night, "nothing is held for app in v-2: tonight's 2 builds for recovery do not cover it")
+    (left_out,) = (result.cell for result in night.images if result.status == "failed")
+    assert said(night, f"nothing is held for app in {left_out}: tonight's 2 builds for recovery do not cover it")
 
 
 def test_the_bisection_goes_on_next_night_and_the_hold_then_moves_up(lab):
@@ -404,11 +405,9 @@ def test_a_kill_in_mid_recovery_loses_no_build_and_failed_finishes_the_night(lab
     assert lab.commits_in("child", "v-1") | {"extra": ""} == {"torch": good, "vision": vision, "extra": ""}
 
 
-def bisect(lab):
-    space = lab.space()
-    symptom, nights = history(space.store.records, Question("v-1"))
-    context = Context(space.store, space.state, space.planner, Silent(), lab.engine)
-    return Bisection(context, symptom).blame(nights), [night.lock.date for night in nights]
+def bisect(lab, **question):
+    answer = run_bisect(lab.space(), Question("v-1", **question), Silent(), lab.outside)
+    return answer.blame, [answer.good_night, answer.bad_night]
 
 
 def test_a_bisection_by_hand_goes_back_over_several_bad_nights(lab):
@@ -421,7 +420,7 @@ def test_a_bisection_by_hand_goes_back_over_several_bad_nights(lab):
     lab.commit("torch"), lab.commit("vision")
     lab.night()
     blame, dates = bisect(lab)
-    assert (blame.kind, blame.commit.id, dates) == ("commit", culprit, ["26010205", "26010305", "26010405"])
+    assert (blame.kind, blame.commit.id, dates) == ("commit", culprit, ["26010205", "26010405"])
 
 
 def test_a_changed_recipe_is_blamed_if_the_good_commits_fail_with_it(lab):
@@ -459,7 +458,7 @@ def test_the_logs_of_a_held_cell_show_how_the_head_failed(lab):
     lab.commit("torch", add="app.breaks")
     assert all_good(lab.night())
     records = lab.project.registry.store().records
-    logs = CellLogs(records, records.nights(1)[0], "v-1", None).read(failed_only=True)
+    logs = CellLogs(records, lab.stored(), "v-1", None).read(failed_only=True)
     assert [log.title for log in logs] == ["before the hold, app: failed"]
 
 
@@ -524,9 +523,7 @@ def test_a_prune_during_a_hold_leaves_the_ends_to_bisect_between(lab):
         lab.commit("vision"), lab.night(), lab.project.prune(keep_last=1)
     space = lab.space()
     assert space.store.records.dates() == ["26010105", "26010205", "26010405"]
-    symptom, nights = history(space.store.records, Question("v-1", bad_night="26010205"))
-    context = Context(space.store, space.state, space.planner, Silent(), lab.engine)
-    assert Bisection(context, symptom).blame(nights).commit.id == culprit
+    assert bisect(lab, bad_night="26010205")[0].commit.id == culprit
 
 
 def test_after_a_rollback_a_broken_head_is_held_at_a_commit_that_was_not_withdrawn(lab):
@@ -546,7 +543,7 @@ def test_a_diff_tells_the_commits_that_were_published(lab):
     lab.night()
     lab.commit("torch", add="app.breaks"), lab.commit("vision")
     lab.night()
-    sides = choose_sides(lab.space(), "26010105", None, ())
+    sides = choose_sides(lab.space(), lab.project.history(), "26010105", None, ())
     assert [moved["source"] for moved in difference(*sides, {}, lambda digest: False)["sources"]] == ["vision"]
 
 
@@ -569,10 +566,19 @@ def test_three_builders_try_holds_and_commits_side_by_side(lab):
     lab.night()
     commits = [lab.commit("torch", add="app.bug" if number == 9 else None) for number in range(16)]
     lab.commit("vision")
+    running, at_once, compiles = [], [], lab.engine.compiles
+
+    def slowly(order):
+        running.append(order)
+        time.sleep(0.5)
+        at_once.append(len(running))
+        running.remove(order)
+        return compiles(order)
+
+    lab.engine.compiles = slowly
     record = lab.night()
     assert holds(record) == {"torch": good} and by_name(record)["v-1/app"].held["torch"].culprit == commits[9]
-    cells = Counter(order.log.parent.name for order in lab.builds)
-    assert cells["v-1.3"] == 2 and cells["v-1.1"] >= 3 and not compiled_twice(lab)
+    assert max(at_once) == 3 and not compiled_twice(lab)
 
 
 def test_a_rollback_revives_neither_an_ended_hold_nor_its_culprit(lab):
@@ -591,5 +597,5 @@ def test_a_rollback_revives_neither_an_ended_hold_nor_its_culprit(lab):
     lab.commit("torch")
     result = by_name(lab.night())["v-1/app"]
     assert (result.held["torch"].since, result.culprit.commit) == ("26010905", culprit)
-    _, nights = history(lab.space().store.records, Question("v-1"))
+    _, nights = nights_of_failure(lab.space().store.records, lab.project.history(), Question("v-1"))
     assert nights[0].lock.date == "26010305"

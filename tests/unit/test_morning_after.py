@@ -11,8 +11,11 @@ from typer.testing import CliRunner
 from nightly.cli import app
 from nightly.config.lock import Hold, Lock
 from nightly.notify.webhooks import notify
+from nightly.records.kinds import LOCK, RUN
 from nightly.records.record import Culprit, LastGood, Record
 from nightly.records.store import Store
+from nightly.report.logs import CellLogs
+from nightly.support import stop
 from nightly.support.errors import NightlyError
 from sandbox.httpd import Answer, serve
 from sandbox.memory.registry import ADDRESS
@@ -49,7 +52,7 @@ def tell(project):
 
     def run(record):
         posts.clear()
-        notify(project.planner.project, project.registry.store().records, record)
+        notify(project.planner.project, project.registry.store(), record)
         run.chat = posts.get("/chat", {}).get("text")
         return posts.get("/json", {}).get("events", [])
 
@@ -273,7 +276,7 @@ def test_requests_do_not_grow_with_the_nights(project, nightly, tmp_path):
     records, counts = project.registry.store().records, {}
     for day in range(100):
         locked = Lock.at(lock(project, day + 1).time)
-        records.save_lock(locked)
+        records.write(LOCK, locked.date, locked)
         for n in range(40):
             result = made_up.result(f"v-{n}", status="failed" if day and not n else "built")
             records.add_run(Record(lock=locked, images=[result], updated=locked.time))
@@ -287,4 +290,61 @@ def test_requests_do_not_grow_with_the_nights(project, nightly, tmp_path):
                 counts[command[0], day + 1] = len(nightly.requests)
     assert counts["status", 100] <= counts["status", 3] + 4
     assert counts["diff", 100] <= counts["diff", 3]
-    assert counts["report", 100] < 150
+    assert counts["report", 100] < 150 + 40  # and a note for each job
+
+
+def test_a_webhook_that_was_down_hears_the_news_in_the_next_run(project):
+    heard, down = [], ["/b"]
+
+    def webhook(request):
+        if request.path in down:
+            return Answer(400)
+        heard.append((request.path, *kinds(json.loads(request.body)["events"])))
+        return Answer(200)
+
+    with serve(webhook) as host:
+        project.config["notify"] = [{"url": f"http://{host}/{name}"} for name in "ab"]
+        project.config["variants"]["v"]["matrix"]["n"] = [1]
+        for day in (1, 2, 3):
+            notify(project.planner.project, project.registry.store(), broken_night(project, day))
+            down.clear()
+    assert heard == [("/a", ("v-1", "failing")), ("/b", ("v-1", "failing"))]
+
+
+def test_only_a_webhook_that_asks_hears_what_was_published(project, tell):
+    project.config["notify"][0]["events"] = ["published"]
+    record = project.run(lock(project, 1), cell="v-1")
+    (event,) = tell(record)
+    assert [(one["digest"], one["tags"]) for one in event["published"]] == [(r.digest, r.tags) for r in record.images]
+    assert tell.chat is None and tell(project.run(lock(project, 1), cell="v-1")) == []
+
+
+def test_a_message_has_the_run_the_next_command_and_the_end_of_a_hold(project, tell, monkeypatch):
+    monkeypatch.setenv("CI_JOB_URL", "https://ci.example/jobs/7")
+    project.run(lock(project, 1))
+    tell(broken_night(project, 2))
+    assert "https://ci.example/jobs/7" in tell.chat and "next: nightly logs v-1 --failed-step" in tell.chat
+    project.config["recover"] = {"hold": "7d"}
+    assert kinds(tell(broken_night(project, 3))) == [("v-1", "held"), ("v-2", "held")]  # and not `recovered`
+    assert "The hold ends on 2026-01-10" in tell.chat
+
+
+def test_the_webhooks_hear_that_a_tag_names_a_failing_image(project, tell):
+    project.run(lock(project, 1))
+    project.config["images"]["app"]["checks"]["new"] = {"run": ["new"]}
+    project.engine.passes = lambda order, check: check.name != "new"
+    assert tell(project.run(lock(project, 2, version=1)))[0]["failing_tags"] == ["app", "child"]
+
+
+def test_following_from_another_machine_shows_a_later_run_of_the_night(project, monkeypatch, capsys):
+    failed, records = broken_night(project, 1), project.registry.store().records
+    records.write(RUN, "26010105-00-0", Record(lock=failed.lock, running=True))
+
+    def meanwhile(seconds):
+        monkeypatch.undo()
+        project.run(failed.lock)
+        project.registry.store().records.write(RUN, "26010105-00-0", Record(lock=failed.lock))
+
+    monkeypatch.setattr(stop, "sleep", meanwhile)
+    CellLogs(records, records.night("26010105"), "v-1", "app").follow(project.state)
+    assert re.findall(r"==> app: (\w+)", capsys.readouterr().out) == ["failed", "built"]

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from nightly.operate import inventory
-from nightly.operate.promote import promote
+from nightly.operate.promote import Choice, promote
 from nightly.operate.rollback import roll_back
 from nightly.publish.restore import restore_from_notice
 from nightly.records.kinds import DoomedImage, PruneNotice
@@ -22,7 +22,7 @@ def test_an_older_nights_slow_write_does_not_outlast_a_newer_night(project, slow
     store = interrupted_by(project, slow, lambda: newer.update(night(project, 2)))
     night(project, 1, store=store, cell="v-1", image="app")
     assert public_tags(project, "app")["v-1"] == newer["v-1/app"].digest
-    assert project.registry.store().records.last_good(JobId("v-1", "app")).date == "26010205"
+    assert project.history().notes[JobId("v-1", "app")].date == "26010205"
 
 
 @pytest.mark.parametrize("moment", ["LIST app ", "PUT nightly-records prune-.*", "DELETE app .*", "DELETE child .*"])
@@ -73,7 +73,7 @@ def test_a_deletion_that_lands_in_the_middle_of_a_night_is_undone_by_that_night(
 def test_a_night_that_a_wrong_clock_dated_ahead_does_not_freeze_the_moving_tags(project):
     night(project, 1)
     records, ahead = project.registry.store().records, now() + timedelta(days=30)
-    for good in records.all_last_good():
+    for good in project.history().notes.values():
         records.save_last_good(good.model_copy(update={"time": ahead, "written": ahead}))
     assert night(project, 2)["v-1/app"].digest == public_tags(project, "app")["v-1"]
 
@@ -126,7 +126,7 @@ def test_a_restores_slow_write_does_not_outlast_a_newer_night(project):
 
 def promote_as_stable(project, day):
     store, template = project.registry.store(), "${{ cell }}-stable"
-    promote(project.planner.project, store, f"26010{day}05", ["v-1"], template=template, to=None)
+    promote(project.planner.project, store, Choice(f"26010{day}05", ["v-1"]), template=template, to=None)
 
 
 @pytest.mark.parametrize("moment", ["PUT nightly-records prune-.*", "DELETE app .*"])

@@ -60,7 +60,7 @@ def test_a_record_that_cannot_be_read_costs_only_itself(project, name, damage, c
     (name,) = (stored for stored in documents(project) if stored.startswith(name))
     documents(project)[name] = DAMAGE[damage](documents(project)[name])
 
-    assert len(grid(project.registry.store().records, project.planner.project, (), 7, None).rows) == 2
+    assert len(grid(project.registry.store(), project.planner.project, (), 7, None).rows) == 2
     project.prune(keep_last=1)
     assert name in documents(project) and any(name in warning for warning in caplog.messages)
     assert public_tags(project, "app")["v-1-26010305"] == third["v-1/app"].digest
@@ -89,11 +89,11 @@ def test_nights_with_a_run_for_each_cell_are_read_in_a_request_each(project):
             night(project, day, cell=f"v-{cell}")
     requests = Counter()
     store = project.registry.store(lambda method, repository, tag: requests.update([method]))
-    assert [len(night.images) for night in store.records.nights()] == [8] * 12
+    assert [len(night.images) for night in map(store.records.find_night, store.records.dates())] == [8] * 12
     assert requests["GET"] == 11 + 9  # the newest night is not bundled yet
 
     night(project, 3, cell="v-0", force=True)
-    assert len(project.registry.store().records.runs("26010305")) == 9
+    assert len(project.registry.store().records.runs("26010305").runs) == 9
 
     requests.clear()
     store = project.registry.store(lambda method, repository, tag: requests.update([method]))

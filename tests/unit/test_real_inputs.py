@@ -31,7 +31,7 @@ def test_an_exception_elsewhere_does_not_open_a_hidden_folder():
 
 def test_a_message_for_discord_is_cut_to_its_limit():
     posts = []
-    events = [SimpleNamespace(cell=f"v-{n}", text=f"{n} <\x07🔥" * 20, as_json=dict) for n in range(50)]
+    events = [SimpleNamespace(cell=f"v-{n}", text=f"{n} <\x07🔥" * 20, as_json=dict, details={}) for n in range(50)]
     with httpd.serve(lambda request: posts.append(json.loads(request.body)) or httpd.Answer()) as host:
         webhooks._post(Webhook(url=f"http://{host}/api/webhooks/1/token/slack", format="slack"), "26010105", events)
     assert 3900 < len(posts[0]["text"].encode("utf-16-le")) <= 4000

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightly.config.lock import Lock
-from nightly.records.record import Record, cell_status, lane_times, merge
+from nightly.records.merging import merge
+from nightly.records.record import Record, cell_status, lane_times
 from nightly.support.errors import NightlyError, UsageError
 from tests.records import START, history, lock, night, result, span
 

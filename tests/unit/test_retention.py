@@ -1,12 +1,16 @@
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightly.config.lock import Lock
 from nightly.config.model import Retention
-from nightly.operate.inventory import SCOPE_DAYS, apply_retention
+from nightly.operate.inventory import SCOPE_DAYS, Inventory
 from nightly.records.record import PRESUMED_DEAD, LastGood, Record, Result
+from nightly.support import clock
+from sandbox.memory.registry import MemoryRegistry
 
 NOW = datetime(2026, 6, 30, 12, tzinfo=UTC)
 
@@ -18,12 +22,19 @@ def run(age, running=False, updated=None, **cells):
     return Record(lock=Lock.at(time), images=images, running=running, updated=updated or time)
 
 
-def retained(runs, last=None, days=None, good=(), scope=""):
-    return apply_retention(runs, good, Retention.model_validate({"keep-last": last, "keep-days": days}), NOW, scope)
+def inventory(runs, last=None, days=None, good=(), scope=""):
+    store = MemoryRegistry().store()
+    for one in runs:
+        store.records.scoped(scope).add_run(one)
+    for note in good:
+        store.records.save_last_good(note)
+    project = SimpleNamespace(config=SimpleNamespace(sources={}, images={"app": None}), cells=[])
+    with mock.patch.object(clock, "system_time", lambda: NOW):
+        return Inventory(project, store, Retention.model_validate({"keep-last": last, "keep-days": days}))
 
 
 def kept(runs, **options):
-    return {result.key for result in retained(runs, **options).kept}
+    return {entry.key for entry in inventory(runs, **options).kept}
 
 
 def test_keep_last_counts_for_each_cell_and_failures_push_out_nothing_good():
@@ -44,14 +55,15 @@ def test_either_rule_keeps_and_the_reason_names_both():
     runs = [run(age, a="built") for age in (1, 2, 3, 9)]
     assert kept(runs, last=1, days=3) == {"a1", "a2"}
     assert kept(runs, last=3, days=2) == {"a1", "a2", "a3"}
-    [(_, why, _)] = retained(runs, last=3, days=2).dropped
+    taken = inventory(runs, last=3, days=2)
+    [why] = map(taken.why_dropped, taken.dropped)
     assert why == "night 26062112 is not among the last 3 and older than 2 days"
 
 
 def test_what_a_killed_run_promoted_is_kept():
     killed = run(9, a="cancelled")
     good = LastGood(date=killed.lock.date, time=killed.lock.time, result=run(9, a="built").images[0])
-    assert retained([run(1, a="failed"), killed], last=1, good=[good]).dropped == []
+    assert inventory([run(1, a="failed"), killed], last=1, good=[good]).dropped == []
 
 
 def test_a_running_night_is_kept_until_it_must_be_dead():

@@ -10,6 +10,7 @@ from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
 from nightly.notify import webhooks
 from nightly.records import kinds
+from nightly.records.loading import require_image
 from nightly.report import github, status
 from nightly.support.errors import NightlyError, UsageError
 from nightly.support.process import capture
@@ -51,7 +52,7 @@ def test_an_untested_image_loses_its_moving_tags_when_it_fails_the_skipped_check
     assert night(project, 3, version=2)["v-1/app"].status == "rejected"
     assert public_tags(project, "app").get("v-1") == project.registry.other(MIRROR).tags["app"].get("v-1") == earlier
     with pytest.raises(UsageError, match="was untested, and has failed gpu since"):
-        project.registry.store().require_image(untested, "26010205")
+        require_image(project.registry.store(), project.history(), untested, "26010205")
 
     project.engine.passes = lambda order, check: True
     night(project, 4, version=2)
@@ -86,10 +87,10 @@ def test_an_allowed_skip_is_called_untested_everywhere(project, skippable, monke
     project.config["notify"] = [{"url": "http://hook.invalid"}]
     for day in (1, 2):
         record = project.run(lock(project, day), cell="v-1")
-        webhooks.notify(project.planner.project, project.registry.store().records, record)
+        webhooks.notify(project.planner.project, project.registry.store(), record)
     assert [(event.kind, event.details) for event in posted] == [("untested", {"untested": ["gpu of app"]})]
     assert "⚠️ built, untested" in "".join(github.record_markdown(record))
-    grid = status.grid(project.registry.store().records, project.planner.project, ["v-1"], 1, None)
+    grid = status.grid(project.registry.store(), project.planner.project, ["v-1"], 1, None)
     assert grid.rows[0].shown == {"26010205": "untested"}
     assert status.as_json(grid, [])["cells"][0]["last_good"][0]["untested"] == ["gpu"]
 
@@ -123,7 +124,7 @@ def test_a_lock_that_was_made_with_ref_is_a_trial(project):
     (result,) = project.run(trial, cell="v-1", image="app").images
     assert public_tags(project, "app")[f"{trial.scope}-v-1"] == result.digest
     assert public_tags(project, "app")["v-1"] == first["v-1/app"].digest
-    assert project.registry.store().records.last_good(result.job_id).date == "26010105"
+    assert project.history().current(result.job_id).date == "26010105"
     assert LockChoice(refs=["up=v1"], publish=True).trial == ""
 
 
@@ -156,8 +157,8 @@ def test_an_image_without_checks_is_exported_from_the_last_night_that_proved_it(
     project.engine.passes = lambda order, check: False
     assert statuses(night(project, 2, cell="v-1")) == {"v-1/app": "built", "v-1/child": "rejected"}
     records = project.registry.store().records
-    images = recorded_images(records, "v-1", None, "app")
-    assert image_to_export(images, records, None).digest == first["v-1/app"].digest
+    images = recorded_images(records, project.history(), "v-1", None, "app")
+    assert image_to_export(images, records, project.history(), None).digest == first["v-1/app"].digest
 
 
 def test_prune_keeps_what_a_kept_lock_names_as_a_base(project):

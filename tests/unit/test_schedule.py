@@ -1,10 +1,10 @@
 import threading
 import time
 
+from nightly.attempt.scheduler import longest_paths
 from nightly.build import pool
 from nightly.build.pool import UnfinishedBuild, WaitingBuild, share
 from nightly.check.model import Slots
-from nightly.night.scheduler import longest_paths
 from nightly.support.stop import in_parallel
 
 

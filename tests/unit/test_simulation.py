@@ -1,5 +1,6 @@
 """A slice of `make simulation`, and the proof that it catches what it is there to catch."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ def simulate(*options):
 def test_every_promise_holds_for_200_nights():
     done = simulate("--nights", "200")
     assert (done.returncode, done.stdout.split()[:2]) == (0, ["200", "nights"]), done.stderr
+    for what in ("refreshed images", "refreshes that failed", "workflows", "held images"):
+        assert re.search(rf"[1-9]\d* {what}", done.stdout)
 
 
 @pytest.mark.slow
@@ -23,12 +26,18 @@ def test_every_promise_holds_for_200_nights():
     [
         ("prune-notice", "lost image|repeated build|does not follow"),
         ("reconciling", "does not follow|the mirror's|its pause"),
-        ("force-own-tag", "an unchecked forced build took|repeated build"),
+        ("generation-in-own-tag", "an unchecked forced build took|repeated build"),
         ("force-layers", "forced build undone"),
         ("pass-per-check", "did not pass"),
-        ("force-guard", "nobody forced that"),
+        ("dated-tag-guard", "nobody forced that"),
         ("pause", "has left its pause"),
-        ("withdrawn-build", "came back"),
+        ("withdrawn-commits", "came back"),
+        ("withdrawn-generation", "came back"),
+        ("pass-per-lane", "did not pass"),
+        ("record-before-tag", "the mirror's"),
+        ("refresh-trial", "a refresh has cost"),
+        ("refresh-fallback", "a refresh has cost"),
+        ("kept-parents", "the parent of"),
         ("lasting-failure", "failed a check"),
         ("failure-takes-tags", "stays with an image that failed"),
         ("ref-scope", "belongs to a scope"),

@@ -13,6 +13,7 @@ from nightly.config.lock import Lock
 from nightly.engine.images import EngineImages
 from nightly.plan.model import cell_key
 from nightly.plan.planner import Planner
+from nightly.records.loading import load_history
 from nightly.records.store import Store
 from nightly.support.errors import NightlyError
 from nightly.support.state import State
@@ -23,12 +24,13 @@ SAMPLE = Path(__file__).parents[1] / "stored/format-1"
 
 def test_a_night_of_format_1_is_read_whole_and_would_not_be_built_again(tmp_path):
     store = Store.of_machine("nightly", EngineImages(), State(SAMPLE / "state"))
-    (night,) = store.records.nights()
+    history = load_history(store)
+    (night,) = history.nights
     (result,) = night.images
     assert (night.lock.sources["up"].version, result.status) == ("1.0", "built")
     assert result.tags == ["app:26122505", "app:latest"]
     assert result.benchmarks[0].metrics[0].value == 3
-    assert store.records.last_good(result.job_id).result.digest == result.digest
+    assert history.current(result.job_id).result.digest == result.digest
 
     (job,) = Planner(load([SAMPLE / "nightly.yml"]), tmp_path).plan(night.lock).jobs.values()
     assert job.build.own_tag({}) == result.own_tag

@@ -78,9 +78,9 @@ def test_a_record_is_read_whole(store, tag):
 
 def test_records_are_found_under_the_names_that_they_were_given(store):
     records = store.records
-    assert records.last_good(JobId("v-1", "child")).result.held["torch"].since == "26010305"
-    assert records.forced(JobId("v-2", "app")).date == "26010205"
-    assert records.is_withdrawn("sha256:" + sample("withdrawn").removeprefix("withdrawn-") + "0" * 32)
+    assert records.read(kinds.GOOD, kinds.job_id(JobId("v-1", "child"))).result.held["torch"].since == "26010305"
+    assert records.read(kinds.FORCED, kinds.job_id(JobId("v-2", "app"))).date == "26010205"
+    assert kinds.withdrawal("sha256:" + sample("withdrawn").removeprefix("withdrawn-") + "0" * 32) in records.names
     _, start_of_digest, definition = sample("pass").split("-")
     assert records.remembered(f"sha256:{start_of_digest}{'0' * 32}", definition).metrics[0].value == 3.5
     assert records.log(sample("log")) == b"#1 [1/1] RUN make\n"

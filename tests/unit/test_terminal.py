@@ -10,7 +10,7 @@ from nightly.records.record import CheckResult, Failure, JobId
 from nightly.records.records import latest_results
 from nightly.report import github, progress, terminal
 from nightly.report.difference import Side, difference
-from nightly.report.page import benchmark_plots
+from nightly.report.plots import benchmark_plots
 from nightly.report.problems import find_problems, next_steps
 from tests import records
 from tests.nights import lock
@@ -103,7 +103,7 @@ def test_a_ref_in_a_sources_key_makes_no_other_github_output(tmp_path, monkeypat
 
 def test_the_next_command_fits_the_failure(project):
     def commands(record):
-        text = next_steps(record.images, record.lock.date, project.registry.store().records, ["-c", "my file.yml"])
+        text = next_steps(record.images, record.lock.date, project.registry.store(), ["-c", "my file.yml"])
         steps = [line.strip() for line in text.splitlines()[1::2]]
         assert all(step.endswith(" -c 'my file.yml'") for step in steps)
         return [step.partition(" -c ")[0] for step in steps]

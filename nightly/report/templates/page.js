@@ -17,11 +17,12 @@ async function copy(button) {
 function reveal(hash) {
   const target = document.getElementById(hash.slice(1));
   for (let fold = target?.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
-  target?.scrollIntoView();
+  return target;
 }
 
 addEventListener("click", ({ target }) => {
   if (target.matches(".command button")) copy(target);
+  // The browser scrolls, after it has noted where Back must return to.
   if (target.matches(".grid a")) reveal(target.hash);
 });
-reveal(location.hash);
+reveal(location.hash)?.scrollIntoView();
