@@ -29,7 +29,10 @@ vars:
   # The Python of the base images.
   python: "3.12"
   # The toolkit must be the CUDA version that the wheels were built for. They bring the run-time libraries.
-  toolkit: ${{ fromJSON('{"cu130":"13.0.2","cu132":"13.2.1","cu134":"13.4.2"}')[matrix.cuda] }}
+  # A channel that is newer than this list gets its CUDA's first release.
+  toolkit: >-
+    ${{ fromJSON('{"cu130": "13.0.2", "cu132": "13.2.1", "cu134": "13.4.2"}')[matrix.cuda]
+    || format('{0}.0', replace(replace(matrix.cuda, 'cu12', '12.'), 'cu13', '13.')) }}
   devel: nvidia/cuda:${{ vars.toolkit }}-devel-ubuntu24.04
   runtime: nvidia/cuda:${{ vars.toolkit }}-base-ubuntu24.04
   cuda-archs: 7.5 8.0 8.6 8.9 9.0a 10.0 12.0

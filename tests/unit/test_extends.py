@@ -72,6 +72,23 @@ def test_wheels_takes_a_release_from_the_index_of_releases(write):
     assert torch("extends: wheels\nvars: {torch: 2.10}") == ("2.10", False)
 
 
+@pytest.mark.parametrize(("channel", "toolkit"), [("cu132", "13.2.1"), ("cu134", "13.4.2"), ("cu136", "13.6.0")])
+def test_one_value_chooses_the_wheels_and_the_bases(write, channel, toolkit):
+    project = load([write(f"extends: wheels\nvariants: {{wheels: {{matrix: {{cuda: [{channel}]}}}}}}\n")])
+    names = project.names(project.stand_in_lock(), project.cells[0])
+    assert project.source("torch", names).index.endswith(f"/nightly/{channel}")
+    assert project.image("nightly-torch", names).bases == {"runtime": f"nvidia/cuda:{toolkit}-base-ubuntu24.04"}
+    assert project.image("nightly-torch-extras", names).bases == {"devel": f"nvidia/cuda:{toolkit}-devel-ubuntu24.04"}
+
+
+def test_an_nccl_cell_is_compiled_against_the_nccl_in_its_tag(write):
+    matrix = "{cuda: [13.2.1], os: [ubuntu24.04], nccl: [2.40.1-1], nccl-tests-hash: [abc]}"
+    project = load([write(f"extends: source\nvariants: {{base: null, nccl: {{matrix: {matrix}}}}}\n")])
+    names = project.names(project.stand_in_lock(), project.cells[0])
+    assert "-nccl2.40.1-1-" in project.image("nightly-torch", names).tags[0]
+    assert project.image("nightly-torch-wheel", names).args["NCCL_WANTED"] == "2.40.1-1"
+
+
 def test_files_are_laid_in_order_and_each_only_once(write, tmp_path):
     write("vars: {a: base, b: base, c: base}\nimages: {app: {context: app}}", "team/base.yml")
     write("extends: base.yml\nvars: {a: one, b: one}", "team/one.yml")
