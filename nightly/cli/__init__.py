@@ -8,6 +8,7 @@ import errno
 import gc
 import importlib
 import io
+import pkgutil
 import sys
 from typing import Annotated, NoReturn
 
@@ -18,11 +19,9 @@ from nightly.report import console
 from nightly.support import stop
 from nightly.support.errors import NightlyError, UsageError, logger
 
-# A module adds its command to `app` when it is imported, and `--help` lists them in that order.
-_FOR_A_NIGHT = ("init", "config", "doctor", "matrix", "resolve", "build", "verdict")
-_FOR_THE_MORNING = ("status", "logs", "show", "export", "diff", "bisect", "report")
-for _module in (*_FOR_A_NIGHT, *_FOR_THE_MORNING, "rollback", "promote", "prune", "bake", "schema"):
-    importlib.import_module(f"nightly.cli.{_module}")
+# A module adds its command to `app` when it is imported.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"nightly.cli.{_module.name}")
 
 
 def _print_version(asked: bool) -> None:

@@ -11,7 +11,7 @@ from nightly.report import console
 def bisect(
     space: o.Space,
     *,
-    cell: Annotated[str, Option(metavar="NAME", help="The cell that broke.")],
+    cell: Annotated[str | None, Option(metavar="NAME", help="The cell that broke. Default: the only one.")] = None,
     image: Annotated[str | None, Option(metavar="NAME", help="Default: the first that failed.")] = None,
     check: Annotated[str | None, Option(metavar="NAME", help="A check or benchmark. Default: the first.")] = None,
     night: Annotated[str | None, Option(metavar="DATE", help="The bad night. Default: the newest.")] = None,
@@ -24,6 +24,7 @@ def bisect(
     from nightly.records.kinds import BISECT_SCOPE
     from nightly.report import progress
 
+    cell = space.cell(cell)
     with progress.watching() as observer:
         answer = run_bisect(space, Question(cell, image, check, night, good), observer)
 

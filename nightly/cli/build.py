@@ -1,4 +1,4 @@
-"""`nightly build`, and `nightly plan`, which takes the same options and stops short."""
+"""`nightly build`, and `nightly plan`, which stops short."""
 
 import re
 from dataclasses import dataclass
@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from nightly.night.request import Request
     from nightly.support.state import WhenHeld
 
+_ONLY_TO_BUILD = ("shard", "jobs", "against", "rebaseline", "check_reproducible", "wait", "supersede")
 Shared = Annotated[Literal["only", "never"] | None, Option(help="Build only, or never, the images that cells share.")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NightOptions:
-    """The options of `build` and `plan`. Both take all, so that any call of `build` can be tried with `plan`."""
+    """The options of `build` and `plan`."""
 
     cell: o.Cells = None
     where: o.Where = None
@@ -72,7 +73,7 @@ class NightOptions:
 
 
 @o.command(example="--changed-since origin/main")
-@o.taking("given", NightOptions)
+@o.taking("given", NightOptions, without=_ONLY_TO_BUILD)
 def plan(space: o.Space, given: NightOptions) -> None:
     """Say what `build` would do and why, and change nothing."""
     from nightly.night.night import plan_night

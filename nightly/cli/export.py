@@ -12,7 +12,7 @@ from nightly.support.text import counted, size
 def export(
     space: o.Space,
     *,
-    cell: o.Cell,
+    cell: o.Cell = None,
     path: Annotated[str, Option("--path", metavar="PATH", help="A folder or file in the image.")] = "/wheels",
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to copy into.")],
     index: Annotated[bool, Option("--index", help="Add the wheels to a package index in that folder.")] = False,
@@ -25,6 +25,7 @@ def export(
     from nightly.contents.export import export as copy_out
     from nightly.contents.layers import image_to_export, layers_of, recorded_images
 
+    cell = space.cell(cell)
     records, history = space.records(), space.history(night)
     images = recorded_images(records, history, cell, night, image)
     date, result, digest = image_to_export(images, records, history, night)

@@ -11,7 +11,7 @@ from nightly.support.errors import UsageError
 def logs(
     space: o.Space,
     *,
-    cell: o.Cell,
+    cell: o.Cell = None,
     night: Annotated[str | None, Option(metavar="DATE", help="Default: the newest that has the cell.")] = None,
     image: o.Image = None,
     failed_step: Annotated[bool, Option("--failed-step", help="Only the step or check that failed.")] = False,
@@ -23,7 +23,7 @@ def logs(
 
     if follow and (failed_step or as_json):
         raise UsageError("--follow goes with neither --failed-step nor --json")
-    records = space.records()
+    cell, records = space.cell(cell), space.records()
     cell_logs = CellLogs(records, records.night_with(cell, image, night)[0], cell, image)
     if follow and cell_logs.night.running:
         cell_logs.follow(space.state)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from typer import Argument, Option, Typer
+from typer.core import TyperGroup
 
 if TYPE_CHECKING:
     from nightly.night.workspace import Workspace
@@ -28,7 +29,7 @@ Scope = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
-Cell = Annotated[str, Argument(metavar="CELL")]
+Cell = Annotated[str | None, Argument(metavar="CELL", help="Default: the only one.")]
 Cells = Annotated[list[str] | None, Option("--cell", metavar="GLOB", help="Only these cells.")]
 Where = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only cells with this matrix value or variant.")]
 Image = Annotated[str | None, Option(metavar="NAME", help="Only this image.")]
@@ -49,7 +50,25 @@ LockOutput = Annotated[Path | None, Option("-o", "--output", metavar="FILE", hel
 NoBases = Annotated[bool, Option("--no-bases", help="Leave base digests out of the lock; a build looks them up.")]
 Summary = Annotated[Path | None, Option(metavar="FILE", help="Write the result as Markdown, sized for a comment.")]
 
+_TASKS = {
+    "Set up a project": ("init", "config", "doctor", "matrix", "schema"),
+    "Run a night": ("build", "plan", "resolve", "verdict", "bake"),
+    "Find out what happened": ("status", "logs", "shell", "diff", "bisect", "report"),
+    "Use and look after images": ("show", "export", "promote", "rollback", "resume", "prune"),
+}
+
+
+class _ByTask(TyperGroup):
+    """Lists the commands under what they are for."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for task, names in _TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl([(name, self.commands[name].short_help) for name in names if name in self.commands])
+
+
 app = Typer(
+    cls=_ByTask,
     name="nightly",
     no_args_is_help=True,
     rich_markup_mode=None,

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 def rollback(
     space: o.Space,
     *,
-    cell: Annotated[list[str], Option("--cell", metavar="GLOB", help="The cells to take back.")],
+    cell: Annotated[
+        list[str] | None, Option("--cell", metavar="GLOB", help="The cells to take back. Default: the only one.")
+    ] = None,
     night: Annotated[str | None, Option(metavar="DATE", help="Default: the good night before.")] = None,
     as_json: o.Json = False,
 ) -> None:
@@ -24,7 +26,7 @@ def rollback(
     from nightly.operate.rollback import roll_back
 
     store = space.real_store()
-    pauses, moves, shortfalls = roll_back(space.planner, store, cell, night)
+    pauses, moves, shortfalls = roll_back(space.planner, store, cell or [space.cell(None)], night)
     webhooks.of_pauses(space.project, store, pauses)
     if as_json:
         images = []
@@ -43,7 +45,9 @@ def rollback(
 def resume(
     space: o.Space,
     *,
-    cell: Annotated[list[str], Option("--cell", metavar="GLOB", help="The cells whose pause to end.")],
+    cell: Annotated[
+        list[str] | None, Option("--cell", metavar="GLOB", help="The cells whose pause to end. Default: the only one.")
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
     """End a rollback's pause: the moving tags go to the newest good image."""
@@ -51,7 +55,7 @@ def resume(
     from nightly.operate import rollback as recovering
 
     store = space.real_store()
-    pauses, moves, shortfalls = recovering.resume(space.planner, store, cell)
+    pauses, moves, shortfalls = recovering.resume(space.planner, store, cell or [space.cell(None)])
     webhooks.of_pauses(space.project, store, pauses)
     if as_json:
         console.out_json({"format": 1, "images": list(map(_as_json, moves)), "warnings": shortfalls})

@@ -82,7 +82,9 @@ class Context:
                 is_usable = good and good.refreshed <= max(self.date, night_name(now()))
                 generations[image] = generation_of(good) if good and is_usable else self.newest_generation(other)
         if good := self.history.newest(job_id):
-            generations |= good.result.parent_generations
+            for image, under in good.result.parent_generations.items():
+                if under.suffix != generations.get(image, under).suffix:
+                    generations[image] = under
         return generations
 
     def jobs(self, lock: Lock, job_ids: Collection[JobId]) -> list[Job]:

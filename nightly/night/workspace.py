@@ -22,6 +22,7 @@ from nightly.records.loading import load_history
 from nightly.records.record import JobId, Record
 from nightly.records.records import Records
 from nightly.records.store import Store, registry_address
+from nightly.records.words import cell_list
 from nightly.support.errors import NightlyError, UsageError, logger
 from nightly.support.state import State
 from nightly.support.text import fingerprint
@@ -65,6 +66,18 @@ class Workspace:
     def jobs(self) -> list[JobId] | None:
         """The configuration's jobs, if there is one."""
         return project_jobs(self.project) if self.has_project else None
+
+    def cell(self, given: str | None) -> str:
+        """The cell that a command is about. A project's only cell need not be named."""
+        if given:
+            return given
+        try:
+            names = [cell.name for cell in self.project.cells]
+        except UsageError as error:
+            raise UsageError(f"name a CELL, or mend this: {error}") from None
+        if len(names) != 1:
+            raise UsageError(f"name a CELL; the project has {cell_list(names)}")
+        return names[0]
 
     @functools.cached_property
     def planner(self) -> Planner:

@@ -51,7 +51,7 @@ def _tell(project: Project, store: Store, date: str, cells: Collection[str]) -> 
         for cell, told in news.items():
             state = cell.state(told)
             state.behind = {_name(hook): _known_to(hook, told) for hook in failed}
-            if state != told:
+            if _is_worth_storing(project, state, told):
                 store.records.write(kinds.CELL, kinds.cell_id(cell.cell), state)
 
 
@@ -68,6 +68,13 @@ def _news(project: Project, store: Store, cells: Collection[str]) -> dict[CellNe
         if now_is.date >= told.date:  # an older night's news is out of date
             news[now_is] = told
     return news
+
+
+def _is_worth_storing(project: Project, state: CellState, told: CellState) -> bool:
+    """An ordinary night changes nothing but the date and what was published."""
+    is_heard = any("published" in hook.events for hook in project.config.notify)
+    ignored = {"date"} if is_heard else {"date", "published"}
+    return state.model_dump(exclude=ignored) != told.model_dump(exclude=ignored)
 
 
 def _name(hook: Webhook) -> str:

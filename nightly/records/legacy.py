@@ -1,6 +1,6 @@
 """Works out, as they are read, what earlier releases did not store in a result. Nothing else knows of those."""
 
-from nightly.records.kinds import Forced
+from nightly.records.kinds import Forced, Pause
 from nightly.records.record import JobId, LastGood, Record, Result
 
 
@@ -26,10 +26,15 @@ def complete_note(note: LastGood, forced: Forced | None, night: Record | None) -
     """A note with its generation, which had a document of its own, and with what its night's record adds."""
     result = note.result.model_copy()
     result.refreshed = note.refreshed
-    if forced and forced.digest == result.digest:
+    if forced and not result.cache_bust:
         result.cache_bust, result.refreshed = forced.cache_bust, max(note.refreshed, forced.date)
     for same in night.images if night else ():
         if (same.job_id, same.digest) == (result.job_id, result.digest):
             result.locked_bases, result.parents = same.locked_bases, same.parents
             result.parent_generations = same.parent_generations
     return note.model_copy(update={"result": result})
+
+
+def withdrawn_commits(pause: Pause) -> set[str]:
+    """The marks of a rollback's commits, for which it stored no document."""
+    return {good.result.commits_mark for good in pause.left} - {good.result.commits_mark for good in pause.restored}

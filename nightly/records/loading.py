@@ -51,7 +51,8 @@ def load_history(
         promotions=list(records.read_all(kinds.RETAG).values()),
         nights=[nights[date] for date in sorted(nights)],
     )
-    return with_stand_ins(store, history, read)
+    marks = set().union(*map(legacy.withdrawn_commits, history.pauses.values()))
+    return with_stand_ins(store, history.withdrawing(marks), read)
 
 
 def _passes(night: NightBundle, jobs: Collection[JobId] | None) -> list[LastGood]:

@@ -1,10 +1,13 @@
 """Prints text as text: no secret, no control character, and nothing that a CI runner would obey."""
 
 import contextlib
+import itertools
 import json
 import logging
+import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TextIO
@@ -83,17 +86,26 @@ def out_json(document: object) -> None:
 
 
 def table(header: Row, rows: Iterable[Row], *, skip_empty_columns: bool = False) -> None:
-    """Prints a table. It never cuts or wraps a value, so that the value can be copied."""
-    styled = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+    """Prints a table. It never cuts a value, so that the value can be copied.
+
+    On a terminal, the columns that do not fit go on lines of their own, under each row.
+    """
     columns = []
     for title, *given in zip(header, *rows, strict=True):
-        if skip_empty_columns and not any(given):
-            continue
-        values = [safe(value.replace("\n", " ")) for value in (title, *given)]
-        width = max(map(len, values))
-        columns.append([(_styled(value, title) if styled else value) + " " * (width - len(value)) for value in values])
-    for line in zip(*columns, strict=True):
-        print("  ".join(line).rstrip(), flush=True)
+        if any(given) or not skip_empty_columns:
+            columns.append([safe(value.replace("\n", " ")) for value in (title, *given)])
+    widths = [max(map(len, column)) for column in columns]
+    room = shutil.get_terminal_size().columns if is_terminal(sys.stdout) else math.inf
+    fitting = max(1, sum(end - 2 <= room for end in itertools.accumulate(width + 2 for width in widths)))
+    styled = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+    for number, row in enumerate(zip(*columns, strict=True)):
+        line = ""
+        for value, column, width in zip(row[:fitting], columns, widths, strict=False):
+            line += (_styled(value, column[0]) if styled else value) + " " * (width + 2 - len(value))
+        print(line.rstrip(), flush=True)
+        for value, column in zip(row[fitting:], columns[fitting:], strict=True):
+            if number and value:
+                print(f"    {column[0].lower()}: {value}", flush=True)
 
 
 def _styled(value: str, title: str) -> str:

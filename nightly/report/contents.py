@@ -6,6 +6,7 @@ from nightly.config.lock import LockedSource
 from nightly.contents.layers import Recorded, layers_of
 from nightly.contents.packages import Scanner, packages_in
 from nightly.night.workspace import Workspace
+from nightly.records import kinds
 from nightly.records.history import History
 from nightly.report import console
 from nightly.support.text import size
@@ -27,11 +28,13 @@ def describe(space: Workspace, history: History, image: Recorded, platform: str 
     facts = image.result.model_dump(mode="json", include=_FROM_THE_RESULT)
     inputs = image.result.inputs.model_dump(mode="json", include={"sources", "bases"})
     standing = {"withdrawn": history.is_withdrawn(image.result), "failing": history.failing(image.result)}
-    return {"night": image.night, **facts, **standing, "platform": platform, **inputs, "packages": packages}
+    lock = space.store.records.read(kinds.LOCK, image.night)
+    origin = {"night": image.night, "project": lock.project if lock else None}
+    return {**origin, **facts, **standing, "platform": platform, **inputs, "packages": packages}
 
 
 def print_image(image: dict[str, Any]) -> None:
-    """Prints what `describe` gave."""
+    """Prints what `describe` gave, but for the packages."""
     status = "withdrawn" if image["withdrawn"] else image["status"]
     if image["failing"]:
         status += f", but has failed {', '.join(image['failing'])} since"
@@ -39,6 +42,7 @@ def print_image(image: dict[str, Any]) -> None:
     facts = {
         "image": image["reference"],
         "platform": image["platform"] and f"{image['platform']} (--platform chooses another)",
+        "project": image["project"],
         "tags": ", ".join(image["tags"]),
         "size": image["size"] and size(image["size"]),
         "pull": image["pull"] is not None and f"{size(image['pull'])} for a machine with the good image before",
@@ -58,6 +62,15 @@ def print_image(image: dict[str, Any]) -> None:
             ("BASE", "DIGEST"): list(image["bases"].items()),
             ("HELD", "SINCE", "IN PLACE OF"): holds,
             ("CHECK", "STATUS", "REASON"): checks,
+        }
+    )
+
+
+def print_packages(image: dict[str, Any]) -> None:
+    """Prints the packages that `describe` gave."""
+    console.out(f"packages in {image['image']}")
+    console.tables(
+        {
             ("PYTHON PACKAGE", "VERSION", "LOCATION"): [tuple(row.values()) for row in image["packages"]["python"]],
             ("DEBIAN PACKAGE", "VERSION", "ARCHITECTURE"): [tuple(row.values()) for row in image["packages"]["debian"]],
         }

@@ -1,7 +1,10 @@
+import subprocess
+
 import requests
 
 from nightly.contents.packages import changed_packages, unread_bytes
 from nightly.records.store import Store
+from nightly.registry.repository import Repository
 from nightly.support.state import State
 from tests.lab import NO_ENGINE
 
@@ -80,3 +83,25 @@ def test_each_platform_can_be_exported(lab):
     lab.night()
     assert lab.json("show", "v-1")["images"][0]["platform"] == "linux/amd64"
     assert wheels(lab, "--platform", "linux/arm64") == {"a.whl": "arm64"}
+
+
+def test_show_takes_an_image_as_a_pod_names_it_and_tells_the_projects_commit(lab):
+    lab.config["build"]["provenance"] = True  # so that the image is an index
+    lab.save()
+    for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.invalid", "commit", "-m."]):
+        subprocess.run(["git", *words], cwd=lab.folder, check=True, capture_output=True)
+    first = lab.night()
+    digest = first["images"][0]["digest"]
+    lab.night()
+    part = Repository(f"{lab.registry}/app").existing(digest).images[0]["digest"]
+    for reference, night in [
+        ("mirror.example/ml/app:v-1-26010105", "26010105"),
+        ("v-1-26010105", "26010105"),
+        (f"docker-pullable://{lab.registry}/app@{digest}", "26010205"),
+        (part, "26010205"),
+    ]:
+        (shown,) = lab.json("show", reference)["images"]
+        assert (shown["digest"], shown["night"], shown["project"]) == (digest, night, first["lock"]["project"])
+    text = lab.run("show").stdout
+    assert text.index(first["lock"]["project"]) < text.index("packages in app")
+    assert "may have been pruned" in lab.run("show", "app:v-1-25010105", code=2).stderr

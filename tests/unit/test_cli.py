@@ -13,6 +13,7 @@ import typer
 from typer.testing import CliRunner
 
 from nightly.cli import app
+from nightly.report import console
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -75,3 +76,21 @@ def test_a_terminal_gets_styles_unless_no_color_is_set(tmp_path, no_color):
     os.close(screen)
     os.close(terminal)
     assert b"CELL" in shown and (b"\x1b[" in shown) == (not no_color)
+
+
+def test_help_lists_every_command_under_a_task():
+    listed = re.findall(r"(?m)^  ([a-z]+)  ", output("--help").partition("Set up a project:")[2])
+    assert sorted(listed) == sorted(COMMANDS)
+
+
+def test_plan_has_no_option_that_only_a_run_could_use():
+    assert "--force" in output("plan", "--help") and "--supersede" not in output("plan", "--help")
+
+
+def test_a_table_stays_within_the_terminal_and_cuts_no_value(monkeypatch, capsys):
+    monkeypatch.setattr(console, "is_terminal", lambda stream: True)
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setenv("NO_COLOR", "1")
+    console.table(("CELL", "STATUS", "TAG"), [("a-long-cell", "built", "app:a-long-cell-1"), ("b", "failed", "")])
+    lines = ["CELL         STATUS", "a-long-cell  built", "    tag: app:a-long-cell-1", "b            failed"]
+    assert capsys.readouterr().out.splitlines() == lines

@@ -243,6 +243,12 @@ def test_after_an_upgrade_builds_keep_their_layers_and_prune_takes_the_images_th
     assert [len(project.registry.labels[image]) for image in ("app", "child")] == [1, 1]
 
 
+def test_after_an_upgrade_a_withdrawn_commit_does_not_come_back_on_a_newer_generation(project, stored):
+    stored("rolled-back")
+    assert night(project, 9)["v-1/app"].refreshed == "26010905"
+    assert night(project, 10, version=2)["v-1/app"].status == "rejected"
+
+
 def test_after_an_upgrade_a_pause_ends_and_a_refresh_can_be_rolled_back(project, stored):
     before = stored("paused")
     resume(project.planner, project.registry.store(), ["v-1"])

@@ -348,3 +348,13 @@ def test_following_from_another_machine_shows_a_later_run_of_the_night(project, 
     monkeypatch.setattr(stop, "sleep", meanwhile)
     CellLogs(records, records.night("26010105"), "v-1", "app").follow(project.state)
     assert re.findall(r"==> app: (\w+)", capsys.readouterr().out) == ["failed", "built"]
+
+
+def test_only_a_projects_only_cell_can_go_unnamed(project, nightly):
+    project.run(lock(project, 1))
+    with pytest.raises(NightlyError, match="name a CELL; the project has v-1, v-2"):
+        nightly("logs")
+    project.config["variants"]["v"]["matrix"]["n"] = [1]
+    project.run(lock(project, 2))
+    assert "==> app: built <==" in nightly("logs")
+    assert nightly("rollback", "--json")["images"][0]["night"] == "26010105"

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from nightly.records.record import CheckResult, Failure, JobId
+from nightly.records.record import CheckResult, Failure, JobId, Step
 from nightly.records.records import latest_results
 from nightly.report import github, progress, terminal
 from nightly.report.difference import Side, difference
@@ -142,3 +142,9 @@ def test_plain_lines_tell_the_last_time_when_a_build_starts(capsys):
         view.step(job_id, step)
     said = [line.partition("torch: ")[2] for line in capsys.readouterr().err.splitlines()]
     assert said == ["waiting for a builder", "building on one (took 1h12m last time)", "[1/2] FROM base"]
+
+
+def test_the_summary_names_the_slowest_steps():
+    steps = [Step(name=f"[{n}/5] RUN step", seconds=seconds) for n, seconds in enumerate((1, 20, 4000, 30, 600))]
+    notes = list(terminal.notes(night(0, result(steps=steps))))
+    assert notes == [f"a app: {time} in [{n}/5] RUN step" for time, n in (("1h06m", 2), ("10m00s", 4), ("30s", 3))]
