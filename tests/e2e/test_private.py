@@ -40,7 +40,8 @@ def test_public_images_go_with_private_storage_or_with_leave(lab, proxy):
     lab.config["storage"] = f"{lab.registry}/inside"
     lab.night()
     assert lab.public_tags("app") == ["v-1", "v-1-26010105"]
-    assert lab.tags("nightly-cache") == lab.tags("nightly-records") == []
+    assert lab.tags("nightly-cache") == []
+    assert lab.tags("nightly-records") == ["home-registry"]  # it says only where the records are
     assert [tag.partition("-")[0] for tag in lab.tags("inside/nightly-cache")] == ["layers"]
 
     proxy.public = "."  # a night that builds nothing still stores a lock
