@@ -95,8 +95,7 @@ def table(header: Row, rows: Iterable[Row], *, skip_empty_columns: bool = False)
         if any(given) or not skip_empty_columns:
             columns.append([safe(value.replace("\n", " ")) for value in (title, *given)])
     widths = [max(map(len, column)) for column in columns]
-    room = shutil.get_terminal_size().columns if is_terminal(sys.stdout) else math.inf
-    fitting = max(1, sum(end - 2 <= room for end in itertools.accumulate(width + 2 for width in widths)))
+    fitting = _columns_that_fit(widths)
     styled = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
     for number, row in enumerate(zip(*columns, strict=True)):
         line = ""
@@ -106,6 +105,11 @@ def table(header: Row, rows: Iterable[Row], *, skip_empty_columns: bool = False)
         for value, column in zip(row[fitting:], columns[fitting:], strict=True):
             if number and value:
                 print(f"    {column[0].lower()}: {value}", flush=True)
+
+
+def _columns_that_fit(widths: Sequence[int]) -> int:
+    room = shutil.get_terminal_size().columns if is_terminal(sys.stdout) else math.inf
+    return max(1, sum(end - 2 <= room for end in itertools.accumulate(width + 2 for width in widths)))
 
 
 def _styled(value: str, title: str) -> str:

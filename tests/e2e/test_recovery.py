@@ -50,6 +50,17 @@ def test_the_workflows_jobs_hold_a_shared_image_and_name_the_culprit_whose_rever
     assert not any(image["held"] for image in lab.night()["images"])
 
 
+def test_a_night_with_a_hold_and_a_bisection_tries_its_builder_once(lab, proxy):
+    with_other(lab)
+    lab.night()
+    lab.up.commit({"noise": "1"})
+    culprit = lab.up.commit(BROKEN)
+    proxy.tagged.clear()
+    (app,) = lab.night()["images"]
+    assert app["held"]["up"]["culprit"] == culprit
+    assert sum(tag.startswith("probe-") for _, tag, _ in proxy.tagged) == 1
+
+
 @pytest.mark.slow
 def test_a_kill_in_mid_recovery_leaves_the_tags_alone_and_failed_goes_on(lab):
     other = with_other(lab)
