@@ -24,6 +24,7 @@ from sandbox.steps import Steps
 
 _PLACES = (("app", "v-1"), ("app", "v-2"), ("child", "v-1"), ("child", "v-2"))
 _KEY_END = len("nightly-key-") + 32
+_REFRESH = re.compile(r"-g\d{8}$")
 _ACCEPT = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
 
 
@@ -125,7 +126,7 @@ class Project:
             yield process
         asked = self.asked()
         # A refresh runs the steps of a key again, under another own tag.
-        refreshed = {tag[:_KEY_END] for tag in asked - finished.keys()}
+        refreshed = {tag[:_KEY_END] for tag in asked - finished.keys() if _REFRESH.search(tag)}
         whole = {identity for tag, identity in finished.items() if tag[:_KEY_END] not in refreshed}
         if again := (asked & finished.keys()) | whole.intersection(self.steps.ran[earlier_steps:]):
             raise Broken(f"finished builds were repeated: {sorted(again)}")
@@ -144,7 +145,7 @@ class Project:
 
     def refreshes(self) -> int:
         """How many generations have been built."""
-        return len({found[0] for _, tag, _ in self.proxy.tagged if (found := re.search(r"-g\d{8}$", tag))})
+        return len({found[0] for _, tag, _ in self.proxy.tagged if (found := _REFRESH.search(tag))})
 
     def last_words(self) -> str:
         return "\n".join(log.read_text(errors="replace")[-3000:] for log in sorted(self.folder.glob("output*")))
