@@ -5,7 +5,7 @@ READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test test-slow lint demo example pytorch kernel-caches nvidia-packages gpu-cases pytorch-gpu bench chaos simulation browser
+.PHONY: test test-slow lint demo example pytorch downstream kernel-caches nvidia-packages gpu-cases pytorch-gpu bench chaos simulation browser
 
 test: $(READY) browser
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow" $(TESTS)
@@ -27,7 +27,7 @@ $(ACTIONLINT): | $(READY)
 		{ echo "Install micromamba, which fetches actionlint; or: make lint ACTIONLINT=/path/to/actionlint" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/actionlint --channel conda-forge 'actionlint>=1.7.12'
 
-demo example pytorch bench chaos simulation: $(READY)
+demo example pytorch downstream bench chaos simulation: $(READY)
 	$(BIN)/python -m sandbox.$@ $(ARGS)
 
 kernel-caches: $(READY)

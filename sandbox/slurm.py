@@ -76,7 +76,7 @@ def serve(folder: Path, box: Sandbox) -> Iterator[Slurm]:
         inside.wait_until("test $(sinfo --noheader --Node --states=idle --responding | grep -c 'idle *$') = 2")
         inside.let_in(box.registry)
 
-        for command in ("sbatch", "squeue", "scancel", "scontrol"):
+        for command in ("sbatch", "srun", "squeue", "scancel", "scontrol"):
             enter = f"{shlex.join(inside.inside)} env PATH={path}"
             (folder / "bin" / command).write_text(f'#!/bin/sh\nexec {enter} HOME={folder} {command} "$@"\n')
             (folder / "bin" / command).chmod(0o755)

@@ -264,6 +264,24 @@ class BuildRunner:
             share = pool.share(order.build.key, self._unfinished, self._pool.slots[slot.builder.name])
         return self._inputs.request(order.build, slot.builder, platform, contexts, order.own_tag, share)
 
+    def load(self, order: BuildOrder, platform: str, name: str) -> buildx.BuildRequest:
+        """Builds an image into the local engine, with the stored caches, and gives the request. It stores nothing."""
+        build, log = order.build, functools.partial(append_to_log, order.log)
+        load_secrets(self._config.build)
+        self._inputs.prepare([build])
+        with self._pool.slot(platform, 0, order.last_builders) as slot:
+            request = self._with_caches(self._request(order, slot, platform), order)
+            flags = [flag for flag in request.flags if not flag.startswith("--cache-to=")]
+            request = replace(request, flags=[*flags, "--provenance=false"], output=f"type=docker,name={name}")
+            order.on_step(f"restoring the caches on {slot.builder.name}, and fetching the sources")
+            self._caches.use(build, request, log, slot.release_caches).restore(0)
+            watcher = Watcher(lambda news: order.on_step(str(news)))
+            try:
+                buildx.build(self._inputs.with_sources(request, build), log, watcher)
+            finally:
+                self._caches.finish()
+        return request
+
     def compare_with_rebuild(self, order: BuildOrder, digest: str) -> CheckResult:
         """Builds an image's first platform a second time, without caches, and says which files differ."""
         build, platform = order.build, order.build.platforms[0]

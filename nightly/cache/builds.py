@@ -108,6 +108,13 @@ class CacheUse:
 
     def begin(self, last_build_seconds: float) -> None:
         """Restores the caches, and starts saving them now and then."""
+        self.restore(last_build_seconds)
+        if self._transfers:
+            with stop.shielded():
+                self.saved = stop.spawn(self._save_until_ended)
+
+    def restore(self, last_build_seconds: float) -> None:
+        """Restores the caches. By itself, this stores nothing."""
         # A cold build would take longer than the last one did, so the registry is worth waiting for that long.
         seconds = min(max(last_build_seconds, _LEAST_WAIT), _MOST_WAIT)
         with retry.budget(seconds):
@@ -115,9 +122,6 @@ class CacheUse:
                 with self._reporting_faults("restore", mount):
                     self._say(mount, transfer.restore(mount, self._build.first_cell))
                     self._restored.add(transfer)
-        if self._transfers:
-            with stop.shielded():
-                self.saved = stop.spawn(self._save_until_ended)
 
     def step_began(self, step: str) -> None:
         """Until a step mounts a cache, nothing keeps BuildKit from dropping it. So it is looked at again then."""

@@ -2,10 +2,10 @@
 # A check's batch job. It runs in the job's folder, where nodes/N is the folder of node N; see cluster.py for the files.
 # Arguments: RUNTIME MOUNTS GPUS LEASE, and the number of each round's image. The file image-N has an image's
 # reference, and on a second line the path of its converted copy; see slurm_images.py.
+# With `shell` and options for srun in the place of those numbers, it enters a running job from outside.
 runtime=$1 mounts=$2 gpus=$3 left=$(($4 * 4))
 shift 4
-trap 'rm -rf nodes login-* cache ./*.image' EXIT
-trap 'exit 1' TERM
+script=check.sh
 
 await() {
     # Listing a folder makes NFS look again.
@@ -45,7 +45,7 @@ pull() {
 
 # shellcheck disable=SC2016  # each node expands these
 run_round() {
-    inside='. "/nightly/enter-$0.sh" && exec sh "/nightly/$2/run/check.sh" "/nightly/$2" "$1" "code-$1"'
+    inside='. "/nightly/enter-$0.sh" && exec sh "/nightly/$2/run/'$script'" "/nightly/$2" "$1" "code-$1"'
     case $runtime in
     pyxis)
         # The container has no name, so pyxis removes it from the node's disk.
@@ -77,6 +77,17 @@ report_round() {
     done
 }
 
+if [ "$1" = shell ]; then
+    shift
+    script=shell.sh step=$*
+    # shellcheck disable=SC2086  # each option is one word
+    on_each_node() { srun $step --overlap --export=ALL --chdir="$PWD" --nodes=1 --ntasks=1 --whole --cpu-bind=none "$@"; }
+    run_round 0 0
+    exit
+fi
+
+trap 'rm -rf nodes login-* cache ./*.image' EXIT
+trap 'exit 1' TERM
 scontrol show hostnames "$SLURM_JOB_NODELIST" >hosts.new && mv hosts.new hosts
 round=0
 await go-0

@@ -93,6 +93,9 @@ class ClusterJob(Protocol):
     def shell(self, node: int) -> list[str]:
         """The start of a command line that runs a program in a node's folder."""
 
+    def interact(self, watch: Callable[[], None]) -> int:
+        """Runs run/shell.sh on this terminal, in node 0's container, and gives its exit code."""
+
     def prepare_round(self, number: int, node: int) -> None:
         """Gives a node the image of a round after the first. Idempotent."""
 
@@ -122,7 +125,7 @@ def dry_run(submit: Callable[[], object], list_jobs: Callable[[], object]) -> No
 
 
 class ClusterLane:
-    """A `check.model.Lane` on a cluster."""
+    """A `check.model.ShellLane` on a cluster."""
 
     def __init__(self, cluster: Cluster, config: Config, state: State, *, in_registry: bool) -> None:
         self._cluster, self._config, self._state, self._in_registry = cluster, config, state, in_registry
@@ -140,6 +143,17 @@ class ClusterLane:
 
     @contextlib.contextmanager
     def allocate(self, task: Task) -> Iterator[RunRound]:
+        with self._begun(task) as run:
+            yield run.next_round
+            run.keep_caches()
+
+    def interact(self, task: Task, command: Sequence[str]) -> int:
+        idle = task.spec.model_copy(update={"run": ":", "nodes": 1})
+        with self._begun(replace(task, spec=idle)) as run:
+            return run.interact(command)
+
+    @contextlib.contextmanager
+    def _begun(self, task: Task) -> Iterator["_JobRun"]:
         self.require(task.spec, task.platform)
         pinned = {image: _by_digest(image) for image in set(task.images)}
         request = self._request(replace(task, images=[pinned[image] for image in task.images]))
@@ -149,8 +163,7 @@ class ClusterLane:
             try:
                 run = _JobRun(job, request, scratch)
                 run.begin()
-                yield run.next_round
-                run.keep_caches()
+                yield run
             finally:
                 with stop.shielded(), only_warning(f"cancel a job in the lane {task.spec.lane}"):
                     job.cancel()
@@ -262,6 +275,23 @@ class _JobRun:
                 if node.code is not None and not self._was_killed:  # else the node is gone, or is still writing
                     raise
         return ended
+
+    def interact(self, command: Sequence[str]) -> int:
+        """Runs a command on this terminal. A round that does nothing comes first, and has the node fetch the image."""
+        self.next_round(self._scratch / "out")
+        exports = _exports({**node_variables(1, 0, "127.0.0.1"), **self._task.variables})
+        script = "\n".join(['export NIGHTLY_OUT="$1/out-0"', *exports, f"exec {shlex.join(command)}", ""])
+        files = {"run/shell.sh": script.encode(errors="surrogateescape")}
+        self._sh(0, "tar -xof -", stdin=tar_of(files, self._job.private_mode))
+        renewed = time.monotonic()
+
+        def renew_lease() -> None:
+            nonlocal renewed
+            if time.monotonic() - renewed > LEASE / 4:
+                renewed = time.monotonic()
+                self._sh(0, 'echo "$1" >lease', LEASE)
+
+        return self._job.interact(renew_lease)
 
     def _prepare_round(self, number: int, node: int) -> None:
         if not self._has(node, f"log-{number}"):  # else a killed run has started it
@@ -379,12 +409,15 @@ def _polls() -> Iterator[float]:
         stop.sleep(_pause_after(time.monotonic() - start))
 
 
+def _exports(variables: Mapping[str, str]) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+
+
 def _script(task: Task, variables: Mapping[str, str]) -> bytes:
     """Runs one round in the container, by the shell's builtins alone. It takes the folder, the round and a file."""
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in {**variables, **task.variables}.items()]
     lines = [
         '(export NIGHTLY_OUT="$1/out-$2"',
-        *exports,
+        *_exports({**variables, **task.variables}),
         f'exec {shlex.join(task.spec.command)}) </dev/null >"$1/log-$2" 2>&1',
         'set -- "$1/$3" $?',
         'echo "$2" >"$1"',

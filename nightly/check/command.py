@@ -31,7 +31,7 @@ T = TypeVar("T")
 _PAUSES_AFTER_FAULTS = (3, 15)  # seconds; a cluster's third fault means that the check cannot run
 
 
-def cluster_lane(config: Config, name: str, store: Store, state: State) -> Lane | None:
+def cluster_lane(config: Config, name: str, store: Store, state: State) -> ClusterLane | None:
     """The lane of that name, unless it is a local one."""
     lane = config.lane(name)
     if lane.kubernetes:
@@ -48,9 +48,9 @@ class Commands:
         self._config, self._store, self._snapshots = config, store, snapshots
         self.state = state
         self.kernel_caches = KernelCaches(config, store, state, snapshots.folder)
-        self._clusters: Once[Lane | None] = Once()
+        self._clusters: Once[ClusterLane | None] = Once()
 
-    def cluster_of(self, check: PlannedCheck) -> Lane | None:
+    def cluster_of(self, check: PlannedCheck) -> ClusterLane | None:
         """The check's lane, if that is on a cluster."""
         name = check.spec.lane
         return self._clusters(name, lambda: cluster_lane(self._config, name, self._store, self.state))

@@ -3,6 +3,7 @@
 import re
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -197,6 +198,11 @@ class KubernetesJob:
 
     def shell(self, node: int) -> list[str]:
         return [*self._kubectl.command, "exec", "--stdin", f"--container={FILES}", self._pods[node], "--"]
+
+    def interact(self, watch: Callable[[], None]) -> int:
+        options = ["--stdin", f"--tty={process.has_terminal()}", f"--container={CHECK}"]
+        inside = ["sh", "/nightly/run/shell.sh", "/nightly"]
+        return process.interact([*self._kubectl.command, "exec", *options, self._pods[0], "--", *inside], watch=watch)
 
     def cancel(self) -> None:
         if self._name:

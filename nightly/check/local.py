@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import tarfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ _ALSO_RUNS = {"linux/amd64": ("linux/amd64/", "linux/386"), "linux/arm64": ("lin
 
 
 class DockerLanes:
-    """All the local lanes on one engine, as a `check.model.Lane`. It reaches the engine only when it has to."""
+    """All the local lanes on one engine, as a `check.model.ShellLane`. It reaches the engine only when it has to."""
 
     def __init__(self, config: Config, state: State, endpoint: str | None = None) -> None:
         self._config, self._state, self._endpoint = config, state, endpoint
@@ -97,28 +99,39 @@ class DockerLanes:
                 task.merge_caches(downloads)
 
     def _run(self, task: Task, image: str, gpus: list[str], volumes: list[str], out: Path) -> Exit:
-        spec, lane = task.spec, self._config.lane(task.spec.lane)
         self._fetch(image)
         with self._state.scratch() as scratch:
-            with tar_with_folders(scratch / "upload.tar", [_OUT, *task.folders]) as archive:
-                add_files(archive, task)
-            container = Container(
-                image=image,
-                command=spec.command,
-                timeout=spec.timeout,
-                env={"NIGHTLY_OUT": _OUT, **node_variables(1, 0, "127.0.0.1"), **task.variables},
-                upload=scratch / "upload.tar",
-                secrets=task.secrets,
-                downloads={_OUT: scratch / "out.tar"},
-                volumes=volumes,
-                gpus=gpus,
-                cpus=lane.cpus,
-                low_priority=lane.low_priority,
-                network=self._config.build.network,
-            )
-            ended = self.engine().run(container, task.log)
+            ended = self.engine().run(self._container(task, image, gpus, volumes, scratch), task.log)
             unpack_out(scratch / "out.tar", out)
         return ended
+
+    def interact(self, task: Task, command: Sequence[str]) -> int:
+        gpus = self._gpus_for(task.spec)[: self._config.gpus_of(task.spec)]
+        self._fetch(task.images[0])
+        with self._state.scratch() as scratch:
+            container = self._container(task, task.images[0], gpus, [], scratch)
+            with tarfile.open(scratch / "upload.tar", "a") as archive:
+                task.restore_caches(archive)
+            return self.engine().interact(replace(container, command=command))
+
+    def _container(self, task: Task, image: str, gpus: list[str], volumes: list[str], scratch: Path) -> Container:
+        spec, lane = task.spec, self._config.lane(task.spec.lane)
+        with tar_with_folders(scratch / "upload.tar", [_OUT, *task.folders]) as archive:
+            add_files(archive, task)
+        return Container(
+            image=image,
+            command=spec.command,
+            timeout=spec.timeout,
+            env={"NIGHTLY_OUT": _OUT, **node_variables(1, 0, "127.0.0.1"), **task.variables},
+            upload=scratch / "upload.tar",
+            secrets=task.secrets,
+            downloads={_OUT: scratch / "out.tar"},
+            volumes=volumes,
+            gpus=gpus,
+            cpus=lane.cpus,
+            low_priority=lane.low_priority,
+            network=self._config.build.network,
+        )
 
 
 class PlatformEngine(NamedTuple):

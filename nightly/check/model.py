@@ -88,6 +88,13 @@ class Lane(Protocol):
         """Waits for the nodes and GPUs, which all the rounds then share. The caches are copied in and out once."""
 
 
+class ShellLane(Lane, Protocol):
+    """A lane in which a person can take a check's place."""
+
+    def interact(self, task: Task, command: Sequence[str]) -> int:
+        """Runs a command on this terminal, on one node, with all that the check has. Its caches are not kept."""
+
+
 class CommandFailed(Exception):
     """The command ran, and did not pass."""
 

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from nightly.check import sbatch, slurm_images
@@ -106,16 +107,27 @@ class SlurmJob:
                 self._id, self._folder = job_id, Path(path)
                 return f"taking up the job {job_id}"
         self._folder = folder = self._folder or self._make_folder()
-        task, runtime = self._request.task, self._cluster.settings.runtime
-        shared = [*task.folders, *(["/run/secrets"] if task.secrets else [])]
-        mounts = [f"{folder}/nodes:/nightly", *(f"{folder}/nodes/0{path}:{path}" for path in shared)]
         own = ["--parsable", f"--job-name={self._name}", f"--chdir={folder}", f"--output={folder}/log", "--export=ALL"]
-        arguments = [runtime, ",".join(mounts), self._request.gpus, LEASE, *map(self._images.index, task.images)]
-        # enroot reads these in the job's environment, and takes no default from Slurm's own GPUs.
-        for_hooks = {"NVIDIA_VISIBLE_DEVICES": "all", **gpu_variables(has_gpus=bool(self._request.gpus))}
-        said = _slurm(*self._cluster.sbatch(self._request), *own, str(_SCRIPT), *map(str, arguments), **for_hooks)
+        rounds = map(str, map(self._images.index, self._request.task.images))
+        said = _slurm(*self._cluster.sbatch(self._request), *own, *self._script(), *rounds, **self._for_hooks())
         self._id = said.splitlines()[-1].partition(";")[0]
         return f"submitted the job {self._id}"
+
+    def _script(self) -> list[str]:
+        """The batch script, with its first arguments."""
+        task, folder = self._request.task, self._folder
+        shared = [*task.folders, *(["/run/secrets"] if task.secrets else [])]
+        mounts = [f"{folder}/nodes:/nightly", *(f"{folder}/nodes/0{path}:{path}" for path in shared)]
+        return [str(_SCRIPT), self._cluster.settings.runtime, ",".join(mounts), str(self._request.gpus), str(LEASE)]
+
+    def _for_hooks(self) -> dict[str, str]:
+        """enroot reads these in the job's environment, and takes no default from Slurm's own GPUs."""
+        return {"NVIDIA_VISIBLE_DEVICES": "all", **gpu_variables(has_gpus=bool(self._request.gpus))}
+
+    def interact(self, watch: Callable[[], None]) -> int:
+        step = [f"--jobid={self._id}", *self._cluster.options.cluster, *(["--pty"] if process.has_terminal() else [])]
+        command = ["sh", "-c", 'cd "$0" && exec sh "$@"', str(self._folder), *self._script(), "shell", *step]
+        return process.interact(command, _environment() | self._for_hooks(), watch)
 
     def _make_folder(self) -> Path:
         """Only this user can open it."""

@@ -6,6 +6,7 @@ Files travel as archives, so the engine may be on another machine.
 import atexit
 import contextlib
 import os
+import posixpath
 import re
 import socket
 import subprocess
@@ -32,6 +33,7 @@ from nightly.support.secrets import Lines
 from nightly.support.stop import Once
 
 OWNER_LABEL = "nightly.owner"
+RUN_VARIABLE = "NIGHTLY_RUN"  # in a shell, the command of the step or check
 _CALL_TIMEOUT = 600
 _PULL_TIMEOUT = 3600
 # The engine reports its faults only in words.
@@ -50,9 +52,10 @@ class Container:
     timeout: float
     env: Mapping[str, str] = field(default_factory=dict)
     upload: Path | None = None  # a tar file, unpacked at /
-    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # files for /run/secrets
+    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # files, by paths from /run/secrets
     downloads: Mapping[str, Path] = field(default_factory=dict)  # folders in the container, to tar files
     volumes: Sequence[str] = ()  # as `Containers.volumes` yields them
+    tmpfs: Sequence[str] = ()  # empty folders in memory
     gpus: Sequence[str] = ()  # devices, as `Gpus.devices` gives them
     cpus: float | None = None
     low_priority: bool = False
@@ -257,6 +260,16 @@ class Containers:
             finally:
                 _remove(self._api, container_id)
 
+    def interact(self, container: Container) -> int:
+        """Runs a container on this terminal for as long as it takes, removes it, and gives its exit code."""
+        with explained():
+            container_id = self._create(container, is_interactive=True)
+            try:
+                self._fill(container_id, container)
+                return process.interact(["docker", "start", "--attach", "--interactive", container_id])
+            finally:
+                _remove(self._api, container_id)
+
     @contextlib.contextmanager
     def volumes(self, image: str, upload: Path, downloads: Mapping[str, Path]) -> Iterator[list[str]]:
         """Yields a volume for each of the folders, filled from `upload`. They are downloaded if the block ends well."""
@@ -276,11 +289,13 @@ class Containers:
         finally:
             _remove(self._api, holder)
 
-    def _create(self, container: Container) -> str:
+    def _create(self, container: Container, *, is_interactive: bool = False) -> str:
         stop.check()
         host = self._api.create_host_config(
             network_mode=container.network,
             binds=list(container.volumes),
+            tmpfs=dict.fromkeys(container.tmpfs, "exec"),
+            auto_remove=is_interactive,  # no later run would remove it after a kill
             shm_size="2g",  # NCCL and data loaders fail on Docker's 64 MB
             nano_cpus=int(min(container.cpus, self._api.info()["NCPU"]) * 1e9) if container.cpus else None,
             cpu_shares=2 if container.low_priority else None,
@@ -293,16 +308,21 @@ class Containers:
             environment={**gpus.device_variables(container.gpus), **container.env},
             labels={OWNER_LABEL: self._owner},
             host_config=host,
+            stdin_open=is_interactive,
+            tty=is_interactive and process.has_terminal(),
         )
         return str(created["Id"])
 
-    def _start(self, container_id: str, container: Container, lines: Lines) -> int:
+    def _fill(self, container_id: str, container: Container) -> None:
         if container.upload:
             with container.upload.open("rb") as archive:
                 self._api.put_archive(container_id, "/", archive)
         if container.secrets:
-            secrets = {f"run/secrets/{name}": value for name, value in container.secrets.items()}
+            secrets = {posixpath.join("/run/secrets", name)[1:]: value for name, value in container.secrets.items()}
             self._api.put_archive(container_id, "/", tar_of(secrets, 0o444))  # the image's user may be anyone
+
+    def _start(self, container_id: str, container: Container, lines: Lines) -> int:
+        self._fill(container_id, container)
         output = self._api.attach(container_id, stream=True)
         try:
             self._api.start(container_id)

@@ -55,8 +55,12 @@ class EngineImages(Images):
         with explained():
             return [tag for found in self._api.images(self.name(image)) for tag in _tags_of(self.name(image), found)]
 
+    def settings(self, reference: str) -> dict[str, Any]:
+        """An image's labels, working directory and the like."""
+        return dict(inspect_image(self._api, reference).get("Config", {}))
+
     def labels(self, image: str, digest: str) -> dict[str, str]:
-        return dict(inspect_image(self._api, digest).get("Config", {}).get("Labels") or {})
+        return dict(self.settings(digest).get("Labels") or {})
 
     def size(self, image: str, digest: str) -> int:
         return int(inspect_image(self._api, digest).get("Size", 0))

@@ -98,6 +98,11 @@ class Watcher:
     on_times: Callable[[list[StepTime]], None] = lambda _: None  # the build has ended, well or not
 
 
+def without_mounts(step: str) -> str:
+    """A step's name as a headline has it. Its mounts can fill a screen, and say little."""
+    return re.sub(r" +--(?:mount|network)=\S+| (?= )", "", step)
+
+
 def may_pass(error: str) -> bool:
     """Says whether one of BuildKit's own errors lies with the network or the registry, and is worth another try."""
     return bool(_NETWORK.search(error) or _TRANSFER.search(error))
@@ -126,7 +131,7 @@ class _Step:
 
     @property
     def short_name(self) -> str:
-        return re.sub(r" +--(?:mount|network)=\S+| (?= )", "", self.instruction)
+        return without_mounts(self.instruction)
 
     @property
     def is_housekeeping(self) -> bool:

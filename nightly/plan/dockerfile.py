@@ -42,9 +42,10 @@ class Stage:
     mounts: list[Mount] = field(default_factory=list)
     triggers: list[Instruction] = field(default_factory=list)  # its ONBUILD instructions
     is_empty: bool = True
+    user: str = ""  # as its own or its parent's last USER has it
 
 
-def _read_stages(dockerfile: str, args: Mapping[str, str], platform: str, build_platform: str) -> list[Stage]:
+def read_stages(dockerfile: str, args: Mapping[str, str], platform: str, build_platform: str) -> list[Stage]:
     """Gives the stages as they are when a builder of `build_platform` builds for `platform`."""
     builtin = _platform_values("TARGET", platform) | _platform_values("BUILD", build_platform)
     top = {name: args.get(name, value) for name, value in builtin.items()}
@@ -77,7 +78,7 @@ def _start(instruction: Instruction, earlier: list[Stage], top: Mapping[str, str
     name = instruction.words[word + 2].lower() if instruction.words[word + 2 :] else ""  # FROM base AS name
     for parent in reversed(earlier):
         if parent.name and parent.name == base.name.lower():
-            stage = Stage(name, base, parent, dict(parent.values), set(parent.labels))
+            stage = Stage(name, base, parent, dict(parent.values), set(parent.labels), user=parent.user)
             for trigger in parent.triggers:
                 _read_flags(stage, trigger, start=1)
             return stage
@@ -93,6 +94,8 @@ def _apply(stage: Stage, instruction: Instruction, outer: Mapping[str, str], arg
             stage.values |= _pairs(instruction, stage.values)
         case "LABEL":
             stage.labels.update(_pairs(instruction, stage.values))
+        case "USER":
+            stage.user = " ".join(instruction.words)
         case "ONBUILD":
             stage.triggers.append(instruction)
         case _:
@@ -177,7 +180,7 @@ def analyse(
     of its name, so the stage in `FROM tools AS tools` gets another name. And a cache mount without an id gets the one
     among `caches` that its folder is named after.
     """
-    walk = _Walk(_read_stages(text, args, platform, build_platform or platform), contexts)
+    walk = _Walk(read_stages(text, args, platform, build_platform or platform), contexts)
     if not walk.stages:
         raise ValueError("it has no FROM")
     if target and target.lower() not in walk.by_name:

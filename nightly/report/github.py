@@ -6,7 +6,7 @@ Markdown comes in parts, and is cut only between them, so that a cut leaves no c
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nightly.config.lock import Lock, commit_url
@@ -44,9 +44,9 @@ def publish_lock(lock: Lock) -> None:
     _add_to_summary([f"## Night {lock.date}\n", *_sources(lock), *map(_warning, lock.warnings)])
 
 
-def publish_record(record: Record) -> None:
+def publish_record(record: Record, options: Sequence[str] = ()) -> None:
     """Adds a record to the step's summary, and annotates its failures and holds."""
-    _add_to_summary(record_markdown(record))
+    _add_to_summary(record_markdown(record, options))
     for problem in failures_and_holds(record):
         lines = [problem.title, problem.excerpt, *problem.culprit_lines]
         console.annotate("error" if problem.is_failure else "warning", "\n".join(filter(None, lines)))
@@ -83,13 +83,13 @@ def plan_markdown(record: Record) -> Iterator[str]:
     yield from _sources(record.lock)
 
 
-def record_markdown(record: Record) -> Iterator[str]:
+def record_markdown(record: Record, options: Sequence[str] = ()) -> Iterator[str]:
     """A record's problems, results, sources, notes and tags. The worst comes first, since a cut takes the end."""
     yield f"## Night {_escape(terminal.headline(record))}\n"
     for problem in failures_and_holds(record):
         url = problem.culprit and culprit_link(problem.culprit)
         link = f" ([the culprit]({url}))" if url else ""
-        details = "\n".join(filter(None, [problem.excerpt, *terminal.details(problem)]))
+        details = "\n".join(filter(None, [problem.excerpt, *terminal.details(problem, record, options)]))
         yield f"\n**{_escape(problem.title)}**{link}\n{_fenced(details)}"
     plain_rows = terminal.result_rows(record, reason_width=300)
     rows = []

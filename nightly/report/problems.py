@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from nightly.engine.progress import without_mounts
 from nightly.records.loading import load_history
-from nightly.records.record import CheckResult, Culprit, Record, Result
+from nightly.records.record import REPRODUCIBLE, CheckResult, Culprit, Record, Result
 from nightly.records.store import Store
 from nightly.records.words import cell_list, check_name, hold_event
 from nightly.support import stop
@@ -50,9 +51,14 @@ class Problem:
         return list(dict.fromkeys(result.cell for result in self.results))
 
     @property
+    def short_step(self) -> str:
+        """The failed step without its mounts."""
+        return without_mounts(self.step)
+
+    @property
     def title(self) -> str:
         """The problem in one line."""
-        step = f" at {self.step}" if self.step else ""
+        step = f" at {self.short_step}" if self.step else ""
         reason = f": {self.reason}" if self.reason else ""
         first, *others = self.cells
         shared = f" (the same in {cell_list(others)})" if others else ""
@@ -79,6 +85,16 @@ class Problem:
         if self.check:
             return self.check.log
         return self.results[0].log if self.severity == "failed" else None
+
+    @property
+    def shell(self) -> list[str]:
+        """The words after `nightly` that open a shell where the first cell failed, if there is such a place."""
+        first = self.results[0]
+        words = ["shell", first.cell, "--image", first.image]
+        if self.check:
+            return [*words, "--check", self.check.name] if self.check.log and self.check.name != REPRODUCIBLE else []
+        is_at_step = self.severity == "failed" and re.match(r"\[[^]]*\d/\d+\]", self.step)
+        return words if is_at_step or self.severity == "held" else []
 
 
 def find_problems(results: Iterable[Result], is_withdrawn: IsWithdrawn = lambda result: False) -> list[Problem]:

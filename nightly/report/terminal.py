@@ -3,7 +3,7 @@
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nightly.config.lock import Lock
 from nightly.records.record import LANE_PREFIX, JobId, Metric, Record, Result
@@ -110,21 +110,19 @@ def headline(record: Record) -> str:
     return f"{record.lock.date}: {tally}" + (f"; held: {', '.join(held)}" if held else "")
 
 
-def details(problem: Problem) -> Iterator[str]:
-    """Lists where a problem's log is, how to get a shell in an image that a check failed in, and the culprit."""
+def details(problem: Problem, record: Record, options: Sequence[str]) -> Iterator[str]:
+    """Lists a problem's log, the command for a shell there, and the culprit. `options` lead to these records."""
     if problem.log:
         yield f"log: {problem.log}"
-    reference = problem.results[0].reference
-    if problem.check and reference:
-        platform = ["--platform", problem.check.platform] if problem.check.platform else []
-        yield f"shell: docker run --rm -it --entrypoint sh {shlex.join([*platform, reference])}"
+    if problem.shell:
+        yield f"shell: nightly {shlex.join([*problem.shell, '--night', record.lock.date, *options])}"
     yield from problem.culprit_lines
 
 
-def problem_text(problem: Problem) -> str:
+def problem_text(problem: Problem, record: Record, options: Sequence[str]) -> str:
     """A problem as a paragraph."""
     excerpt = [textwrap.indent(problem.excerpt, "  | ")] if problem.excerpt else []
-    return "\n".join([problem.title, *excerpt, *(f"  {line}" for line in details(problem))])
+    return "\n".join([problem.title, *excerpt, *(f"  {line}" for line in details(problem, record, options))])
 
 
 def print_lock(lock: Lock) -> None:
@@ -144,11 +142,12 @@ def print_plan(record: Record) -> None:
     console.out(f"\nnight {headline(record)}")
 
 
-def print_record(record: Record) -> None:
+def print_record(record: Record, options: Sequence[str] = ()) -> None:
     """Prints what `build` did: a table, the notes, the tags, each problem once, and the count."""
     rows = result_rows(record, reason_width=200).values()
     console.table([title.upper() for title in RESULT_HEADER], rows, skip_empty_columns=True)
-    paragraphs = ["\n".join(notes(record)), tags(record), *map(problem_text, failures_and_holds(record))]
+    problems = [problem_text(problem, record, options) for problem in failures_and_holds(record)]
+    paragraphs = ["\n".join(notes(record)), tags(record), *problems]
     for paragraph in filter(None, paragraphs):
         console.out(f"\n{paragraph}")
     console.out(f"\nnight {headline(record)}")

@@ -116,6 +116,25 @@ def run(
     return Done(process.returncode, out or b"", err.decode(errors="replace").strip())
 
 
+def has_terminal() -> bool:
+    """Whether a person types the input and reads the output."""
+    return os.isatty(0) and os.isatty(1)
+
+
+def interact(
+    command: Sequence[str], env: Mapping[str, str] | None = None, watch: Callable[[], None] = lambda: None
+) -> int:
+    """Runs a command on our own input and output until it ends, or `watch` raises, and gives its exit code."""
+    with subprocess.Popen(command, env=env) as process:
+        try:
+            while process.poll() is None:
+                stop.sleep(stop.TICK)
+                watch()
+        finally:
+            process.kill()
+    return process.returncode
+
+
 def _start(command: Sequence[str], env: Mapping[str, str] | None, **streams: Any) -> "subprocess.Popen[bytes]":
     stop.check()
     try:

@@ -47,9 +47,8 @@ def test_a_rejected_image_gets_no_tag_and_reuse_does_not_get_it_past(lab):
     record = json.loads(done.stdout)
     assert statuses(record) == {"v-1/app": "rejected", "v-1/child": "blocked"}
     assert "  | saw 2.0" in done.stderr
-    shell = shlex.split(done.stderr.partition("shell: docker")[2].splitlines()[0])
-    shell[shell.index("-it")] = "--network=none"
-    assert lab.box.docker(*shell, "-c", "cat /version.txt") == "2.0"
+    shell = shlex.split(done.stderr.partition("shell: nightly")[2].splitlines()[0])
+    assert lab.run(*shell, "--", "cat", "/version.txt").stdout == "2.0"
     again = lab.night(code=1)["images"][0]
     assert (again["status"], again["digest"], again["seconds"]) == ("rejected", record["images"][0]["digest"], 0)
     assert lab.public_tags("app") == ["v-1", "v-1-26010105", "v-1-26010205"]

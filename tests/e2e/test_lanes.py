@@ -155,6 +155,26 @@ def test_only_new_failures_reject(lab, lane):
     assert (lane.log().count(f"ran node{last}::b"), lane.log().count(f"ran node{last}::c")) == (4, 2)
 
 
+def test_a_shell_has_all_that_the_check_had_and_keeps_nothing(lab, lane):
+    lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\nWORKDIR /etc\nENV OWN=1")
+    lab.write("tests/word", "hello\n")
+    lab.config["build"]["secrets"], lab.env["HUB"] = {"hub": {"env": "HUB"}}, SECRET
+    settings = {"files": "tests", "env": {"ODD": "it's"}, "secrets": "hub", "caches": "kernels"}
+    lane.check("echo kernel > /cache/kernels/one; exit 6", gpus=2 if lane.lane else 0, **settings)
+    lab.night(code=1)
+    script = """
+        read typed
+        echo $typed $PWD $OWN $ODD [$CUDA_VISIBLE_DEVICES] $(cat /checks/word /cache/kernels/* /run/secrets/hub)
+        echo mine > /cache/kernels/two && touch $NIGHTLY_OUT/file && eval "$NIGHTLY_RUN"
+    """
+    gpus = "0,1" if "slurm" in lane.lane else ""
+    for _ in range(2):
+        shell = lab.start("shell", "v-1", "--", "sh", "-c", script, stdin=subprocess.PIPE)
+        out, err = shell.communicate("typed\n")
+        assert (shell.returncode, out) == (6, f"typed /etc 1 it's [{gpus}] hello kernel {SECRET}\n"), err
+    assert not lane.jobs()
+
+
 def test_an_interrupt_cancels_the_job(lab, lane):
     lane.check("echo started; sleep 1000")
     night = lab.start("build")

@@ -50,7 +50,7 @@ def test_schema():
         jsonschema.validate({"imagse": {}}, schema)
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"shell"}))  # whose output is that of the user's command
 def test_every_command_takes_json(name):
     assert "--json" in output(name, "--help")
 
