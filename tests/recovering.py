@@ -78,10 +78,10 @@ class Recovering:
         space.store = self.project.registry.store(network, scope)
         return space
 
-    def build(self, lock=None, scope="", force=False, network=lambda *_: None, **selection):
+    def build(self, lock=None, scope="", force=False, rebaseline=False, network=lambda *_: None, **selection):
         """Runs `nightly build`. `builds` then lists what it compiled."""
         self.builds.clear()
-        request = Request(Selection(**selection), lock or LockChoice(), Options(force=force))
+        request = Request(Selection(**selection), lock or LockChoice(), Options(force=force, rebaseline=rebaseline))
         return run_night(self.space(scope, network), request, Silent(), outside=self.outside)
 
     @property

@@ -45,7 +45,7 @@ class Baselines:
 
     def save(self, digest: str, run: TestRun) -> None:
         """Stores a run of the whole suite."""
-        self._write(digest, Baseline(digest, run.passed, run.failed.keys(), self.check.definition))
+        self._write(digest, Baseline(digest, run.passed, run.failed.keys(), self.check.planned_definition))
 
     def hand_on(self, digest: str, last_good: str | None) -> None:
         """An image that is tagged untested must not make its own failures known, so it takes the last lists."""

@@ -320,7 +320,7 @@ def _with_its_rules(check: PlannedCheck, platform: str | None, outcome: CheckRes
     """Applies `required` and `allow-skip`, in which cells that share an outcome may differ."""
     outcome = outcome.model_copy()
     outcome.name, outcome.platform, outcome.required = check.name, platform, check.spec.required
-    outcome.lane = check.spec.lane
+    outcome.lane, outcome.fail_on = check.spec.lane, check.spec.fail_on
     if outcome.status in _NOT_RUN and check.spec.required and not check.spec.allow_skip:
         outcome.status = "failed"
         outcome.reason = f"cannot run: {outcome.reason}; `allow-skip: true` lets it be skipped"

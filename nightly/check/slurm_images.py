@@ -46,8 +46,14 @@ def converted_images(config: model.Config, state: State, project: str) -> Iterat
     """Yields each file that the project's lanes keep, after the digest of its image."""
     folders = {images_folder(lane.slurm, state, project) for lane in config.lanes.values() if lane.slurm}
     for folder in sorted(folders):
-        for path in sorted(folder.glob("*")):
-            yield f"sha256:{path.name.partition('.')[0]}", path
+        for lock in sorted(folder.glob("*.lock")):  # which even a conversion that failed has left
+            yield f"sha256:{lock.name.partition('.')[0]}", lock.with_suffix("")
+
+
+def remove_converted(path: Path) -> None:
+    """Deletes a converted image. A job that runs in it has a hard link."""
+    path.unlink(missing_ok=True)
+    Path(f"{path}.lock").unlink(missing_ok=True)
 
 
 def describe(image: str, number: int, runtime: str, job_folder: Path, kept_in: Path) -> None:

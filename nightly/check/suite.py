@@ -73,7 +73,7 @@ class Suite:
         if not baseline.image:
             return set(run.failed)
         # An edit of the check may have mended a test, which must not be excused any longer.
-        known = baseline.failed if baseline.definition == self.baselines.check.definition else frozenset()
+        known = baseline.failed if baseline.definition == self.baselines.check.planned_definition else frozenset()
         failing = self._fail_again(run, run.failed.keys() - known)
         if not failing or baseline.image == self.digest:
             return set()

@@ -375,7 +375,7 @@ class Sign(Section):
 
 
 EventKind = Literal[
-    "failing", "recovered", "held", "released", "culprit", "untested", "rolled-back", "resumed", "published"
+    "failing", "recovered", "held", "released", "culprit", "untested", "tests", "rolled-back", "resumed", "published"
 ]
 
 

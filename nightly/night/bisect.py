@@ -13,7 +13,7 @@ from nightly.night.context import REAL, Context, Outside
 from nightly.night.mover import with_holds
 from nightly.night.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
 from nightly.night.symptoms import LACKS, NOT_THE_CODE, PastResult, Question, nights_of_failure, step_number, symptoms
-from nightly.night.trials import Budget, Trials, run_again
+from nightly.night.trials import Budget, OutOfBuilds, Trials
 from nightly.night.workspace import Workspace
 from nightly.plan.changes import differences
 from nightly.plan.model import Job, PlannedCheck
@@ -48,13 +48,15 @@ class Blame:
     first_bad: dict[str, str] = field(default_factory=dict)  # for the source, and for those that pin it
     last_good: dict[str, str] = field(default_factory=dict)
     link: str | None = None  # to the upstream's commits between two wheels
+    tests: list[str] = field(default_factory=list)  # that it broke
+    others: list["Blame"] = field(default_factory=list)  # for the tests that it did not break
 
     def culprit(self) -> Culprit:
         """The finding as records and reports have it."""
         found = Culprit(
             kind=self.kind, message=self.message, source=self.source, candidates=self.candidates, packages=self.packages
         )
-        found.link = self.link
+        found.link, found.tests, found.others = self.link, self.tests, [other.culprit() for other in self.others]
         if self.source and self.commit:
             found.commit, found.subject = self.commit
             found.link = commit_url(self.lock.sources[self.source])
@@ -87,13 +89,30 @@ class Bisection:
         self._failing_step: str | None = None  # a build that fails elsewhere has another fault
 
     def blame(self, nights: Sequence[PastResult]) -> Blame:
-        """Finds the cause, given the nights from the last good one to the bad one."""
+        """Finds the cause, given the nights from the last good one to the bad one.
+
+        The tests that the first culprit did not break get a search of their own, which reuses the images.
+        """
+        first = last = self._one_blame(nights)
+        while last.tests and (rest := sorted(set(self._symptom.tests) - set(last.tests))):
+            self._symptom = self._symptom.model_copy(update={"tests": rest})
+            try:
+                last = self._one_blame(nights)
+            except OutOfBuilds:
+                message = "`recover.builds` did not cover a search for the other tests; `nightly bisect` has no limit"
+                last = Blame("unconfirmed", message, first.lock, tests=rest)
+            first.others.append(last)
+        return first
+
+    def _one_blame(self, nights: Sequence[PastResult]) -> Blame:
         blame, context = self._among_nights(nights), self._context
         old, new = nights[0].result.digest, blame.digest or nights[-1].result.digest
         if blame.kind not in _UPSTREAM_KINDS and old and new and old != new:
             with only_warning("compare the packages of the good and the bad image"):
                 changes = changed_packages(context.store, self._symptom.job_id.image, old, new, context.state)
                 blame.packages = [f"{change} ({change.kind})" for change in changes]
+        if tests := self._symptom.tests:
+            blame.tests = (blame.kind in _UPSTREAM_KINDS and self._trial(blame.lock).tests) or tests
         return blame
 
     def _among_nights(self, nights: Sequence[PastResult]) -> Blame:
@@ -288,8 +307,8 @@ class Bisection:
             return []
         for check in job.checks:
             if (check.name, check.is_benchmark) == (symptom.check, symptom.is_benchmark):
-                required = replace(check, spec=check.spec.as_required())
-                return [run_again(required, symptom.seen) if redo.check else required]
+                required = replace(check, spec=check.spec.as_required()).only(symptom.tests)
+                return [required.varied(symptom.seen) if redo.check else required]
         raise UsageError(f"the configuration no longer has {symptom.check} for {job.name}")
 
 
@@ -320,7 +339,14 @@ def _judge_check(symptom: Symptom, result: Result) -> Trial:
     trial = Trial(digest=result.digest, witnessed=bool(result.spans), reference=result.reference)
     if outcome.cause not in (None, symptom.cause):
         return trial
-    if outcome.status == symptom.status:
+    if symptom.tests and outcome.status == "failed":
+        failed = {*outcome.new_failures, *(outcome.junit.failed_tests if outcome.junit else ())}
+        trial.tests = sorted(failed.intersection(symptom.tests))
+        if trial.tests:
+            trial.verdict = "bad"
+        elif outcome.new_failures:  # the run was whole, and only other tests failed
+            trial.verdict = "good"
+    elif outcome.status == symptom.status:
         trial.verdict = "bad"
     elif outcome.status != "failed":
         trial.verdict = "good"

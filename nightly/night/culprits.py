@@ -52,11 +52,14 @@ def _lock_of(context: Context, good: LastGood) -> Lock:
 def open_case(context: Context, name: str, case: Case, mended_in: str = "") -> None:
     """Stores a case unless it exists, and the verdict of a failed build, which need not be made again.
 
-    One from before the night `mended_in` was about an earlier failure.
+    One from before the night `mended_in` was about an earlier failure. One that is solved is opened again when
+    further tests fail.
     """
     known = context.store.records.case(name)
     if known and known.night > mended_in and (known.culprit or known.symptom.job_id in context.plan.jobs):
-        return
+        has_broken_more = known.culprit and not set(case.symptom.tests) <= set(known.symptom.tests)
+        if not has_broken_more:
+            return
     if not case.symptom.check:
         Bisection(context, case.symptom).remember_failed_build(case.bad)
     context.store.records.save_case(name, case)

@@ -13,7 +13,7 @@ from nightly.night.culprits import GoodEnd, good_end, open_case
 from nightly.night.mover import with_holds
 from nightly.night.search import shrinking_holds
 from nightly.night.symptoms import fault_of_the_code
-from nightly.night.trials import Budget, OutOfBuilds, Trials, run_again
+from nightly.night.trials import Budget, OutOfBuilds, Trials
 from nightly.plan.model import Job, PlannedCheck
 from nightly.records.cases import case_of_hold
 from nightly.records.inputs import Inputs
@@ -85,8 +85,10 @@ class HoldSearch:
         self._good = self._good_end()
         self._moved: list[str] = []
         self._excluded: list[str] = []  # why the other inputs that moved cannot be held
+        self._tests = symptom.tests  # the only ones of the failing check that a trial runs
         head = context.attempt(inputs, [failed.job_id], "hold")
-        trials.known[self._trial_name(head)] = Trial(passed=False, symptom=symptom)
+        for attempt in (head, context.attempt(inputs, [failed.job_id], "hold", self._checks)):
+            trials.known[self._trial_name(attempt)] = Trial(passed=False, symptom=symptom)
         for name in self._mover.moved(self._good.lock, self._head, head.jobs[-1]):
             if why := self._cannot_be_held(name):
                 self._excluded.append(why)
@@ -113,6 +115,19 @@ class HoldSearch:
 
     def find(self, learnt: Iterable[Names], *, wide: bool) -> Held:
         """The fewest holds that pass. What other cells have `learnt` is tried first. A wide search fills the pool."""
+        held = self._search(learnt, wide=wide)
+        if self._tests:
+            # The whole suite has yet to pass there. If it does not, other tests have broken too, and it must decide.
+            self._tests = []
+            whole = self._context.attempt(replace(self._inputs, lock=held.lock), [self._failed.job_id], "hold")
+            name = self._trial_name(whole)
+            self._trials.make({name: whole}, self._judge)
+            if not self._trials.known[name].passed:
+                self._tried.clear()
+                return self._search(learnt, wide=wide)
+        return held
+
+    def _search(self, learnt: Iterable[Names], *, wide: bool) -> Held:
         best = None
         held_before = [*learnt, frozenset(self._good.lock.held)]
         guesses = [(), *held_before, self._named_by_step()]
@@ -171,17 +186,22 @@ class HoldSearch:
     def _trial(self, lock: Lock) -> tuple[str, Attempt]:
         context, job_id = self._context, self._failed.job_id
         inputs = replace(self._inputs, lock=lock)
-        attempt = context.attempt(inputs, [job_id], "hold")
+        attempt = context.attempt(inputs, [job_id], "hold", self._checks)
         name, preview = self._trial_name(attempt), context.executor.preview(attempt)[job_id]
         if preview.digest and not context.executor.has_built(preview):
             attempt = context.attempt(inputs, [job_id], "hold", self._checks_of_old_image)
         return name, attempt
 
+    def _is_failing(self, job: Job, check: PlannedCheck) -> bool:
+        return (job.id, check.name, check.is_benchmark) == (self._failed.job_id, self._symptom.check, False)
+
+    def _checks(self, job: Job) -> list[PlannedCheck]:
+        return [check.only(self._tests) if self._is_failing(job, check) else check for check in required_checks(job)]
+
     def _checks_of_old_image(self, job: Job) -> Iterable[PlannedCheck]:
         """An old image faces the failing check anew: the world may have moved since it passed."""
-        for check in required_checks(job):
-            is_failing = (job.id, check.name, check.is_benchmark) == (self._failed.job_id, self._symptom.check, False)
-            yield run_again(check, self._context.date) if is_failing else check
+        for check in self._checks(job):
+            yield check.varied(self._context.date) if self._is_failing(job, check) else check
 
     def _trial_name(self, attempt: Attempt) -> str:
         job = attempt.jobs[-1]

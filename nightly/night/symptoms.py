@@ -54,12 +54,15 @@ def symptoms(result: Result) -> Iterator[Symptom]:
                     platform=outcome.platform,
                     cause=outcome.cause,
                     error=_error_of(outcome),
+                    tests=outcome.new_failures,
                     seen=seen,
                 )
 
 
 def _error_of(outcome: CheckResult) -> str:
     """An exit code says little, so the last line of the output goes with it."""
+    if outcome.new_failures:  # the reason names them
+        return outcome.reason
     lines = [line for line in outcome.excerpt.splitlines() if line.strip() and not line.startswith("nightly: ")]
     return ", ".join([outcome.reason, *lines[-1:]])
 

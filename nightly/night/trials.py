@@ -3,16 +3,13 @@
 import functools
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from nightly.attempt.model import Attempt, Outcome
 from nightly.config.lock import Versioned
 from nightly.night.context import Context
-from nightly.plan.model import PlannedCheck
 from nightly.records import kinds
 from nightly.records.kinds import Trial
 from nightly.support import stop
-from nightly.support.text import fingerprint
 
 _TO_SEARCH = 12  # builds for each builder, since a wider search makes more
 
@@ -46,11 +43,6 @@ class Budget:
         self._records.refresh()
         bookings = {*self._records.named(kinds.SPENT, f"{self._date}-"), *self._own}
         return sum(int(name.split("-")[2]) for name in bookings)
-
-
-def run_again(check: PlannedCheck, occasion: str) -> PlannedCheck:
-    """The check under another definition, for which no pass from before this occasion is remembered."""
-    return replace(check, definition=fingerprint([check.definition, occasion], 16))
 
 
 class Trials:

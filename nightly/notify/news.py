@@ -13,7 +13,8 @@ from nightly.records.history import History
 from nightly.records.kinds import CellState
 from nightly.records.record import CheckResult, JobId, Result
 from nightly.records.records import Latest
-from nightly.records.words import check_name, hold_event
+from nightly.records.words import check_name, hold_event, suite_lines, suites_json
+from nightly.support.text import fingerprint
 
 _REASON_WIDTH = 300
 
@@ -46,9 +47,8 @@ class CellNews:
         self._broken = [result for result in self._results if result.status in ("failed", "rejected", "blocked")]
         self._held = dict(ChainMap(*(result.held for result in self._good)))
         self._untested = [name for one in self._good for name in _named(one, one.untested)]
-        self._culprits = {
-            one.culprit.commit or one.culprit.message: one.culprit for one in self._results if one.culprit
-        }
+        self._culprits = {one.culprit.identity: one.culprit for one in self._results if one.culprit}
+        self._with_test_news = list(filter(_test_news, self._results))
         currents = filter(None, map(history.current, jobs))
         self._failing_tags = [good.result.image for good in currents if history.failing(good.result)]
         self._paused = history.paused_at(self.cell)
@@ -64,13 +64,14 @@ class CellNews:
             culprits=sorted({*self._culprits, *(told if self._held else remembered).culprits}),
             untested=bool(self._untested) or remembered.untested,
             paused=self._paused,
+            tests=self._tests_hash,
             published=told.published | {result.image: self._publication(result) for result in self._good},
         )
 
     def events(self, told: CellState) -> list[Event]:
         """All the news, the worst first."""
-        kinds = self._failing, self._recovered, self._holds, self._skips, self._blame, self._rollback, self._published
-        return [event for events in kinds for event in events(told)]
+        of_images = self._failing, self._recovered, self._holds, self._skips, self._tests, self._blame
+        return [event for events in (*of_images, self._rollback, self._published) for event in events(told)]
 
     def _failing(self, told: CellState) -> Iterator[Event]:
         if self._broken and not (told.failing and set(self._failing_tags) <= set(told.failing_tags)):
@@ -106,6 +107,17 @@ class CellNews:
             results = [result for result in self._good if result.untested]
             yield Event(self.cell, "untested", text, results, {"untested": self._untested})
 
+    @property
+    def _tests_hash(self) -> str:
+        return fingerprint(list(map(_test_news, self._with_test_news)), 16) if self._with_test_news else ""
+
+    def _tests(self, told: CellState) -> Iterator[Event]:
+        if self._tests_hash not in ("", told.tests):
+            results = self._with_test_news
+            text = "\n  ".join(["has news of its tests", *(line for one in results for line in suite_lines(one))])
+            listed = [{"image": one.image, **suite} for one in results for suite in suites_json(one)]
+            yield Event(self.cell, "tests", text, results, {"tests": listed})
+
     def _blame(self, told: CellState) -> Iterator[Event]:
         for identity, culprit in self._culprits.items():
             if identity not in told.culprits:
@@ -130,6 +142,11 @@ class CellNews:
     @staticmethod
     def _publication(result: Result) -> str:
         return " ".join([str(result.digest), *result.dated_tags])
+
+
+def _test_news(result: Result) -> list[tuple[list[str], list[str]]]:
+    """The new and the fixed tests of each check that has some."""
+    return [news for check in result.checks if check.junit and any(news := (check.new_failures, check.junit.fixed))]
 
 
 def _named(result: Result, checks: Iterable[CheckResult]) -> list[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nightly.cache.prune import CachePruner
+from nightly.check.slurm_images import converted_images, remove_converted
 from nightly.config.lock import night_name
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.operate.inventory import Inventory
@@ -258,6 +259,14 @@ def of_logs(inventory: Inventory, state: State) -> Iterator[Deletion]:
         if re.fullmatch(r"\d{8}", date) and (over or inventory.night_is_over(scope, date)):
             why = f"the scope {scope} is over" if over else f"nothing of night {date} is kept"
             yield Deletion("logs", str(folder), why, functools.partial(shutil.rmtree, folder))
+
+
+def of_lanes(inventory: Inventory, state: State) -> Iterator[Deletion]:
+    """The images that Slurm lanes have converted. The last good ones stay, since checks compare with them."""
+    current = {good.digest for good in inventory.history.currents().values()}
+    for digest, path in converted_images(inventory.project.config, state, inventory.store.project):
+        if digest not in current:
+            yield Deletion("cache", str(path), "it is no last good image", functools.partial(remove_converted, path))
 
 
 def of_mirrors(inventory: Inventory) -> Iterator[Deletion]:

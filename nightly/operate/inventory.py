@@ -137,7 +137,7 @@ class Inventory:
 
     def __init__(self, project: Project, store: Store, keep: Retention) -> None:
         self.project, self.store, self._keep = project, store, keep
-        self._history = load_history(store, recent=1)
+        self.history = load_history(store, recent=1)
         self.own, self.foreign = self._read_runs()
         runs = list(self.own.values())
         self.retired = retired_jobs(runs, project_jobs(project), keep)
@@ -178,7 +178,7 @@ class Inventory:
     def _summary(self, scope: str, run: Record) -> RunSummary:
         date = run.lock.date
         entries = [Entry.of(result, date, scope) for result in run.attempts if result.purpose != "bisect"]
-        entries += [Entry.of(result, date, scope, is_good=self._history.keeps_tags(result)) for result in run.images]
+        entries += [Entry.of(result, date, scope, is_good=self.history.keeps_tags(result)) for result in run.images]
         bases = tuple(map(sys.intern, run.lock.bases.values()))
         return RunSummary(scope, sys.intern(date), run.lock.time, entries, run.is_alive(now()), bases)
 
@@ -202,7 +202,7 @@ class Inventory:
 
     def _keep_last(self) -> None:
         nights = last_nights([*self.kept, *self.dropped], self._keep.keep_last or 0)
-        history = self._history
+        history = self.history
         for good in (*history.notes.values(), *history.currents().values()):  # a killed run's record may not show it
             if good.result.job_id not in self.retired:
                 self.kept.append(Entry.of(good.result, good.date))
@@ -222,7 +222,7 @@ class Inventory:
         self._spare({entry for entry in self.dropped if (entry.job_id.cell, entry.night) in ends})
 
     def _ends_of_holds(self) -> Iterator[tuple[str, str]]:
-        for job_id, good in self._history.currents().items():
+        for job_id, good in self.history.currents().items():
             for hold in good.result.held.values():
                 passed = (entry.night for entry in self.dropped if entry.job_id == job_id and entry.is_good)
                 yield job_id.cell, hold.since
@@ -251,9 +251,7 @@ class Inventory:
 
     def _keep_retagged(self) -> list[str]:
         """Keeps the images that a promotion's or a rollback's tags still name, and gives the records that can go."""
-        wanted = [
-            want for registry, tags in self._history.promoted_tags().items() if registry for want in tags.values()
-        ]
+        wanted = [want for registry, tags in self.history.promoted_tags().items() if registry for want in tags.values()]
         elsewhere = {want.promotion.updated for want in wanted if want.promotion}
         spent = []
         for name, retag in self.store.records.read_all(kinds.RETAG).items():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nightly.config.model import Config, Retention
 from nightly.config.project import Project
 from nightly.engine.images import EngineImages
-from nightly.operate.deletions import Deletion, ImagePruner, RecordPruner, of_caches, of_logs, of_mirrors
+from nightly.operate.deletions import Deletion, ImagePruner, RecordPruner, of_caches, of_lanes, of_logs, of_mirrors
 from nightly.operate.inventory import Inventory
 from nightly.publish.restore import restore_from_notice, restore_pruned, unknown_runs
 from nightly.records import kinds
@@ -50,7 +50,7 @@ def prune(
         present_digests.update(pruner.digests.values())
         notice.backups |= pruner.backups
     notice.images = list(dict.fromkeys(doomed for deletion in deletions for doomed in deletion.images))
-    deletions += [*of_caches(inventory, state), *of_mirrors(inventory)]
+    deletions += [*of_caches(inventory, state), *of_lanes(inventory, state), *of_mirrors(inventory)]
     deletions += [*RecordPruner(inventory, gone_digests, present_digests).deletions(), *of_logs(inventory, state)]
     return _Deleter(store, project.config, notice, say).delete(deletions) if yes else PruneResult(deletions, set())
 

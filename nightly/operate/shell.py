@@ -156,8 +156,8 @@ class _Shell:
         if store.registry and store.registry.children(self.result.image, digest):
             digest = store.registry.platform_digest(self.result.image, digest, platform)
         self.say(f"{self.where}, as the check {check.name} has it" if check.name else self.where)
-        if failed and failed.junit:
-            check = check.only(failed.junit.newly_failed)
+        if failed:
+            check = check.only(failed.new_failures)
         if check.name:
             self._hint("newly failed tests" if check.tests else "check")
         commands = Commands(config, store, self.state, Snapshots(self.state.work))

@@ -71,12 +71,22 @@ class PlannedCheck:
     files: Tree | None
     definition: str
     tests: tuple[str, ...] = ()  # the only ones to run; by default, all
+    planned_as: str = ""  # the definition in the plan, if this is a variant of that check
+
+    def varied(self, how: object) -> "PlannedCheck":
+        """The check under another definition, for which no pass of the planned one is remembered."""
+        return replace(self, definition=fingerprint([self.definition, how], 16), planned_as=self.planned_definition)
+
+    @property
+    def planned_definition(self) -> str:
+        """The definition that all its variants have in common."""
+        return self.planned_as or self.definition
 
     def only(self, tests: Sequence[str]) -> "PlannedCheck":
         """The check as a search runs it. That it passes so says nothing of the whole check."""
         if not (tests and self.spec.fails_on_new):
             return self
-        return replace(self, tests=tuple(tests), definition=fingerprint([self.definition, sorted(tests)], 16))
+        return replace(self.varied(sorted(tests)), tests=tuple(tests))
 
     @property
     def is_benchmark(self) -> bool:

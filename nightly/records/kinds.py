@@ -54,6 +54,7 @@ class CellState(Versioned):
     paused: str | None = None  # at that night
     failing_tags: list[str] = []  # the images whose moving tags name one that fails a check now
     published: dict[str, str] = {}  # by image, its digest and dated tags
+    tests: str = ""  # a hash of the tests that newly failed or were fixed
     behind: dict[str, "CellState"] = {}  # what those that were down know instead, by a hash of their address
 
 
@@ -156,6 +157,7 @@ class Symptom(Stored):
     step: str = ""  # where the build failed
     cause: Cause | None = None  # `memory` or `timeout`, if it failed for lack of that
     error: str = ""  # its words differ from commit to commit, so they do not tell failures apart
+    tests: list[str] = []  # that newly fail, if the check is judged by its tests
     seen: str = ""  # when; verdicts are kept for this failure, and are not trusted for a later one
 
     def __str__(self) -> str:
@@ -213,6 +215,7 @@ class Trial(Versioned):
     step: str = ""  # where the build failed
     reference: str | None = None
     digest: str | None = None
+    tests: list[str] = []  # those of the symptom's that failed
     witnessed: bool = False  # it was built for this verdict, and not taken from an earlier night
 
     passed: bool = False

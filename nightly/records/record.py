@@ -107,9 +107,15 @@ class CheckResult(Stored):
     stored_log: str | None = None
     out: str | None = None
     junit: TestCounts | None = None
+    fail_on: str = "any"
     baseline: str | None = None
     rounds: int = 0
     metrics: list[Metric] = []
+
+    @property
+    def new_failures(self) -> list[str]:
+        """The tests that it failed for, if it is judged by its tests."""
+        return self.junit.newly_failed if self.junit and self.fail_on == "new-failures" else []
 
     def ran_in(self, lane: str) -> bool:
         """Whether this verdict comes from that lane, as far as it says."""
@@ -169,14 +175,25 @@ class Culprit(Stored):
     revert: str | None = None  # the line for the source's `patches`
     candidates: list[str] = []
     packages: list[str] = []
+    tests: list[str] = []  # that it broke
+    others: list["Culprit"] = []  # of the same check's other tests
+
+    @property
+    def identity(self) -> str:
+        """Equal for the same findings."""
+        return " ".join(one.commit or one.message for one in (self, *self.others))
 
     def lines(self) -> list[str]:
         """Says what broke the image, where to read about it, and how to build on without it."""
         lines = [f"culprit: {self.message}", self.subject and f"subject: {self.subject}", self.link]
+        if self.tests:
+            lines.append(f"it broke: {name_some(self.tests)}")
         lines += [f"candidate: {commit}" for commit in self.candidates]
         lines += [f"changed package: {change}" for change in self.packages]
         if self.revert:
             lines.append(f"to build the head without it, add to the `patches` of {self.source}: {self.revert}")
+        for other in self.others:
+            lines += other.lines()
         return [line for line in lines if line]
 
 

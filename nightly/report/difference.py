@@ -11,9 +11,9 @@ from nightly.contents.packages import PackageChange, changed_packages, unread_by
 from nightly.night.workspace import Workspace
 from nightly.plan.select import choose_cells
 from nightly.records.history import History
-from nightly.records.record import JobId, Record
+from nightly.records.record import LISTED_TESTS, JobId, Record, TestCounts
 from nightly.records.records import RECENT_NIGHTS, Latest, Records, latest_results, newest_results, read_latest_results
-from nightly.records.words import cell_list
+from nightly.records.words import cell_list, tests_in_words
 from nightly.report import console
 from nightly.report.problems import IsWithdrawn
 from nightly.support import text
@@ -135,7 +135,7 @@ def difference(
         before, after = old.results.get(job_id), new.results.get(job_id)
         fields = _pairs(_image_facts(before, is_withdrawn), _image_facts(after, is_withdrawn))
         changes = [change._asdict() for change in packages[job_id]] if job_id in packages else None
-        images.append({**job_id._asdict(), **fields, "packages": changes})
+        images.append({**job_id._asdict(), **fields, "packages": changes, "tests": _tests(before, after)})
         old_medians = _medians(before)
         for metric, value in _medians(after).items():
             names = dict(zip(("benchmark", "platform", "name", "unit"), metric, strict=True))
@@ -163,6 +163,23 @@ def _image_facts(latest: Latest | None, is_withdrawn: IsWithdrawn) -> dict[str, 
         "withdrawn": result.good and is_withdrawn(result),
         "held": list(result.held),
     }
+
+
+def _tests(before: Latest | None, after: Latest | None) -> list[dict[str, Any]]:
+    """For each check with tests, those that fail on only one side, and how many fail on both."""
+    earlier = {(check.name, check.platform): check.junit for check in before.result.checks} if before else {}
+    found = []
+    for check in after.result.checks if after else ():
+        old, new = earlier.get((check.name, check.platform)), check.junit
+        if new:
+            # A run that was not whole has no news. Lists that were cut cannot be compared, so the night's own count.
+            is_whole = check.status == "passed" or new.newly_failed
+            if old and is_whole and max(len(old.failed_tests), len(new.failed_tests)) < LISTED_TESTS:
+                was, now = set(old.failed_tests), set(new.failed_tests)
+                new = TestCounts(newly_failed=sorted(now - was), fixed=sorted(was - now), known_failures=len(was & now))
+            facts = new.model_dump(include={"newly_failed", "fixed", "known_failures"})
+            found.append({"check": check.name, "platform": check.platform, **facts})
+    return found
 
 
 def _medians(latest: Latest | None) -> dict[tuple[str, str | None, str, str], float]:
@@ -216,6 +233,11 @@ def print_difference(found: dict[str, Any]) -> None:
         ("CELL", "BENCHMARK", "PLATFORM", "MEDIAN", "UNIT"): [_metric_row(metric) for metric in found["benchmarks"]],
     }
     console.tables(tables, skip_empty_columns=True)
+    for image in found["images"]:
+        for tests in image["tests"]:
+            if words := tests_in_words(TestCounts.model_validate(tests)):
+                check = " on ".join(filter(None, (tests["check"], tests["platform"])))
+                console.out(f"\n{image['cell']} {check} of {image['image']}: {words}")
 
 
 def _source_row(source: dict[str, Any]) -> console.Row:

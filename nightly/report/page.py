@@ -13,12 +13,12 @@ from typing import NamedTuple
 import jinja2
 
 from nightly.config.lock import commit_url, compare_url
-from nightly.records.record import JobId, LastGood, Record, Result
+from nightly.records.record import JobId, LastGood, Record, Result, name_some
 from nightly.records.records import RECENT_NIGHTS, Latest
 from nightly.records.words import cell_list, check_name
 from nightly.report import plots
 from nightly.report.problems import Problem, culprit_link, find_problems
-from nightly.report.status import CellRow, Grid, cautions
+from nightly.report.status import CellRow, Grid, cautions, suites
 from nightly.report.terminal import remarks
 from nightly.report.timeline import timeline
 from nightly.support import secrets, text
@@ -62,7 +62,7 @@ def render(shown: Grid, title: str, warnings: Sequence[str] = ()) -> str:
         lstrip_blocks=True,
         finalize=_clean,
     )
-    for function in (text.duration, text.size, check_name, commit_url, compare_url, culprit_link):
+    for function in (text.duration, text.size, check_name, commit_url, compare_url, culprit_link, name_some):
         environment.filters[function.__name__] = function
     environment.filters["number"] = lambda value: f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
     environment.filters["utc"] = lambda time, form="%Y-%m-%d %H:%M": time.astimezone(UTC).strftime(form)
@@ -79,6 +79,7 @@ def render(shown: Grid, title: str, warnings: Sequence[str] = ()) -> str:
         nights=newest_first,
         headline=_headline(shown) if nights else None,
         cautions=list(cautions(shown)),
+        suites=list(suites(shown)),
         # A hold and its culprit have an article.
         warnings=[one for one in (*(nights[-1].warnings if nights else ()), *warnings) if not _HAS_ARTICLE.search(one)],
         articles=articles,

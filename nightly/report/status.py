@@ -14,7 +14,7 @@ from nightly.records.loading import load_history
 from nightly.records.record import JobId, LastGood, Record, Result, cell_status
 from nightly.records.records import Latest, latest_results, read_latest_results
 from nightly.records.store import Store
-from nightly.records.words import check_name
+from nightly.records.words import check_name, suite_lines, suites_json
 from nightly.report import console
 from nightly.report.problems import find_problems, next_steps
 from nightly.report.terminal import remarks
@@ -195,6 +195,7 @@ def _image_json(shown: Grid, image: ImageRow, newest: Latest) -> dict[str, Any]:
         "night": newest.night.lock.date,
         "cause": result.failure.cause if result.failure else None,
         "flaky": [check_name(check) for check in result.outcomes if check.flaky],
+        "tests": suites_json(result),
         "withdrawn": withdrawn,
         "last_good": image.last_good.date if image.last_good else None,
     }
@@ -216,6 +217,12 @@ def cautions(shown: Grid) -> Iterator[str]:
             yield f"{tag.reference} still names an image that was withdrawn or has failed; `nightly promote` another"
 
 
+def suites(shown: Grid) -> Iterator[str]:
+    """Says which tests newly fail or are fixed in the newest results, and how many are known to fail."""
+    for result in shown.ended:
+        yield from (f"{result.cell} {line}" for line in suite_lines(result))
+
+
 def print_grid(shown: Grid, store: Store, options: Sequence[str]) -> None:
     """Prints the grid, what is wrong with the newest results, and what to run next with these options."""
     lines = [line for row in shown.rows for line in _lines(row, shown.dates)]
@@ -225,7 +232,7 @@ def print_grid(shown: Grid, store: Store, options: Sequence[str]) -> None:
     problems = find_problems(shown.ended, shown.history.is_withdrawn)
     titles = ["\n  ".join([problem.title, *problem.culprit_lines]) for problem in problems]
     for paragraph in filter(
-        None, ["\n".join([*titles, *cautions(shown)]), next_steps(shown.ended, None, store, options)]
+        None, ["\n".join([*titles, *cautions(shown), *suites(shown)]), next_steps(shown.ended, None, store, options)]
     ):
         console.out(f"\n{paragraph}")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nightly.config.lock import Lock
 from nightly.records.record import LANE_PREFIX, JobId, Metric, Record, Result
-from nightly.records.words import check_name
+from nightly.records.words import check_name, suite_lines
 from nightly.report import console
 from nightly.report.problems import Problem, failures_and_holds, find_problems
 from nightly.support.text import counted, duration, size
@@ -55,8 +55,9 @@ def _row(result: Result, reason: str) -> console.Row:
 
 
 def notes(record: Record) -> Iterator[str]:
-    """Lists the checks that did not run or were flaky, the measurements, the shards, and where time went."""
+    """Lists the news of tests, the checks that did not run or were flaky, measurements, shards, and where time went."""
     for result in record.images:
+        yield from (f"{result.cell} {line}" for line in suite_lines(result))
         for outcome in result.outcomes:
             where = f"{result.cell} {result.image} {check_name(outcome)}"
             if outcome.status in ("skipped", "unchecked"):

@@ -1,11 +1,12 @@
 """An engine that builds and checks nothing, and does what a test tells it to."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,6 +38,8 @@ class MemoryEngine:
 
     compiles: Callable[[BuildOrder], bool] = lambda order: True
     passes: Callable[[CheckOrder, PlannedCheck], bool] = lambda order, check: True
+    # For `fail-on: new-failures`: given a digest and the tests to run, or none for all, whether each passes.
+    run_tests: Callable[[str, Sequence[str]], Mapping[str, bool]] = lambda digest, tests: {}
     can_run: Callable[[Check], bool] = lambda check: True
     builders: int = 1
     is_down: bool = False
@@ -53,7 +56,8 @@ class MemoryEngine:
         assert isinstance(store.images, MemoryImages)
         lanes: Any = _Lanes(self)
         commands, engines = Commands(config, store, state, snapshots), PlatformEngines(lanes, (), lambda _: [])
-        return Engine(_Builds(self, store.images), _Checks(store, commands, engines, logs, chosen_baseline=False))
+        checks = _Checks(store, commands, engines, logs, chosen_baseline=False, rebaseline=options.rebaseline)
+        return Engine(_Builds(self, store.images), checks)
 
     def new_digest(self, order: BuildOrder) -> str:
         """The digest of a finished build. No two are equal."""
@@ -121,6 +125,15 @@ class _Lanes:
     def allocate(self, task: Task) -> AbstractContextManager[RunRound]:
         self.require(task.spec, task.platform)
         task.on_start()
+        if task.spec.fails_on_new:
+            return nullcontext(lambda out: self._run_suite(task, out))
         order = _order.get()
         check = next(check for check in order.job.checks if check.spec is task.spec)
         return nullcontext(lambda out: Exit(0 if self.memory.passes(order, check) else 1))
+
+    def _run_suite(self, task: Task, out: Path) -> Exit:
+        results = self.memory.run_tests(task.images[0].rpartition("@")[2], task.tests)
+        cases = [f'<testcase name="{test}">{"" if ok else "<failure/>"}</testcase>' for test, ok in results.items()]
+        out.mkdir(parents=True)
+        (out / "junit.xml").write_text(f"<testsuite>{''.join(cases)}</testsuite>")
+        return Exit(0 if all(results.values()) else 1)

@@ -10,6 +10,7 @@ from unittest import mock
 
 from nightly.attempt.job import JobRun
 from nightly.check import runner
+from nightly.check.suite import Suite
 from nightly.night.context import Context
 from nightly.night.journal import Journal
 from nightly.night.refresh import Refresh
@@ -81,6 +82,7 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "lasting-failure": lambda: _without(Records, "failure"),
     "failure-takes-tags": lambda: _without(CheckResult, "is_same_check", False),
     "ref-scope": lambda: _without(Workspace, "take_scope_of"),
+    "second-run": lambda: _without(Suite, "_run_aside"),
     "signing": lambda: _without(MemorySigner, "sign"),
     "mirror-catch-up": lambda: _without(Mirrors, "catch_up"),
     "promotions-follow": lambda: _changing(History, "promoted_tags", lambda *_: defaultdict(dict)),

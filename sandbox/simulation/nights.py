@@ -3,7 +3,7 @@
 import functools
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
@@ -25,6 +25,7 @@ from nightly.support.reference import tag_of
 from sandbox.memory.project import MemoryProject
 from sandbox.memory.upstreams import commit_id
 from sandbox.simulation.audit import CELLS, KEEP_LAST, MIRROR, PRODUCTION, Audit
+from sandbox.simulation.suite import BROKEN_BY_COMMITS, Suite
 from sandbox.simulation.world import Killed, Process, World
 
 _DAY = 86400
@@ -52,6 +53,11 @@ class Nights:
         if self._shares_app:
             del self._project.config["images"]["app"]["args"]
         checks["flaky"] = {"run": ["flaky"], "after": "works", "retries": 1}
+        self._suite, self._faults = Suite(self._dice, self.tally), ["build", "app", "child", "gpu", "h100"]
+        if self._dice.random() < 0.5:
+            checks["suite"] = {"run": ["suite"], "fail-on": "new-failures"}
+            self._project.engine.run_tests = self._run_tests
+            self._faults += BROKEN_BY_COMMITS
         if self._dice.random() < 0.5:
             self._project.config["mirrors"] = [MIRROR]
         self._flaked: set[str] = set()
@@ -104,6 +110,7 @@ class Nights:
         self._outage = (begins, begins + dice.choice((2, 20, 120))) if dice.random() < 0.1 else (0, 0)
         self._package = dice.choice(("", "", "", "app", "child"))
         self._mirror_is_down, self._has_gpu = dice.random() < 0.15, dice.random() < 0.7
+        self._suite.next_night()
         self._ran.clear()
         cells = dice.choice([[None], [None], CELLS])
         actions: list[tuple[str, Callable[[Store], object]]] = [
@@ -273,6 +280,8 @@ class Nights:
             verdict = next((check for check in result.checks if check.name == "gpu"), None)
             if verdict and verdict.status == "failed" and not self._disturbed:
                 self._audit.failed.add(result.digest or "")
+            if result.digest:
+                self._audit.broken += self._suite.broken_promises(result, self._fault_of(result.digest))
             self._judge_blame(result, lock.date, had_a_good_image=result.job_id in had_tags)
         refreshed = [one for one in record.images if one.status == "built" and one.cache_bust == f"g{lock.date}"]
         self.tally["refreshed images"] += len(refreshed)
@@ -306,9 +315,7 @@ class Nights:
         self._newest_version += 1
         fault = self._bad_commits.get(commit_id("up", self._newest_version - 1))
         if self._dice.random() < (0.5 if fault else 0.15):  # a head that is broken often stays so
-            self._bad_commits[commit_id("up", self._newest_version)] = fault or self._dice.choice(
-                ("build", "app", "child", "gpu", "h100")
-            )
+            self._bad_commits[commit_id("up", self._newest_version)] = fault or self._dice.choice(self._faults)
         return self._newest_version
 
     def _compiles(self, order: BuildOrder) -> bool:
@@ -335,10 +342,24 @@ class Nights:
         is_last = check.name == ("flaky" if order.job.name == "app" else "works")
         if fault == check.name or (is_last and (fault == order.job.name or self._spoiling(built))):
             return False
-        self._passed[order.digest].add(check.name)
-        if self._passed[order.digest] >= self._project.config["images"][order.job.name]["checks"].keys() - {"gpu"}:
-            self._audit.passed.add(order.digest)
+        self._note_pass(order.digest, check.name)
         return True
+
+    def _run_tests(self, digest: str, tests: Sequence[str]) -> dict[str, bool]:
+        self.world.sleep(self._dice.uniform(0.5, 5))
+        fault = self._fault_of(digest)
+        if not tests and fault not in BROKEN_BY_COMMITS:
+            self._note_pass(digest, "suite")
+        return self._suite.run(fault, tests)
+
+    def _fault_of(self, digest: str) -> str | None:
+        return self._bad_commits.get(self._project.engine.built[digest].build.inputs.sources["up"].commit)
+
+    def _note_pass(self, digest: str, check: str) -> None:
+        self._passed[digest].add(check)
+        image = self._project.config["images"][self._project.engine.built[digest].build.name]
+        if self._passed[digest] >= image["checks"].keys() - {"gpu"}:
+            self._audit.passed.add(digest)
 
     def _spoiling(self, order: BuildOrder) -> list[str]:
         """The generations, of an image or of its parent, whose packages break it."""

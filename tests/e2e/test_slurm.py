@@ -40,7 +40,7 @@ def test_an_option_that_changes_the_checks_meaning_is_refused_before_the_compile
     assert not lab.tags("app")
 
 
-def test_an_image_is_converted_once_and_in_the_lanes_folder(lab, lane, slurm):
+def test_an_image_is_converted_once_and_in_the_lanes_folder_which_prune_clears(lab, lane, slurm):
     for name in ("one", "two"):
         lane.check("true", name)
     digest = lab.night()["images"][0]["digest"]
@@ -51,3 +51,9 @@ def test_an_image_is_converted_once_and_in_the_lanes_folder(lab, lane, slurm):
     assert converted.stem == digest.partition(":")[2]
     assert (converted.stat().st_ino, converted.stat().st_mtime) == (made.st_ino, made.st_mtime)
     assert not [path for path in slurm.inside.folder.glob(".apptainer/cache/**/*") if path.is_file()]
+
+    lab.app["checks"] = {"one": lab.app["checks"]["one"]}
+    lab.up.commit({"version.txt": "2.0"})
+    newest = lab.night()["images"][0]["digest"].partition(":")[2]
+    lab.run("prune", "--keep-last", "5", "--yes")
+    assert sorted(path.name for path in converted.parent.iterdir()) == [f"{newest}.sif", f"{newest}.sif.lock"]

@@ -1,5 +1,6 @@
 """`plan`, `status`, `diff`, `logs`, `report` and the webhooks, on nights that really ran on an engine in memory."""
 
+import html
 import json
 import re
 from datetime import timedelta
@@ -14,6 +15,7 @@ from nightly.notify.webhooks import notify
 from nightly.records.kinds import LOCK, RUN
 from nightly.records.record import Culprit, LastGood, Record
 from nightly.records.store import Store
+from nightly.report import github, terminal
 from nightly.report.logs import CellLogs
 from nightly.support import stop
 from nightly.support.errors import NightlyError
@@ -358,3 +360,34 @@ def test_only_a_projects_only_cell_can_go_unnamed(project, nightly):
     project.run(lock(project, 2))
     assert "==> app: built <==" in nightly("logs")
     assert nightly("rollback", "--json")["images"][0]["night"] == "26010105"
+
+
+def test_every_view_names_the_new_and_the_fixed_tests_as_text(project, nightly, tell, tmp_path):
+    odd = "<b>[x](y)"
+    project.config["images"]["app"]["checks"] = {"suite": {"run": "suite", "fail-on": "new-failures"}}
+    project.config["variants"]["v"]["matrix"]["n"] = [1]
+    failing_by_night = {1: {"known", "mended"}, 2: {"known", odd}, 3: {"known"}}
+    commits = {lock(project, day).sources["up"].commit: day for day in failing_by_night}
+
+    def run_tests(digest, tests):
+        failing = failing_by_night[commits[project.engine.built[digest].build.inputs.sources["up"].commit]]
+        return {html.escape(test): test not in failing for test in tests or ("known", "mended", odd)}
+
+    project.engine.run_tests = run_tests
+    assert tell(project.run(lock(project, 1), rebaseline=True)) == []
+    record = project.run(lock(project, 2))
+    words = f"suite of app: newly failed: {odd}; fixed: mended; 1 known failure"
+    assert f"v-1 {words}" in terminal.notes(record)
+    assert words in nightly("status") and words in nightly("diff")
+    nightly("report", "-o", str(tmp_path / "page.html"))
+    assert html.escape(words) in (tmp_path / "page.html").read_text()
+    assert "<b>" not in MarkdownIt().render("".join(github.record_markdown(record)))
+    facts = {"check": "suite", "platform": None, "newly_failed": [odd], "fixed": ["mended"], "known_failures": 1}
+    assert nightly("diff", "--json")["images"][0]["tests"] == [facts]
+    assert nightly("status", "--json")["cells"][0]["images"][0]["tests"] == [facts | {"missing": 0}]
+    failing, tests = tell(record)
+    assert (failing["event"], tests["tests"]) == ("failing", [facts | {"image": "app", "missing": 0}])
+    assert html.escape(words) in tell.chat
+
+    assert [event["event"] for event in tell(project.run(lock(project, 3)))] == ["recovered", "tests"]
+    assert tell(project.run(lock(project, 4, version=3))) == []

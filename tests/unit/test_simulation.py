@@ -16,7 +16,8 @@ def simulate(*options):
 def test_every_promise_holds_for_200_nights():
     done = simulate("--nights", "200")
     assert (done.returncode, done.stdout.split()[:2]) == (0, ["200", "nights"]), done.stderr
-    for what in ("refreshed images", "refreshes that failed", "workflows", "held images"):
+    of_tests = ("new failures", "known failures", "flaky tests", "fixed tests")
+    for what in ("refreshed images", "refreshes that failed", "workflows", "held images", *of_tests):
         assert re.search(rf"[1-9]\d* {what}", done.stdout)
 
 
@@ -41,6 +42,7 @@ def test_every_promise_holds_for_200_nights():
         ("lasting-failure", "failed a check"),
         ("failure-takes-tags", "stays with an image that failed"),
         ("ref-scope", "belongs to a scope"),
+        ("second-run", "innocent commit"),
         ("signing", "unsigned"),
         ("mirror-catch-up", "the mirror's"),
         ("promotions-follow", "nobody was told|stable differs"),
