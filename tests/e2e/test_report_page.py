@@ -194,7 +194,7 @@ def test_the_first_screen_of_a_phone_names_the_one_cell_of_forty_that_failed(sho
     results = [result(f"cell-{n:02}", status="failed" if n == 37 else "built") for n in range(40)]
     page = show(render([night(0, *results)]), 360)
     expect(page.get_by_text("failed: cell-37")).to_be_in_viewport()
-    page.locator(".grid tbody tr").last.scroll_into_view_if_needed()
+    page.locator(".grid tbody tr").last.evaluate("row => row.scrollIntoView({block: 'end'})")
     expect(page.locator(".grid thead th").last).to_be_in_viewport()
 
 

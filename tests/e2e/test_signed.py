@@ -48,7 +48,8 @@ def test_signed_nights_reach_a_mirror_and_are_pruned_with_their_signatures(lab, 
 def test_an_image_that_cannot_be_signed_gets_no_tag(lab, proxy, steps):
     lab.env = Cosign(lab.folder / "cosign", lab.env).env
     lab.config["sign"] = {"key": "env://COSIGN_KEY"}
-    assert "COSIGN_PASSWORD" in lab.run("build", env={"COSIGN_PASSWORD": "a-wrong-one"}, code=3).stderr
+    refused = lab.run("build", "--date", "2025-12-31T05:00Z", env={"COSIGN_PASSWORD": "a-wrong-one"}, code=3)
+    assert "COSIGN_PASSWORD" in refused.stderr
     assert steps.ran == []
 
     refusal = proxy.fail("PUT .*/app/manifests/sha256-", 400)
