@@ -26,7 +26,7 @@ from nightly.config.values import (
 from nightly.support.errors import UsageError
 from nightly.support.secrets import register, without_credentials
 
-DEFAULT_LANE = "default"
+DEFAULT_LANE, DEFAULT_NAME = "default", "nightly"
 Network = Literal["default", "host", "none"]
 _WHEEL_TAGS = {
     "python": (r"3\.\d\d?t?", "3.12"),
@@ -375,7 +375,17 @@ class Sign(Section):
 
 
 EventKind = Literal[
-    "failing", "recovered", "held", "released", "culprit", "untested", "tests", "rolled-back", "resumed", "published"
+    "failing",
+    "recovered",
+    "held",
+    "released",
+    "culprit",
+    "untested",
+    "tests",
+    "stalled",
+    "rolled-back",
+    "resumed",
+    "published",
 ]
 
 
@@ -400,7 +410,7 @@ class Config(Section):
 
     extends: Many[str] = Field((), description="Shipped recipes by name, or files by path, to read before this file.")
     name: str = Field(
-        "nightly",
+        DEFAULT_NAME,
         pattern="^[a-z0-9]+(-[a-z0-9]+)*$",
         description="Starts the names of the record and cache repositories.",
     )

@@ -15,7 +15,7 @@ from nightly.night.run import Run, record_of, save_lock
 from nightly.night.workspace import Workspace
 from nightly.plan.model import Job, Plan
 from nightly.publish.restore import restore_pruned
-from nightly.records.home import require_own_records
+from nightly.records.home import leave_signpost, require_own_records
 from nightly.records.kinds import NightBundle
 from nightly.records.record import Failure, JobId, Record, Result, lane_times
 from nightly.records.store import Store
@@ -117,6 +117,7 @@ def _guard(store: Store, plan: Plan, chosen: set[JobId]) -> None:
         guard_real_tags(store, plan, plan.with_needs(chosen))
     else:
         require_own_records(store, to_write=True)
+        leave_signpost(store)
     warn_of_other_jobs(plan, store.records)
     restore_pruned(store, plan.project.config)
 

@@ -16,7 +16,7 @@ from nightly.night.request import LockChoice
 from nightly.plan.planner import Planner
 from nightly.plan.select import project_jobs
 from nightly.records.history import History
-from nightly.records.home import require_own_records
+from nightly.records.home import find_store, require_own_records
 from nightly.records.kinds import BISECT_SCOPE, SCOPE
 from nightly.records.loading import load_history
 from nightly.records.record import JobId, Record
@@ -97,6 +97,8 @@ class Workspace:
             from nightly.engine.images import EngineImages  # the SDK is slow to import
 
             return Store.of_machine(config.name, EngineImages(config.repositories), self.state, self._scope(), address)
+        if not self.has_project:
+            return find_store(address, self._scope())
         # The configured storage and mirrors belong to the configured registry.
         is_scratch = address != registry_address(config.registry or address)
         storage = registry_address(config.storage) if config.storage and not is_scratch else None

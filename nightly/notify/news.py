@@ -11,7 +11,7 @@ from nightly.config.lock import night_time
 from nightly.config.model import Config, EventKind
 from nightly.records.history import History
 from nightly.records.kinds import CellState
-from nightly.records.record import CheckResult, JobId, Result
+from nightly.records.record import CheckResult, JobId, Result, stalled_sources
 from nightly.records.records import Latest
 from nightly.records.words import check_name, hold_event, suite_lines, suites_json
 from nightly.support.text import fingerprint
@@ -46,6 +46,7 @@ class CellNews:
         self._all_good = len(self._good) == len(jobs)
         self._broken = [result for result in self._results if result.status in ("failed", "rejected", "blocked")]
         self._held = dict(ChainMap(*(result.held for result in self._good)))
+        self._stalled = stalled_sources(self._good)
         self._untested = [name for one in self._good for name in _named(one, one.untested)]
         self._culprits = {one.culprit.identity: one.culprit for one in self._results if one.culprit}
         self._with_test_news = list(filter(_test_news, self._results))
@@ -63,6 +64,7 @@ class CellNews:
             held=sorted({*self._held, *remembered.held}),
             culprits=sorted({*self._culprits, *(told if self._held else remembered).culprits}),
             untested=bool(self._untested) or remembered.untested,
+            stalled=sorted({*self._stalled, *remembered.stalled}),
             paused=self._paused,
             tests=self._tests_hash,
             published=told.published | {result.image: self._publication(result) for result in self._good},
@@ -70,7 +72,7 @@ class CellNews:
 
     def events(self, told: CellState) -> list[Event]:
         """All the news, the worst first."""
-        of_images = self._failing, self._recovered, self._holds, self._skips, self._tests, self._blame
+        of_images = self._failing, self._recovered, self._holds, self._skips, self._tests, self._stalls, self._blame
         return [event for events in (*of_images, self._rollback, self._published) for event in events(told)]
 
     def _failing(self, told: CellState) -> Iterator[Event]:
@@ -117,6 +119,12 @@ class CellNews:
             text = "\n  ".join(["has news of its tests", *(line for one in results for line in suite_lines(one))])
             listed = [{"image": one.image, **suite} for one in results for suite in suites_json(one)]
             yield Event(self.cell, "tests", text, results, {"tests": listed})
+
+    def _stalls(self, told: CellState) -> Iterator[Event]:
+        if self._stalled.keys() - told.stalled:
+            text = f"no longer gets new wheels: {'; '.join(self._stalled.values())}"
+            results = [result for result in self._good if result.stalled]
+            yield Event(self.cell, "stalled", text, results, {"stalled": self._stalled})
 
     def _blame(self, told: CellState) -> Iterator[Event]:
         for identity, culprit in self._culprits.items():

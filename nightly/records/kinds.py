@@ -51,6 +51,7 @@ class CellState(Versioned):
     held: list[str] = []
     culprits: list[str] = []
     untested: bool = False
+    stalled: list[str] = []  # the sources whose wheels have stopped arriving
     paused: str | None = None  # at that night
     failing_tags: list[str] = []  # the images whose moving tags name one that fails a check now
     published: dict[str, str] = {}  # by image, its digest and dated tags

@@ -346,6 +346,11 @@ class Result(Stored):
         return [tag for tag in self.tags if tag not in self.moving_tags]
 
     @property
+    def stalled(self) -> dict[str, str]:
+        """The sources whose newer wheels no longer arrive, each with the reason."""
+        return {name: source.stalled for name, source in self.inputs.sources.items() if source.stalled}
+
+    @property
     def untested(self) -> list[CheckResult]:
         """The required checks that did not run, which `allow-skip` let pass."""
         skipped = [outcome for outcome in self.outcomes if outcome.status in ("skipped", "unchecked")]
@@ -458,6 +463,11 @@ def newest(candidates: Iterable[LastGood]) -> LastGood:
 def passes(runs: Iterable[Record]) -> list[LastGood]:
     """Every image that these runs published, each as it would be noted as the last good one."""
     return [LastGood.of(run.lock, result, result.finished) for run in runs for result in run.images if result.good]
+
+
+def stalled_sources(results: Iterable[Result]) -> dict[str, str]:
+    """The sources of these images whose newer wheels no longer arrive, each with the reason."""
+    return {name: reason for result in results for name, reason in result.stalled.items()}
 
 
 def cell_status(results: Iterable[Result]) -> Status:

@@ -1,5 +1,6 @@
 """What `nightly status` shows: each cell's recent nights, its current images, and what is wrong with it now."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from nightly.records.cases import explained
 from nightly.records.history import History, Rule, Tag, Want
 from nightly.records.kinds import Case
 from nightly.records.loading import load_history
-from nightly.records.record import JobId, LastGood, Record, Result, cell_status
+from nightly.records.record import JobId, LastGood, Record, Result, cell_status, stalled_sources
 from nightly.records.records import Latest, latest_results, read_latest_results
 from nightly.records.store import Store
 from nightly.records.words import check_name, suite_lines, suites_json
@@ -59,6 +60,7 @@ class Grid(NamedTuple):
     history: History
     rows: list[CellRow]
     promoted: list[PromotedTag]
+    refresh: float = math.inf  # the project's `build.refresh`
 
     @property
     def dates(self) -> list[str]:
@@ -94,6 +96,8 @@ def grid(store: Store, project: Project | None, globs: Sequence[str], count: int
     if len(records.dates()) > count:  # a job's newest result may lie behind the nights that are shown
         newest |= read_latest_results(records, set().union(*jobs.values()) - newest.keys())
     shown = of_history(history, jobs, newest, max_age, records.case)
+    if project:
+        shown = shown._replace(refresh=project.config.build.refresh)
     return shown._replace(promoted=[promoted for promoted in _promoted(store, history) if promoted.cell in jobs])
 
 
@@ -109,8 +113,7 @@ def of_history(
     nights = [(night, night.by_cell()) for night in history.nights]
     for cell, own in jobs.items():
         images = _images(read_case, history, own, newest)
-        age = _age(images)
-        row = CellRow(cell, {}, {}, images, age, _is_stale(age, max_age), history.paused_at(cell))
+        row = CellRow(cell, {}, {}, images, _age(images), _is_stale(images, max_age), history.paused_at(cell))
         for night, results in nights:
             if cell in results:
                 row.nights[night.lock.date] = status = shown.status(night, results[cell])
@@ -151,8 +154,20 @@ def _age(images: list[ImageRow]) -> float | None:
     return max((now() - good.since).total_seconds() for good in goods) if len(goods) == len(images) else None
 
 
-def _is_stale(age: float | None, max_age: float | None) -> bool:
-    return max_age is not None and (age is None or age > max_age)
+def _is_stale(images: list[ImageRow], max_age: float | None) -> bool:
+    if max_age is None:
+        return False
+    age = _age(images)
+    return age is None or age > max_age or bool(_stalled(images))  # new tags then name the same old wheels
+
+
+def _stalled(images: list[ImageRow]) -> dict[str, str]:
+    return stalled_sources(image.last_good.result for image in images if image.last_good)
+
+
+def _misses_refreshes(good: LastGood, refresh: float) -> bool:
+    """A refresh may fail once or be rolled back, so it takes two periods."""
+    return (night_time(good.date) - night_time(good.refreshed)).total_seconds() >= 2 * refresh
 
 
 def _promoted(store: Store, history: History) -> Iterator[PromotedTag]:
@@ -174,7 +189,7 @@ def as_json(shown: Grid, warnings: list[str]) -> dict[str, Any]:
     for row in shown.rows:
         last_good = [_good_json(image, image.last_good) for image in row.images if image.last_good]
         images = [_image_json(shown, image, image.newest) for image in row.images if image.newest]
-        age = {"age_seconds": row.age, "stale": row.stale, "paused": row.paused}
+        age = {"age_seconds": row.age, "stale": row.stale, "stalled": _stalled(row.images), "paused": row.paused}
         cells.append({"cell": row.cell, "nights": row.nights, "last_good": last_good, **age, "images": images})
     promoted = [tag._asdict() for tag in shown.promoted]
     return {"format": 1, "nights": shown.dates, "cells": cells, "promoted": promoted, "warnings": warnings}
@@ -206,15 +221,27 @@ def cautions(shown: Grid) -> Iterator[str]:
     for row in shown.rows:
         if row.paused:
             yield f"{row.cell} is paused at night {row.paused}; `nightly resume --cell {row.cell}` ends that"
+        for reason in _stalled(row.images).values():
+            yield f"{row.cell} no longer gets new wheels: {reason}"
         for image in row.images:
-            where = f"{image.image} in {row.cell}"
-            if image.last_good and (checks := ", ".join(map(check_name, image.last_good.result.untested))):
-                yield f"{where} is untested: it was tagged without running {checks}"
-            if image.failing:
-                yield f"the tags of {where} name an image that has failed {', '.join(image.failing)} since it passed"
+            yield from _cautions_of(image, f"{image.image} in {row.cell}", shown.refresh)
     for tag in shown.promoted:
         if tag.behind:
             yield f"{tag.reference} still names an image that was withdrawn or has failed; `nightly promote` another"
+
+
+def _cautions_of(image: ImageRow, where: str, refresh: float) -> Iterator[str]:
+    good = image.last_good
+    if not good:
+        return
+    if checks := ", ".join(map(check_name, good.result.untested)):
+        yield f"{where} is untested: it was tagged without running {checks}"
+    if image.failing:
+        yield f"the tags of {where} name an image that has failed {', '.join(image.failing)} since it passed"
+    if _misses_refreshes(good, refresh):
+        is_undated = any(good.date not in tag for tag in good.result.dated_tags)
+        mend = "; a refresh needs a new tag, so put ${{ date }} in each of its `tags`" if is_undated else ""
+        yield f"{where} has not been refreshed since night {good.refreshed}{mend}"
 
 
 def suites(shown: Grid) -> Iterator[str]:

@@ -51,6 +51,20 @@ def test_public_images_go_with_private_storage_or_with_leave(lab, proxy):
     assert lab.json("status")["nights"] == ["26010105", "26010205"]
 
 
+@pytest.mark.parametrize(("name", "storage"), [("wheels", ""), ("wheels", "/private"), ("nightly", "/private")])
+def test_a_colleague_with_only_the_registry_finds_the_records(lab, tmp_path_factory, name, storage):
+    def status(**options):
+        return lab.json("status", "--registry", lab.registry, cwd=tmp_path_factory.mktemp("colleague"), **options)
+
+    lab.config |= {"name": name, "storage": lab.registry + storage}
+    lab.night()
+    assert status()["cells"][0]["nights"] == {"26010105": "built"}
+    if not storage:
+        lab.config["name"] = "another"
+        lab.night()
+        assert "has the projects another, wheels" in status(code=2)["error"]
+
+
 def test_a_new_storage_needs_the_records_copied(lab):
     lab.night()
     lab.config["storage"] = f"{lab.registry}/new"

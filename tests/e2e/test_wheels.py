@@ -2,11 +2,12 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tracemalloc
 import zipfile
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -305,6 +306,42 @@ def test_a_broken_wheel_is_held_and_named_with_its_commits(lab, index, publish):
     assert image["inputs"]["sources"]["torchvision"]["version"] == "0.30.0.dev20260113+cu130"
     moved = {source["source"]: source for source in lab.json("diff", "26010105", "26010305")["sources"]}
     assert moved["torch"]["compare"].endswith(f"{'09' * 20}...{'13' * 20}")
+
+
+def test_a_hold_lasts_when_its_wheels_leave_the_index(lab, index, publish):
+    use_wheels(lab, index, "cu130")
+    lab.config["recover"] = {"hold": "7d"}
+    lab.app["checks"] = {"works": {"run": "ls /wheels/torch-*dev20260101*"}}
+    publish_day(publish, 1)
+    (good,) = lab.night()["images"]
+    publish_day(publish, 2)
+    index.remove("*dev20260101*")
+    for _ in range(2):
+        shutil.rmtree(lab.folder / ".nightly")
+        (image,) = lab.night()["images"]
+        assert image["digest"] == good["digest"] and {"torch", "torchvision"} <= image["held"].keys()
+
+
+def test_a_cell_whose_wheels_have_stopped_is_stale_and_the_webhook_hears_it_once(lab, index, publish):
+    def night(days_ago):
+        return lab.json("build", "--date", (datetime.now(UTC) - timedelta(days=days_ago)).isoformat())
+
+    def hear(request):
+        heard.extend(event["event"] for event in json.loads(request.body)["events"])
+        return httpd.Answer()
+
+    lab.config["sources"] = sources(index.url(), "up")
+    lab.write("app/Dockerfile", "FROM base\nCOPY --from=up / /\n")
+    publish("up", f"1.dev{datetime.now(UTC) - timedelta(days=9):%Y%m%d}")
+    heard = []
+    with httpd.serve(hear) as address:
+        lab.config["notify"] = {"url": f"http://{address}"}
+        assert not night(5)["warnings"]
+        lab.run("status", "--max-age", "6d")
+        for days_ago in (1, 0):
+            assert "the newest wheel of up that fits is 1.dev" in night(days_ago)["warnings"][0]
+    assert heard == ["stalled"]
+    assert "v-1 no longer gets new wheels" in lab.run("status", "--max-age", "6d", code=1).stdout
 
 
 @pytest.mark.slow

@@ -151,6 +151,15 @@ def test_a_night_that_cannot_start_is_recorded_and_finished_by_the_next_run(proj
     assert grid(project).rows[0].nights == {"26010105": "built"}
 
 
+@pytest.mark.parametrize("tag", ["${{ cell }}-v1", "${{ cell }}-${{ date }}"])
+def test_status_says_that_an_image_whose_tag_has_no_date_is_never_refreshed(project, tag):
+    project.config["images"] = {"app": project.config["images"]["app"] | {"tags": [tag]}}
+    for day in (1, 90):
+        night(project, day, version=1)
+    said = "app in v-1 has not been refreshed since night 26010105; a refresh needs a new tag, so put ${{ date }} in"
+    assert [caution.startswith(said) for caution in status.cautions(grid(project))][:1] == [True] * ("v1" in tag)
+
+
 def test_a_cell_that_has_left_the_matrix_is_warned_of_once(project):
     night(project, 1)
     project.config["variants"]["v"]["matrix"]["n"] = [1]
