@@ -112,3 +112,16 @@ def test_under_a_hold_it_is_the_head_that_failed(lab):
     lab.up.commit({"version.txt": "2.0\n", "build.sh": "false"})
     printed = shlex.split(re.search("shell: nightly (.*)", lab.run("build", "--date", lab.next_date()).stdout)[1])
     assert lab.run(*printed, "--", "cat", "/src/version.txt").stdout == "2.0\n"
+
+
+def test_the_stage_of_one_source_among_several_is_entered(lab):
+    step = "RUN --mount=from=each-source,target=/src/each-source,rw sh /src/each-source/build.sh"
+    stage = f"FROM base AS each-source-wheel\nARG EACH_SOURCE_COMMIT\n{step}\n"
+    lab.write("app/Dockerfile", f"{stage}FROM base\nCOPY --from=each-source-wheel /bin/sh /each-source\n")
+    broken = lab.repo("fast-ops")
+    commit = broken.commit({"build.sh": "exit 3"})
+    lab.config["sources"]["fast-ops"] = {"git": broken.url}
+    lab.app["sources"].append("fast-ops")
+    lab.night(code=1)
+    said = lab.run("shell", "v-1", "--", "sh", "-c", "echo $FAST_OPS_COMMIT $(ls /src)").stdout
+    assert said.split()[-2:] == [commit, "fast-ops"]

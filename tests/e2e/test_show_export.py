@@ -105,3 +105,11 @@ def test_show_takes_an_image_as_a_pod_names_it_and_tells_the_projects_commit(lab
     text = lab.run("show").stdout
     assert text.index(first["lock"]["project"]) < text.index("packages in app")
     assert "may have been pruned" in lab.run("show", "app:v-1-25010105", code=2).stderr
+
+
+def test_the_only_cells_wheels_are_added_to_an_index(lab):
+    lab.write("app/Dockerfile", "FROM base\nRUN mkdir /wheels && echo 1 > /wheels/up-1-py3-none-any.whl\n")
+    lab.night()
+    added = [lab.json("export", "--index", "-o", "simple")["files"] for _ in range(2)]
+    assert added == [[{"path": "up/up-1-py3-none-any.whl", "size": 2}], []]
+    assert 'href="up-1-py3-none-any.whl#sha256=' in (lab.folder / "simple/up/index.html").read_text()
