@@ -5,7 +5,10 @@ import pty
 import re
 import shlex
 
+import pytest
 import requests
+
+from sandbox.engine import Engine
 
 DOCKERFILE = """\
 FROM base AS tools
@@ -125,3 +128,13 @@ def test_the_stage_of_one_source_among_several_is_entered(lab):
     lab.night(code=1)
     said = lab.run("shell", "v-1", "--", "sh", "-c", "echo $FAST_OPS_COMMIT $(ls /src)").stdout
     assert said.split()[-2:] == [commit, "fast-ops"]
+
+
+@pytest.mark.slow
+def test_the_step_of_a_builder_elsewhere_is_entered_on_this_engine(lab, tmp_path_factory):
+    with Engine(tmp_path_factory.mktemp("far")) as engine:
+        lab.box.remote_builder(lab.name, engine)
+        lab.config["build"]["builders"] = [lab.name]
+        lab.up.commit({"build.sh": "false"})
+        lab.night(code=1)
+        assert lab.run("shell", "--", "cat", "/src/version.txt").stdout == "1.0\n"
