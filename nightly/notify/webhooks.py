@@ -22,7 +22,7 @@ from nightly.support import secrets, stop, web
 from nightly.support.clock import now
 from nightly.support.errors import NightlyError, only_warning
 from nightly.support.retry import retrying
-from nightly.support.text import fingerprint, printable
+from nightly.support.text import printable
 
 _SLACK_LIMIT, _DISCORD_LIMIT = 30_000, 2000
 
@@ -43,14 +43,16 @@ def _tell(project: Project, store: Store, date: str, cells: Collection[str]) -> 
     with only_warning("notify"):
         news = _news(project, store, cells)
         failed = []
-        for hook in project.config.notify:
-            events = [event for cell, told in news.items() for event in cell.events(_known_to(hook, told))]
+        for place, hook in enumerate(project.config.notify):
+            events = [event for cell, told in news.items() for event in cell.events(_known_to(place, told))]
             wanted = [event for event in events if event.kind in hook.events]
             if wanted and not _post(hook, date, wanted):
-                failed.append(hook)
+                failed.append(place)
+        if len(failed) == len(project.config.notify):
+            return  # it is still news to all, and to any that take their place
         for cell, told in news.items():
             state = cell.state(told)
-            state.behind = {_name(hook): _known_to(hook, told) for hook in failed}
+            state.behind = {place: _known_to(place, told) for place in failed}
             if _is_worth_storing(project, state, told):
                 store.records.write(kinds.CELL, kinds.cell_id(cell.cell), state)
 
@@ -77,12 +79,9 @@ def _is_worth_storing(project: Project, state: CellState, told: CellState) -> bo
     return state.model_dump(exclude=ignored) != told.model_dump(exclude=ignored)
 
 
-def _name(hook: Webhook) -> str:
-    return fingerprint([hook.url, hook.url_env], 16)
-
-
-def _known_to(hook: Webhook, told: CellState) -> CellState:
-    return told.behind.get(_name(hook), told).model_copy(update={"behind": {}})
+def _known_to(place: int, told: CellState) -> CellState:
+    """A webhook goes by its place in the list, so that it catches up when a wrong address is corrected."""
+    return told.behind.get(place, told).model_copy(update={"behind": {}})
 
 
 def _run_link() -> str | None:

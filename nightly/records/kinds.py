@@ -56,7 +56,7 @@ class CellState(Versioned):
     failing_tags: list[str] = []  # the images whose moving tags name one that fails a check now
     published: dict[str, str] = {}  # by image, its digest and dated tags
     tests: str = ""  # a hash of the tests that newly failed or were fixed
-    behind: dict[str, "CellState"] = {}  # what those that were down know instead, by a hash of their address
+    behind: dict[int, "CellState"] = {}  # what those that were down know instead, by their place in `notify`
 
 
 class Forced(Versioned):

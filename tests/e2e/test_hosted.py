@@ -186,7 +186,7 @@ def test_a_finished_night_of_forty_cells_costs_one_request(lab, proxy):
     lock = Lock.at(now())
     results = [Result(cell=f"v-{n}", image="app", tags=[f"{lab.registry}/app:v-{n}-{lock.date}"]) for n in range(40)]
     for result in results:
-        result.key, result.digest = "0" * 32, "sha256:" + "0" * 64
+        result.key, result.digest, result.locked_bases = "0" * 32, "sha256:" + "0" * 64, {}
         records.add_run(Record(lock=lock, images=[result]))
     records.bundle(lock.date)
 
