@@ -22,7 +22,9 @@ class FirstInputs:
         self.forced = Generation.of_force(context.date, now()) if to_force else None
         self._recorded: dict[JobId, Result] = {}
         for result in self._night.images:
-            if result.key and (result.good or self._is_replay or not result.finished):
+            # A --force may still be at work on another machine, so only a repair takes up what it has not finished.
+            goes_on = not result.finished and (request.is_repair or not result.generation.is_forced)
+            if result.key and (result.good or self._is_replay or goes_on):
                 self._recorded[result.job_id] = result
         # A later run that failed, as with --force, leaves a job with what it had published.
         keys = {result.job_id: result.key for result in self._night.images}

@@ -81,6 +81,7 @@ class Audit:
         """Takes what a rollback tells its user."""
         self._forces.clear()  # it may take a forced build back
         for pause in roll_back().pauses:
+            self.paused |= {JobId(pause.cell, image): None for image in ("app", "child")}  # one may never have passed
             self.paused |= {good.result.job_id: good.result.digest for good in pause.restored}
             left, restored = (
                 {(good.result.job_id, part) for good in goods for part in self._parts(good.digest)}

@@ -2,8 +2,9 @@
 
 import pytest
 
+from nightly.records.record import Record
 from nightly.support.errors import UsageError
-from tests.nights import night, public_tags, statuses
+from tests.nights import lock, night, public_tags, statuses
 
 
 def test_later_builds_start_from_a_forced_builds_layers_unless_it_was_rejected(project):
@@ -65,3 +66,13 @@ def test_a_scopes_older_forced_build_does_not_hide_the_real_nights(project, scop
     real = night(project, 2, force=True)["v-1/app"]
     scoped = night(project, 3, store=project.registry.store(scope=scope))["v-1/app"]
     assert project.engine.built[scoped.digest].cache_bust == project.engine.built[real.digest].cache_bust
+
+
+def test_a_plain_run_does_not_build_what_an_unfinished_force_has_begun(project):
+    first = night(project, 1)
+    begun = first["v-1/app"].model_copy(update={"digest": None, "finished": None, "status": "cancelled", "tags": []})
+    child = first["v-1/child"].model_copy(update={"digest": None, "finished": None, "status": "cancelled", "tags": []})
+    begun.cache_bust = child.cache_bust = "g26010205f1"
+    begun.refreshed = child.refreshed = "26010205"
+    project.registry.store().records.add_run(Record(lock=lock(project, 2, version=1), images=[begun, child]))
+    assert set(statuses(night(project, 2, version=1)).values()) == {"reused"}
