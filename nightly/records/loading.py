@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nightly.records import kinds, legacy
 from nightly.records.history import History, Place, places_of
-from nightly.records.kinds import NightBundle
+from nightly.records.kinds import NightBundle, Pause
 from nightly.records.record import CheckResult, JobId, LastGood, Result, passes
 from nightly.records.records import Records
 from nightly.records.store import Store
@@ -42,10 +42,17 @@ def load_history(
                 nights[date] = records.merged(night)
 
     stop.in_parallel(take, sorted(read))
+    pauses = {pause.cell: pause for pause in records.read_all(kinds.PAUSE).values()}
+    # A paused job's note stays with the image that it went back to, so only the nights know its newest one.
+    for date in sorted(set(records.dates()) - read, reverse=True):
+        if not _paused_before(date, pauses, jobs or ()) - {good.result.job_id for good in found}:
+            break
+        take(date)
+        read.add(date)
     history = History(
         notes=_notes(records, jobs),
         passes=found,
-        pauses={pause.cell: pause for pause in records.read_all(kinds.PAUSE).values()},
+        pauses=pauses,
         withdrawn=frozenset(records.scoped("").named(kinds.WITHDRAWN)),
         failures=_failures(records),
         promotions=list(records.read_all(kinds.RETAG).values()),
@@ -53,6 +60,11 @@ def load_history(
     )
     marks = set().union(*map(legacy.withdrawn_commits, history.pauses.values()))
     return with_stand_ins(store, history.withdrawing(marks), read)
+
+
+def _paused_before(date: str, pauses: dict[str, Pause], jobs: Collection[JobId]) -> set[JobId]:
+    cells = {cell for cell, pause in pauses.items() if not pause.ended and pause.night < date}
+    return {job_id for job_id in jobs if job_id.cell in cells}
 
 
 def _passes(night: NightBundle, jobs: Collection[JobId] | None) -> list[LastGood]:

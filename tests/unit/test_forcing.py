@@ -2,6 +2,7 @@
 
 import pytest
 
+from nightly.operate.rollback import roll_back
 from nightly.records.record import Record
 from nightly.support.errors import UsageError
 from tests.nights import lock, night, public_tags, statuses
@@ -76,3 +77,13 @@ def test_a_plain_run_does_not_build_what_an_unfinished_force_has_begun(project):
     begun.refreshed = child.refreshed = "26010205"
     project.registry.store().records.add_run(Record(lock=lock(project, 2, version=1), images=[begun, child]))
     assert set(statuses(night(project, 2, version=1)).values()) == {"reused"}
+
+
+def test_a_paused_cell_keeps_its_forced_layers_through_nights_that_leave_it_out(project):
+    night(project, 1)
+    night(project, 2)
+    roll_back(project.planner, project.registry.store(), ["v-2"], None)
+    forced = night(project, 3, force=True, cell="v-2")["v-2/app"].cache_bust
+    for day in (4, 5, 6):
+        night(project, day, cell="v-1")
+    assert night(project, 7)["v-2/app"].cache_bust == forced != ""
