@@ -22,15 +22,17 @@ class FirstInputs:
         self.forced = Generation.of_force(context.date, now()) if to_force else None
         self._recorded: dict[JobId, Result] = {}
         for result in self._night.images:
-            # A --force may still be at work on another machine, so only a repair takes up what it has not finished.
-            goes_on = not result.finished and (request.is_repair or not result.generation.is_forced)
-            if result.key and (result.good or self._is_replay or goes_on):
+            if result.key and (result.good or self._is_replay or self._is_to_finish(result)):
                 self._recorded[result.job_id] = result
         # A later run that failed, as with --force, leaves a job with what it had published.
         keys = {result.job_id: result.key for result in self._night.images}
         for result in self._night.results:
             if result.good and not result.purpose and result.key == keys.get(result.job_id):
                 self._recorded[result.job_id] = result
+
+    def _is_to_finish(self, result: Result) -> bool:
+        """A --force may still be at work on another machine, so only a repair takes up what it has not finished."""
+        return not result.finished and (self._request.is_repair or not result.generation.is_forced)
 
     def of(self, job: Job) -> Inputs:
         """The inputs for one job."""

@@ -44,8 +44,7 @@ def _tell(project: Project, store: Store, date: str, cells: Collection[str]) -> 
         news = _news(project, store, cells)
         failed = []
         for place, hook in enumerate(project.config.notify):
-            events = [event for cell, told in news.items() for event in cell.events(_known_to(place, told))]
-            wanted = [event for event in events if event.kind in hook.events]
+            wanted = _events_for(hook, place, news)
             if wanted and not _post(hook, date, wanted):
                 failed.append(place)
         if len(failed) == len(project.config.notify):
@@ -70,6 +69,11 @@ def _news(project: Project, store: Store, cells: Collection[str]) -> dict[CellNe
         if now_is.date >= told.date:  # an older night's news is out of date
             news[now_is] = told
     return news
+
+
+def _events_for(hook: Webhook, place: int, news: dict[CellNews, CellState]) -> list[Event]:
+    events = [event for cell, told in news.items() for event in cell.events(_known_to(place, told))]
+    return [event for event in events if event.kind in hook.events]
 
 
 def _is_worth_storing(project: Project, state: CellState, told: CellState) -> bool:
