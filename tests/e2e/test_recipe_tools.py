@@ -110,8 +110,9 @@ def test_the_driver_is_never_listed_as_a_package(shell):
     assert printed.split() == ["libc6", "libcudart12"]
 
 
-def test_a_cmake_extension_gets_a_new_compilers_object(shell):
-    printed = shell(r"""
+@pytest.mark.parametrize("own_launcher", ["", "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"])
+def test_a_cmake_extension_gets_a_new_compilers_object(shell, own_launcher):
+    printed = shell(rf"""
         mkdir -p torch/utils torch-1.dist-info; echo -std=c++17 >torch/utils/cpp_extension.py
         touch torch-1.dist-info/RECORD; export PYTHONPATH=$PWD
         python -m zipfile --extract /usr/share/wheels/cmake-*.whl tools; chmod +x tools/cmake/data/bin/*
@@ -123,7 +124,7 @@ def test_a_cmake_extension_gets_a_new_compilers_object(shell):
             printf '#!/bin/sh\nexec /usr/bin/g++ -Wa,--defsym,%s=1 "$@"\n' $release >/usr/local/bin/g++
             chmod +x /usr/local/bin/g++
             source /recipe/common/compile.sh; use_launcher
-            rm -rf build; cmake -G Ninja -B build; ninja -C build
+            rm -rf build; cmake -G Ninja -B build {own_launcher}; ninja -C build
         ) done
         nm --just-symbols build/CMakeFiles/a.dir/a.cpp.o | xargs""")
     assert last_line(printed) == "a new"
