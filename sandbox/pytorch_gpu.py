@@ -48,7 +48,7 @@ def project(registry: str, base: str, index: str) -> Json:
         "tags": ["${{ cell }}-${{ date }}"],
         "moving-tags": ["${{ cell }}"],
         "checks": {"gpu": on_gpu("gpu.py")},
-        "benchmarks": {"speed": on_gpu("benchmark.py")},
+        "benchmarks": {"speed": on_gpu("benchmark.py") | {"after": ["gpu"]}},
     }
     return {
         "registry": f"{registry}/pytorch-gpu-{uuid.uuid4().hex[:8]}",

@@ -1,4 +1,4 @@
-# The smallest pytorch that Debian's source gives: no CUDA, no optimisation, and Debian's libraries for the submodules.
+# The smallest pytorch that Debian's source gives: no CUDA, and Debian's libraries for the submodules.
 
 vars:
   features: lapack
