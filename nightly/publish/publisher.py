@@ -59,10 +59,11 @@ class Publisher:
             # It has no date and is from before a --force, or cells on two generations share it.
             if date not in tag.name or self._plan.sharing_tags(job.id, lambda one: one.tags)[1:]:
                 return False
-        raise TagTaken(
-            f"{self._reference(tag)} already names another image; "
-            "put ${{ date }} in the tag or choose another --date, or --force"
-        )
+        if date in tag.name:
+            mend = "a night is named after its hour, so give a later one with --date YYYY-MM-DDTHH:00Z"
+        else:
+            mend = "put ${{ date }} in the tag"
+        raise TagTaken(f"{self._reference(tag)} already names another image; {mend}, or use --force")
 
     def publish(self, job: Job, result: Result) -> None:
         """Writes the dated tags, notes the image as the current one, and then moves the moving tags."""
