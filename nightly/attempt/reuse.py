@@ -55,7 +55,7 @@ class Reuse:
             result.digest = result.digest or self._store.images.digest(build.name, name)
 
     def _judge(self, attempt: Attempt, job: Job, build: Build, result: Result) -> None:
-        result.revived = self._history.has_mark(result.commits_mark) and self._may_revive(result)
+        result.revived = self._history.has_mark(result.commits_mark) and self._may_revive(attempt, result)
         if self._store.scope != BISECT_SCOPE and self._history.is_withdrawn(result):  # a bisection has to try those
             result.end_withdrawn()
             return
@@ -73,12 +73,13 @@ class Reuse:
         else:
             result.end("build", self._reason_to_build(build, result))
 
-    def _may_revive(self, result: Result) -> bool:
+    def _may_revive(self, attempt: Attempt, result: Result) -> bool:
         """Withdrawn commits come back only by --force, and then last for as long as the job has them."""
         good = self._history.newest(result.job_id)
         if good and good.result.commits_mark == result.commits_mark:
             return True
-        return self._is_newly_forced(result)
+        # A job may take up the layers of an earlier night's force, but that force did not ask for tonight's commits.
+        return result.refreshed == attempt.inputs.lock.date and self._is_newly_forced(result)
 
     def _is_newly_forced(self, result: Result) -> bool:
         good = self._history.newest(result.job_id)

@@ -87,3 +87,12 @@ def test_a_paused_cell_keeps_its_forced_layers_through_nights_that_leave_it_out(
     for day in (4, 5, 6):
         night(project, day, cell="v-1")
     assert night(project, 7)["v-2/app"].cache_bust == forced != ""
+
+
+def test_taking_up_an_earlier_forces_layers_brings_back_no_withdrawn_commit(project):
+    del project.config["images"]["app"]["args"]
+    night(project, 1), night(project, 2)
+    roll_back(project.planner, project.registry.store(), ["v-*"], None)
+    night(project, 3, force=True, cell="v-1", image="app")
+    assert set(statuses(night(project, 4, version=2)).values()) == {"paused"}
+    assert set(statuses(night(project, 5, version=2, force=True)).values()) <= {"built", "reused"}
