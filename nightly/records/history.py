@@ -125,7 +125,7 @@ class History:
 
     def marks_against(self, result: Result) -> list[str]:
         """The marks of which any one withdraws a result."""
-        marks = [result.digest or result.own_tag or "", generation_mark(result.job_id, result.generation)]
+        marks = [result.digest or result.own_tag or "", *result.generation_marks]
         marks += [parent.digest for parent in result.parents.values()]
         return marks if result.revived or self._precedes_rollback(result) else [*marks, result.commits_mark]
 

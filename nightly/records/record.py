@@ -320,6 +320,11 @@ class Result(Stored):
         return f"commits-{fingerprint([self.cell, self.image, contents])}"
 
     @property
+    def generation_marks(self) -> set[str]:
+        """What a rollback withdraws so that this cell never has its generation again, or one of its parents'."""
+        return {generation_mark(JobId(self.cell, image), one) for image, one in self.generations.items()}
+
+    @property
     def marks(self) -> set[str]:
         """All that a rollback of this image withdraws, unless the image that it goes back to has it too."""
         marks = {self.digest, self.own_tag, self.commits_mark, generation_mark(self.job_id, self.generation)}

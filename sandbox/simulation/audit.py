@@ -168,6 +168,13 @@ class Audit:
     def _stands(self, digest: str) -> bool:
         return not any(one in self.refuted or self._is_withdrawn(one) for one in self._with_parents(digest))
 
+    def _night_stands(self, job_id: JobId, date: str) -> bool:
+        """A rollback withdraws generations too, and with them what a run beside it has published on one."""
+        digests = self._tagged[job_id][date]
+        orders = [self._engine.built[one] for digest in digests for one in self._with_parents(digest)]
+        generations = {(JobId(job_id.cell, order.build.name), order.cache_bust) for order in orders}
+        return all(map(self._stands, digests)) and not generations & self._withdrawn
+
     def _with_parents(self, digest: str) -> list[str]:
         return [digest, *(parent.digest for parent in self._engine.built[digest].parents.values())]
 
@@ -187,7 +194,7 @@ class Audit:
         for job_id, nights in self._tagged.items():
             tags = self._registry.tags[job_id.image]
             for date in set(sorted(nights)[-KEEP_LAST:]) & self._promised[job_id]:
-                if tags.get(f"{job_id.cell}-{date}") not in nights[date] and all(map(self._stands, nights[date])):
+                if tags.get(f"{job_id.cell}-{date}") not in nights[date] and self._night_stands(job_id, date):
                     self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
             if job_id.cell in tags:
                 self._judge_current(job_id, tags[job_id.cell])
@@ -208,7 +215,7 @@ class Audit:
     def _judge_progress(self, job_id: JobId) -> None:
         nights, tags = self._tagged[job_id], self._registry.tags[job_id.image]
         kept = [date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags]
-        floor = max((date for date in kept if all(map(self._stands, nights[date]))), default=None)
+        floor = max((date for date in kept if self._night_stands(job_id, date)), default=None)
         since = {digest for date in nights for digest in nights[date] if floor and date >= floor}
         if floor and tags.get(job_id.cell) not in since:
             self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")

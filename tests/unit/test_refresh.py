@@ -11,7 +11,7 @@ from nightly.operate.rollback import resume, roll_back
 from nightly.support import stop
 from nightly.support.errors import TransientError
 from sandbox.memory.upstreams import commit_id
-from tests.nights import lock, night, public_tags, statuses
+from tests.nights import interrupted_by, lock, night, public_tags, statuses
 
 
 def order_of(project, image, tag):
@@ -200,3 +200,15 @@ def test_prune_deletes_the_older_generations_of_a_key_and_in_the_end_their_failu
     assert any(name.startswith("fail-") for name in project.registry.documents["nightly-records"])
     project.prune(keep_last=1)
     assert not any(name.startswith("fail-") for name in project.registry.documents["nightly-records"])
+
+
+def test_a_child_is_withdrawn_with_its_parents_generation(project):
+    night(project, 1)
+    night(project, 2, force=True, image="app")
+    night(project, 2)
+    store = interrupted_by(project, "PUT .* pause-.*", lambda: night(project, 3, cell="v-1"))
+    roll_back(project.planner, store, ["v-1"], "26010105")
+    resume(project.planner, project.registry.store(), ["v-1"])
+    assert made_of(project, "child") == (1, "", "")
+    night(project, 4, cell="v-1")
+    assert made_of(project, "child") == (4, "", "")
