@@ -66,6 +66,7 @@ def override(box: Sandbox) -> dict[str, Any]:
             "features": "cuda lapack",  # the bases have no cuDNN or NCCL
             "cuda-archs": "7.0 9.0 12.0",  # CUDA 13 cannot compile for 7.0, which the recipes must notice
             "accept-nvcc-bug": True,
+            "nccl-version": "2.30.4-1",  # as in the nccl cell, so that both share their wheels
             "deepspeed-ops": "cpu_adam",
             "apex-extensions": "xentropy",
             "system-tools": "git",

@@ -81,7 +81,7 @@ def test_files_modes_heredocs_folder_contexts_and_labels(plain):
     lab.write("common/notes.md", "ignored")
     assert lab.json("plan")["images"][0]["status"] == "reuse"
     lab.write("common/tool.sh", "changed")
-    assert lab.json("plan")["images"][0]["reason"] == "context common changed"
+    assert lab.json("plan")["images"][0]["reason"] == "context common changed (tool.sh)"
 
 
 def test_a_stage_named_like_its_base_keeps_its_steps(plain):

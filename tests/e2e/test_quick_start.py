@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 import zipfile
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sandbox import bases, prebuilt, wheel_index
+from sandbox import Sandbox, bases, prebuilt, wheel_index
 from tests.e2e.test_install import CHECKOUT, run
 from tests.lab import statuses
 
@@ -49,6 +50,13 @@ def plain_extension(box, name, module):
     setup = f"import setuptools\nsetuptools.setup(name={name!r}, version='0.1', py_modules=[{module!r}])\n"
     repo.commit({"setup.py": setup, f"{module}.py": f"NAME = {module!r}\n"})
     return repo
+
+
+@pytest.fixture
+def box(tmp_path):
+    """One of this module's own, since its engine gets wiped."""
+    with Sandbox(tmp_path / "box") as sandbox:
+        yield sandbox
 
 
 @pytest.fixture
@@ -105,6 +113,17 @@ def test_ten_lines_give_a_tagged_image_and_wheels_that_pip_installs(box, install
 
         others["third"].commit({"NEWS": "Something happened.\n"})
         assert compiled(nightly("build", "--date", "2026-01-02T05:00")) == {"third"}
+
+        fastops.commit({"twice.cpp": FASTOPS["twice.cpp"] + "#error broken\n"})
+        command = [installed, "build", "--date", "2026-01-03T05:00"]
+        broken = subprocess.run(command, cwd=folder, env=box.env, capture_output=True, text=True)
+        (printed,) = re.findall(r"shell: nightly (shell .*)", broken.stdout + broken.stderr)
+        box.engine.wipe()
+        mend = "sed -i '$d' /src/fastops/twice.cpp; export CCACHE_DIR=/ccache; ccache --zero-stats"
+        script = f'{mend}; eval "$NIGHTLY_RUN"; ccache --print-stats'
+        said = run(installed, *printed.split(), "--", "sh", "-ec", script, cwd=folder, env=box.env)
+        assert "Successfully built fastops" in said
+        assert "preprocessed_cache_hit\t1" in said
 
     torch = first["lock"]["sources"]["torch"]["version"]
     exported = [file["path"] for file in nightly("export", extras["cell"], "--index", "-o", "simple")["files"]]
