@@ -169,9 +169,11 @@ def extend(box: Sandbox, name: str, parent: str, steps: str, context: Path) -> s
     """Push `parent` with these Dockerfile steps added, unless the name is there already, and return its reference."""
     reference = f"{box.registry}/{name}"
     if not _pushed(box, name):
-        with tempfile.NamedTemporaryFile("w") as dockerfile:
-            print(f"FROM {parent}\n{steps}", file=dockerfile, flush=True)
+        # In a folder of its own: BuildKit walks the Dockerfile's, and can miss it among files that come and go.
+        with tempfile.TemporaryDirectory() as folder:
+            dockerfile = Path(folder, "Dockerfile")
+            dockerfile.write_text(f"FROM {parent}\n{steps}\n")
             output = f"type=image,name={reference},push=true,compression=gzip,compression-level=1"
-            options = ["--network=host", "--provenance=false", "--file", dockerfile.name, "--output", output]
+            options = ["--network=host", "--provenance=false", "--file", str(dockerfile), "--output", output]
             box.docker("buildx", "build", *options, str(context))
     return reference
