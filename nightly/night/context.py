@@ -15,7 +15,7 @@ from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.records.history import generation_of
 from nightly.records.inputs import Inputs
 from nightly.records.loading import load_history
-from nightly.records.record import Generation, JobId, Purpose
+from nightly.records.record import Generation, JobId, Purpose, generation_mark
 from nightly.resolve import upstream
 from nightly.resolve.lock import with_commit
 from nightly.support.clock import now
@@ -83,7 +83,8 @@ class Context:
                 generations[image] = generation_of(good) if good and is_usable else self.newest_generation(other)
         if good := self.history.newest(job_id):
             for image, under in good.result.parent_generations.items():
-                if under.suffix != generations.get(image, under).suffix:
+                is_withdrawn = self.history.has_mark(generation_mark(JobId(job_id.cell, image), under))
+                if under.suffix != generations.get(image, under).suffix and not is_withdrawn:
                     generations[image] = under
         return generations
 

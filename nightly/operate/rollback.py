@@ -189,7 +189,6 @@ class _Rollback:
         restored: Mapping[JobId, LastGood] = self._current[cell] | reached
         gone = self._since[cell].add(good.result for good in left)
         kept = _Traces().add(good.result for good in restored.values())
-        kept.marks.update(mark for good in restored.values() for mark in good.result.generation_marks)
         under = digests.intersection(one.digest for good in left for one in good.result.parents.values())
         earlier = self._history.pauses.get(cell)
         return Pause(

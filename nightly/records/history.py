@@ -125,9 +125,17 @@ class History:
 
     def marks_against(self, result: Result) -> list[str]:
         """The marks of which any one withdraws a result."""
-        marks = [result.digest or result.own_tag or "", *result.generation_marks]
+        marks = [result.digest or result.own_tag or "", generation_mark(result.job_id, result.generation)]
+        if not self._is_restored(result):
+            marks += result.generation_marks
         marks += [parent.digest for parent in result.parents.values()]
         return marks if result.revived or self._precedes_rollback(result) else [*marks, result.commits_mark]
+
+    def _is_restored(self, result: Result) -> bool:
+        """Whether a rollback has left the job at this image, as it does with a held one whose parent goes back."""
+        pause = self.pauses.get(result.cell)
+        restored = pause.restored_for(result.job_id) if pause else None
+        return restored is not None and restored.digest == result.digest
 
     def _precedes_rollback(self, result: Result) -> bool:
         """An image from before the withdrawn ones may have their commits, and can still be gone back to."""

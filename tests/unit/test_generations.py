@@ -212,3 +212,20 @@ def test_a_child_is_withdrawn_with_its_parents_generation(project):
     assert made_of(project, "child") == (1, "", "")
     night(project, 4, cell="v-1")
     assert made_of(project, "child") == (4, "", "")
+
+
+def test_a_held_child_that_a_rollback_leaves_keeps_no_generation_of_its_parent_alive(project):
+    def passes(order, check):
+        commit = project.engine.built[order.digest].build.inputs.sources["up"].commit
+        return order.job.name == "app" or commit != commit_id("up", 2)
+
+    share_app(project)
+    project.config["recover"], project.engine.passes = {"hold": "7d"}, passes
+    night(project, 1)
+    night(project, 2, force=True, image="app")
+    held = night(project, 2)["v-2/child"]
+    roll_back(project.planner, project.registry.store(), ["v-1"], "26010105")
+    assert held.held and public_tags(project, "child")["v-2"] == held.digest
+    resume(project.planner, project.registry.store(), ["v-*"])
+    night(project, 3)
+    assert (made_of(project, "app", "v-2"), made_of(project, "child", "v-2")) == ((3, ""), (3, "", ""))
