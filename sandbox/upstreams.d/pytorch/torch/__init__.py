@@ -11,8 +11,9 @@ __version__ = _C.version
 _C.has_lapack = hasattr(_C, "lapack")
 backends = SimpleNamespace(
     cuda=SimpleNamespace(is_built=lambda: hasattr(_C, "cuda")),
-    cudnn=SimpleNamespace(is_available=lambda: hasattr(_C, "cudnn")),
+    cudnn=SimpleNamespace(is_available=lambda: hasattr(_C, "cudnn"), version=lambda: _C.cudnn),
 )
+cuda = SimpleNamespace(nccl=SimpleNamespace(version=lambda: divmod(int(_C.nccl) // 100, 100)))
 distributed = SimpleNamespace(is_available=lambda: True, is_nccl_available=lambda: hasattr(_C, "nccl"))
 
 
