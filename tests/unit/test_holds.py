@@ -17,21 +17,14 @@ from nightly.records.record import CheckResult, Failure, Result
 from nightly.report.difference import choose_sides, difference
 from nightly.report.logs import CellLogs
 from nightly.support.errors import NightlyError, UsageError
-from sandbox import gitserver
 from sandbox.memory import engine as memory_engine
 from sandbox.memory.project import Silent
-from tests.recovering import Recovering, all_good, by_name, holds
-
-
-@pytest.fixture(scope="module")
-def git(tmp_path_factory):
-    with gitserver.serve(folder := tmp_path_factory.mktemp("git")) as url:
-        yield url, folder
+from tests.recovering import all_good, by_name, holds
 
 
 @pytest.fixture
-def lab(project, git, tmp_path):
-    return Recovering(project, f"{git[0]}/{tmp_path.name}", git[1] / tmp_path.name)
+def lab(recovering):
+    return recovering
 
 
 def head(lab, source):

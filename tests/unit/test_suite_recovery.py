@@ -7,23 +7,16 @@ import pytest
 
 from nightly.night.bisect import run_bisect
 from nightly.night.symptoms import Question
-from sandbox import gitserver
 from sandbox.memory.project import Silent
-from tests.recovering import Recovering, all_good, by_name, holds
+from tests.recovering import all_good, by_name, holds
 
 TESTS = ("known", "one", "two", "three", "four")
 
 
-@pytest.fixture(scope="module")
-def git(tmp_path_factory):
-    with gitserver.serve(folder := tmp_path_factory.mktemp("git")) as url:
-        yield url, folder
-
-
 @pytest.fixture
-def lab(project, git, tmp_path):
+def lab(recovering):
     """It has had a good night, on which the test `known` failed. `runs` lists the tests that each run was given."""
-    lab = Recovering(project, f"{git[0]}/{tmp_path.name}", git[1] / tmp_path.name)
+    lab = recovering
     lab.config["variants"]["v"]["matrix"]["n"] = [1]
     lab.config["images"]["app"]["checks"] = {"suite": {"run": "suite", "fail-on": "new-failures"}}
     lab.config["recover"] |= {"bisect": True, "builds": 30}
