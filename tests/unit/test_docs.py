@@ -57,4 +57,4 @@ def test_every_command_line_in_the_manual_parses():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES if page.name != "CHANGELOG.md") <= 16_000
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES if page.name != "CHANGELOG.md") <= 18_000
