@@ -253,7 +253,7 @@ def suites(shown: Grid) -> Iterator[str]:
 def print_grid(shown: Grid, store: Store, options: Sequence[str]) -> None:
     """Prints the grid, what is wrong with the newest results, and what to run next with these options."""
     lines = [line for row in shown.rows for line in _lines(row, shown.dates)]
-    console.table(("CELL", *shown.dates, "AGE", "IMAGE", "LAST GOOD", "DOWNLOADS", "TAG"), lines)
+    console.table(("CELL", *shown.dates, "AGE", "IMAGE", "LAST GOOD", "AGE OF DOWNLOADS", "TAG"), lines)
     promoted = [(tag.reference, tag.cell, short_id(tag.digest or "")) for tag in shown.promoted]
     console.tables({("PROMOTED", "CELL", "DIGEST"): promoted})
     problems = find_problems(shown.ended, shown.history.is_withdrawn)
@@ -262,6 +262,12 @@ def print_grid(shown: Grid, store: Store, options: Sequence[str]) -> None:
         None, ["\n".join([*titles, *cautions(shown), *suites(shown)]), next_steps(shown.ended, None, store, options)]
     ):
         console.out(f"\n{paragraph}")
+
+
+def _age_of_downloads(good: LastGood) -> float:
+    """In seconds. A night's name has only its hour, so the minutes are those of the image's own age."""
+    older_than_image = night_time(good.date) - night_time(good.refreshed)
+    return (now() - good.since + older_than_image).total_seconds()
 
 
 def _lines(row: CellRow, dates: Sequence[str]) -> Iterator[console.Row]:
@@ -274,7 +280,7 @@ def _lines(row: CellRow, dates: Sequence[str]) -> Iterator[console.Row]:
     for image in row.images:
         about = ["never", "", ""]
         if good := image.last_good:
-            downloads = duration(max(0, (now() - night_time(good.refreshed)).total_seconds()))
+            downloads = duration(max(0, _age_of_downloads(good)))
             about = [good.date, downloads, [*good.result.tags, good.result.reference or ""][0]]
         yield [*start, image.image, *about]
         start = [""] * len(start)  # only a cell's first line has what belongs to the whole cell

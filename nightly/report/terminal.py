@@ -47,7 +47,7 @@ def _row(result: Result, reason: str) -> console.Row:
         pull = f"{size(result.pull)} of {size(result.size)}" if result.size else size(result.pull)
     verdicts = []
     for check in result.outcomes:
-        extras = [f"{check.junit.tests} tests"] if check.junit else []
+        extras = [counted(check.junit.tests, "test")] if check.junit else []
         if check.flaky:
             extras.append("flaky")
         verdicts.append(f"{check_name(check)} {check.status}" + (f" ({', '.join(extras)})" if extras else ""))
