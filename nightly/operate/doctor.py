@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from nightly.night import locking
 from nightly.night.preflight import guard_private_storage
 from nightly.night.request import LockChoice
 from nightly.night.workspace import Workspace
+from nightly.operate.gpu_models import LIST_GPUS, describe_gpus
 from nightly.plan.model import Job, Plan, PlannedCheck
 from nightly.plan.recipe import native_platform
 from nightly.publish.signing import Signer
@@ -261,11 +263,22 @@ def _try_lane(space: Workspace, job: Job, check: PlannedCheck, plan: Callable[[]
                 _try_login(lane, task, space.store.images.reference(job.name, "sha256:" + "0" * 64), scratch.work)
             if not image:
                 return f"{name} would take a job; there is no image to run one in yet"
-            with allocated(lane, task, [image]) as run:
-                run(scratch.work / "out")
+            gpus = _run_probe(config, lane, task, image, scratch.work / "out")
         except (CommandFailed, NightlyError) as error:
             raise NightlyError(f"a job in the lane {name} failed: {error}") from None
-    return f"{name} ran a job in {image}"
+    return "\n".join([f"{name} ran a job in {image}", *gpus])
+
+
+def _run_probe(config: Config, lane: Lane, task: Task, image: str, out: Path) -> list[str]:
+    """Runs the tiny job, and describes the GPUs that it got. On Docker those are all of the lane's."""
+    spec, count = task.spec, config.gpus_of(task.spec)
+    if count and isinstance(lane, DockerLanes):
+        count = len(lane.engine().gpus.devices(config.lane(spec.lane).gpus))
+    if count:
+        spec = spec.model_copy(update={"run": ("sh", "-c", LIST_GPUS), "gpus": count})
+    with allocated(lane, replace(task, spec=spec), [image]) as run:
+        run(out)
+    return describe_gpus(spec.lane, out) if count else []
 
 
 def _last_good(space: Workspace, job: Job) -> str | None:
