@@ -27,17 +27,17 @@ $(ACTIONLINT): | $(READY)
 		{ echo "Install micromamba, which fetches actionlint; or: make lint ACTIONLINT=/path/to/actionlint" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/actionlint --channel conda-forge 'actionlint>=1.7.12'
 
-demo example pytorch downstream bench chaos simulation: $(READY)
+demo bench: $(READY)
 	$(BIN)/python -m sandbox.$@ $(ARGS)
 
-kernel-caches: $(READY)
-	$(BIN)/python -m sandbox.kernel_caches
+chaos simulation: $(READY)
+	$(BIN)/python -m sandbox.stress.$@ $(ARGS)
 
-nvidia-packages: $(READY)
-	$(BIN)/python -m sandbox.nvidia_packages
+example pytorch downstream kernel-caches nvidia-packages: $(READY)
+	$(BIN)/python -m sandbox.real.$(subst -,_,$@) $(ARGS)
 
 gpu-cases pytorch-gpu: $(READY)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python sandbox/$(subst -,_,$@).py $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python sandbox/real/$(subst -,_,$@).py $(ARGS)
 
 browser: $(READY)
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \

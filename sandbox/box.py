@@ -6,10 +6,11 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from sandbox import busybox, gitserver, registry, relay
-from sandbox.engine import Engine
-from sandbox.gitserver import Repo
-from sandbox.process import SandboxError, run
+from sandbox.host.process import SandboxError, run
+from sandbox.images import busybox
+from sandbox.services import gitserver, registry, relay
+from sandbox.services.engine import Engine
+from sandbox.services.gitserver import Repo
 
 
 class Sandbox:

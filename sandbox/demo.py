@@ -11,8 +11,8 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sandbox import upstreams
-from sandbox.process import SandboxError
+from sandbox.fakes import upstreams
+from sandbox.host.process import SandboxError
 from sandbox.shipped import ROOT, Shipped, workplace
 
 CELL = "base-cuda13.0-debian12"

@@ -15,7 +15,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from sandbox.box import Sandbox
-from sandbox.process import SandboxError
+from sandbox.host.process import SandboxError
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -1,16 +1,22 @@
+import json
 import os
 import uuid
 
 import pytest
 
+from nightly.notify.webhooks import notify
 from nightly.registry.repository import forget_sessions
 from nightly.support import stop
 from sandbox import Sandbox
-from sandbox import kubernetes as kubernetes_cluster
-from sandbox import slurm as slurm_cluster
-from sandbox.faults import FaultyRegistry
-from sandbox.steps import counting
-from tests.lab import Lab
+from sandbox.fakes.faults import FaultyRegistry, docker_config
+from sandbox.fakes.httpd import Answer, serve
+from sandbox.fakes.memory.project import MemoryProject
+from sandbox.fakes.steps import counting
+from sandbox.services import gitserver, registry
+from sandbox.services import kubernetes as kubernetes_cluster
+from sandbox.services import slurm as slurm_cluster
+from tests.helpers.lab import Lab
+from tests.helpers.recovering import Recovering
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -75,3 +81,81 @@ def steps(lab):
         lab.config["build"]["network"] = "host"
         lab.up.commit({"build.sh": counter.call("$N")})
         yield counter
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A project on a registry and an engine in memory."""
+    return MemoryProject(tmp_path / "project")
+
+
+@pytest.fixture(scope="module")
+def git_server(tmp_path_factory):
+    with gitserver.serve(folder := tmp_path_factory.mktemp("git")) as url:
+        yield url, folder
+
+
+@pytest.fixture
+def recovering(project, git_server, tmp_path):
+    """The project, with sources in real git repositories."""
+    url, folder = git_server
+    return Recovering(project, f"{url}/{tmp_path.name}", folder / tmp_path.name)
+
+
+@pytest.fixture
+def tell(project):
+    """Notifies a webhook of a run, and gives the events that it got. The last chat message is in `chat`."""
+    posts = {}
+
+    def webhook(request):
+        posts[request.path] = json.loads(request.body)
+        return Answer(200)
+
+    def run(record):
+        posts.clear()
+        notify(project.planner.project, project.registry.store(), record)
+        run.chat = posts.get("/chat", {}).get("text")
+        return posts.get("/json", {}).get("events", [])
+
+    with serve(webhook) as host:
+        project.config["notify"] = [{"url": f"http://{host}/json"}, {"url": f"http://{host}/chat", "format": "slack"}]
+        yield run
+
+
+@pytest.fixture
+def skippable(project):
+    """`app` has a check that may be skipped, and there is no GPU for it."""
+    project.config["images"]["app"]["checks"]["gpu"] = {"run": ["gpu"], "allow-skip": True}
+    project.engine.can_run = lambda check: check.run != ("gpu",)
+
+
+@pytest.fixture(scope="module")
+def far(tmp_path_factory):
+    """A second registry, of another make."""
+    with registry.crane(tmp_path_factory.mktemp("crane")) as address:
+        yield address
+
+
+@pytest.fixture
+def configure(lab, monkeypatch):
+    """Sets Docker's configuration, for the lab's commands and for this process."""
+    original = dict(lab.env)
+
+    def write(**settings):
+        lab.env |= docker_config(lab.folder / "docker", original, settings)
+        monkeypatch.setenv("DOCKER_CONFIG", lab.env["DOCKER_CONFIG"])
+
+    monkeypatch.delenv("DOCKER_AUTH_CONFIG", raising=False)
+    write()
+    return write
+
+
+@pytest.fixture
+def helper(lab, monkeypatch):
+    def install(script):
+        lab.write("bin/docker-credential-lab", f"#!/bin/sh\n{script}\n")
+        (lab.folder / "bin/docker-credential-lab").chmod(0o755)
+        lab.env["PATH"] = f"{lab.folder / 'bin'}{os.pathsep}{lab.env['PATH']}"
+        monkeypatch.setenv("PATH", lab.env["PATH"])
+
+    return install

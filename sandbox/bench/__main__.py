@@ -8,9 +8,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sandbox import Sandbox, SandboxError, containers
+from sandbox import Sandbox, SandboxError
 from sandbox.bench import compression, entries, memory, nights, plan, records, resolve, shards
 from sandbox.bench.report import table
+from sandbox.host import containers
 
 _FIGURES = {
     "entries": entries.measure,

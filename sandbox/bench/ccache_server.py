@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sandbox import httpd
+from sandbox.fakes import httpd
 
 
 @contextmanager

@@ -7,11 +7,12 @@ import shutil
 from pathlib import Path
 
 from nightly.registry.repository import Repository
-from sandbox import Sandbox, bases
+from sandbox import Sandbox
 from sandbox.bench import cli
 from sandbox.bench.report import megabytes, table
-from sandbox.engine import Engine
-from sandbox.process import run
+from sandbox.host.process import run
+from sandbox.images import bases
+from sandbox.services.engine import Engine
 
 _DOCKERFILE = """\
 FROM base

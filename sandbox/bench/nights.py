@@ -18,8 +18,8 @@ from sandbox.bench.report import megabytes, table, verdict
 from sandbox.bench.tools import Bake, CcacheServer, Limit, Nightly, Tool
 from sandbox.bench.traffic import Traffic
 from sandbox.bench.workload import Workload
-from sandbox.engine import Engine
-from sandbox.process import run
+from sandbox.host.process import run
+from sandbox.services.engine import Engine
 
 TOOLS = ("nightly", "server", "bake", "limit")
 _AT_ONCE = "server, cells at once"

@@ -7,7 +7,7 @@ from pathlib import Path
 from sandbox import Sandbox, SandboxError
 from sandbox.bench import cli
 from sandbox.bench.report import verdict
-from sandbox.process import run
+from sandbox.host.process import run
 
 
 def measure(box: Sandbox, scale: float, rounds: int) -> list[str]:

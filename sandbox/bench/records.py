@@ -13,8 +13,8 @@ from nightly.support.text import fingerprint
 from sandbox import Sandbox
 from sandbox.bench import cli
 from sandbox.bench.report import verdict
-from sandbox.faults import FaultyRegistry
-from sandbox.process import run
+from sandbox.fakes.faults import FaultyRegistry
+from sandbox.host.process import run
 
 _FEW_NIGHTS, _LIMIT = 3, 500
 

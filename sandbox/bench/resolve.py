@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from sandbox import Sandbox
 from sandbox.bench import cli, delay
 from sandbox.bench.report import verdict
-from sandbox.process import run
+from sandbox.host.process import run
 
 _HEADS = {"torch": ["version.txt", "triton.txt"], "vision": ["version.txt"], "audio": ["version.txt"]}
 

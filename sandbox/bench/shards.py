@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 from nightly.config.model import Source
 from nightly.resolve import index
 from nightly.resolve.downloads import Downloads
-from sandbox import Sandbox, bases, debian
+from sandbox import Sandbox
 from sandbox.bench import cli, worked_out
 from sandbox.bench.report import table, verdict
-from sandbox.engine import Engine
-from sandbox.process import Daemon, run
+from sandbox.host import debian
+from sandbox.host.process import Daemon, run
+from sandbox.images import bases
+from sandbox.services.engine import Engine
 from sandbox.shipped import ROOT
 
 _RELEASE = "20.0.0"

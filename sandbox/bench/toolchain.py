@@ -5,7 +5,10 @@ import platform
 import tarfile
 from fnmatch import fnmatch
 
-from sandbox import Sandbox, busybox, debian, registry
+from sandbox import Sandbox
+from sandbox.host import debian
+from sandbox.images import busybox
+from sandbox.services import registry
 
 _PACKAGES = """
     g++-12 gcc-12 cpp-12 libstdc++-12-dev libgcc-12-dev libc6-dev linux-libc-dev ccache

@@ -16,9 +16,9 @@ from nightly.registry.repository import Repository
 from sandbox import Sandbox, SandboxError
 from sandbox.bench import cli
 from sandbox.bench.workload import CELLS, Cell, Workload
-from sandbox.engine import Engine
-from sandbox.gitserver import Repo
-from sandbox.process import run
+from sandbox.host.process import run
+from sandbox.services.engine import Engine
+from sandbox.services.gitserver import Repo
 
 
 class Project(Protocol):

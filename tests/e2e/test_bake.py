@@ -2,8 +2,8 @@ import subprocess
 import tarfile
 
 from nightly.registry.repository import Repository
-from sandbox.httpd import Answer, serve
-from tests.lab import DOCKERFILE
+from sandbox.fakes.httpd import Answer, serve
+from tests.helpers.lab import DOCKERFILE
 
 CHILD = """\
 FROM app

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from sandbox.httpd import Answer, serve
-from tests.lab import wait_until
+from sandbox.fakes.httpd import Answer, serve
+from tests.helpers.lab import wait_until
 
 BROKEN = {"build.sh": "echo 'kernel.cpp:3:1: error: no such type'; exit 1\n"}
 # The commit is in the step's text, as in real recipes, so that no two commits fail at a step of the same name.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sandbox.cosign import Cosign
-from sandbox.faults import FaultyRegistry
+from sandbox.fakes.faults import FaultyRegistry
+from sandbox.services.cosign import Cosign
 
 
 def failures(lab, *arguments):

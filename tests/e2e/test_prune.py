@@ -1,16 +1,8 @@
-"""What `nightly prune` deletes, and above all what it leaves."""
-
 import threading
-from urllib.parse import parse_qs, urlsplit
-
-import pytest
 
 from nightly.registry.images import RegistryImages
-from nightly.registry.repository import EMPTY_CONFIG, OCI_INDEX, DeletionRefused, Manifest, Repository, placeholder
-from nightly.registry.session import GhcrPackage
-from sandbox import httpd
-from sandbox.httpd import Answer
-from tests.lab import statuses, wait_until
+from nightly.registry.repository import EMPTY_CONFIG, OCI_INDEX, Manifest, Repository, placeholder
+from tests.helpers.lab import statuses, wait_until
 
 
 def new_night(lab, version, **options):
@@ -119,65 +111,25 @@ def test_prune_without_a_registry(lab):
     assert statuses(lab.night()) == {f"v-1/{lab.name}": "reused"}
 
 
-class Packages:
-    """GitHub's Packages API, for one package of a user."""
+def test_a_night_that_reuses_an_image_while_its_deletion_is_under_way_keeps_it(lab, proxy):
+    lab.config["build"]["provenance"] = True  # so that the image is an index
+    first = lab.up.git("rev-parse", "HEAD")
+    digest = lab.night()["images"][0]["digest"]
+    lab.up.commit({"version.txt": "2.0\n"})
+    lab.night()
+    deleting, go_on = threading.Event(), threading.Event()
 
-    PATH = "/users/acme/packages/container/ml%2Fapp/versions"
+    def hold_the_deletion():
+        if proxy.seen[-1].startswith("DELETE") and not deleting.is_set():
+            deleting.set()
+            go_on.wait(50)
 
-    def __init__(self):
-        self.versions = {number: f"sha256:{number:064x}" for number in range(250)}
-        self.answers_to_delete = []
-
-    def respond(self, request):
-        url = urlsplit(request.path)
-        if request.headers["Authorization"] != "Bearer token-of-the-test":
-            return Answer.json({"message": "Bad credentials"}, 401)
-        if not url.path.startswith(self.PATH):
-            return Answer.json({"message": "Not Found"}, 404)
-        if request.method == "DELETE":
-            if self.answers_to_delete:
-                return self.answers_to_delete.pop()
-            del self.versions[int(url.path.rpartition("/")[2])]
-            return Answer(204)
-        page = int(parse_qs(url.query).get("page", [1])[0])
-        rest = [{"id": number, "name": name} for number, name in reversed(self.versions.items())][(page - 1) * 100 :]
-        answer = Answer.json(rest[:100])
-        if rest[100:]:
-            answer.headers["Link"] = f'<http://{request.headers["Host"]}{self.PATH}?page={page + 1}>; rel="next"'
-        return answer
-
-
-@pytest.fixture
-def packages(monkeypatch):
-    api = Packages()
-    with httpd.serve(api.respond) as address:
-        monkeypatch.setenv("GITHUB_API_URL", f"http://{address}")
-        monkeypatch.setenv("GH_TOKEN", "token-of-the-test")
-        yield api
-
-
-def test_ghcr_deletes_through_the_packages_api(packages, pauses):
-    package = GhcrPackage("acme/ml/app")
-    packages.answers_to_delete = [Answer(403, headers={"Retry-After": "60"}), Answer(502)]
-    for number in (249, 3, 120, 3):
-        assert package.delete(f"sha256:{number:064x}") is None
-    assert set(range(250)) - set(packages.versions) == {3, 120, 249}
-    assert pauses[1] > 60
-
-
-def test_ghcr_refusals_are_explained(packages, monkeypatch):
-    digest = packages.versions[7]
-    packages.answers_to_delete = [Answer.json({"message": "more than 5000 downloads"}, 400)]
-    assert "5000 downloads" in GhcrPackage("acme/ml/app").delete(digest)
-    monkeypatch.setenv("GH_TOKEN", "another-token")
-    assert "read:packages" in GhcrPackage("acme/ml/app").delete(digest)
-    assert len(packages.versions) == 250
-
-
-def test_a_tag_comes_back_if_its_placeholder_cannot_be_deleted(lab, proxy):
-    lab.box.busybox(f"{lab.name}/app:old")
-    digest = lab.digest("app", "old")
-    proxy.at_random = lambda: 403 if proxy.seen[-1].startswith("DELETE") and proxy.count("^DELETE") == 2 else None
-    with pytest.raises(DeletionRefused):
-        Repository(f"{lab.registry}/app").untag("old")
-    assert lab.digest("app", "old") == digest
+    proxy.at_random = hold_the_deletion
+    pruning = lab.start("prune", "--keep-last", 1, "--yes", "--state", "elsewhere")
+    assert deleting.wait(90)
+    lab.config["registry"] = f"{lab.box.registry}/{lab.name}"
+    assert statuses(lab.night("--ref", f"up={first}", "--publish")) == {"v-1/app": "reused"}
+    go_on.set()
+    assert pruning.wait(90) == 0, pruning.stderr.read()
+    assert lab.digest("app", "v-1") == lab.digest("app", "v-1-26010305") == digest
+    assert lab.read(f"{lab.box.registry}/{lab.name}/app:v-1", "/version.txt") == "1.0"

@@ -12,7 +12,7 @@ from nightly.config.lock import Lock
 from nightly.config.model import Source
 from nightly.resolve.lock import with_sources
 from nightly.support.clock import now
-from sandbox import httpd
+from sandbox.fakes import httpd
 
 
 def resolved(refs=None, **sources):

@@ -1,4 +1,4 @@
-"""`nightly shell`, in a failed step and in a check. tests/e2e/test_lanes.py has it on the clusters."""
+"""`nightly shell`, in a failed step and in a check. lanes/test_every_lane.py has it on the clusters."""
 
 import os
 import pty
@@ -8,7 +8,7 @@ import shlex
 import pytest
 import requests
 
-from sandbox.engine import Engine
+from sandbox.services.engine import Engine
 
 DOCKERFILE = """\
 FROM base AS tools

@@ -3,12 +3,11 @@
 import io
 import subprocess
 import tarfile
-from pathlib import Path
 
 import pytest
 
-from tests import cached
-from tests.lab import NO_ENGINE, statuses
+from tests.helpers import ROOT, cached
+from tests.helpers.lab import NO_ENGINE, statuses
 
 
 @pytest.fixture(params=["bfa5722", "e097bd0"])
@@ -16,7 +15,7 @@ def old(request, lab, tmp_path_factory):
     """The environment in which `nightly` is a released one."""
     commit = request.param
     release = tmp_path_factory.mktemp("release")
-    packed = subprocess.run(["git", "archive", commit, "nightly"], cwd=Path(__file__).parents[2], capture_output=True)
+    packed = subprocess.run(["git", "archive", commit, "nightly"], cwd=ROOT, capture_output=True)
     assert packed.returncode == 0, f"this test needs the commit {commit}; run `git fetch --unshallow`"
     with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
         archive.extractall(release, filter="data")

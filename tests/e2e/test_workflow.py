@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sandbox.gitserver import Repo
-from tests.sharded import use_shards
+from sandbox.services.gitserver import Repo
+from tests.helpers import ROOT
+from tests.helpers.sharded import use_shards
 
 
 class Actions:
@@ -123,7 +124,7 @@ def test_the_workflow_names_a_registry_only_if_the_project_has_none(lab, place):
 
 def test_the_jobs_make_one_night_and_a_pull_request_leaves_it_alone(lab, actions):
     # `make lint` runs actionlint on this one.
-    assert actions.file.read_bytes() == (Path(__file__).parents[2] / "workflows/nightly.yml").read_bytes()
+    assert actions.file.read_bytes() == (ROOT / "workflows/nightly.yml").read_bytes()
     cells, code, text = actions.play()
     assert (cells, code) == (["v-1", "v-2"], 0), text
     assert re.search(r"## Night \d+: (3 built, 1 reused|1 reused, 3 built)", text), text

@@ -1,0 +1,1 @@
+"""What the sandbox takes from this machine: processes, programs, Debian packages and its Docker."""

@@ -1,0 +1,1 @@
+"""Images and their parts, made without a hub."""

@@ -1,0 +1,1 @@
+"""Real servers, clusters and tools, each started for one owner."""

@@ -1,0 +1,240 @@
+"""Holds the promises against what the registry and the engine saw, and against what each run told its user."""
+
+import contextvars
+import copy
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nightly.build.model import BuildOrder
+from nightly.operate.rollback import Outcome
+from nightly.records import kinds
+from nightly.records.kinds import BISECT_SCOPE
+from nightly.records.record import JobId, Record
+from sandbox.fakes.memory.project import MemoryProject
+from sandbox.fakes.memory.registry import MemoryRegistry
+
+KEEP_LAST = 2
+CELLS = ("v-1", "v-2")
+IMAGES = ("app", "child")
+MIRROR, PRODUCTION = "mirror.invalid/ml", "production.invalid/ml"
+_SCOPED = ("try-", "ref-")  # how the tags of the simulation's scopes start
+
+
+@dataclass
+class Intent:
+    """What the user asked of the run that is calling, and what was finished when it began."""
+
+    forced_images: set[str] = field(default_factory=set)
+    finished: set[str] = field(default_factory=set)  # own tags
+    forces: dict[JobId, tuple[str, str]] = field(default_factory=dict)  # the night and image of each job's last
+    withdrawn: set[tuple[JobId, str]] = field(default_factory=set)  # commits and generations
+    tags: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+class Audit:
+    """Collects broken promises in `broken`."""
+
+    def __init__(self, project: MemoryProject) -> None:
+        self._registry, self._engine = project.registry, project.engine
+        self.broken: list[str] = []
+        self.passed: set[str] = set()
+        self._intent: contextvars.ContextVar[Intent] = contextvars.ContextVar("intent")
+        self._tagged: dict[JobId, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # digests by night
+        self._promised: dict[JobId, set[str]] = defaultdict(set)  # nights that a run reported as published
+        self._forced: dict[str, set[str]] = defaultdict(set)  # by night, the images that a user forced
+        self._forces: dict[JobId, tuple[str, str]] = {}
+        self._withdrawn: set[tuple[JobId, str]] = set()
+        self._forced_commits: set[str] = set()
+        self._key_holders: dict[str, str] = {}
+        self.failed: set[str] = set()  # as a run has told its user
+        self.refuted: set[str] = set()  # as the engine saw, whether or not a run lived to note it
+        self.unreviewed: set[str] = set()  # commits
+        self.signs = False
+        self.paused: dict[JobId, str | None] = {}  # at the digests that a rollback reported
+        self.promoted: dict[tuple[str, str, str], str] = {}  # by registry, image and tag; the newest, if it is known
+        self.warned = ""
+        self._withdrawn_builds: set[str] = set()
+        self._registry.on_tag = self._on_tag
+        for other in map(self._registry.other, (MIRROR, PRODUCTION)):
+            other.on_tag = functools.partial(self._judge_public, other)
+
+    def run_begins(self, date: str, forced_images: set[str], commit: str = "") -> None:
+        """Call it in the run's own thread."""
+        self._forced[date] |= forced_images
+        if forced_images:
+            self._forces.clear()  # which force is the last one is known again once all runs have ended
+            self._forced_commits.add(commit)
+        kept = {self._engine.built[digest].own_tag for job_id in self._tagged for digest in self._newest(job_id)}
+        tags = copy.deepcopy(self._registry.tags)
+        self._intent.set(Intent(forced_images, kept, self._forces, set(self._withdrawn), tags))
+
+    def run_ended(self, record: Record) -> None:
+        """Takes what a run told its user."""
+        for result in record.images:
+            if result.good and result.tags:
+                self._promised[result.job_id].add(record.lock.date)
+
+    def rolled_back(self, roll_back: Callable[[], Outcome]) -> None:
+        """Takes what a rollback tells its user."""
+        self._forces.clear()  # it may take a forced build back
+        for pause in roll_back().pauses:
+            self.paused |= {JobId(pause.cell, image): None for image in ("app", "child")}  # one may never have passed
+            self.paused |= {good.result.job_id: good.result.digest for good in pause.restored}
+            left, restored = (
+                {(good.result.job_id, part) for good in goods for part in self._parts(good.digest)}
+                for goods in (pause.left, pause.restored)
+            )
+            self._withdrawn = (self._withdrawn | left) - restored
+
+    def _parts(self, digest: str) -> set[str]:
+        """An image's commit and generation, as the engine saw them."""
+        order = self._engine.built[digest]
+        return {order.build.inputs.sources["up"].commit, order.cache_bust}
+
+    def night_ended(self) -> None:
+        """Notes the builds that have only withdrawn images by now."""
+        built = [(digest, order.own_tag) for digest, order in self._engine.built.items()]
+        others = {own_tag for digest, own_tag in built if not self._is_withdrawn(digest)}
+        self._withdrawn_builds = {own_tag for digest, own_tag in built if self._is_withdrawn(digest)} - others
+
+    def force_stands(self, record: Record) -> None:
+        """Takes a forced run that nothing overlapped or disturbed."""
+        for result in record.images:
+            if result.good and result.reason == "forced" and not self._is_withdrawn(result.digest or ""):
+                self._forces[result.job_id] = record.lock.date, result.digest or ""
+
+    def build_begins(self, order: BuildOrder) -> None:
+        """Judges a build that nobody forced."""
+        intent, name = self._intent.get(), order.build.name
+        if self.is_forced(order) or f".{BISECT_SCOPE}" in order.tag:  # a bisection confirms its good end
+            return
+        if order.own_tag in self._withdrawn_builds:
+            self.broken.append(f"a withdrawn image came back: {name} {order.own_tag}")
+        if order.own_tag in intent.finished:
+            self.broken.append(f"repeated build: {name} {order.own_tag}")
+
+    def _on_tag(self, image: str, tag: str, digest: str) -> None:
+        if tag.startswith("nightly-key-"):
+            before, self._key_holders[tag] = self._key_holders.get(tag), digest
+            if (
+                before in self.passed
+                and digest not in self.passed
+                and image in self._intent.get(Intent()).forced_images
+            ):
+                self.broken.append(f"lost image: an unchecked forced build took {image}:{tag}")
+            return
+        self._judge_public(self._registry, image, tag, digest)
+        cell, date = tag[:3], tag[4:]
+        if cell in CELLS and date.isdigit():
+            if date > max(self._tagged[JobId(cell, image)], default=""):
+                self._judge_new_night(JobId(cell, image), date, digest)
+            # Two runs of one hour can both find a tag free, so only one that was there at the start counts.
+            before = self._intent.get(Intent()).tags.get(image, {}).get(tag, digest)
+            may_change = self._forced[date] & {image, "app"}  # a child follows its parent
+            if before != digest and self._registry.tags[image].get(tag) == before and not may_change:
+                self.broken.append(f"wrong tag: {image}:{tag} was moved, and nobody forced that")
+            self._tagged[JobId(cell, image)][date].append(digest)
+
+    def _judge_new_night(self, job_id: JobId, date: str, digest: str) -> None:
+        intent, where = self._intent.get(Intent()), f"{job_id.image}:{job_id.cell}-{date}"
+        if digest in self.failed:
+            self.broken.append(f"wrong tag: {where} names an image that failed a check")
+        parts = {(job_id, part) for part in self._parts(digest) - self._forced_commits}
+        if parts & intent.withdrawn & self._withdrawn:
+            self.broken.append(f"a withdrawn commit or generation came back: {where}")
+        night, forced = intent.forces.get(job_id, (date, digest))
+        is_older = self._engine.built[digest].cache_bust < self._engine.built[forced].cache_bust
+        if is_older and date >= night and self._stands(forced):
+            self.broken.append(f"forced build undone: {where} is built from older layers")
+
+    def _judge_public(self, registry: MemoryRegistry, image: str, tag: str, digest: str) -> None:
+        where, order = f"wrong tag: {registry.address}/{image}:{tag}", self._engine.built[digest]
+        if digest not in self.passed:
+            self.broken.append(f"{where} names an image that did not pass")
+        if registry is self._registry and tag.startswith(_SCOPED):
+            return
+        is_scoped = "." in order.tag or tag.startswith(_SCOPED)
+        if is_scoped or order.build.inputs.sources["up"].commit in self.unreviewed:
+            self.broken.append(f"{where} belongs to a scope")
+        if self.signs and digest not in registry.signed:
+            self.broken.append(f"{where} names an unsigned image")
+
+    def _is_withdrawn(self, digest: str) -> bool:
+        return kinds.WITHDRAWN.name(kinds.digest_id(digest)) in self._registry.documents["nightly-records"]
+
+    def _stands(self, digest: str) -> bool:
+        return not any(one in self.refuted or self._is_withdrawn(one) for one in self._with_parents(digest))
+
+    def _night_stands(self, job_id: JobId, date: str) -> bool:
+        """A rollback withdraws generations too, and with them what a run beside it has published on one."""
+        digests = self._tagged[job_id][date]
+        orders = [self._engine.built[one] for digest in digests for one in self._with_parents(digest)]
+        generations = {(JobId(job_id.cell, order.build.name), order.cache_bust) for order in orders}
+        return all(map(self._stands, digests)) and not generations & self._withdrawn
+
+    def _with_parents(self, digest: str) -> list[str]:
+        return [digest, *(parent.digest for parent in self._engine.built[digest].parents.values())]
+
+    def _newest(self, job_id: JobId) -> list[str]:
+        """The job's newest published image, if its run reported it and it still stands."""
+        date = max(self._tagged[job_id])
+        newest = self._tagged[job_id][date][-1]
+        return [newest] if date in self._promised[job_id] and self._stands(newest) else []
+
+    def is_forced(self, order: BuildOrder) -> bool:
+        """Whether the calling run was asked to force this build."""
+        return order.build.name in self._intent.get().forced_images
+
+    def all_is_quiet(self) -> None:
+        """Judges the registry once every run has ended."""
+        self._judge_promotions()
+        for job_id, nights in self._tagged.items():
+            tags = self._registry.tags[job_id.image]
+            for date in set(sorted(nights)[-KEEP_LAST:]) & self._promised[job_id]:
+                if tags.get(f"{job_id.cell}-{date}") not in nights[date] and self._night_stands(job_id, date):
+                    self.broken.append(f"lost image: {job_id.image}:{job_id.cell}-{date} is gone")
+            if job_id.cell in tags:
+                self._judge_current(job_id, tags[job_id.cell])
+            if job_id not in self.paused:
+                self._judge_progress(job_id)
+            elif self.paused[job_id] != tags.get(job_id.cell) and self._stands(self.paused[job_id] or ""):
+                self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} has left its pause")
+
+    def _judge_current(self, job_id: JobId, digest: str) -> None:
+        where, lineage = f"{job_id.image}:{job_id.cell}", self._with_parents(digest)
+        if any(map(self._is_withdrawn, lineage)):
+            self.broken.append(f"wrong tag: {where} names a withdrawn image")
+        if self.failed.intersection(lineage):
+            self.broken.append(f"wrong tag: {where} stays with an image that failed a check")
+        if not self._registry.labels["app"].keys() >= set(lineage[1:]):
+            self.broken.append(f"lost image: the parent of {where} is gone")
+
+    def _judge_progress(self, job_id: JobId) -> None:
+        nights, tags = self._tagged[job_id], self._registry.tags[job_id.image]
+        kept = [date for date in self._promised[job_id] if f"{job_id.cell}-{date}" in tags]
+        floor = max((date for date in kept if self._night_stands(job_id, date)), default=None)
+        since = {digest for date in nights for digest in nights[date] if floor and date >= floor}
+        if floor and tags.get(job_id.cell) not in since:
+            self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} does not follow night {floor}")
+
+    def _judge_promotions(self) -> None:
+        for registry in (self._registry, self._registry.other(PRODUCTION)):
+            for image, cell, ending in itertools.product(IMAGES, CELLS, ("", "-stable")):
+                tag = cell + ending
+                reference, digest = f"{registry.address}/{image}:{tag}", registry.tags[image].get(tag, "")
+                newest = self.promoted.get((registry.address, image, tag))
+                if newest and self._stands(newest) and digest != newest:
+                    self.broken.append(f"wrong tag: {reference} is not the newest promotion")
+                if self._is_withdrawn(digest) and f"{reference}:" not in self.warned:
+                    self.broken.append(f"wrong tag: {reference} names a withdrawn image, and nobody was told")
+
+    def mirror_is_current(self) -> None:
+        """Judges the mirror, once it has been up for a whole night."""
+        for image in IMAGES:
+            for tag, digest in self._registry.tags[image].items():
+                mirrored = self._registry.other(MIRROR).tags[image].get(tag)
+                if mirrored != digest and not tag.startswith(("nightly-key-", *_SCOPED)):
+                    self.broken.append(f"wrong tag: the mirror's {image}:{tag} differs")

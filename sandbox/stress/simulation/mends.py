@@ -1,0 +1,93 @@
+"""Takes a mend out of nightly, to show that the simulation catches the fault that it mends."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+from nightly.attempt.job import JobRun
+from nightly.check import runner
+from nightly.check.suite import Suite
+from nightly.night.context import Context
+from nightly.night.journal import Journal
+from nightly.night.refresh import Refresh
+from nightly.night.workspace import Workspace
+from nightly.operate.inventory import Entry
+from nightly.plan.planner import _Draft
+from nightly.publish.mirrors import Mirrors
+from nightly.publish.publisher import Publisher
+from nightly.records.history import History
+from nightly.records.kinds import DoomedImage
+from nightly.records.record import CheckResult, Result
+from nightly.records.records import Records
+from sandbox.fakes.memory.registry import MemorySigner
+
+
+def _changing(owner: type, method: str, change: Callable[[Any, Any], Any]) -> AbstractContextManager[Any]:
+    """Has a method give what `change` makes of the object and the method's own result."""
+    original = getattr(owner, method)
+    return mock.patch.object(owner, method, lambda self, *given: change(self, original(self, *given)))
+
+
+def _without(owner: type, method: str, value: object = None) -> AbstractContextManager[Any]:
+    return mock.patch.object(owner, method, lambda *_, **__: value)
+
+
+def _without_marks(*starts: str) -> AbstractContextManager[Any]:
+    original = vars(Result)["marks"].fget
+    marks = property(lambda result: {mark for mark in original(result) if not mark.startswith(starts)})
+    return mock.patch.object(Result, "marks", marks)
+
+
+def _without_parents() -> AbstractContextManager[Any]:
+    original = Entry.of
+    return mock.patch.object(Entry, "of", lambda *given, **named: original(*given, **named)._replace(under=()))
+
+
+@contextlib.contextmanager
+def _pass_in_any_lane() -> Iterator[None]:
+    def without_lane(_: Any, check: Any) -> Any:
+        return replace(check, definition="kernels") if check.spec.run == ("kernels",) else check
+
+    with _changing(_Draft, "_check", without_lane), _without(Records, "failed_in", False):
+        yield
+
+
+def _newest_generations(context: Any, job_id: Any) -> Any:
+    return {image: context.newest_generation(job_id._replace(image=image)) for image in context.config.images}
+
+
+WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+    "prune-notice": lambda: _without(DoomedImage, "is_used_by", False),
+    "reconciling": lambda: _without(Publisher, "reconcile"),
+    "generation-in-own-tag": lambda: _changing(
+        JobRun,
+        "_build_order",
+        lambda _, order: replace(order, tag=order.tag.replace(f"-{order.cache_bust or '?'}", "")),
+    ),
+    "force-layers": lambda: _changing(
+        JobRun,
+        "_build_order",
+        lambda run, order: order if run.result.reason == "forced" else replace(order, cache_bust=""),
+    ),
+    "pass-per-check": lambda: mock.patch.object(runner, "_definition", lambda *_: "any"),
+    "pass-per-lane": _pass_in_any_lane,
+    "dated-tag-guard": lambda: _without(Publisher, "_may_write", True),
+    "pause": lambda: _without(History, "paused_at"),
+    "withdrawn-commits": lambda: _without_marks("commits-", "nightly-key-"),
+    "withdrawn-generation": lambda: _without_marks("generation-"),
+    "lasting-failure": lambda: _without(Records, "failure"),
+    "failure-takes-tags": lambda: _without(CheckResult, "is_same_check", False),
+    "ref-scope": lambda: _without(Workspace, "take_scope_of"),
+    "second-run": lambda: _without(Suite, "_run_aside"),
+    "signing": lambda: _without(MemorySigner, "sign"),
+    "mirror-catch-up": lambda: _without(Mirrors, "catch_up"),
+    "promotions-follow": lambda: _changing(History, "promoted_tags", lambda *_: defaultdict(dict)),
+    "record-before-tag": lambda: _without(Journal, "announce"),
+    "refresh-trial": lambda: _without(Refresh, "_try", ""),
+    "refresh-fallback": lambda: mock.patch.object(Context, "generations", _newest_generations),
+    "kept-parents": _without_parents,
+}

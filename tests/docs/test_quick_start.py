@@ -1,0 +1,144 @@
+"""From an empty folder to a tagged image and a package index, with an installed nightly on the real torch."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from sandbox import Sandbox
+from sandbox.fakes import wheel_index
+from sandbox.images import bases
+from sandbox.real import prebuilt
+from tests.helpers import ROOT
+from tests.helpers.lab import run, statuses
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
+
+FASTOPS = {
+    "setup.py": """\
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension
+extension = CppExtension("fastops._C", ["twice.cpp"])
+commands = {"build_ext": BuildExtension}
+setup(name="fastops", version="1.2", packages=["fastops"], ext_modules=[extension], cmdclass=commands,
+      install_requires=["torch>=2"])
+""",
+    "twice.cpp": """\
+#include <Python.h>
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+TORCH_LIBRARY(fastops, m) { m.def("twice", [](const at::Tensor& x) { return x.add(x); }); }
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C"};
+PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&module); }
+""",
+    "fastops/__init__.py": "import torch\nfrom . import _C\ntwice = torch.ops.fastops.twice\n",
+}
+TEST = """\
+import fastops, torch, second, third
+def test_twice():
+    assert fastops.twice(torch.ones(2)).tolist() == [2, 2]
+    assert (second.NAME, third.NAME) == ("second", "third")
+"""
+
+
+def plain_extension(box, name, module):
+    repo = box.repo(name)
+    setup = f"import setuptools\nsetuptools.setup(name={name!r}, version='0.1', py_modules=[{module!r}])\n"
+    repo.commit({"setup.py": setup, f"{module}.py": f"NAME = {module!r}\n"})
+    return repo
+
+
+@pytest.fixture
+def box(tmp_path):
+    """One of this module's own, since its engine gets wiped."""
+    with Sandbox(tmp_path / "box") as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """The command of a nightly that is installed from its wheel, and borrows the tests' dependencies."""
+    copy, home = tmp_path / "checkout", tmp_path / "venv"
+    for name in ("nightly", "configurations", "dockerfiles", "kubernetes", "workflows"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, copy)
+    run(sys.executable, "-m", "venv", "--without-pip", home)
+    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return home / "bin/nightly"
+
+
+def test_ten_lines_give_a_tagged_image_and_wheels_that_pip_installs(box, installed, tmp_path):
+    folder = tmp_path / "empty"
+    folder.mkdir()
+
+    def nightly(*arguments):
+        return json.loads(run(installed, *arguments, "--json", cwd=folder, env=box.env))
+
+    def compiled(record):
+        return set(re.findall(r"Successfully built (\w+)-", Path(record["images"][1]["log"]).read_text()))
+
+    fastops = box.repo("fastops")
+    commit = fastops.commit(FASTOPS)
+    others = {name: plain_extension(box, name, name.partition("-")[0]) for name in ("second-ops", "third")}
+    assert nightly("init")["written"] == ["nightly.yml"]
+    project = yaml.safe_load((folder / "nightly.yml").read_text())
+    (folder / "tests").mkdir()
+    (folder / "tests/test_mine.py").write_text(TEST)
+
+    with wheel_index.serve() as index:
+        index.add(*bases.wheels("--no-deps", f"torch=={prebuilt.TORCH}").glob("*.whl"), "cu132")
+        project |= prebuilt.settings(box) | {"extends": ["wheels", "no-gpu"]}
+        project["vars"] |= {"torch": "", "nightly-index": index.url("${{ matrix.cuda }}")}
+        project["sources"] = {name: {"git": repo.url} for name, repo in (others | {"fastops": fastops}).items()}
+        checks = {"mine": {"run": "pytest /checks", "files": "tests"}}
+        project["images"]["nightly-torch-extras"] = {"sources": ["deepspeed", *project["sources"]], "checks": checks}
+        (folder / "nightly.yml").write_text(yaml.safe_dump(project))
+
+        first = nightly("build", "--date", "2026-01-01T05:00")
+        assert set(statuses(first).values()) == {"built"}
+        assert compiled(first) == {"deepspeed", "fastops", "second_ops", "third"}
+        extras = first["images"][1]
+        verdicts = {check["name"]: check["status"] for check in extras["checks"]}
+        assert verdicts == {"load": "passed", "cpu": "passed", "gpu": "skipped", "mine": "passed"}
+        code = "import torch; print(torch.version.git_version)"
+        said = box.docker("run", "--rm", "--network=none", extras["tags"][-1], "python", "-c", code)
+        assert said.strip() == first["lock"]["sources"]["torch"]["wheel"]["commit"]
+
+        others["third"].commit({"NEWS": "Something happened.\n"})
+        assert compiled(nightly("build", "--date", "2026-01-02T05:00")) == {"third"}
+
+        fastops.commit({"twice.cpp": FASTOPS["twice.cpp"] + "#error broken\n"})
+        command = [installed, "build", "--date", "2026-01-03T05:00"]
+        broken = subprocess.run(command, cwd=folder, env=box.env, capture_output=True, text=True)
+        (printed,) = re.findall(r"shell: nightly (shell .*)", broken.stdout + broken.stderr)
+        box.engine.wipe()
+        mend = "sed -i '$d' /src/fastops/twice.cpp; export CCACHE_DIR=/ccache; ccache --zero-stats"
+        script = f'{mend}; eval "$NIGHTLY_RUN"; ccache --print-stats'
+        said = run(installed, *printed.split(), "--", "sh", "-ec", script, cwd=folder, env=box.env)
+        assert "Successfully built fastops" in said
+        assert "preprocessed_cache_hit\t1" in said
+
+    torch = first["lock"]["sources"]["torch"]["version"]
+    exported = [file["path"] for file in nightly("export", extras["cell"], "--index", "-o", "simple")["files"]]
+    (wheel,) = (path for path in exported if path.startswith("fastops/"))
+    version = f"1.2+torch{torch.replace('+', '.')}.git{commit[:8]}"
+    assert len(exported) == 4 and wheel.split("-")[1] == version
+    metadata = zipfile.ZipFile(folder / "simple" / wheel).read(f"fastops-{version}.dist-info/METADATA").decode()
+    assert re.findall("Requires-Dist: (.*)", metadata) == [f"torch=={torch}"]
+
+    # A colleague who has that torch, and none of the extensions.
+    script = "pip install --quiet --index-url file:///simple fastops second-ops third && pytest -p no:cacheprovider /t"
+    mounts = [f"--volume={folder}/simple:/simple:ro", f"--volume={folder}/tests:/t:ro"]
+    assert "1 passed" in box.docker(
+        "run", "--rm", "--network=none", *mounts, first["images"][0]["tags"][0], "sh", "-c", script
+    )

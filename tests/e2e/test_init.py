@@ -1,0 +1,53 @@
+"""Installed outside the checkout, `init` writes a project that builds."""
+
+import json
+import shutil
+import sys
+import sysconfig
+
+import pytest
+
+from tests.helpers import ROOT
+from tests.helpers.lab import run
+
+KEYS = """
+from pathlib import Path
+from nightly.config.load import load
+from nightly.plan.planner import Planner
+for job in Planner(load([Path("nightly.yml")]), Path("state")).offline().jobs.values():
+    print(job.build.key, [check.definition for check in job.checks])
+"""
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_install_init_and_build(lab, origin):
+    copy = lab.repo("nightly")
+    for name in ("nightly", "configurations", "dockerfiles", "kubernetes", "workflows"):
+        shutil.copytree(ROOT / name, copy.path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    copy.commit({name: (ROOT / name).read_text() for name in ("pyproject.toml", "README.md", "LICENSE")})
+    requirement = f"git+{copy.url}"
+    if origin == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", lab.folder, copy.path)
+        (requirement,) = lab.folder.glob("*.whl")
+    home = lab.folder / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", home)
+    # The dependencies are borrowed from the tests' own environment, which saves a minute.
+    (site,) = home.glob("lib/*/site-packages")
+    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-deps", requirement)
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    project = lab.folder / "project"
+    project.mkdir()
+
+    def nightly(*arguments):
+        return json.loads(run(home / "bin/nightly", *arguments, "--json", cwd=project, env=lab.env))
+
+    assert str(home) in run(home / "bin/python", "-c", "import nightly; print(nightly.__file__)", cwd=project)
+    assert nightly("init", "--recipe=source", "--github")["written"] == ["nightly.yml", ".github/workflows/nightly.yml"]
+    assert {cell["variant"] for cell in nightly("matrix")} == {"base", "nccl"}
+    keys = [run(python, "-c", KEYS, cwd=project) for python in (home / "bin/python", sys.executable)]
+    assert keys[0] == keys[1]
+    nightly("init", "--copy")
+    for path in (ROOT / "dockerfiles").rglob("*.sh"):
+        assert (project / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
+    lab.save()
+    assert nightly("build", "-c", lab.folder / "nightly.yml")["images"][0]["status"] == "built"

@@ -1,0 +1,20 @@
+import tracemalloc
+from collections import Counter
+
+from tests.helpers.nights import night
+
+MIRROR = "mirror.invalid/ml"
+
+
+def test_one_cells_job_costs_the_same_after_few_nights_and_after_many(project):
+    project.config |= {"mirrors": [MIRROR], "build": {"refresh": "never"}}
+    del project.config["images"]["child"]
+    costs = {}
+    for day in range(1, 31):
+        night(project, day, cell="v-2")
+        requests = Counter()
+        tracemalloc.start() if day in (6, 30) else None
+        night(project, day, cell="v-1", store=project.registry.store(lambda *made, to=requests: to.update(made[:1])))
+        costs[day] = requests["GET"] + requests["HEAD"], tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert costs[30][0] <= costs[6][0] + 2 and costs[30][1] < costs[6][1] * 1.5
