@@ -252,6 +252,7 @@ class JobRun:
 
     def _await_uploads(self, built: SharedBuild) -> None:
         self.result.stored_log = stop.result(built.stored_log)
+        stop.all_done(built.outcome.layer_exports)
         saves = built.outcome.cache_saves if built.first == self._job.id else ()
         if counts := [count for save in saves for count in stop.result(save)]:
             self.result.cache = CacheCounts(hits=sum(c.hits for c in counts), misses=sum(c.misses for c in counts))

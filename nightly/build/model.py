@@ -53,9 +53,10 @@ class BuildOutcome:
     error: str = ""
     failure: Failure | None = None
     spans: list[Span] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)  # the list grows until `layer_exports` have ended
     # Uploads of caches, with ccache's counts. They go on in the background, so that what needs the image can start.
     cache_saves: list[Future[list[CacheCounts]]] = field(default_factory=list)
+    layer_exports: list[Future[None]] = field(default_factory=list)  # so do those of BuildKit's layer cache
 
 
 class Builds(Protocol):

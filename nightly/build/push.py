@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,9 +12,9 @@ from nightly.build.model import BuildOrder
 from nightly.build.pool import Pool
 from nightly.config.model import BuildSettings
 from nightly.engine import buildx
-from nightly.engine.progress import Diagnosis, Watcher, is_refusal, may_pass
+from nightly.engine.progress import EXPORTING_CACHE, Diagnosis, StepNews, Watcher, is_refusal, may_pass
 from nightly.records.store import Store
-from nightly.support import retry
+from nightly.support import retry, stop
 from nightly.support.errors import NightlyError, TransientError, logger
 from nightly.support.text import fingerprint
 
@@ -46,16 +47,45 @@ class Push:
         self._failures: list[buildx.BuildFailed] = []
         self._uses_layer_cache = True
 
+    @property
+    def reference(self) -> str:
+        """The name and tag that it is pushed under."""
+        return f"{self.store.images.name(self.order.build.name)}:{self.tag}"
+
     def publishing(self, request: buildx.BuildRequest) -> buildx.BuildRequest:
         """Returns the request with its output and attestations."""
-        settings, name = self.settings, f"{self.store.images.name(self.order.build.name)}:{self.tag}"
+        settings, name = self.settings, self.reference
         flags = [*request.flags, f"--provenance={settings.provenance}".lower(), f"--sbom={settings.sbom}".lower()]
         if not self.store.in_registry:
             return replace(request, flags=flags, output=f"type=image,name={name}")
         return replace(request, flags=flags, output=_output(settings, request.builder, name))
 
-    def run(self, request: buildx.BuildRequest, watcher: Watcher) -> str | None:
-        """Builds until the image is pushed, and returns why its layer cache was not exported, if it was not.
+    def run(self, request: buildx.BuildRequest, watcher: Watcher) -> Future[None]:
+        """Builds until the image is pushed. The same build goes on to export its layer cache, which ends the future.
+
+        A second build for the export could find its steps collected as garbage, and would compile them again.
+        """
+        exporting: Future[str | None] = Future()
+
+        def on_step(news: StepNews) -> None:
+            watcher.on_step(news)
+            if news.name.startswith(EXPORTING_CACHE) and not exporting.done():
+                exporting.set_result(None)
+
+        build = stop.spawn(lambda: self._all_tries(request, replace(watcher, on_step=on_step)))
+        wait([build, exporting], return_when=FIRST_COMPLETED)  # past a signal too, since the build must stop buildx
+        if build.done() or not self._is_surely_pushed():
+            build.result()
+        return stop.spawn(lambda: self._finish_export(request, build))
+
+    def _is_surely_pushed(self) -> bool:
+        """A BuildKit may export the cache beside the push, and not after it."""
+        with contextlib.suppress(NightlyError, stop.Interrupted), retry.single_try():
+            return bool(self.store.images.digest(self.order.build.name, self.tag))
+        return False
+
+    def _all_tries(self, request: buildx.BuildRequest, watcher: Watcher) -> str | None:
+        """Returns why the layer cache was not exported, if it was not.
 
         The builder keeps finished steps, so another try compiles nothing.
         """
@@ -119,8 +149,14 @@ class Push:
         repository.check_push_access()
         return True
 
-    def export_layer_cache(self, request: buildx.BuildRequest, error: str) -> None:
-        """Tries again to export a layer cache that failed with this error, and warns if that is no use."""
+    def _finish_export(self, request: buildx.BuildRequest, build: Future[str | None]) -> None:
+        """Waits for the layer cache. If its export fails, this tries again, and warns if that is no use."""
+        try:
+            error = build.result() or ""
+        except BuilderDied as death:
+            error = f"the builder {death} died"
+        except NightlyError as failure:
+            error = str(failure)
 
         def attempt() -> None:
             nonlocal error

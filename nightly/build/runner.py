@@ -21,10 +21,10 @@ from nightly.cache.builds import BuildCaches
 from nightly.cache.layers import LayerCaches
 from nightly.config.model import Config
 from nightly.engine import buildx
-from nightly.engine.progress import StepNews, Watcher
+from nightly.engine.progress import EXPORTING_CACHE, StepNews, Watcher
 from nightly.plan.model import Build
 from nightly.plan.tree import Snapshots
-from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span
+from nightly.records.record import LANE_PREFIX, CheckResult, Failure, Shard, Span
 from nightly.records.store import Store
 from nightly.support import retry, stop
 from nightly.support.clock import now
@@ -145,7 +145,7 @@ class BuildRunner:
         """Restores the caches, then builds and pushes. What is left to upload goes on in the background."""
         build, builder = order.build, slot.builder
         prefix = f"{platform} " if len(build.platforms) > 1 else ""
-        log, times = functools.partial(append_to_log, order.log, prefix=prefix), StepTimes(prefix)
+        log, times = functools.partial(append_to_log, order.log, prefix=prefix), StepTimes(prefix, outcome.steps)
         started, clock = now(), time.monotonic()
         order.on_step(f"building on {builder.name}")
         with self._lock:
@@ -159,22 +159,22 @@ class BuildRunner:
             order.on_step(str(news))
             if news.name.startswith(PUSHING):
                 caches.end()
+            if news.name.startswith(EXPORTING_CACHE):
+                stop.spawn(functools.partial(self._layer_caches.mount_layers, push.reference, platform))
 
-        def export_layer_cache(error: str) -> list[CacheCounts]:
-            push.export_layer_cache(request, error)
-            return []
-
-        noted = stop.spawn(lambda: self._layer_caches.note_before_build(build.cache_name(platform), order.cache_bust))
+        layer_cache = build.cache_name(platform)
+        prepared = stop.spawn(functools.partial(self._layer_caches.prepare, layer_cache, order.cache_bust, request))
         try:
             with times.timing("restoring the caches"):
                 caches.begin(order.last_seconds)  # while the sources are still being fetched
             with times.timing("fetching the sources"):
                 request = self._inputs.with_sources(request, build)
-            stop.result(noted)
+            stop.result(prepared)
             log(f"nightly: {redact(shlex.join(request.command()))}\n")
             watcher = Watcher(on_step, caches.step_ended, caches.step_began, on_times=times.add)
-            if error := push.run(request, watcher):
-                outcome.cache_saves.append(stop.spawn(functools.partial(export_layer_cache, error)))
+            export = push.run(request, watcher)
+            outcome.layer_exports.append(export)
+            self._layer_caches.note_export(layer_cache, export)
         except BuilderDied:
             caches.abandon()
             raise
@@ -184,7 +184,6 @@ class BuildRunner:
                 outcome.cache_saves.append(caches.saved)
             seconds = round(time.monotonic() - clock, 2)
             outcome.spans.append(Span(lane=LANE_PREFIX + builder.name, started=started, seconds=seconds))
-            outcome.steps.extend(times.steps.values())
 
     def count_builders(self, platform: str) -> int:
         """How many builders can build for the platform."""
@@ -297,6 +296,7 @@ class BuildRunner:
         """Waits for the saves that a signal has cut in on, and frees what builds left in the registry and builders."""
         deleted = None if stop.requested() else stop.spawn(self._layer_caches.delete_overwritten)
         with contextlib.suppress(stop.Interrupted):
+            self._layer_caches.await_exports()
             self._caches.finish()
             if deleted:
                 stop.result(deleted)

@@ -11,15 +11,18 @@ from nightly.records.record import Step
 class StepTimes:
     """The steps of one platform's build on one builder."""
 
-    def __init__(self, prefix: str) -> None:
-        """The prefix tells the platforms of an image apart."""
-        self._prefix = prefix
-        self.steps: dict[str, Step] = {}
+    def __init__(self, prefix: str, listed: list[Step]) -> None:
+        """Each step is added to `listed`. The prefix tells the platforms of an image apart."""
+        self._prefix, self._listed = prefix, listed
+        self._steps: dict[str, Step] = {}
 
     def add(self, times: Iterable[StepTime]) -> None:
         """Takes one try's steps. What an earlier try ran is cached for the next, but was not for the build."""
         for name, seconds, cached in times:
-            step = self.steps.setdefault(name, Step(name=self._prefix + name, cached=cached))
+            if name not in self._steps:
+                self._steps[name] = Step(name=self._prefix + name, cached=cached)
+                self._listed.append(self._steps[name])
+            step = self._steps[name]
             step.seconds = round(step.seconds + seconds, 1)
             step.cached &= cached
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nightly.support.errors import Cause
 from nightly.support.text import printable
 
+EXPORTING_CACHE = "exporting cache"  # how the name of that step starts
 _CONTEXT_LINES = 8
 _TAIL_LINES = 25
 _WIDTH = 400
@@ -221,7 +222,7 @@ class Progress:
     def cache_export_error(self) -> str | None:
         """Returns why the layer cache was not exported, which does not fail a build."""
         for step in self._steps.values():
-            if step.error and step.name.startswith("exporting cache"):
+            if step.error and step.name.startswith(EXPORTING_CACHE):
                 return step.error
         return None
 

@@ -239,14 +239,17 @@ class Repository:
     def copy_blob(self, source: "Repository", blob: Descriptor) -> None:
         """Fetches a blob from another repository unless it is here: by a mount if possible, and else as a stream."""
         digest = blob["digest"]
+        if not self.mount_blob(source, digest):
+            self._upload(digest, web.Upload(blob["size"], lambda: source.stream(digest)))
+
+    def mount_blob(self, source: "Repository", digest: str) -> bool:
+        """Has the registry share another repository's blob, which moves no bytes. Says whether the blob is here now."""
         if self.has_blob(digest):
-            return
-        if source.host == self.host:
-            mount = f"blobs/uploads/?mount={digest}&from={source.path}"
-            reply = retrying(lambda: self._session.request("POST", self.path, mount, also_reads=source.path))
-            if reply.status == 201:
-                return
-        self._upload(digest, web.Upload(blob["size"], lambda: source.stream(digest)))
+            return True
+        if source.host != self.host:
+            return False
+        mount = f"blobs/uploads/?mount={digest}&from={source.path}"
+        return retrying(lambda: self._session.request("POST", self.path, mount, also_reads=source.path)).status == 201
 
     def _upload(self, digest: str, content: web.Upload) -> None:
         sent = False
