@@ -3,15 +3,18 @@ BIN := .venv/bin
 READY := .venv/.installed
 # An installed package has its bytecode; without it every call of nightly would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
+# More processes than two cores can serve, since tests on engines and clusters spend half their time waiting.
+PROCESSES ?= 4
+PYTEST := $(BIN)/pytest --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder --durations 10
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
 .PHONY: test test-slow lint demo example pytorch downstream kernel-caches nvidia-packages gpu-cases pytorch-gpu bench chaos simulation browser
 
 test: $(READY) browser
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow" $(TESTS)
+	$(PYTEST) $(or $(TESTS),-m "not slow")
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow $(TESTS)
+	$(PYTEST) -m slow $(TESTS)
 
 lint: $(READY) $(ACTIONLINT)
 	$(BIN)/ruff check .

@@ -18,6 +18,31 @@ from sandbox.services import slurm as slurm_cluster
 from tests.helpers.lab import Lab
 from tests.helpers.recovering import Recovering
 
+# Outside these folders, a test that starts the sandbox is of one module, and is short.
+WHOLE_NIGHTS = ("tests/e2e/", "tests/docs/", "tests/recipes/", "tests/sandbox/")
+# A file runs in one process, so one that takes minutes must not be the last to start.
+LONGEST = (
+    "tests/docs/test_quick_start.py",
+    "tests/recipes/test_miniatures.py",
+    "tests/e2e/lanes/",
+    "tests/sandbox/",
+    "tests/recipes/",
+    "tests/e2e/build/test_caches.py",
+    "tests/e2e/test_bisect.py",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(WHOLE_NIGHTS) and "box" in item.fixturenames and not item.get_closest_marker("smoke"):
+        item.add_marker("slow")
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        return next((n for n, path in enumerate(LONGEST) if item.nodeid.startswith(path)), len(LONGEST))
+
+    items.sort(key=turn)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_outer_settings():

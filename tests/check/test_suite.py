@@ -230,7 +230,6 @@ def test_a_benchmark_has_no_tests(tmp_path):
         load([tmp_path / "nightly.yml"])
 
 
-@pytest.mark.slow
 def test_a_hundred_thousand_tests_cost_little(tmp_path):
     bench = Bench(tmp_path)
     name = "test_forward_matches_the_reference_on_every_backend[cuda-bfloat16-{0}-contiguous-{0}]".format

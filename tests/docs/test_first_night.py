@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from markdown_it import MarkdownIt
 
 from tests.helpers import ROOT
@@ -20,6 +21,7 @@ def shows(output, shown):
     return re.search(pattern, " ".join(output.split()))
 
 
+@pytest.mark.smoke
 def test_the_first_night(box, tmp_path):
     # The sandbox has neither Docker Hub nor a network for build steps.
     sandbox = tmp_path / "sandbox.yml"

@@ -19,7 +19,7 @@ from sandbox.real import prebuilt
 from tests.helpers import ROOT
 from tests.helpers.lab import run, statuses
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
+pytestmark = pytest.mark.timeout(2400)
 
 FASTOPS = {
     "setup.py": """\

@@ -31,7 +31,6 @@ def add_other(lab, fails_if, **source):
     return other, other.commit({"noise": ""})
 
 
-@pytest.mark.slow
 def test_a_failed_build_among_128_commits(lab):
     lab.write("app/Dockerfile", WITH_COMMIT)
     lab.app["args"] = {"COMMIT": "${{ sources.up.commit }}"}
@@ -72,7 +71,6 @@ def test_a_failed_check_is_narrowed_by_images_and_steps_round_what_does_not_buil
     assert "builds: 2\n" in done.stdout
 
 
-@pytest.mark.slow
 def test_a_culprit_next_to_what_does_not_build_is_a_range(lab):
     lab.app["checks"] = {"works": {"run": "test ! -e /bug"}}
     lab.night()
@@ -82,7 +80,6 @@ def test_a_culprit_next_to_what_does_not_build_is_a_range(lab):
     assert (found["kind"], found["commit"], found["candidates"]) == ("range", None, suspects)
 
 
-@pytest.mark.slow
 def test_a_benchmark_regression(lab):
     report = """echo "[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /version.txt)}]" """
     lab.app["benchmarks"] = {"speed": {"run": report + "> $NIGHTLY_OUT/benchmark.json", "rounds": 6}}
@@ -100,7 +97,6 @@ def test_a_benchmark_regression(lab):
     assert bisect(lab)["kind"] == "recipe"
 
 
-@pytest.mark.slow
 def test_a_culprit_in_a_pinned_source(lab):
     other, first = add_other(lab, "test -e /other/bug", **{"pinned-by": {"source": "up", "file": "pin"}})
     lab.up.commit({"pin": first})
@@ -118,6 +114,7 @@ def test_a_culprit_in_a_pinned_source(lab):
     assert f"pinned by up {bump[:7]}" in found["message"]
 
 
+@pytest.mark.smoke
 def test_two_sources_move_and_one_is_to_blame(lab):
     other, _ = add_other(lab, "test -e /other/bug")
     lab.night()
@@ -186,7 +183,6 @@ def test_a_remembered_pass_is_not_taken_for_a_good_end(lab):
     assert (found["kind"], found["commit"]) == ("check", None)
 
 
-@pytest.mark.slow
 def test_trials_start_from_the_nights_caches_even_without_a_registry(lab):
     del lab.config["registry"]
     lab.app["caches"] = ["objects"]
@@ -200,7 +196,6 @@ def test_trials_start_from_the_nights_caches_even_without_a_registry(lab):
     assert bisect(lab)["commit"] == culprit
 
 
-@pytest.mark.slow
 def test_it_resumes_after_an_interruption(lab):
     lab.night()
     lab.up.commit({"build.sh": "sleep 3\n"})  # the interruption comes while this one is tried
@@ -231,7 +226,6 @@ def test_a_commit_that_reaches_the_dockerfile_only_as_an_argument(lab):
     assert (found["kind"], found["commit"]) == ("commit", culprit) and later != culprit
 
 
-@pytest.mark.slow
 def test_a_package_that_no_lock_holds_is_named_and_the_first_commit_is_not_blamed(lab):
     lab.write("index", "1.0")
     lab.config["build"]["secrets"] = {"index": {"file": "index"}}

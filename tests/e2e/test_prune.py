@@ -1,5 +1,7 @@
 import threading
 
+import pytest
+
 from nightly.registry.images import RegistryImages
 from nightly.registry.repository import EMPTY_CONFIG, OCI_INDEX, Manifest, Repository, placeholder
 from tests.helpers.lab import statuses, wait_until
@@ -10,6 +12,7 @@ def new_night(lab, version, **options):
     return lab.night(**options)["images"][0]["digest"]
 
 
+@pytest.mark.smoke
 def test_prune_spares_all_that_is_kept_or_not_its_own(lab, proxy):
     assert "say what to keep" in lab.run("prune", code=2).stderr
     lab.config["build"]["provenance"] = True  # so that every image is an index

@@ -3,6 +3,7 @@ import pytest
 from tests.helpers.lab import NO_ENGINE
 
 
+@pytest.mark.smoke
 def test_rollback_and_promote_need_no_engine(lab):
     first = lab.night()["images"][0]["digest"]
     lab.up.commit({"version.txt": "2.0\n"})
@@ -22,7 +23,6 @@ def test_rollback_and_promote_need_no_engine(lab):
     assert "was withdrawn" in lab.run("promote", "--night", "26010205", "--tag", "stable", code=2).stderr
 
 
-@pytest.mark.slow
 def test_after_a_rollback_a_wiped_builder_starts_from_the_layers_before_the_forced_build(lab):
     download = "RUN cat /proc/sys/kernel/random/uuid > /package"
     lab.write("app/Dockerfile", f"FROM base\n{download}\nCOPY --from=up version.txt /\n")

@@ -5,7 +5,6 @@ import pty
 import re
 import shlex
 
-import pytest
 import requests
 
 from sandbox.services.engine import Engine
@@ -130,7 +129,6 @@ def test_the_stage_of_one_source_among_several_is_entered(lab):
     assert said.split()[-2:] == [commit, "fast-ops"]
 
 
-@pytest.mark.slow
 def test_the_step_of_a_builder_elsewhere_is_entered_on_this_engine(lab, tmp_path_factory):
     with Engine(tmp_path_factory.mktemp("far")) as engine:
         lab.box.remote_builder(lab.name, engine)

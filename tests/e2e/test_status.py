@@ -1,8 +1,11 @@
 import shlex
 
+import pytest
+
 from tests.helpers.views import MARKUP
 
 
+@pytest.mark.smoke
 def test_status(morning, tmp_path):
     table = morning.run("status", "--registry", morning.registry, "--max-age", "36500d", cwd=tmp_path).stdout
     grid, problems, advice = table.split("\n\n")

@@ -149,7 +149,6 @@ def test_the_jobs_make_one_night_and_a_pull_request_leaves_it_alone(lab, actions
     assert ("child", "pr-7-v-2") in after and all("pr-7" in tag for _, tag in after.keys() - real.keys())
 
 
-@pytest.mark.slow
 def test_each_shard_is_a_job(lab):
     use_shards(lab, 2)
     _, code, text = Actions(lab).play()

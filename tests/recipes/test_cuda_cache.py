@@ -144,7 +144,6 @@ def test_what_changes_no_code_still_hits(compiler, first, command):
     assert compiler.hits() == before + 1
 
 
-@pytest.mark.slow
 def test_a_warm_cache_equals_a_cold_one_over_a_series_of_edits(compiler):
     edits = EDITS | MORE_EDITS
     dice = random.Random(19)
@@ -184,7 +183,6 @@ def test_an_error_is_shown_as_nvcc_words_it(compiler):
     assert said.endswith("failed\n")
 
 
-@pytest.mark.slow
 def test_with_its_secret_sccache_takes_ccaches_place_and_shares_through_s3(box, tmp_path):
     (secrets := tmp_path / "secrets").mkdir()
     login = f"[default]\naws_access_key_id = {minio.USER}\naws_secret_access_key = {minio.PASSWORD}\n"

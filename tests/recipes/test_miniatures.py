@@ -152,7 +152,6 @@ def test_a_silently_dropped_deepspeed_op_fails_the_build(box, nightly, night):
     assert failure["step"].startswith("[deepspeed-wheel ")
 
 
-@pytest.mark.slow
 def test_extras_are_chosen_by_their_sources_and_compile_apart(box, nightly, night):
     setup = "import os, setuptools\nsetuptools.setup(name='mine', version=os.environ['V'], py_modules=['mine'])\n"
     mine = box.repo("mine")
@@ -180,7 +179,6 @@ def test_an_nvcc_that_miscompiles_is_refused_before_anything_compiles(box, night
     assert "Building wheel" not in Path(torch["log"]).read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "source", "image"),
     [
@@ -199,7 +197,6 @@ def test_each_build_takes_variables_packages_and_pins_of_its_own(box, nightly, n
     assert {entry["image"] for entry in record["images"] if entry["status"] == "built"} == {image}
 
 
-@pytest.mark.slow
 def test_a_triton_that_crashes_in_its_compiler_gets_no_tag(box, nightly, night):
     triton = upstreams.repository(box, "triton")
     file = "python/triton/__init__.py"
@@ -215,7 +212,6 @@ def test_a_triton_that_crashes_in_its_compiler_gets_no_tag(box, nightly, night):
     assert built["tags"] == []
 
 
-@pytest.mark.slow
 def test_triton_with_its_git_folder_has_one_suffix_and_keeps_its_downloads(box, nightly, night):
     chosen = settings(box)
     chosen["sources"]["triton"]["keep-git"] = True
@@ -228,7 +224,6 @@ def test_triton_with_its_git_folder_has_one_suffix_and_keeps_its_downloads(box, 
     assert "downloading LLVM" not in log
 
 
-@pytest.mark.slow
 def test_torch_alone_needs_no_other_source(box, night, tmp_path):
     chosen = settings(box)
     chosen["sources"] = {"pytorch": chosen["sources"]["pytorch"]}
@@ -242,7 +237,6 @@ def test_torch_alone_needs_no_other_source(box, night, tmp_path):
     assert python(box, result(record, "nightly-torch"), code) == "torch"
 
 
-@pytest.mark.slow
 def test_a_base_with_other_flags_and_paths_compiles_nothing_again(box, nightly, night, tmp_path):
     chosen = settings(box)
     # What MPI and UCC add to pytorch's commands on the bases of the nccl variant.
@@ -257,7 +251,6 @@ def test_a_base_with_other_flags_and_paths_compiles_nothing_again(box, nightly, 
     assert (cache["hits"], cache["misses"]) == (3, 2)
 
 
-@pytest.mark.slow
 def test_two_builds_give_the_same_files(box, nightly, night):
     nightly.override(settings(box))
     record = nightly.json("build", "--cell", BASE, "--check-reproducible", "--date", "2026-01-06T05:00:00Z")
@@ -279,7 +272,6 @@ def broken_night(box, nightly, night):
     )
 
 
-@pytest.mark.slow
 def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_night):
     torch = result(broken_night, "nightly-torch")
     assert torch["status"] == "rejected"
@@ -290,7 +282,6 @@ def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_nig
     assert [(cache["hits"], cache["misses"]) for cache in caches] == [(1, 4), (2, 0)]
 
 
-@pytest.mark.slow
 def test_only_the_layers_of_torch_and_what_is_compiled_against_it_change(night, broken_night):
     before, after = (layers(result(record, "nightly-torch")) for record in (night, broken_night))
 

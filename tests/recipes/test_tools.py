@@ -185,7 +185,6 @@ def test_ahead_of_time_kernels_are_added_where_the_source_has_them(shell, verdic
     assert shell(f"{source if verdict else ''} add-kernels.sh a.whl; echo done").split() == [*expected.split(), "done"]
 
 
-@pytest.mark.slow
 def test_the_real_triton_passes_the_probe_only_with_its_ptxas(shell):
     wheels = bases.wheels("--no-deps", "triton==3.2.0")
     printed = shell(

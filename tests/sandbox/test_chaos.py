@@ -7,7 +7,6 @@ from sandbox.stress import chaos
 from sandbox.stress.chaos_project import Broken, Project
 
 
-@pytest.mark.slow
 def test_a_few_nights_of_faults_and_kills(box, tmp_path):
     tally = chaos.nights(box, tmp_path, 2, seed="1")
     assert tally["nights"] == 2

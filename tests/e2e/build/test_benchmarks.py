@@ -1,7 +1,5 @@
 from pathlib import Path
 
-import pytest
-
 
 def test_a_benchmarks_rounds_share_one_copy_of_its_kernel_cache(lab):
     # A copy would have other inodes on another device, or at least another time of change.
@@ -38,7 +36,6 @@ def test_a_benchmark_alternates_with_the_last_good_image(lab):
     assert (metric["baseline"], metric["value"], metric["regressed"]) == (130, 125, False)
 
 
-@pytest.mark.slow
 def test_a_regressed_image_is_no_baseline_until_it_is_accepted(lab):
     lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\n")
     result = '[{\\"name\\": \\"step\\", \\"unit\\": \\"ms\\", \\"value\\": $(cat /version.txt)}]'

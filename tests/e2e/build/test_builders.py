@@ -35,7 +35,6 @@ def architectures(lab, tag):
     return sorted(child["platform"]["architecture"] for child in manifests(lab, tag))
 
 
-@pytest.mark.slow
 def test_builds_go_to_their_warm_builder_and_survive_its_death(lab, second):
     local, remote = "build:default", f"build:{lab.name}"
     lab.cells(1, 2)

@@ -111,7 +111,6 @@ def test_ccache_hits_on_a_wiped_builder_and_after_a_failure(lab, engine):
     assert "cache objects: the builder is warm" in night("--force", "--state", "elsewhere")[2]
 
 
-@pytest.mark.slow
 def test_cells_keep_apart_the_cap_drops_the_oldest_and_damage_only_costs_time(lab, engine):
     lab.cells(1, 2)
     lab.config["caches"] = {"objects": {"max-size": "25kB"}}
@@ -137,7 +136,6 @@ def test_cells_keep_apart_the_cap_drops_the_oldest_and_damage_only_costs_time(la
     assert "could not restore the cache objects" in third["warnings"][0]
 
 
-@pytest.mark.slow
 def test_cells_with_one_key_compile_a_common_file_once_and_a_killed_compile_goes_on(lab, engine):
     lab.cells(1, 2, 3)
     lab.config["caches"] = {"objects": {"key": "all"}}
@@ -165,7 +163,6 @@ def test_cells_with_one_key_compile_a_common_file_once_and_a_killed_compile_goes
     assert counts(lab.night("--cell", "v-3", "--state", "elsewhere")) == [(7, 1)]
 
 
-@pytest.mark.slow
 def test_during_a_long_step_the_cache_is_saved_and_the_next_cell_waits(lab, engine, steps):
     lab.cells(1, 2)
     lab.config["caches"] = {"objects": {"key": "all"}}
@@ -179,7 +176,6 @@ def test_during_a_long_step_the_cache_is_saved_and_the_next_cell_waits(lab, engi
     assert found(lab.night("--cell", "v-1")) == "so-far"
 
 
-@pytest.mark.slow
 def test_a_secret_with_the_caches_id_does_not_end_the_use_of_the_cache(lab, engine):
     secret = "RUN --mount=type=secret,id=objects echo --mount=type=cache,id=objects, \nRUN sleep 3\nRUN"
     lab.write("app/Dockerfile", CACHED.replace("RUN", secret))
@@ -201,7 +197,6 @@ def test_a_wiped_builder_finds_folders_that_became_files_and_times_that_changed(
     assert (found(record), record["warnings"]) == ("file inner 500", [])
 
 
-@pytest.mark.slow
 def test_a_kept_builder_takes_what_another_has_changed_since(lab, engine):
     # With a second cache that they do not share, the cells have mounts of their own, as on two builders.
     lab.cells(1, 2)
@@ -219,7 +214,6 @@ def test_a_kept_builder_takes_what_another_has_changed_since(lab, engine):
     assert (found(record), record["warnings"]) == ("file inner new", [])
 
 
-@pytest.mark.slow
 def test_a_layer_that_the_registry_has_cut_short_heals_in_one_night(lab, engine):
     script = "echo found: *; [ -e object ] || { cp /src/random object; touch -d @1000 object; }"
     lab.up.commit({"build.sh": script, "random": random.randbytes(50_000).hex()})
@@ -235,7 +229,6 @@ def test_a_layer_that_the_registry_has_cut_short_heals_in_one_night(lab, engine)
     assert record["warnings"] == []
 
 
-@pytest.mark.slow
 def test_the_next_cell_does_not_wait_for_a_slow_save(lab, proxy, steps):
     lab.cells(1, 2)
     lab.config["caches"] = {"objects": {"key": "all"}}
@@ -250,6 +243,7 @@ def test_the_next_cell_does_not_wait_for_a_slow_save(lab, proxy, steps):
     assert proxy.count("PUT .*/manifests/upload-") == 1
 
 
+@pytest.mark.smoke
 def test_only_the_change_travels_and_nothing_piles_up(lab, engine, proxy):
     def night(script):
         lab.up.commit({"build.sh": f"{script}; echo found: $(ls | wc -l) $(cat note)"})
@@ -278,7 +272,6 @@ def test_only_the_change_travels_and_nothing_piles_up(lab, engine, proxy):
     assert len(list(manifests)) == len(lab.tags("nightly-cache")) == 2  # no overwritten one holds on to its layers
 
 
-@pytest.mark.slow
 def test_a_dropped_mount_does_not_shrink_the_stored_cache(lab, engine, steps):
     lab.cells(1, 2)
     lab.config["caches"] = {"objects": {"key": "all"}}
@@ -305,7 +298,6 @@ def test_a_dropped_mount_does_not_shrink_the_stored_cache(lab, engine, steps):
     assert found(lab.night("--cell", "v-1")) == "late old"
 
 
-@pytest.mark.slow
 def test_a_mount_that_is_dropped_before_the_build_reaches_it_is_restored_again(lab, engine, steps):
     lab.up.commit({"build.sh": "touch old"})
     lab.night()
@@ -320,7 +312,6 @@ def test_a_mount_that_is_dropped_before_the_build_reaches_it_is_restored_again(l
     assert (found(record), record["warnings"]) == ("old", [])
 
 
-@pytest.mark.slow
 def test_a_restore_that_fails_does_not_shrink_the_stored_cache(lab, engine, proxy):
     lab.up.commit({"build.sh": "touch old"})
     lab.night()
@@ -336,7 +327,6 @@ def test_a_restore_that_fails_does_not_shrink_the_stored_cache(lab, engine, prox
     assert found(lab.night()) == "new old"
 
 
-@pytest.mark.slow
 def test_an_outage_from_the_start_of_the_push_loses_nothing(lab, engine, proxy, steps):
     gate = steps.held["compiled"] = threading.Event()
     lab.up.commit({"build.sh": f"touch object; {steps.call('compiled')}"})
@@ -425,7 +415,6 @@ def test_with_no_registry_caches_are_kept_in_the_state_folder(lab, engine):
     assert found(lab.night()) == "new old"
 
 
-@pytest.mark.slow
 def test_a_cache_of_more_layers_than_one_mount_takes_comes_back_whole(lab, engine):
     for night in range(4):
         drop_mounts(engine)

@@ -27,6 +27,7 @@ def overlap(one, other):
     return max(interval(one)[0], interval(other)[0]) < min(interval(one)[1], interval(other)[1])
 
 
+@pytest.mark.smoke
 def test_a_rejected_image_gets_no_tag_and_reuse_does_not_get_it_past(lab):
     lab.write(
         "checks/version.sh",

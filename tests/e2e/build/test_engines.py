@@ -28,7 +28,6 @@ def assert_published(lab, record):
     assert [check["status"] for check in record["images"][0]["checks"]] == ["passed"]
 
 
-@pytest.mark.slow
 def test_the_docker_container_driver(project):
     lab = project
     lab.add_child("test -s /token")  # this driver sees a parent only through the registry
@@ -42,7 +41,6 @@ def test_the_docker_container_driver(project):
     assert night_without_the_mount(lab, lab.box.engine)["warnings"] == []
 
 
-@pytest.mark.slow
 def test_the_classic_image_store(project):
     lab = project
     with Engine(lab.folder / "classic", classic_store=True) as engine:
@@ -59,7 +57,6 @@ def test_the_classic_image_store(project):
         assert "provenance" in refused and "building on" not in refused
 
 
-@pytest.mark.slow
 def test_another_registry_program(project):
     lab = project
     with registry.crane(lab.folder / "crane") as address:

@@ -50,6 +50,7 @@ def test_the_workflows_jobs_hold_a_shared_image_and_name_the_culprit_whose_rever
     assert not any(image["held"] for image in lab.night()["images"])
 
 
+@pytest.mark.smoke
 def test_a_night_with_a_hold_and_a_bisection_tries_its_builder_once(lab, proxy):
     with_other(lab)
     lab.night()
@@ -61,7 +62,6 @@ def test_a_night_with_a_hold_and_a_bisection_tries_its_builder_once(lab, proxy):
     assert sum(tag.startswith("probe-") for _, tag, _ in proxy.tagged) == 1
 
 
-@pytest.mark.slow
 def test_a_kill_in_mid_recovery_leaves_the_tags_alone_and_failed_goes_on(lab):
     other = with_other(lab)
     lab.app["checks"] = {"works": {"run": "test ! -e /bug"}}

@@ -57,16 +57,9 @@ def records(lab):
     return RegistryDocuments(Repository(f"{lab.registry}/nightly-records"))
 
 
-def slow(*kinds):
-    return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
-
-
 @pytest.mark.parametrize(
     "kind",
-    [
-        hosted.ArtifactRegistry,
-        *slow(hosted.Ghcr, hosted.Harbor, hosted.GitLab, hosted.Ecr, hosted.DockerHub, hosted.Quay),
-    ],
+    [hosted.ArtifactRegistry, hosted.Ghcr, hosted.Harbor, hosted.GitLab, hosted.Ecr, hosted.DockerHub, hosted.Quay],
 )
 def test_nights_status_and_prune(lab, service, kind):
     proxy = service(kind)

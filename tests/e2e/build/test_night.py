@@ -6,9 +6,12 @@ import pty
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.helpers.lab import DOCKERFILE, NO_ENGINE, places, statuses
 
 
+@pytest.mark.smoke
 def test_a_night_publishes_every_cell_and_can_be_replayed_elsewhere(lab):
     lab.cells(1, 2)
     lab.add_child()
@@ -37,6 +40,7 @@ def test_a_night_publishes_every_cell_and_can_be_replayed_elsewhere(lab):
     assert lab.read(f"{lab.registry}/app:v-2-26010105", "/version.txt") == "1.0"
 
 
+@pytest.mark.smoke
 def test_a_failed_cell_blocks_what_needs_it_and_shows_the_first_error(lab):
     lab.cells(1, 2)
     lab.add_child()

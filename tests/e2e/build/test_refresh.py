@@ -60,7 +60,6 @@ def test_a_week_old_package_is_replaced_and_one_that_breaks_a_child_is_not(lab, 
     assert lab.json("status")["cells"][0]["last_good"][0]["refreshed"] == "26010805"
 
 
-@pytest.mark.slow
 def test_a_held_cell_is_refreshed_at_its_held_commit_and_a_withdrawn_one_not_at_all(lab, mirror):
     lab.config["recover"] = {"hold": "30d"}
     lab.app["checks"] = {"works": {"run": "! grep -q bad /version.txt"}}

@@ -67,6 +67,7 @@ def test_a_signal_is_heard_while_the_registry_says_nothing(lab, proxy):
     assert process.wait(30) == 143
 
 
+@pytest.mark.smoke
 def test_after_a_kill_the_night_is_finished_with_its_own_lock(lab, steps):
     commit = lab.up.git("rev-parse", "HEAD")
     process, gate = caught_in_the_act(lab, steps)

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from nightly.plan.tree import Tree
 from tests.helpers.lab import DOCKERFILE, NO_ENGINE, places, statuses
 
@@ -68,6 +70,7 @@ def test_a_base_named_only_in_the_dockerfile_is_built_from_the_lock(lab):
     assert lab.box.docker("inspect", "--format", "{{.RootFS.Layers}}", image) == layers
 
 
+@pytest.mark.smoke
 def test_equal_keys_share_a_build_and_a_child_follows_its_parents_digest(lab):
     lab.cells(1, 2)
     del lab.app["args"]

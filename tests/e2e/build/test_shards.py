@@ -49,7 +49,6 @@ def test_two_cells_compile_a_common_file_once_and_get_the_files_of_an_unsharded_
     assert alone["shards"] == [] and files(lab, alone) == files(lab, record)
 
 
-@pytest.mark.slow
 def test_a_shard_that_is_killed_or_fails_costs_only_time(lab, second, steps):
     use_shards(lab, 3, before=f'if [ "$SHARD" ]; then {steps.call("shard")}; [ $SHARD != 2 ] || exit 1; fi')
     gate = steps.held["shard"] = threading.Event()
@@ -64,7 +63,6 @@ def test_a_shard_that_is_killed_or_fails_costs_only_time(lab, second, steps):
     assert files(lab, record) == files(lab, lab.night("--registry", f"{lab.registry}/alone"))
 
 
-@pytest.mark.slow
 def test_shards_as_separate_runs_leave_the_build_nothing_to_compile(lab):
     use_shards(lab, 8)
     lab.run("resolve", "-o", "lock.json")
@@ -81,7 +79,6 @@ def test_shards_as_separate_runs_leave_the_build_nothing_to_compile(lab):
     assert "less than N" in lab.run("build", "--shard", "2/2", code=2).stderr
 
 
-@pytest.mark.slow
 def test_a_bisection_builds_a_commit_on_each_builder(lab, second):
     lab.night()
     commits = [lab.up.commit({"build.sh": f"echo {number}; exit {int(number >= 4)}"}) for number in range(9)]

@@ -9,7 +9,7 @@ import pytest
 from tests.helpers.clusters import OnDocker, OnKubernetes, OnSlurm
 from tests.helpers.lab import wait_until
 
-CLUSTERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("kubernetes", "slurm")]
+CLUSTERS = ["kubernetes", "slurm"]
 SECRET = "hunter2-for-the-hub"
 
 
@@ -67,7 +67,6 @@ def test_a_pass_tags_and_a_failure_rejects(lab, lane):
 
 
 @pytest.mark.parametrize(("more", "home"), [("", "/root"), ("ENV HOME=/etc", "/etc")])
-@pytest.mark.slow
 def test_a_check_has_the_images_variables_as_they_are(lab, lane, more, home):
     values = {"RPATH": "$ORIGIN/../lib", "TICKS": 'a `b "c', "RUN": "$(echo ran)", "UID": "7", "PATH": "/own:/bin"}
     lines = [f"ENV {name}='{value}'" for name, value in values.items()]
@@ -78,7 +77,6 @@ def test_a_check_has_the_images_variables_as_they_are(lab, lane, more, home):
     assert {name: seen.get(name) for name in (*values, "HOME", "LANG")} == {**values, "HOME": home, "LANG": None}
 
 
-@pytest.mark.slow
 def test_a_time_limit_and_retries(lab, lane):
     lane.check("echo started; sleep 1000", "slow", timeout="3s")
     lane.check("test -e /cache/state/tried || { touch /cache/state/tried; false; }", retries=1, caches="state")
@@ -99,7 +97,6 @@ def test_an_image_needs_no_more_than_sh_and_no_root(lab, lane):
     assert (lab.folder / verdict(lab.night())["out"] / "said").read_text() == "hello\n"
 
 
-@pytest.mark.slow
 def test_both_images_of_a_benchmark_take_turns_in_one_allocation(lab, lane):
     lab.write("app/Dockerfile", "FROM base\nCOPY --from=up version.txt /\nUSER 1234\n")
     result = '[{\\"name\\": \\"step\\", \\"value\\": $(cat /version.txt)}]'
@@ -115,7 +112,6 @@ def test_both_images_of_a_benchmark_take_turns_in_one_allocation(lab, lane):
     assert lane.log("speed").count("the job has its nodes") == bool(lane.lane)
 
 
-@pytest.mark.slow
 def test_a_benchmark_does_without_a_baseline_that_is_gone(lab, lane):
     lane.check(
         """echo '[{"name": "step", "value": 1}]' > $NIGHTLY_OUT/benchmark.json""", "speed", "benchmarks", rounds=1
@@ -283,7 +279,6 @@ def test_an_orphan_ends_by_itself(lab, cluster):
     wait_until(lambda: not cluster.jobs() and not list(lab.folder.glob("shared/nightly-*")))
 
 
-@pytest.mark.slow
 def test_doctor_runs_a_job_in_the_lane(lab, lane):
     lane.check("false")
     assert "there ran a job in" in lab.run("doctor").stdout

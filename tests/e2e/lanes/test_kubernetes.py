@@ -18,7 +18,7 @@ from tests.helpers.clusters import OnKubernetes
 from tests.helpers.lab import NO_ENGINE, statuses, wait_until
 from tests.helpers.sharded import use_shards
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = pytest.mark.timeout(1500)
 
 
 @pytest.fixture

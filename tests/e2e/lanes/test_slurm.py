@@ -5,8 +5,6 @@ import pytest
 from tests.helpers.clusters import OnSlurm
 from tests.helpers.lab import wait_until
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def lane(lab, slurm):
