@@ -1,11 +1,12 @@
 """The lock: all that one night takes from the outside world."""
 
 import base64
+import operator
 import re
 from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from pydantic import (
@@ -14,10 +15,8 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    SerializerFunctionWrapHandler,
     ValidationError,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
@@ -25,11 +24,14 @@ from nightly.config.yamlfile import read_text
 from nightly.support.errors import NightlyError, Unreadable, UsageError
 from nightly.support.text import fingerprint, short_id
 
+T = TypeVar("T")
+
 FORMAT = 1
 VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+!-]{0,99}")
 
 CommitId = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
 Digest = Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
+IfUsed = Annotated[T, Field(exclude_if=operator.not_)]  # it is not written while it is empty
 
 
 class Stored(BaseModel):
@@ -61,8 +63,8 @@ class LockedPatch(Stored):
     kind: Literal["file", "pick", "revert"]
     name: str  # the file's name, or the ref as the configuration has it
     id: CommitId  # a file's SHA-256; the last commit of a pick; the commit to revert
-    base: CommitId | None = None  # a pick or revert is the change between this commit and `id`
-    content: str | None = Field(None, pattern="^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
+    base: IfUsed[CommitId | None] = None  # a pick or revert is the change between this commit and `id`
+    content: IfUsed[str | None] = Field(None, pattern="^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
     applied: bool = True  # false if the locked commit does not need it
 
     def __str__(self) -> str:
@@ -88,33 +90,24 @@ class LockedWheel(Stored):
 class LockedSource(Stored):
     """One source at one commit, or one sdist or wheel."""
 
-    git: str | None = None
-    pypi: str | None = None
+    git: IfUsed[str | None] = None
+    pypi: IfUsed[str | None] = None
     # The name of the sdist or wheel. Its link is never stored, since a token can be anywhere in it.
-    file: str = Field("", validation_alias=AliasChoices("file", "url"))
-    index: str | None = None  # as the configuration names it, for a wheel or a template
-    wheel: LockedWheel | None = None
+    file: IfUsed[str] = Field("", validation_alias=AliasChoices("file", "url"))
     commit: CommitId  # for an sdist or wheel, its SHA-256
     version: str | None = Field(None, pattern=f"^{VERSION.pattern}$")
-    patches: tuple[LockedPatch, ...] = ()
-    keep_git: bool = False
-    tag: str | None = Field(None, pattern=r"^\w")  # with keep_git, the tag that the commit was asked for by
-    unpinned: bool = False  # it has a pin, but the `ref` of its cells took the pin's place
+    index: IfUsed[str | None] = None  # as the configuration names it, for a wheel or a template
+    wheel: IfUsed[LockedWheel | None] = None
+    patches: IfUsed[tuple[LockedPatch, ...]] = ()
+    keep_git: IfUsed[bool] = False
+    tag: IfUsed[str | None] = Field(None, pattern=r"^\w")  # with keep_git, the tag that the commit was asked for by
+    unpinned: IfUsed[bool] = False  # it has a pin, but the `ref` of its cells took the pin's place
 
     @field_validator("file", mode="before")
     @classmethod
     def _only_the_name(cls, link: Any) -> str:
         """Earlier releases stored the whole link."""
         return file_name(str(link or ""))
-
-    @model_serializer
-    def _fields_in_use(self) -> dict[str, Any]:
-        origin = {"git": self.git} if self.git else {"pypi": self.pypi, "file": self.file}
-        patches = [patch.model_dump(exclude_none=True) for patch in self.patches]
-        optional: dict[str, Any] = {"index": self.index, "wheel": self.wheel and self.wheel.model_dump()}
-        optional |= {"patches": patches, "keep_git": self.keep_git, "tag": self.tag, "unpinned": self.unpinned}
-        used = {name: value for name, value in optional.items() if value}
-        return {**origin, "commit": self.commit, "version": self.version, **used}
 
     @property
     def short(self) -> str:
@@ -125,6 +118,16 @@ class LockedSource(Stored):
     def upstream_commit(self) -> str | None:
         """The git commit, also of a wheel that names one."""
         return self.wheel.commit if self.wheel else self.git and self.commit
+
+    @property
+    def revision(self) -> str:
+        """The git commit, or else the hash of the file."""
+        return self.upstream_commit or self.commit
+
+    @property
+    def origin(self) -> str:
+        """The repository's URL, or the project on a package index."""
+        return self.git or f"pypi:{self.pypi}"
 
     @property
     def stalled(self) -> str | None:
@@ -200,18 +203,12 @@ class Lock(Versioned):
     sources: dict[str, LockedSource] = {}
     bases: dict[str, Digest] = {}
     errors: dict[str, str] = {}  # why a source or base is missing above
-    project: CommitId | None = None  # of the user's own repository; it is in no key
-    env: dict[str, str] = {}  # the variables that templates read as env.NAME
-    cells: dict[str, CellInputs] = {}
-    held: dict[str, Hold] = {}  # in one cell's view: its holds, by source name or base reference
-    warnings: list[str] = []  # where something was taken that the user may not expect
-    scope: str = Field("", pattern="^(ref-[0-9a-f]{8})?$")  # of a trial, which --ref makes unless --publish is given
-
-    @model_serializer(mode="wrap")
-    def _fields_in_use(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields: dict[str, Any] = serialize(self)
-        optional = ("project", "env", "cells", "held", "warnings", "scope")
-        return {name: value for name, value in fields.items() if value or name not in optional}
+    project: IfUsed[CommitId | None] = None  # of the user's own repository; it is in no key
+    env: IfUsed[dict[str, str]] = {}  # the variables that templates read as env.NAME
+    cells: IfUsed[dict[str, CellInputs]] = {}
+    held: IfUsed[dict[str, Hold]] = {}  # in one cell's view: its holds, by source name or base reference
+    warnings: IfUsed[list[str]] = []  # where something was taken that the user may not expect
+    scope: IfUsed[str] = Field("", pattern="^(ref-[0-9a-f]{8})?$")  # of a trial, which --ref makes without --publish
 
     @model_validator(mode="after")
     def _cells_name_entries(self) -> Self:

@@ -56,8 +56,8 @@ def lock_sources(space: Workspace, choice: LockChoice, given: Lock | None) -> Lo
     return lock
 
 
-def with_refs(space: Workspace, lock: Lock, refs: Sequence[str], cells: Collection[str] | None) -> Lock:
-    """A night's lock in which these cells, or all, take the sources that `--ref` names, with their pins following."""
+def with_refs(space: Workspace, lock: Lock, refs: Sequence[str], cells: Collection[str]) -> Lock:
+    """A night's lock in which these cells take the sources that `--ref` names, with their pins following."""
     sources = space.project.config.sources
     wanted = _refs(refs, sources)
     # A pinned source comes after the one that pins it, or the pin would undo its --ref.

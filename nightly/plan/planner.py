@@ -223,10 +223,10 @@ def _labels(name: str, key: str, inputs: KeyParts, recipe: Recipe) -> dict[str, 
     own = {"nightly.key": key}
     standard = {_OCI + "title": name}
     for source, locked in inputs.sources.items():
-        origin = redact(locked.git or f"pypi:{locked.pypi}")
+        origin = redact(locked.origin)
         facts = {"commit": locked.commit, "url": origin, "version": locked.version, "patches": locked.patch_label}
         own |= {f"nightly.source.{source}.{fact}": value for fact, value in facts.items() if value}
-        standard.setdefault(_OCI + "revision", locked.upstream_commit or locked.commit)
+        standard.setdefault(_OCI + "revision", locked.revision)
     for context, reference in recipe.bases.items():
         own[f"nightly.base.{context}"] = f"{reference.partition('@')[0]}@{inputs.bases[context]}"
     analysis = recipe.analyses[recipe.platforms[0]]

@@ -191,8 +191,7 @@ def _moved_sources(old: Side, new: Side) -> list[dict[str, Any]]:
     def facts(source: LockedSource | None) -> dict[str, object]:
         if not source:
             return {}
-        commit = source.upstream_commit or source.commit
-        return {"commit": commit, "version": source.version, "patches": source.patch_label}
+        return {"commit": source.revision, "version": source.version, "patches": source.patch_label}
 
     moved = []
     for name, sources in _pairs(_published(old), _published(new)).items():

@@ -111,7 +111,7 @@ def _sources(lock: Lock) -> Iterator[str]:
     rows = []
     for name, source in lock.sources.items():
         url = commit_url(source)
-        commit = f"[{(source.upstream_commit or source.commit)[:7]}]({url})" if url else source.commit
+        commit = f"[{source.revision[:7]}]({url})" if url else source.commit
         patches = f" with {_escape(source.patch_label)}" if source.patch_label else ""
         rows.append((_escape(name), _escape(source.version or ""), commit + patches))
     yield from _table(("Source", "Version", "Commit"), rows)

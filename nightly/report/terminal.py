@@ -130,7 +130,7 @@ def print_lock(lock: Lock) -> None:
     """Prints a lock's sources and bases."""
     console.out(f"night {lock.date}")
     rows = [
-        (name, source.version or "", source.commit, source.git or f"pypi:{source.pypi}", source.patch_label)
+        (name, source.version or "", source.commit, source.origin, source.patch_label)
         for name, source in lock.sources.items()
     ]
     console.table(("SOURCE", "VERSION", "COMMIT", "FROM", "PATCHES"), rows, skip_empty_columns=True)

@@ -84,8 +84,8 @@ def _with_login(index: str, source: Source) -> str:
     return index.replace("://", f"://{login}{at}", 1)
 
 
-def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collection[str] | None = None) -> Lock:
-    """A night's lock with a source at another ref and its pins following: for these cells, or else for all.
+def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collection[str]) -> Lock:
+    """A night's lock in which these cells have a source at another ref, and its pins following.
 
     The changed sources take the patches that the configuration has now, and are no longer held.
     """
@@ -95,12 +95,8 @@ def with_ref(lock: Lock, sources: Sources, name: str, ref: str, cells: Collectio
         return _Resolver(_without(lock, moving), sources, {name: ref}, {}).complete(moving)
 
     is_by_cell = _is_asked_by_cell(sources[name])
-    if is_by_cell and cells is None and not lock.cells:
-        return with_commit(lock, sources, name, ref)
-    if cells is None and not (is_by_cell or any(source.unpinned for source in lock.sources.values())):
-        return changed(name, *followers(sources, name))
     result, warnings = lock.model_copy(), list(lock.warnings)
-    for cell in lock.cells if cells is None else cells:
+    for cell in cells:
         view = lock.for_cell(cell)
         own = with_commit(view, sources, name, ref) if is_by_cell else changed(*_moving(view, sources, name))
         result = result.with_cell(cell, own)

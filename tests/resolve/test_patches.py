@@ -246,7 +246,7 @@ def test_a_cell_with_its_own_ref_does_not_follow_the_pin(pinned):
     lock = with_sources(Lock.at(now()), sources, {}, by_cell(sources, "dep", {"pin": "", "own": deps[2]}))
     for cell, dep in (("pin", deps[0]), ("own", deps[2])):
         assert commits(with_commit(lock.for_cell(cell), sources, "up", ups[0]), cell) == (ups[0], dep)
-        assert commits(with_ref(lock, sources, "up", "v1"), cell) == (ups[0], dep)
+        assert commits(with_ref(lock, sources, "up", "v1", ["pin", "own"]), cell) == (ups[0], dep)
 
 
 def test_a_nights_lock_with_one_ref_changed(pinned):
@@ -258,7 +258,7 @@ def test_a_nights_lock_with_one_ref_changed(pinned):
     assert (commits(repaired, "a"), commits(repaired, "b")) == ((ups[0], deps[0]), (ups[1], deps[1]))
     assert not repaired.for_cell("a").held
     assert with_sources(repaired, models(**sources), {}) == repaired
-    everywhere = with_ref(repaired, models(**sources), "up", ups[1])
+    everywhere = with_ref(repaired, models(**sources), "up", ups[1], ["a", "b"])
     assert list(everywhere.sources) == ["up", "dep"] and not everywhere.cells
 
 
