@@ -265,7 +265,7 @@ class _JobRun:
         finally:
             for node in nodes:
                 node.lines.close()
-        self._was_killed = ended.code is None or ended.out_of_memory
+        self._was_killed = ended.was_killed
         for node in nodes:
             download = self._scratch / "out.tar"
             try:

@@ -94,8 +94,7 @@ class DockerLanes:
                 task.restore_caches(archive)
             with self.engine().volumes(task.images[-1], scratch / "upload.tar", downloads) as volumes:
                 yield volumes
-            # What a killed command left may be half written.
-            if not any(ended.code is None or ended.out_of_memory for ended in exits):
+            if not any(ended.was_killed for ended in exits):
                 task.merge_caches(downloads)
 
     def _run(self, task: Task, image: str, gpus: list[str], volumes: list[str], out: Path) -> Exit:

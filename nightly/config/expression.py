@@ -238,7 +238,7 @@ def as_text(value: Value) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return _number_text(round(value, 15) if math.isfinite(value) else value)
+        return _number_text(round(value, 15))
     return "" if value is None else str(value)
 
 

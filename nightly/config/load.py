@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from nightly.config import validate, yamlfile
@@ -206,16 +207,21 @@ def _fits(address: Address, *patterns: str) -> bool:
     return False
 
 
+def _fields_of(kind: Any) -> dict[str, FieldInfo]:
+    """Only a section has any."""
+    return getattr(kind, "model_fields", {})
+
+
 def _keys_at(address: Address) -> dict[str, bool]:
     """The keys of the section at that address, and for each whether it can be dropped."""
     kind: Any = Config
     for step in address:
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            field = kind.model_fields.get(str(step).replace("-", "_"))
+        if fields := _fields_of(kind):
+            field = fields.get(str(step).replace("-", "_"))
             kind = field.annotation if field else None
             if type(None) in typing.get_args(kind):
                 kind = typing.get_args(kind)[0]
         else:  # from a dict or a tuple to the type of its values
             kind = next((arg for arg in reversed(typing.get_args(kind)) if arg is not ...), None)
-    fields = kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
+    fields = _fields_of(kind)
     return {name.replace("_", "-"): not (field.is_required() or name in _DEPENDED_ON) for name, field in fields.items()}

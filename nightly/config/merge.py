@@ -45,10 +45,11 @@ class Merger:
         if extends:
             self._add_extended(extends)
         self.files.append(self._extending.pop())
-        if self._root and (extends or self._extending):
-            self._refuse_blanks(top, self._root)
+        under = self._root or replace(node, value={})
+        if extends or self._extending:
+            self._refuse_blanks(top, under)
         if is_first or not self._root:
-            _keep_blanks(top, self._root or replace(node, value={}))
+            _keep_blanks(top, under)
         self._root = yamlfile.overlay(self._root, replace(node, value=top))
 
     def _read(self, path: Path) -> Node | None:

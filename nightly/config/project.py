@@ -61,10 +61,10 @@ class Project:
         if cell and cell.variant in self.config.variants:
             for key, text in self.config.variants[cell.variant].vars.items():
                 texts[key] = Template(("variants", cell.variant, "vars", key), text)
-        view = lock.for_cell(cell.name) if lock and cell else lock
-        if view and self.check_variables:
-            view = view.model_copy()
-            view.env = self.check_variables | view.env
+        if not lock:
+            return Names(self.config.sources, texts, None, cell)
+        view = (lock.for_cell(cell.name) if cell else lock).model_copy()
+        view.env = self.check_variables | view.env
         return Names(self.config.sources, texts, view, cell)
 
     @functools.cached_property

@@ -65,13 +65,14 @@ def _add(wheel: Path, night: str, folder: Path) -> Path | None:
     """Gives the wheel's place, or None if the index had it."""
     folder.mkdir(exist_ok=True)
     listed, sha256 = _listed_in(folder), _hash(wheel)
-    known = next((entry for entry in listed.values() if entry.sha256 == sha256), None)
-    name = known.name if known else _free_name(wheel.name, night, folder)
-    if not known:
-        wheel.rename(folder / name)
-    listed[name] = _Listed(name, sha256, max(night, known.night if known else ""))
+    if known := next((entry for entry in listed.values() if entry.sha256 == sha256), None):
+        name, night, added = known.name, max(night, known.night), None
+    else:
+        name = _free_name(wheel.name, night, folder)
+        added = wheel.rename(folder / name)
+    listed[name] = _Listed(name, sha256, night)
     _write_page(folder, (_link(listed[name], listed.values()) for name in sorted(listed)))
-    return None if known else folder / name
+    return added
 
 
 def _listed_in(folder: Path) -> dict[str, _Listed]:

@@ -76,6 +76,11 @@ class Exit:
         """The code of each node, for a command that has run to its end on all."""
         return self.code or 0, *self.other_codes
 
+    @property
+    def was_killed(self) -> bool:
+        """Whether it ran out of time or memory, and so may have left files half written."""
+        return self.code is None or self.out_of_memory
+
 
 def connect(endpoint: str | None = None) -> Any:
     """Returns the SDK's low-level client of an engine, given as an address or as the name of a Docker context.

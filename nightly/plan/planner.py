@@ -47,7 +47,9 @@ class Planner:
         draft = _Draft(Plan(self.project, lock), self._reader, stand_in=stand_in)
         images = self.project.config.images
         order = list(graphlib.TopologicalSorter({name: image.needs for name, image in images.items()}).static_order())
-        for cell in (cell for cell in self.project.cells if only_cell in (None, cell.name)):
+        for cell in self.project.cells:
+            if only_cell not in (None, cell.name):
+                continue
             names = self.project.names(lock, cell)
             for name in sorted(self.project.images_of(cell), key=order.index):
                 draft.add(cell, name, names)
@@ -100,7 +102,7 @@ class _Draft:
             for need in needs:
                 bases |= self.plan.jobs[need].locked_bases
             used = {*build.inputs.sources, *bases}
-            held = {what: hold for what, hold in (names.lock or self.plan.lock).held.items() if what in used}
+            held = {what: hold for what, hold in _lock_of(names).held.items() if what in used}
             build = replace(build, labels={**_hold_labels(held), **build.labels})
             build = self._builds.setdefault(build.key, build)  # cells with equal keys share one
         return Job(cell, name, needs, build, "", image.tags, image.moving_tags, tuple(checks), cache_keys, held, bases)
@@ -128,7 +130,7 @@ class _Draft:
 
     def _build(self, cell: Cell, name: str, recipe: Recipe, names: Names, cache_keys: dict[str, str]) -> Build | None:
         """Gives None if an image that this one needs has no build."""
-        image, lock = recipe.image, names.lock or self.plan.lock
+        image, lock = recipe.image, _lock_of(names)
         own = {source: _locked(lock, lock.sources, source) for source in image.sources}
         bases = {context: self._digest(lock, reference) for context, reference in recipe.bases.items()}
         parents = []
@@ -204,6 +206,12 @@ class _Draft:
             direct = ", ".join(reference for reference in recipe.bases if reference not in recipe.image.bases)
             advice = f"it names {direct}" if direct else "remove this entry"
             yield Mistake(("images", name, "bases", key), f"{recipe.path} does not name {key}; {advice}")
+
+
+def _lock_of(names: Names) -> Lock:
+    """The plan's lock, as one cell sees it."""
+    assert names.lock
+    return names.lock
 
 
 def _locked(lock: Lock, entries: Mapping[str, T], name: str) -> T:

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from nightly.config import load, shipped
@@ -23,7 +23,8 @@ def project_jobs(project: Project) -> list[JobId]:
 
 def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[str]) -> list[Cell]:
     """A cell must fit one of the globs, and one of the values given for each key."""
-    chosen = _named(cells, globs) if globs else list(cells)
+    named = names_that_fit([cell.name for cell in cells], globs)
+    chosen = [cell for cell in cells if cell.name in named]
     for key, values in _conditions(where).items():
         _require_known(cells, key, values)
         chosen = _having(chosen, key, values)
@@ -32,15 +33,17 @@ def choose_cells(cells: Sequence[Cell], globs: Sequence[str], where: Sequence[st
     return chosen
 
 
-def _named(cells: Sequence[Cell], globs: Sequence[str]) -> list[Cell]:
-    names = [cell.name for cell in cells]
+def names_that_fit(names: Collection[str], globs: Sequence[str]) -> set[str]:
+    """The cells' names that `--cell` chooses. Without a glob, that is all."""
+    if not globs:
+        return set(names)
     fitting: set[str] = set()
     for glob in globs:
         found = fnmatch.filter(names, glob)
         if not found:
             raise UsageError("--cell: " + unknown("cell", glob, names))
         fitting.update(found)
-    return [cell for cell in cells if cell.name in fitting]
+    return fitting
 
 
 def _conditions(where: Sequence[str]) -> dict[str, list[str]]:
@@ -112,7 +115,7 @@ def _signatures(plan: Plan) -> dict[str, dict[object, object]]:
     cells: dict[str, dict[object, object]] = {}
     for job in plan.jobs.values():
         signature = cells.setdefault(job.cell.name, {})
-        signature[job.name] = job.build and job.build.key
+        signature[job.name] = job.key
         for check in job.checks:
             settings = check.spec.model_dump(exclude={"files"})  # whose path differs between the two trees
             signature[job.name, check.is_benchmark, check.name] = check.definition, settings

@@ -53,9 +53,13 @@ def forget_sessions() -> None:
     _ghcr_package.cache_clear()
 
 
+def _opened(content: bytes | Path) -> io.BufferedReader | io.BytesIO:
+    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+
+
 def digest_of(content: bytes | Path) -> str:
     """Returns the `sha256:...` digest of some bytes or of a file."""
-    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+    with _opened(content) as file:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -66,7 +70,7 @@ def describe(content: bytes | Path, media_type: str) -> Descriptor:
 
 
 def _pieces_of(content: bytes | Path) -> Iterator[bytes]:
-    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+    with _opened(content) as file:
         while piece := file.read(web.PIECE):
             yield piece
 

@@ -49,6 +49,12 @@ def out(text: str = "") -> None:
     print(safe(text), flush=True)
 
 
+def paragraphs(*texts: str) -> None:
+    """Prints the texts that are not empty, each after an empty line."""
+    for text in filter(None, texts):
+        out(f"\n{text}")
+
+
 def err(text: str) -> None:
     """Prints a line on standard error."""
     with contextlib.suppress(OSError):  # a night outlives the terminal that started it

@@ -5,11 +5,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from nightly.config.lock import Lock, LockedSource, compare_url
-from nightly.config.template import Cell
 from nightly.contents.layers import ImageGone
 from nightly.contents.packages import PackageChange, changed_packages, unread_bytes
 from nightly.night.workspace import Workspace
-from nightly.plan.select import choose_cells
+from nightly.plan.select import names_that_fit
 from nightly.records.history import History
 from nightly.records.record import LISTED_TESTS, JobId, Record, TestCounts
 from nightly.records.records import RECENT_NIGHTS, Latest, Records, latest_results, newest_results, read_latest_results
@@ -41,8 +40,7 @@ def choose_sides(
     """The named nights. The default for `new` is each job's newest result, and for `old` the last all-good night."""
     records = space.records()
     after = _named(records, new) if new else _newest(records, space.jobs)
-    chosen = choose_cells([Cell(job.cell, "", {}) for job in after.results], globs, ())
-    cells = {cell.name for cell in chosen} if globs else None
+    cells = names_that_fit({job.cell for job in after.results}, globs) if globs else None
     after = after.of_cells(cells)
     before = _named(records, old).of_cells(cells) if old else _last_good(records, history, after, cells)
     return before, after

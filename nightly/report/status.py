@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from nightly.config.lock import night_time
 from nightly.config.project import Project
-from nightly.config.template import Cell
-from nightly.plan.select import choose_cells, project_jobs
+from nightly.plan.select import names_that_fit, project_jobs
 from nightly.records.cases import explained
 from nightly.records.history import History, Rule, Tag, Want
 from nightly.records.kinds import Case
@@ -123,11 +122,13 @@ def of_history(
 
 
 def _jobs_by_cell(project: Project | None, recorded: list[JobId], globs: Sequence[str]) -> dict[str, list[JobId]]:
-    cells = project.cells if project else [Cell(job_id.cell, "", {}) for job_id in recorded]
-    chosen = {cell.name for cell in choose_cells(cells, globs, ())} if globs else None
+    cells, job_ids = [job_id.cell for job_id in recorded], recorded
+    if project:
+        cells, job_ids = [cell.name for cell in project.cells], project_jobs(project)
+    chosen = names_that_fit(set(cells), globs)
     jobs: dict[str, list[JobId]] = {}
-    for job_id in project_jobs(project) if project else recorded:
-        if not chosen or job_id.cell in chosen:
+    for job_id in job_ids:
+        if job_id.cell in chosen:
             jobs.setdefault(job_id.cell, []).append(job_id)
     return jobs
 
@@ -258,10 +259,8 @@ def print_grid(shown: Grid, store: Store, options: Sequence[str]) -> None:
     console.tables({("PROMOTED", "CELL", "DIGEST"): promoted})
     problems = find_problems(shown.ended, shown.history.is_withdrawn)
     titles = ["\n  ".join([problem.title, *problem.culprit_lines]) for problem in problems]
-    for paragraph in filter(
-        None, ["\n".join([*titles, *cautions(shown), *suites(shown)]), next_steps(shown.ended, None, store, options)]
-    ):
-        console.out(f"\n{paragraph}")
+    console.paragraphs("\n".join([*titles, *cautions(shown), *suites(shown)]))
+    console.paragraphs(next_steps(shown.ended, None, store, options))
 
 
 def _age_of_downloads(good: LastGood) -> float:

@@ -148,7 +148,5 @@ def print_record(record: Record, options: Sequence[str] = ()) -> None:
     rows = result_rows(record, reason_width=200).values()
     console.table([title.upper() for title in RESULT_HEADER], rows, skip_empty_columns=True)
     problems = [problem_text(problem, record, options) for problem in failures_and_holds(record)]
-    paragraphs = ["\n".join(notes(record)), tags(record), *problems]
-    for paragraph in filter(None, paragraphs):
-        console.out(f"\n{paragraph}")
+    console.paragraphs("\n".join(notes(record)), tags(record), *problems)
     console.out(f"\nnight {headline(record)}")

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import NormalizedName, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 from pypi_simple import ACCEPT_JSON_PREFERRED, DistributionPackage, Link, ProjectPage, parse_filename
 
@@ -76,6 +76,11 @@ class File(NamedTuple):
         return LockedSource(pypi=source.pypi, file=self.name, commit=sha256, version=str(self.version))
 
 
+def project_of(source: Source | LockedSource) -> NormalizedName:
+    """A package's name as an index and a requirement spell it."""
+    return canonicalize_name(source.pypi or "")
+
+
 def _file_of(package: DistributionPackage, project: str) -> File | None:
     """Goes by the name in the link, as pip does, since a listing may cut its text. None if pip would pass it over."""
     name = file_name(package.url)
@@ -126,16 +131,17 @@ class Indexes:
     def __init__(self, source: Source, locked_index: str | None = None) -> None:
         settings = self._settings = pip_settings.read()
         self._own = locked_index or source.index
-        self._indexes, self._find_links = [self._own] if self._own else pip_settings.indexes(settings), []
-        if not self._own:
-            self._find_links = settings.get("find-links", "").split()
+        if self._own:
+            self._indexes, self._find_links = [self._own], []
+        else:
+            self._indexes, self._find_links = pip_settings.indexes(settings), settings.get("find-links", "").split()
             register_tokens(" ".join([*self._indexes, *self._find_links]))
         self._unknown_edition = uuid.uuid4().hex
         self._logins = [source.index or "", *self._indexes, *self._find_links]
 
     def find(self, locked: LockedSource) -> list[File]:
         """The files of the locked name that may have the locked hash, the surest first."""
-        named = [file for file in self.files(locked.pypi or "") if file.name == locked.file]
+        named = [file for file in self.files(project_of(locked)) if file.name == locked.file]
         possible = [file for file in named if file.stated_hash in (None, locked.commit)]
         if not possible:
             raise NightlyError(f"the index no longer has {locked.file} with the locked SHA-256")
@@ -152,10 +158,9 @@ class Indexes:
         """What a message calls a URL. Only what the configuration says is sure to hold no token."""
         return f"{file_name(url)} on {without_credentials(self._own or '') or urlsplit(url).hostname}"
 
-    def files(self, project: str) -> list[File]:
+    def files(self, project: NormalizedName) -> list[File]:
         """Every file of the project that has a valid version, from all the places."""
-        name = canonicalize_name(project)
-        pages = [*(f"{_url(index).rstrip('/')}/{name}/" for index in self._indexes), *map(_url, self._find_links)]
+        pages = [*(f"{_url(index).rstrip('/')}/{project}/" for index in self._indexes), *map(_url, self._find_links)]
         found: list[File] = []
         absent = []
         for url in pages:
@@ -165,7 +170,7 @@ class Indexes:
                 absent.append(error)
                 continue
             # Any other error ends the search: another place may have a stranger's package of the same name.
-            found += filter(None, (_file_of(package, name) for package in packages))
+            found += filter(None, (_file_of(package, project) for package in packages))
         if absent and not found:
             raise absent[0]
         return found
@@ -303,7 +308,7 @@ def fitting(files: Sequence[File], allowed: SpecifierSet, *, pre: bool) -> list[
 def resolve(source: Source, wanted: str | None, downloads: Downloads) -> tuple[LockedSource, list[str]]:
     """Takes the newest sdist that fits a version or a range. Warns where that may be a surprise."""
     allowed, indexes = allowed_versions(wanted), Indexes(source)
-    files = indexes.files(source.pypi or "")
+    files = indexes.files(project_of(source))
     sdists = fitting([file for file in files if file.is_sdist], allowed, pre=source.pre)
     if not sdists:
         advice = "see `version` and `pre`, or use git or `wheel`"

@@ -14,13 +14,13 @@ from typing import IO
 from packaging import tags
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import NormalizedName, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from nightly.config.lock import LockedSource, LockedWheel
 from nightly.config.model import Source, Wheel
 from nightly.resolve.downloads import Downloads
-from nightly.resolve.index import File, Indexes, allowed_versions, fitting
+from nightly.resolve.index import File, Indexes, allowed_versions, fitting, project_of
 from nightly.support.errors import NightlyError
 from nightly.support.text import printable
 
@@ -45,7 +45,7 @@ class Wanted:
 
 def choose(group: Mapping[str, Wanted], tonight: datetime, downloads: Downloads) -> tuple[Chosen, list[str]]:
     """The newest wheel of the first source for which all the others have one that fits, and then their newest."""
-    projects = {canonicalize_name(wanted.source.pypi or "") for wanted in group.values()}
+    projects = {project_of(wanted.source) for wanted in group.values()}
     offers = {name: _Offer(wanted, projects, downloads) for name, wanted in group.items()}
     given = {name: wanted.ref for name, wanted in group.items() if isinstance(wanted.ref, LockedSource)}
     free = [name for name in group if name not in given]
@@ -80,7 +80,7 @@ def _mark_stalled(chosen: Chosen, offers: Mapping[str, "_Offer"], tonight: datet
 
 def _why_old(wheel: LockedSource, tonight: datetime) -> str | None:
     """A nightly wheel has its day in its version, as in 2.15.0.dev20260109."""
-    found = re.search(r"\.dev(20\d{6})", wheel.version or "")
+    found = re.search(r"\.dev(20\d{6})", str(_version(wheel)))
     with contextlib.suppress(ValueError):
         day = date.fromisoformat(found[1] if found else "")
         if tonight.date() - day > _STALLED_AFTER:
@@ -90,10 +90,10 @@ def _why_old(wheel: LockedSource, tonight: datetime) -> str | None:
 
 def _refuse_lookalikes(chosen: Chosen) -> None:
     """Upstream has renamed a project, as from pytorch-triton to triton, and the source still names the other one."""
-    projects = {canonicalize_name(wheel.pypi or "") for wheel in chosen.values()}
+    projects = {project_of(wheel) for wheel in chosen.values()}
     unrequired = projects.difference(*map(_requires, chosen.values()))
     for wheel in chosen.values():
-        others = unrequired - {canonicalize_name(wheel.pypi or "")}
+        others = unrequired - {project_of(wheel)}
         for pinned in _requires(wheel).keys() - projects:
             for other in others:
                 if f"-{pinned}-" in f"-{other}-" or f"-{other}-" in f"-{pinned}-":
@@ -116,23 +116,29 @@ def _complete(chosen: Chosen, rest: Sequence[tuple[str, "_Offer"]]) -> Chosen | 
 
 def versions_between(source: Source, old: LockedSource, new: LockedSource) -> list[str]:
     """The versions after the old wheel's that the index has, oldest first, ending with the new wheel's."""
-    low, high = Version(old.version or ""), Version(new.version or "")
+    low, high = _version(old), _version(new)
     files = fitting(
-        _installable(Indexes(source).files(source.pypi or ""), source.wheel),
+        _installable(Indexes(source).files(project_of(source)), source.wheel),
         SpecifierSet(),
         pre=source.pre or high.is_prerelease,
     )
     return [*map(str, sorted({file.version for file in files if low < file.version < high})), str(high)]
 
 
-def fit(wheels: Sequence[LockedSource]) -> bool:
-    """Whether each of these wheels has what it requires of the others."""
-    return all(_admits(one, other.pypi or "", other.version or "") for one in wheels for other in wheels)
+def fit(sources: Sequence[LockedSource]) -> bool:
+    """Whether each wheel among these sources has what it requires of the others."""
+    packages = [source for source in sources if source.pypi]
+    return all(_admits(one, project_of(other), _version(other)) for one in packages for other in packages)
 
 
-def _admits(locked: LockedSource, project: str, version: str | Version) -> bool:
-    required = _requires(locked).get(canonicalize_name(project), "")
+def _admits(locked: LockedSource, project: NormalizedName, version: Version) -> bool:
+    required = _requires(locked).get(project, "")
     return SpecifierSet(required).contains(version, prereleases=True)
+
+
+def _version(locked: LockedSource) -> Version:
+    assert locked.version
+    return Version(locked.version)
 
 
 def _requires(locked: LockedSource) -> dict[str, str]:
@@ -150,8 +156,8 @@ def _pins(locked: LockedSource) -> dict[str, Version]:
 
 def _is_behind(wheel: LockedSource, other: LockedSource) -> bool:
     """Whether a wheel was made for an older version of the other, as all wheels before it then were."""
-    pinned = _pins(wheel).get(canonicalize_name(other.pypi or ""))
-    return pinned is not None and Version(pinned.public) < Version(Version(other.version or "").public)
+    pinned = _pins(wheel).get(project_of(other))
+    return pinned is not None and Version(pinned.public) < Version(_version(other).public)
 
 
 def _with_needs(locked: LockedSource) -> str:
@@ -173,7 +179,7 @@ class _Offer:
 
     def _list(self, ref: str | None) -> list[File]:
         """The file that pip prefers of each version, the newest first."""
-        self._listed = self._indexes.files(self._source.pypi or "")
+        self._listed = self._indexes.files(project_of(self._source))
         files = _installable(self._listed, self._target)
         if ref and _SHA256.fullmatch(ref):
             files = [file for file in files if file.stated_hash == ref]
@@ -195,7 +201,7 @@ class _Offer:
         """Yields the wheels that fit these others, the best first."""
         if self._kept and self._fits(self._kept, others):
             yield self._kept
-        project = self._source.pypi or ""
+        project = project_of(self._source)
         admitted = (file for file in self.files if all(_admits(other, project, file.version) for other in others))
         for wheel in filter(None, map(self._locked, admitted)):
             if any(_is_behind(wheel, other) for other in others):

@@ -19,7 +19,7 @@ TIMED_OUT = 124
 def follow(
     process: "subprocess.Popen[bytes]",
     timeout: float,
-    sinks: Mapping[IO[bytes] | None, Sink],
+    sinks: Mapping[IO[bytes], Sink],
     watch: Callable[[], None] = lambda: None,
 ) -> int:
     """Feeds a process's pipes to their sinks until it ends, or `watch` raises. It must lead its own process group."""
@@ -27,8 +27,7 @@ def follow(
     try:
         with selectors.DefaultSelector() as selector:
             for pipe, sink in sinks.items():
-                if pipe:
-                    selector.register(pipe, selectors.EVENT_READ, sink)
+                selector.register(pipe, selectors.EVENT_READ, sink)
             while selector.get_map() or process.poll() is None:
                 stop.check()
                 watch()
@@ -46,8 +45,7 @@ def follow(
     finally:
         _end(process)
         for pipe in sinks:
-            if pipe:
-                pipe.close()
+            pipe.close()
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -69,6 +67,7 @@ def stream(
 ) -> int:
     """Runs a command and hands its output, both streams in one, to the sink as it comes."""
     process = _start(command, env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert process.stdout
     return follow(process, timeout, {process.stdout: sink}, watch)
 
 
@@ -104,8 +103,7 @@ def run(
     env: Mapping[str, str] | None = None,
 ) -> Done:
     """Runs a command that takes an input, or whose output is data. Running out of time is TIMED_OUT."""
-    data = stdin if isinstance(stdin, bytes) else None
-    source = subprocess.PIPE if isinstance(stdin, bytes) else stdin
+    source, data = (subprocess.PIPE, stdin) if isinstance(stdin, bytes) else (stdin, None)
     process = _start(command, env, stdin=source, stdout=stdout or subprocess.PIPE, stderr=subprocess.PIPE)
     try:
         out, err = stop.result(stop.spawn(lambda: process.communicate(data)), timeout)

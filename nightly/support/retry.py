@@ -87,7 +87,8 @@ def retrying(work: Callable[[], R]) -> R:
 
 
 def _fault(state: tenacity.RetryCallState) -> TransientError:
-    return cast(TransientError, state.outcome and state.outcome.exception())
+    assert state.outcome
+    return cast(TransientError, state.outcome.exception())
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

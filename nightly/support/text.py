@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 def prefixed(text: str, prefix: str) -> str:
     """Puts a prefix before each line, to tell apart those of several programs in one log."""
-    return textwrap.indent(text, prefix, lambda line: True) if prefix else text
+    return textwrap.indent(text, prefix, lambda line: True)
 
 
 def fingerprint(value: object, length: int = 32) -> str:
