@@ -147,7 +147,7 @@ class Pool:
                 self.problems[member.name] = str(error)
                 return []
 
-        for member, builders in zip(members, stop.in_parallel(reach, members), strict=True):
+        for member, builders in zip(members, stop.in_parallel(reach, members, len(members)), strict=True):
             self._add(member, builders)
         if not self.builders:
             raise NightlyError("\n".join(self.problems.values()))

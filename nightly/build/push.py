@@ -45,7 +45,7 @@ class Push:
         self._started = time.monotonic()
         self._is_built = False
         self._failures: list[buildx.BuildFailed] = []
-        self._uses_layer_cache = True
+        self._dropped_flags: list[str] = []
 
     @property
     def reference(self) -> str:
@@ -55,10 +55,10 @@ class Push:
     def publishing(self, request: buildx.BuildRequest) -> buildx.BuildRequest:
         """Returns the request with its output and attestations."""
         settings, name = self.settings, self.reference
-        flags = [*request.flags, f"--provenance={settings.provenance}".lower(), f"--sbom={settings.sbom}".lower()]
+        request = request.with_flags(f"--provenance={settings.provenance}".lower(), f"--sbom={settings.sbom}".lower())
         if not self.store.in_registry:
-            return replace(request, flags=flags, output=f"type=image,name={name}")
-        return replace(request, flags=flags, output=_output(settings, request.builder, name))
+            return replace(request, output=f"type=image,name={name}")
+        return replace(request, output=_output(settings, request.builder, name))
 
     def run(self, request: buildx.BuildRequest, watcher: Watcher) -> Future[None]:
         """Builds until the image is pushed. The same build goes on to export its layer cache, which ends the future.
@@ -97,8 +97,7 @@ class Push:
 
     def _one_try(self, request: buildx.BuildRequest, watcher: Watcher, budget: retry.RetryBudget) -> str | None:
         """It raises TransientError if another try is worth it."""
-        if not self._uses_layer_cache:
-            request = _without_layer_cache(request)
+        request = request.without(*self._dropped_flags)
         try:
             return buildx.build(request, self.log, watcher).cache_export_error()
         except buildx.BuildFailed as failure:
@@ -112,9 +111,9 @@ class Push:
             budget.seconds = self._worth_waiting()
         if self._was_pushed(diagnosis):
             self.log("nightly: the image was pushed all the same\n")
-            return _CUT_SHORT if _exports_cache(request) else None
+            return _CUT_SHORT if request.values_of("--cache-to") else None
         if _may_be_a_damaged_cache(diagnosis, request):
-            self._uses_layer_cache = False
+            self._dropped_flags = ["--cache-from"]
         elif not self._may_pass(diagnosis):
             raise self._failures[-1]
         self.log(f"nightly: transient failure: {diagnosis.summary}\n")
@@ -177,18 +176,10 @@ class Push:
         return retry.worth_waiting(time.monotonic() - self._started)
 
 
-def _without_layer_cache(request: buildx.BuildRequest) -> buildx.BuildRequest:
-    return replace(request, flags=[flag for flag in request.flags if not flag.startswith("--cache-from")])
-
-
 def _may_be_a_damaged_cache(diagnosis: Diagnosis, request: buildx.BuildRequest) -> bool:
     """BuildKit then names the blob that it lacks."""
     names_a_blob = diagnosis.cause == "other" and "sha256:" in diagnosis.summary
-    return names_a_blob and request != _without_layer_cache(request)
-
-
-def _exports_cache(request: buildx.BuildRequest) -> bool:
-    return any(flag.startswith("--cache-to") for flag in request.flags)
+    return names_a_blob and bool(request.values_of("--cache-from"))
 
 
 def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> None:
@@ -200,7 +191,7 @@ def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> 
     name = f"{repository.name}:{tag}"
     with tempfile.TemporaryDirectory() as folder:
         dockerfile = buildx.write_dockerfile(Path(folder), ["FROM scratch", "COPY Dockerfile /"])
-        output = _output(settings, builder, name)
+        output = f"{_output(settings, builder, name)},store=false"
         flags = [f"--provenance={settings.provenance}".lower()]
         try:
             buildx.build(

@@ -20,11 +20,11 @@ def compare(
     dockerfile = buildx.write_dockerfile(folder, [f"FROM {build.name}"])
     first = replace(request, dockerfile=dockerfile, args={}, flags=[], contexts=itself)
     args = {**request.args, "BUILDKIT_CACHE_MOUNT_NS": f"afresh-{build.cache_name(request.platform)}"}
-    again = replace(request, args=args, flags=[*request.flags, "--no-cache"])
+    again = replace(request, args=args).with_flags("--no-cache")
     with log.open("a", encoding="utf-8", errors="replace") as file:
         for name, one in (("first.tar", first), ("again.tar", again)):
             output = buildx.options(type="tar", dest=str(folder / name))
-            buildx.build(replace(one, output=output, flags=[*one.flags, "--provenance=false"]), file.write)
+            buildx.build(replace(one, output=output).with_flags("--provenance=false"), file.write)
         files = differing_files(folder / "first.tar", folder / "again.tar")
         file.writelines(f"differs: {name}\n" for name in files)
     if files:

@@ -63,7 +63,8 @@ class BuildRunner:
         self._pools, self._probed = other._pools, other._probed
 
     def _probe(self) -> None:
-        stop.in_parallel(functools.partial(try_push, self._store, self._config.build), self._pool.one_of_each())
+        builders = self._pool.one_of_each()
+        stop.in_parallel(functools.partial(try_push, self._store, self._config.build), builders, len(builders))
 
     def prepare(self, builds: Collection[Build]) -> None:
         """Reads the secrets, copies the contexts, starts fetching the sources and reaches the builders."""
@@ -255,7 +256,7 @@ class BuildRunner:
             flags.append(f"--add-host=scope-{self._store.scope}-nightly.invalid:127.0.0.1")
         if build.image.caches or self._store.is_unreviewed:
             args["BUILDKIT_CACHE_MOUNT_NS"] = self._caches.namespace(build, request.platform)
-        return replace(request, flags=[*request.flags, *flags], args=args)
+        return replace(request, args=args).with_flags(*flags)
 
     def _request(self, order: BuildOrder, slot: Slot, platform: str) -> buildx.BuildRequest:
         contexts = self._inputs.contexts(order.build, order.parents)
@@ -270,8 +271,9 @@ class BuildRunner:
         self._inputs.prepare([build])
         with self._pool.slot(platform, 0, order.last_builders) as slot:
             request = self._with_caches(self._request(order, slot, platform), order)
-            flags = [flag for flag in request.flags if not flag.startswith("--cache-to=")]
-            request = replace(request, flags=[*flags, "--provenance=false"], output=f"type=docker,name={name}")
+            # Not `uncompressed`: the builder would keep the layers so, and a later night would push them.
+            output = f"type=docker,name={name},compression=gzip,compression-level=1"
+            request = replace(request, output=output).without("--cache-to").with_flags("--provenance=false")
             order.on_step(f"restoring the caches on {slot.builder.name}, and fetching the sources")
             self._caches.use(build, request, log, slot.release_caches).restore(0)
             watcher = Watcher(lambda news: order.on_step(str(news)))

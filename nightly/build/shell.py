@@ -1,16 +1,19 @@
 """Opens a shell where a build's step failed: in a container on the local engine, whichever builder makes its image."""
 
 import csv
+import functools
 import os
 import posixpath
+import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nightly.build.failed_step import TARGET, FailedStep
 from nightly.build.model import BuildOrder
+from nightly.build.push import PUSHING
 from nightly.build.runner import BuildRunner
 from nightly.engine import buildx
 from nightly.engine.containers import RUN_VARIABLE, Container, Containers
@@ -27,7 +30,8 @@ def open_shell(
     """Builds up to the step, runs the command there on this terminal, and gives its exit code."""
     name, images = f"nightly-shell:{uuid.uuid4().hex[:12]}", EngineImages()
     image = order.build.image.model_copy(update={"target": TARGET})
-    order = replace(order, build=replace(order.build, image=image, dockerfile=step.dockerfile()))
+    build = replace(order.build, image=image, dockerfile=step.dockerfile())
+    order = replace(order, build=build, on_step=_in_plain_words(order.on_step))
     try:
         request = runner.load(order, step.platform, name)
     except buildx.BuildFailed as failure:
@@ -39,6 +43,21 @@ def open_shell(
     finally:
         with stop.shielded(), only_warning(f"remove the image {name}"):
             images.remove(name)
+
+
+def _in_plain_words(say: Callable[[str], None]) -> Callable[[str], None]:
+    """The steps that nightly adds to the Dockerfile mean nothing to its author, so one line stands for them all."""
+    say_once = functools.cache(say)
+
+    def on_step(step: str) -> None:
+        if re.match(rf"\[(\S+ )?{TARGET}(-mounts)? ", step):
+            say_once("copying what the step mounts")
+        elif step.startswith(PUSHING):
+            say_once("loading the image into the Docker engine")
+        else:
+            say(step.replace(f"{TARGET}-base ", ""))  # the name that a stage without one was given
+
+    return on_step
 
 
 def _container(
@@ -59,18 +78,14 @@ def _container(
             if mount.target or "env" not in mount.options:
                 path = posixpath.join(workdir, mount.target) if mount.target else secret_id
                 files[path] = secrets[secret_id]
-    network = step.network or _flag_values(request, "--network")[-1]
+    network = step.network or request.values_of("--network")[-1]
     return Container(image, command, 0, env=env, secrets=files, tmpfs=tmpfs, network=network)
-
-
-def _flag_values(request: buildx.BuildRequest, name: str) -> list[str]:
-    return [flag.partition("=")[2] for flag in request.flags if flag.startswith(f"{name}=")]
 
 
 def _secrets(request: buildx.BuildRequest) -> dict[str, bytes]:
     """All that the build may mount, by id: the project's, and those that tell it its share of the builder."""
     secrets = {}
-    for row in csv.reader(_flag_values(request, "--secret")):
+    for row in csv.reader(request.values_of("--secret")):
         options = dict(option.split("=", 1) for option in row)
         value = Path(options["src"]).read_bytes() if "src" in options else os.fsencode(os.environ[options["env"]])
         secrets[options["id"]] = value

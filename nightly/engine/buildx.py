@@ -110,7 +110,7 @@ def reach(name: str | None, settings: str) -> list[Builder]:
         ready = [pod for deployment in deployments for pod in deployment.ready_pods()]
     except NightlyError as error:
         raise NightlyError(f"the builder {name} cannot be reached: {error}") from None
-    return stop.in_parallel(as_builder, ready)
+    return stop.in_parallel(as_builder, ready, len(ready))
 
 
 def is_dead(builder: Builder) -> bool:
@@ -176,6 +176,18 @@ class BuildRequest:
     args: Mapping[str, str] = field(default_factory=dict)
     labels: Mapping[str, str] = field(default_factory=dict)
     flags: Sequence[str] = ("--provenance=false",)
+
+    def values_of(self, name: str) -> list[str]:
+        """The values that `flags` give a flag such as --secret."""
+        return [flag.partition("=")[2] for flag in self.flags if flag.startswith(f"{name}=")]
+
+    def without(self, *names: str) -> "BuildRequest":
+        """The same request, less these of its `flags`."""
+        return replace(self, flags=[flag for flag in self.flags if flag.partition("=")[0] not in names])
+
+    def with_flags(self, *flags: str) -> "BuildRequest":
+        """The same request with more flags."""
+        return replace(self, flags=[*self.flags, *flags])
 
     def command(self) -> list[str]:
         """The command line."""

@@ -259,8 +259,7 @@ class Containers:
                     with contextlib.suppress(APIError):
                         self._api.kill(container_id)
                 lines.close()
-                for folder, path in container.downloads.items():
-                    self._download(container_id, folder, path)
+                self._download(container_id, container.downloads)
                 return Exit(code, out_of_memory=self._api.inspect_container(container_id)["State"]["OOMKilled"])
             finally:
                 _remove(self._api, container_id)
@@ -289,8 +288,7 @@ class Containers:
                 mounts = self._api.inspect_container(holder)["Mounts"]
             yield [f"{one['Name']}:{one['Destination']}:nocopy" for one in mounts if one["Destination"] in downloads]
             with explained():
-                for folder, path in downloads.items():
-                    self._download(holder, folder, path)
+                self._download(holder, downloads)
         finally:
             _remove(self._api, holder)
 
@@ -341,10 +339,11 @@ class Containers:
             lines.feed(chunk)
         return int(self._api.wait(container_id)["StatusCode"])
 
-    def _download(self, container_id: str, folder: str, path: Path) -> None:
-        with contextlib.suppress(NotFound):
-            chunks, _ = self._api.get_archive(container_id, folder)
-            with path.open("wb") as file:
-                for chunk in chunks:
-                    stop.check()
-                    file.write(chunk)
+    def _download(self, container_id: str, downloads: Mapping[str, Path]) -> None:
+        for folder, path in downloads.items():
+            with contextlib.suppress(NotFound):
+                chunks, _ = self._api.get_archive(container_id, folder)
+                with path.open("wb") as file:
+                    for chunk in chunks:
+                        stop.check()
+                        file.write(chunk)

@@ -58,3 +58,4 @@ def test_a_check_that_needs_a_gpu(lab, allow_skip):
     fails = not allow_skip
     assert ("the check cuda needs a GPU" in lab.run("doctor", code=3 * fails).stdout) == fails
     assert "nightly-doctor" not in lab.box.docker("images")
+    assert f"{lab.name}/nightly-cache" not in lab.box.docker("images")

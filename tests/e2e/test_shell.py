@@ -70,6 +70,7 @@ def test_a_failed_step_is_entered_on_a_wiped_builder_with_all_that_it_had(lab):
         "cell 1",
         "a.cpp:1:1: error: no",
     ]
+    assert done.stderr.count("copying what the step mounts") == 1 and "nightly-" not in done.stderr
     assert lab.run(*printed, "--", "ls", "/cache").stdout == "object\n"
     assert (stored(lab), lab.box.docker("images", "--quiet", "nightly-shell")) == (before, images)
 
