@@ -22,13 +22,13 @@ from nightly.check.model import (
     ClusterFault,
     PullFailed,
     RunRound,
-    Slots,
     Task,
     add_files,
     node_variables,
     tar_with_folders,
     unpack_out,
 )
+from nightly.check.slots import Slots
 from nightly.config.model import Check, Config
 from nightly.engine.containers import Exit
 from nightly.registry.repository import Repository

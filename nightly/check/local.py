@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from nightly.check.model import RunRound, Slots, Task, add_files, node_variables, tar_with_folders, unpack_out
+from nightly.check.model import RunRound, Task, add_files, node_variables, tar_with_folders, unpack_out
+from nightly.check.slots import Slots
 from nightly.config.model import Benchmark, Check, Config, PoolMember
 from nightly.engine.containers import Container, Containers, Exit
 from nightly.registry.session import find_login

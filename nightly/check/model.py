@@ -1,11 +1,8 @@
-"""What all lanes have in common: the task that they get, the queue, and the tar files in which its files travel."""
+"""What all lanes have in common: the task that they get, and the tar files in which its files travel."""
 
-import contextlib
 import io
 import tarfile
-import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +10,7 @@ from typing import Protocol
 
 from nightly.config.model import Check
 from nightly.engine.containers import Exit
-from nightly.engine.gpus import may_be_same
 from nightly.plan.model import Job
-from nightly.support import stop
 from nightly.support.errors import CannotRun, Cause, NightlyError
 from nightly.support.files import unpack
 
@@ -24,7 +19,6 @@ _TESTS = "/nightly-tests"
 _TEST_IDS = f"{_TESTS}/ids.txt"
 _PLUGIN = Path(__file__).with_name("pytest_plugin.py")
 _LEAST_KILLED = 124  # from here on, exit codes mean a time limit, a missing program or a signal
-DEFAULT_SLOTS = 2
 
 
 @dataclass(frozen=True)
@@ -155,46 +149,3 @@ def unpack_out(download: Path, out: Path) -> None:
                 unpack(archive, out)
         except tarfile.TarError as error:
             raise NightlyError(f"cannot read $NIGHTLY_OUT: {error}") from None
-
-
-class Slots:
-    """Serves each lane's checks in their order. A GPU serves one check at a time, even if two lanes name it."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._queues: dict[str, deque[object]] = defaultdict(deque)
-        self._used: dict[str, int] = defaultdict(int)
-        self._busy_gpus: set[str] = set()
-
-    @contextlib.contextmanager
-    def hold(
-        self, lane: str, slots: int | None, gpus: Sequence[str] = (), count: int = 0, *, alone: bool = False
-    ) -> Iterator[list[str]]:
-        """Waits for a slot, or for all of the lane's if `alone`, and yields `count` of the GPUs."""
-        slots = slots or len(gpus) or DEFAULT_SLOTS
-        taken = slots if alone else 1
-        queue, ticket = self._queues[lane], object()
-        with self._changed:
-            queue.append(ticket)
-            try:
-                while True:
-                    stop.check()
-                    chosen = list(filter(self._is_free, gpus))[:count]
-                    if queue[0] is ticket and self._used[lane] + taken <= slots and len(chosen) == count:
-                        break
-                    self._changed.wait(stop.TICK * 5)
-            finally:
-                queue.remove(ticket)
-                self._changed.notify_all()
-            self._used[lane] += taken
-            self._busy_gpus.update(chosen)
-        try:
-            yield chosen
-        finally:
-            with self._changed:
-                self._used[lane] -= taken
-                self._busy_gpus.difference_update(chosen)
-                self._changed.notify_all()
-
-    def _is_free(self, gpu: str) -> bool:
-        return not any(may_be_same(gpu, busy) for busy in self._busy_gpus)

@@ -17,7 +17,8 @@ def diff(
     as_json: o.Json = False,
 ) -> None:
     """Compare two nights."""
-    from nightly.report.difference import choose_sides, difference, package_changes, print_difference
+    from nightly.report.difference import difference, package_changes, print_difference
+    from nightly.report.sides import choose_sides
 
     history = space.history()
     before, after = choose_sides(space, history, old, new, cell or ())

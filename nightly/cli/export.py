@@ -23,7 +23,8 @@ def export(
 ) -> None:
     """Copy a folder out of an image, or its wheels into an index."""
     from nightly.contents.export import export as copy_out
-    from nightly.contents.layers import image_to_export, layers_of, recorded_images
+    from nightly.contents.layers import layers_of
+    from nightly.contents.recorded import image_to_export, recorded_images
 
     cell = space.cell(cell)
     records, history = space.records(), space.history(night)

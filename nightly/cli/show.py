@@ -17,8 +17,7 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """List what is in an image, or a cell's: commits, checks, packages."""
-    from nightly.contents.layers import recorded_images
-    from nightly.contents.references import recorded_image
+    from nightly.contents.recorded import recorded_image, recorded_images
     from nightly.report.contents import describe, print_image, print_packages
 
     records, history, name = space.records(), space.history(night), space.cell(reference)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from nightly.attempt.model import Attempt, Observer, Options, Outcome
-from nightly.config.lock import Lock, commit_url, compare_url
+from nightly.config.links import commit_url, compare_url
+from nightly.config.lock import Lock
 from nightly.contents.packages import changed_packages
 from nightly.night.context import REAL, Context, Outside
 from nightly.night.mover import with_holds

@@ -13,11 +13,10 @@ from nightly.night.workspace import Workspace
 from nightly.plan.model import Plan
 from nightly.records.record import JobId, Record
 from nightly.records.records import read_latest_results
+from nightly.resolve.bases import with_bases, with_engine_bases
 from nightly.resolve.lock import (
     differences_from_configuration,
     followers,
-    with_bases,
-    with_engine_bases,
     with_ref,
     with_sources,
 )

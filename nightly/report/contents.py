@@ -3,8 +3,9 @@
 from typing import Any
 
 from nightly.config.lock import LockedSource
-from nightly.contents.layers import Recorded, layers_of
+from nightly.contents.layers import layers_of
 from nightly.contents.packages import Scanner, packages_in
+from nightly.contents.recorded import Recorded
 from nightly.night.workspace import Workspace
 from nightly.records import kinds
 from nightly.records.history import History

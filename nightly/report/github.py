@@ -9,7 +9,8 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from nightly.config.lock import Lock, commit_url
+from nightly.config.links import commit_url
+from nightly.config.lock import Lock
 from nightly.records.record import Record
 from nightly.report import console, terminal
 from nightly.report.problems import culprit_link, failures_and_holds

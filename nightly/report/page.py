@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from nightly.config.lock import commit_url, compare_url
+from nightly.config.links import commit_url, compare_url
 from nightly.records.record import JobId, LastGood, Record, Result, name_some
 from nightly.records.records import RECENT_NIGHTS, Latest
 from nightly.records.words import cell_list, check_name

@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +14,11 @@ from pydantic import ValidationError
 from nightly.config.lock import CellInputs, Lock, LockedPatch, LockedSource, source_name
 from nightly.config.model import Source, Wheel
 from nightly.config.values import git_ref
-from nightly.registry.repository import Repository
 from nightly.resolve.downloads import Downloads
 from nightly.resolve.patches import lock_file
 from nightly.resolve.source import Resolved, resolve_git, resolve_sdist
 from nightly.support import stop
 from nightly.support.errors import NightlyError
-from nightly.support.reference import Reference
 from nightly.support.secrets import redact, without_credentials
 from nightly.support.stop import Once
 from nightly.support.text import fingerprint
@@ -344,36 +342,3 @@ class _Resolver:
         except (ValueError, NightlyError) as error:
             where = f"{pin.file} in {pin.source} {holder.locked.short}"
             raise NightlyError(f"cannot follow the pin {where}: {error}") from None
-
-
-def with_engine_bases(lock: Lock, references: Iterable[str]) -> Lock:
-    """Takes from the local engine the bases that no registry gave."""
-    from nightly.engine.images import EngineImages  # the SDK is slow to import
-
-    lock = lock.model_copy(deep=True)
-    for text in set(references) - set(lock.bases):
-        if image_id := EngineImages().id_of(text):
-            lock.bases[text] = image_id
-            lock.errors.pop(text, None)
-    return lock
-
-
-def with_bases(lock: Lock, references: Iterable[str]) -> Lock:
-    """Looks up the bases that the lock lacks. One that cannot be found lands in `errors`."""
-    lock = lock.model_copy(deep=True)
-
-    def look_up(text: str) -> None:
-        reference = Reference.parse(text)
-        try:
-            digest = Repository(text).digest(reference.digest or reference.tag)
-            if not digest:
-                mend = f"check the name and `docker login {reference.host}`"
-                raise NightlyError(f"no such image, or it is private; {mend}")
-            lock.bases[text] = digest
-            lock.errors.pop(text, None)
-        except NightlyError as error:
-            lock.errors[text] = f"cannot look up the base {text}: {error}"
-
-    stop.in_parallel(look_up, sorted(set(references) - set(lock.bases)), width=32)
-    lock.bases = dict(sorted(lock.bases.items()))
-    return lock

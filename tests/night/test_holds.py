@@ -12,8 +12,9 @@ from nightly.night.request import LockChoice
 from nightly.night.symptoms import Question, nights_of_failure, symptoms
 from nightly.operate.rollback import resume, roll_back
 from nightly.records.record import CheckResult, Failure, Result
-from nightly.report.difference import choose_sides, difference
+from nightly.report.difference import difference
 from nightly.report.logs import CellLogs
+from nightly.report.sides import choose_sides
 from nightly.support.errors import NightlyError, UsageError
 from sandbox.fakes.memory import engine as memory_engine
 from tests.helpers.recovering import all_good, by_name, holds, one_cell, said

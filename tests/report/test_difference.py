@@ -1,4 +1,5 @@
-from nightly.report.difference import Side, difference
+from nightly.report.difference import difference
+from nightly.report.sides import Side
 from tests.helpers import records
 from tests.helpers.nights import lock
 from tests.helpers.records import HOLD

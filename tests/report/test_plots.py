@@ -1,6 +1,7 @@
 from nightly.records.records import latest_results
-from nightly.report.difference import Side, difference
+from nightly.report.difference import difference
 from nightly.report.plots import benchmark_plots
+from nightly.report.sides import Side
 from tests.helpers import records
 from tests.helpers.records import night, result
 

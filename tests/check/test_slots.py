@@ -1,7 +1,7 @@
 import threading
 import time
 
-from nightly.check.model import Slots
+from nightly.check.slots import Slots
 from nightly.support.stop import in_parallel
 
 
