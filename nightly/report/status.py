@@ -204,15 +204,14 @@ def _good_json(image: ImageRow, good: LastGood) -> dict[str, Any]:
 
 def _image_json(shown: Grid, image: ImageRow, newest: Latest) -> dict[str, Any]:
     result = newest.result
-    withdrawn = bool(result.digest) and shown.history.is_withdrawn(result)
     return {
         **result.model_dump(mode="json", include={"image", "reason", "held", "culprit"}),
-        "status": "withdrawn" if withdrawn and result.good else result.status,
+        "status": shown.status(newest.night, [result]),
         "night": newest.night.lock.date,
         "cause": result.failure.cause if result.failure else None,
         "flaky": [check_name(check) for check in result.outcomes if check.flaky],
         "tests": suites_json(result),
-        "withdrawn": withdrawn,
+        "withdrawn": bool(result.digest) and shown.history.is_withdrawn(result),
         "last_good": image.last_good.date if image.last_good else None,
     }
 

@@ -63,8 +63,11 @@ def test_a_run_that_was_killed_a_week_ago_is_cancelled_and_old(project, morning)
             raise NightlyError("killed")
 
     night(project, 1, store=project.registry.store(network))
+    [cell, _] = morning(1)[1]["cells"]
+    assert cell["nights"] == {"26010105": "running"} and cell["images"][-1]["status"] == "running"
     page, told = morning(8)
     assert told["cells"][0]["nights"] == {"26010105": "cancelled"}
+    assert told["cells"][0]["images"][-1]["status"] == "cancelled"
     assert "cancelled: v-1, v-2; no night for 7d" in words(page, "header") and "<td data-gap" in page
 
 
