@@ -1,6 +1,7 @@
 """Chooses what each job starts from: the heads, its own record in a replay, and a new generation for --force."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from nightly.config.lock import Lock
 from nightly.night.context import Context
@@ -10,6 +11,7 @@ from nightly.plan.model import Job
 from nightly.records.inputs import Inputs, built_from
 from nightly.records.record import Generation, JobId, Record, Result
 from nightly.support.clock import now
+from nightly.support.stop import Once
 
 
 class FirstInputs:
@@ -19,7 +21,10 @@ class FirstInputs:
         self._context, self._request, self._to_force = context, request, to_force
         self._night = night or Record(lock=context.plan.lock)
         self._is_replay = request.is_repair and not request.lock.file
-        self.forced = Generation.of_force(context.date, now()) if to_force else None
+        self._anew = Generation.of_force(context.date, now())
+        self.forced = self._anew if to_force else None
+        self._unfinished = [one.generations for one in self._night.images if not one.finished]
+        self._exists: Once[bool] = Once()  # all jobs must get the same answer for one build
         self._recorded: dict[JobId, Result] = {}
         for result in self._night.images:
             if result.key and (result.good or self._is_replay or self._is_to_finish(result)):
@@ -31,12 +36,26 @@ class FirstInputs:
                 self._recorded[result.job_id] = result
 
     def _is_to_finish(self, result: Result) -> bool:
-        """A --force may still be at work on another machine, so only a repair takes up what it has not finished."""
+        """Only a repair takes up what a --force has not finished."""
         return not result.finished and (self._request.is_repair or not result.generation.is_forced)
 
     def of(self, job: Job) -> Inputs:
         """The inputs for one job."""
-        return Inputs(self._lock(job), self._generations(job))
+        inputs = Inputs(self._lock(job), self._generations(job))
+        for other in self._context.plan.with_needs({job.id}):
+            if self._is_another_runs(other, inputs):
+                inputs = replace(inputs, generations={**inputs.generations, other.name: self._anew})
+        return inputs
+
+    def _is_another_runs(self, job: Job, inputs: Inputs) -> bool:
+        """Whether an earlier --force has yet to push this build. It may still be at work, so the own tag is its."""
+        context, generation = self._context, inputs.generations[job.name]
+        is_begun = any(begun.get(job.name) == generation for begun in self._unfinished)
+        is_tonights_force = generation.is_forced and generation.night == context.date
+        if not (is_begun and is_tonights_force) or generation in self._forced_before(job.id):
+            return False
+        preview = context.executor.preview(context.attempt(inputs, [job.id]))[job.id]
+        return not self._exists(preview.own_tag, lambda: bool(preview.digest))
 
     def _lock(self, job: Job) -> Lock:
         context = self._context

@@ -217,7 +217,7 @@ class RecordPruner:
     def deletions(self) -> Iterator[Deletion]:
         """A night's runs go last, since only they tell a later prune whose night it was."""
         records = self._inventory.store.records
-        names = records.names - self._inventory.foreign.keys()
+        names = (name for name in self._inventory.names if name not in self._inventory.foreign)
         for name in sorted(names, key=lambda name: (kinds.parse(name)[1] is kinds.RUN, name)):
             if why := self._why_it_goes(name):
                 yield Deletion("record", name, sys.intern(why), functools.partial(records.documents.delete, name))

@@ -137,6 +137,7 @@ class Inventory:
 
     def __init__(self, project: Project, store: Store, keep: Retention) -> None:
         self.project, self.store, self._keep = project, store, keep
+        self.names = store.records.list_all()
         self.history = load_history(store, recent=1)
         self.own, self.foreign = self._read_runs()
         runs = list(self.own.values())

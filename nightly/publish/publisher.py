@@ -66,7 +66,7 @@ class Publisher:
         raise TagTaken(f"{self._reference(tag)} already names another image; {mend}, or use --force")
 
     def publish(self, job: Job, result: Result) -> None:
-        """Writes the dated tags, notes the image as the current one, and then moves the moving tags."""
+        """Writes the dated tags, notes the image as its job's newest, and then moves the moving tags."""
         history = self._with_rollbacks(result)
         result.paused = history.paused_at(job.cell.name)
         if self._store.scope != kinds.BISECT_SCOPE and history.is_withdrawn(result):
@@ -125,17 +125,17 @@ class Publisher:
         notes = self._notes_of_rivals(job)
         claim = self._claim(result, notes)
         history = replace(history, passes=[claim, *notes])
-        current = history.current(job.id)
-        if current is not claim:
-            if current and moving and not history.paused_at(job.cell.name):
-                logger.warning(f"the moving tags of {job.name} stay with the newer night {current.date}")
+        newest = history.newest(job.id)
+        if newest is not claim:
+            if newest and moving and not result.paused:
+                logger.warning(f"the moving tags of {job.name} stay with the newer night {newest.date}")
             return
         # The note comes before a tag moves, so that even a kill in between leaves older nights no way in.
         self._has_noted = True
         with contextlib.nullcontext() if moving else only_warning("note the last good image"):
             self._store.records.save_last_good(claim)
         wanted = history.tags()[MAIN]
-        for reference in moving:
+        for reference in moving if history.current(job.id) is claim else ():
             tag = Tag(job.name, tag_of(reference))
             if wanted[tag].digest == claim.digest:  # else a cell that shares it has passed in a newer night
                 self._point(tag, self._store.images.digest(*tag), result)

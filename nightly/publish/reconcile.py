@@ -20,7 +20,7 @@ _ROUNDS = 5  # a correction is a write too, and has to be read again
 
 
 class Reconciler:
-    """Corrects the notes of current images, and every tag that is not as wanted."""
+    """Corrects the notes of the jobs' newest images, and every tag that is not as wanted."""
 
     def __init__(self, store: Store, config: Config) -> None:
         self._store = store
@@ -58,9 +58,8 @@ class Reconciler:
         return history
 
     def _note(self, history: History, cells: Collection[str]) -> bool:
-        """Stores the current images that differ from their notes, and says whether there were any."""
-        noted = {note.identity for note in history.notes.values()}
-        stale = [good for job, good in history.currents().items() if job.cell in cells and good.identity not in noted]
+        """Stores the newest images that differ from their notes, and says whether there were any."""
+        stale = [good for good in history.unnoted() if good.result.cell in cells]
         stop.in_parallel(self._store.records.save_last_good, stale)
         return bool(stale)
 

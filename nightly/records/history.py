@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nightly.records import kinds
 from nightly.records.kinds import Pause, Retag
@@ -25,8 +25,8 @@ class Tag(NamedTuple):
     name: str
 
 
-# What one image at a time can have: to be a job's current image, or a moving tag. The word keeps equal pairs apart.
-Place = tuple[str, JobId | Tag]
+# What one image at a time can have: to be a job's current image, to be its newest, or a moving tag.
+Place = tuple[Literal["current", "newest", "tag"], JobId | Tag]
 
 
 class Rule(Enum):
@@ -55,14 +55,15 @@ class Want(NamedTuple):
 def places_of(good: LastGood) -> list[Place]:
     """The places that an image is a candidate for."""
     result = good.result
-    return [("job", result.job_id), *(("tag", Tag(result.image, tag_of(tag))) for tag in result.moving_tags)]
+    tags: list[Place] = [("tag", Tag(result.image, tag_of(tag))) for tag in result.moving_tags]
+    return [("current", result.job_id), ("newest", result.job_id), *tags]
 
 
 @dataclass(frozen=True)
 class History:
     """The records as one listing shows them."""
 
-    notes: Mapping[JobId, LastGood]  # what was stored as each job's current image
+    notes: Mapping[JobId, LastGood]  # what was stored as each job's newest image
     passes: Sequence[LastGood]  # what the nights that were read have published
     pauses: Mapping[str, Pause]  # each cell's newest rollback, ended or not
     withdrawn: Collection[str]  # names of documents
@@ -148,19 +149,20 @@ class History:
 
     def current(self, job_id: JobId) -> LastGood | None:
         """The one definition of "last good": the image that a job's moving tags should name."""
-        return self.holders.get(("job", job_id))
+        return self.holders.get(("current", job_id))
 
     def currents(self) -> dict[JobId, LastGood]:
         """Each job's current image."""
-        return {place: good for (_, place), good in self.holders.items() if good and isinstance(place, JobId)}
+        return {good.result.job_id: good for (kind, _), good in self.holders.items() if good and kind == "current"}
 
     def newest(self, job_id: JobId) -> LastGood | None:
         """The image that would be the current one, if the job's cell were not paused."""
-        candidates = self._kept(job_id)
-        return newest(candidates) if candidates else None
+        return self.holders.get(("newest", job_id))
 
-    def _kept(self, job_id: JobId) -> list[LastGood]:
-        return [good for good in self._claims.get(("job", job_id), ()) if self.keeps_tags(good.result)]
+    def unnoted(self) -> list[LastGood]:
+        """The jobs' newest images that their notes do not have."""
+        goods = (good for (kind, _), good in self.holders.items() if good and kind == "newest")
+        return [good for good in goods if good.identity not in self._noted]
 
     def paused_at(self, cell: str) -> str | None:
         """The night that a rollback has paused the cell at."""
@@ -169,20 +171,36 @@ class History:
 
     def may_hold(self, good: LastGood) -> bool:
         """Whether an image may have moving tags: it keeps its tags, and is not newer than its cell's pause."""
-        result = good.result
-        if result.digest in self.gone or not self.keeps_tags(result):
+        return self._is_left(good) and not self._is_after_pause(good)
+
+    def _is_left(self, good: LastGood) -> bool:
+        return good.digest not in self.gone and self.keeps_tags(good.result)
+
+    def _is_after_pause(self, good: LastGood) -> bool:
+        if not self.paused_at(good.result.cell):
             return False
-        if not self.paused_at(result.cell):
-            return True
-        restored = self.pauses[result.cell].restored_for(result.job_id)
-        return restored is not None and (good is restored or good.time < restored.time)
+        restored = self.pauses[good.result.cell].restored_for(good.result.job_id)
+        return restored is None or (good is not restored and good.time >= restored.time)
+
+    def may_take(self, good: LastGood) -> list[Place]:
+        """The places that an image may have. A pause keeps it from all but that of its job's newest."""
+        if not self._is_left(good):
+            return []
+        return [("newest", good.result.job_id)] if self._is_after_pause(good) else places_of(good)
+
+    @functools.cached_property
+    def _noted(self) -> set[tuple[JobId, str, str]]:
+        return {note.identity for note in self.notes.values()}
 
     @functools.cached_property
     def published(self) -> list[LastGood]:
         """Every image that is known to have been published."""
-        restored = [good for pause in self.pauses.values() if not pause.ended for good in pause.restored]
-        noted = {note.identity for note in self.notes.values()}
-        return [*self.notes.values(), *(good for good in self.passes if good.identity not in noted), *restored]
+        unnoted = (good for good in self.passes if good.identity not in self._noted)
+        return [*self.notes.values(), *unnoted, *self._restored]
+
+    @functools.cached_property
+    def _restored(self) -> list[LastGood]:
+        return [good for pause in self.pauses.values() if not pause.ended for good in pause.restored]
 
     @functools.cached_property
     def _last_passes(self) -> dict[tuple[JobId, str | None], Result]:
@@ -199,15 +217,28 @@ class History:
 
     @functools.cached_property
     def _allowed(self) -> dict[Place, list[LastGood]]:
-        allowed = set(map(id, filter(self.may_hold, self.published)))
-        return {place: [good for good in claims if id(good) in allowed] for place, claims in self._claims.items()}
+        allowed: dict[Place, list[LastGood]] = {place: [] for place in self._claims}
+        for good in self.published:
+            for place in self.may_take(good):
+                allowed[place].append(good)
+        return allowed
 
     @functools.cached_property
     def holders(self) -> dict[Place, LastGood | None]:
         """The image that has each place."""
         return {place: newest(allowed) if allowed else None for place, allowed in self._allowed.items()}
 
-    def is_contested(self, place: Place) -> bool:
+    def open_places(self) -> dict[Place, LastGood | None]:
+        """The places that an image has lost, where neither a note nor a pause says which image follows it."""
+        restored = {good.identity for good in self._restored}
+        places = {}
+        for place, holder in self.holders.items():
+            settled = (self._noted, () if place[0] == "newest" else restored)
+            if self._is_contested(place) and not (holder and any(holder.identity in some for some in settled)):
+                places[place] = holder
+        return places
+
+    def _is_contested(self, place: Place) -> bool:
         """Whether some image that the records gave this place may not have it."""
         return len(self._allowed[place]) < len(self._claims[place])
 
@@ -215,7 +246,7 @@ class History:
 
     def generation(self, job_id: JobId, sharers: Iterable[JobId], until: str) -> Generation | None:
         """The newest generation, up to that night, that has passed in any of the jobs that share this job's build."""
-        passed = {generation_of(good) for other in sharers for good in self._kept(other)}
+        passed = {generation_of(good) for other in sharers for good in self._allowed.get(("newest", other), ())}
         usable = [one for one in passed if one.night <= until and not self.has_mark(generation_mark(job_id, one))]
         return max(usable, key=lambda one: (one.rank, one.name), default=None)
 
@@ -243,7 +274,7 @@ class History:
             if holder and holder is self.current(holder.result.job_id):
                 rule = Rule.ALWAYS
             else:  # such as an older version's tag, which has to move only if its image may no longer have it
-                rule = Rule.IF_OURS if self.is_contested(place) else Rule.NEVER
+                rule = Rule.IF_OURS if self._is_contested(place) else Rule.NEVER
             tags[tag] = _want(holder.result if holder else None, rule, [good.result for good in claims])
         return tags
 

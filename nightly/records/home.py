@@ -28,7 +28,7 @@ def require_own_records(store: Store, *, to_write: bool) -> None:
     pointer, home = _read(beside_images, _OF_REGISTRY), _read(records, _OF_RECORDS)
     if present != pointer and pointer != home:  # copied records still have the pair that the registry has
         _refuse(present, pointer, home, name)
-    elif not pointer and not records.names and beside_images.dates():
+    elif not pointer and not records.names.nights and beside_images.dates():
         _refuse(present, Home(registry=present.registry, storage=present.registry), None, name)
     if to_write and (pointer, home) != (present, present):
         with only_warning(f"note in {present.registry}/{name} where the records are"):

@@ -6,6 +6,7 @@ says. `Records.read` and `Records.write` then take it, and `nightly prune` delet
 for the id that each rule needs.
 """
 
+import functools
 import re
 import textwrap
 from dataclasses import dataclass
@@ -295,8 +296,8 @@ def in_scope(scope: str, name: str) -> str:
 
 def split_scope(name: str) -> tuple[str, str]:
     """The scope of a document's name, and the rest of it."""
-    found = re.fullmatch(rf"({SCOPE.pattern})___(.*)", name)
-    return (found[1], found[2]) if found else ("", name)
+    scope, found, rest = name.partition("___")
+    return (scope, rest) if found and SCOPE.fullmatch(scope) else ("", name)
 
 
 def parse(name: str) -> tuple[str, Kind[Any] | None, str]:
@@ -323,6 +324,7 @@ def cell_id(cell: str) -> str:
     return slug(cell)
 
 
+@functools.lru_cache(4096)
 def withdrawal(mark: str) -> str:
     """The name of the document which says that a rollback has withdrawn this."""
     return WITHDRAWN.name(digest_id(mark))

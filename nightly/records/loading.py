@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nightly.records import kinds, legacy
 from nightly.records.history import History, Place, places_of
-from nightly.records.kinds import NightBundle, Pause
+from nightly.records.kinds import NightBundle
 from nightly.records.record import CheckResult, JobId, LastGood, Result, passes
 from nightly.records.records import Records
 from nightly.records.store import Store
@@ -42,17 +42,10 @@ def load_history(
                 nights[date] = records.merged(night)
 
     stop.in_parallel(take, sorted(read))
-    pauses = {pause.cell: pause for pause in records.read_all(kinds.PAUSE).values()}
-    # A paused job's note stays with the image that it went back to, so only the nights know its newest one.
-    for date in sorted(set(records.dates()) - read, reverse=True):
-        if not _paused_before(date, pauses, jobs or ()) - {good.result.job_id for good in found}:
-            break
-        take(date)
-        read.add(date)
     history = History(
         notes=_notes(records, jobs),
         passes=found,
-        pauses=pauses,
+        pauses={pause.cell: pause for pause in records.read_all(kinds.PAUSE).values()},
         withdrawn=frozenset(records.scoped("").named(kinds.WITHDRAWN)),
         failures=_failures(records),
         promotions=list(records.read_all(kinds.RETAG).values()),
@@ -60,11 +53,6 @@ def load_history(
     )
     marks = set().union(*map(legacy.withdrawn_commits, history.pauses.values()))
     return with_stand_ins(store, history.withdrawing(marks), read)
-
-
-def _paused_before(date: str, pauses: dict[str, Pause], jobs: Collection[JobId]) -> set[JobId]:
-    cells = {cell for cell, pause in pauses.items() if not pause.ended and pause.night < date}
-    return {job_id for job_id in jobs if job_id.cell in cells}
 
 
 def _passes(night: NightBundle, jobs: Collection[JobId] | None) -> list[LastGood]:
@@ -107,9 +95,7 @@ def with_stand_ins(store: Store, history: History, read: Collection[str] = ()) -
     unread = [date for date in store.records.dates() if date not in read]
     exists = functools.cache(store.images.digest)
     while True:
-        noted = {note.identity for note in history.notes.values()}
-        contested = {place: holder for place, holder in history.holders.items() if history.is_contested(place)}
-        open_places = {place: good for place, good in contested.items() if not (good and good.identity in noted)}
+        open_places = history.open_places()
         stand_ins = [good.result for good in filter(None, open_places.values())]
         if gone := {result.digest for result in stand_ins if not exists(result.image, result.digest)}:
             history = replace(history, gone=history.gone | gone)
@@ -130,7 +116,7 @@ def _next_candidates(
             break
         night = records.runs(date)
         offered = [good for good in _passes(night, None) if wanted.intersection(places_of(good))] if night else []
-        if candidates := list(filter(history.may_hold, offered)):
+        if candidates := [good for good in offered if wanted.intersection(history.may_take(good))]:
             return candidates
     return []
 

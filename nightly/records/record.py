@@ -369,7 +369,12 @@ class Result(Stored):
 
 def generation_mark(job_id: JobId, generation: Generation) -> str:
     """What a rollback withdraws so that a job never has this generation again."""
-    return f"generation-{fingerprint([*job_id, generation.name])}"
+    return f"generation-{_fingerprint_of(*job_id, generation.name)}"
+
+
+@functools.lru_cache(4096)  # a history asks for the same few many times over
+def _fingerprint_of(*words: str) -> str:
+    return fingerprint(words)
 
 
 class Record(Versioned):

@@ -16,6 +16,7 @@ from nightly.records import kinds, legacy
 from nightly.records.cases import explained
 from nightly.records.documents import Documents
 from nightly.records.kinds import Case, Kind, NightBundle, Retag, StoredVerdict, Withdrawal, in_scope, split_scope
+from nightly.records.listing import Listing
 from nightly.records.merging import merge
 from nightly.records.record import CheckResult, JobId, LastGood, Record, Result
 from nightly.support import stop
@@ -41,7 +42,7 @@ class Records:
     def __init__(self, documents: Documents, scope: str) -> None:
         self.documents, self.scope = documents, scope
         self.unreadable: dict[str, bytes] = {}
-        self._listing: Once[set[str]] = Once()
+        self._listing: Once[Listing] = Once()
         self._cases: Once[Case | None] = Once()
 
     def scoped(self, scope: str) -> "Records":
@@ -51,13 +52,20 @@ class Records:
         return other
 
     @property
-    def names(self) -> set[str]:
+    def names(self) -> Listing:
         """The documents of all scopes, as they were first listed, with those written here since."""
-        return self._listing((), lambda: set(self.documents.names()))
+        return self._listing((), lambda: Listing(self.documents.names()))
 
     def refresh(self) -> None:
         """Lists the documents again, to see what other machines have done."""
         self._listing, self._cases = Once(), Once()
+
+    def list_all(self) -> list[str]:
+        """Lists the documents again, and gives every name, which only a prune needs."""
+        names = list(self.documents.names())
+        self.refresh()
+        self._listing((), lambda: Listing(names))
+        return names
 
     def read(self, kind: Kind[V], document_id: str) -> V | None:
         """The scope's document, if there is one. It is asked for afresh."""
@@ -96,18 +104,16 @@ class Records:
 
     def named(self, kind: Kind[V], id_start: str = "") -> list[str]:
         """The names, less the scope, of the scope's documents of a kind whose ids start so."""
-        start = in_scope(self.scope, kind.name(id_start))
-        candidates = [split_scope(name) for name in list(self.names) if name.startswith(start)]
-        return sorted(name for scope, name in candidates if scope == self.scope)
+        candidates = map(split_scope, self.names.starting(in_scope(self.scope, kind.name(id_start))))
+        return [name for scope, name in candidates if scope == self.scope]
 
     def scopes(self) -> set[str]:
         """Every scope that has a document, and the real nights' empty one."""
-        return {"", *(split_scope(name)[0] for name in list(self.names))}
+        return {"", *self.names.nights}
 
     def dates(self) -> list[str]:
         """The recorded nights, oldest first."""
-        names = [*self.named(kinds.LOCK), *self.named(kinds.RUN)]
-        return sorted(set(filter(None, map(kinds.night_of, names))))
+        return sorted(self.names.nights.get(self.scope, ()))
 
     def lock(self, date: str) -> Lock:
         """The lock that a night began with. An unknown night is an error."""
@@ -214,7 +220,7 @@ class Records:
         )
 
     def save_last_good(self, good: LastGood) -> None:
-        """Replaces the note of a job's current image, which spares readers the nights before it."""
+        """Replaces the note of a job's newest image, which spares readers the nights before it."""
         self.write(kinds.GOOD, kinds.job_id(good.result.job_id), good)
 
     def withdraw(self, mark: str) -> None:
