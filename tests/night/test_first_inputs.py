@@ -2,6 +2,8 @@
 
 import pytest
 
+from nightly.attempt.model import Options
+from nightly.night.request import LockChoice, Request, Selection
 from nightly.operate.rollback import resume, roll_back
 from nightly.records.record import Record
 from nightly.support.errors import UsageError
@@ -106,3 +108,38 @@ def test_a_force_that_ends_after_a_rollback_is_what_later_builds_start_from(proj
     resume(project.planner, project.registry.store(), ["v-1"])
     night(project, 4)
     assert made_of(project, "app") == (4, forced.cache_bust)
+
+
+def test_a_paused_cell_keeps_its_forced_layers_although_its_newest_pass_has_failed_since(project):
+    project.config["images"]["app"]["checks"]["gpu"] = {"run": ["gpu"], "allow-skip": True}
+    night(project, 1), night(project, 2)
+    roll_back(project.planner, project.registry.store(), ["v-2"], None)
+    forced = night(project, 3, force=True, cell="v-2")["v-2/app"].cache_bust
+    for day in (4, 5, 6):
+        night(project, day, cell="v-1")
+    project.engine.can_run = lambda check: check.run != ("gpu",)
+    untested = night(project, 7)["v-2/app"]
+    project.engine.can_run = lambda check: True
+    project.engine.passes = lambda order, check: (order.digest, check.name) != (untested.digest, "gpu")
+    assert night(project, 8, version=7)["v-2/app"].status == "rejected"
+    assert night(project, 9)["v-2/app"].cache_bust == forced != ""
+
+
+@pytest.mark.parametrize("failed", [True, False], ids=["--failed", "--night"])
+@pytest.mark.parametrize("building", ["app", "child"])
+def test_a_repair_beside_a_force_moves_no_own_tag_and_repeats_no_finished_build(project, failed, building):
+    repair = [Request(Selection(failed=failed), LockChoice(night="26010205"), Options())]
+    project.config["variants"]["v"]["matrix"]["n"] = [1]
+
+    def compiles(order):
+        if order.build.name == building and repair:
+            assert all(result.good for result in project.build(repair.pop()).images)
+        return True
+
+    first = night(project, 1)
+    project.engine.compiles = compiles
+    assert set(statuses(night(project, 2, force=True)).values()) == {"built"}
+    built = project.engine.built
+    assert all(project.registry.tags[order.build.name][order.tag] == digest for digest, order in built.items())
+    assert [order.build.name for order in built.values()].count("app") == (3 if building == "app" else 2)
+    assert night(project, 3)["v-1/child"].cache_bust not in ("", first["v-1/child"].cache_bust)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from sandbox.stress.simulation.mends import WITHOUT
 from tests.helpers import ROOT
 
 
@@ -22,33 +23,14 @@ def test_every_promise_holds_for_200_nights():
         assert re.search(rf"[1-9]\d* {what}", done.stdout)
 
 
+def test_a_seed_gives_the_same_nights_every_time():
+    first, second = (simulate("--nights", "8", "--seed", "113").stdout.splitlines()[:-1] for _ in range(2))
+    assert first == second and first[-1].startswith("course ")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("mend", "words"),
-    [
-        ("prune-notice", "lost image|repeated build|does not follow|not the newest promotion"),
-        ("reconciling", "does not follow|the mirror's|its pause"),
-        ("generation-in-own-tag", "an unchecked forced build took|repeated build"),
-        ("force-layers", "forced build undone|innocent commit is held"),
-        ("pass-per-check", "did not pass"),
-        ("dated-tag-guard", "nobody forced that"),
-        ("pause", "has left its pause"),
-        ("withdrawn-commits", "came back|forced build undone"),
-        ("withdrawn-generation", "came back"),
-        ("pass-per-lane", "did not pass"),
-        ("record-before-tag", "the mirror's|came back"),
-        ("refresh-trial", "a refresh has cost"),
-        ("refresh-fallback", "a refresh has cost"),
-        ("kept-parents", "the parent of"),
-        ("lasting-failure", "failed a check|does not follow"),
-        ("failure-takes-tags", "stays with an image that failed"),
-        ("ref-scope", "belongs to a scope"),
-        ("second-run", "innocent commit"),
-        ("signing", "unsigned"),
-        ("mirror-catch-up", "the mirror's"),
-        ("promotions-follow", "nobody was told|stable differs"),
-    ],
-)
-def test_without_a_mend_a_promise_breaks(mend, words):
-    done = simulate("--nights", "2000", "--without", mend)
-    assert done.returncode == 1 and any(some in done.stderr for some in words.split("|")), done.stderr
+@pytest.mark.parametrize("name", WITHOUT)
+def test_without_a_mend_its_own_fault_shows(name):
+    done = simulate("--nights", "2000", "--without", name)
+    last = done.stderr.splitlines()[-1]
+    assert done.returncode == 1 and last.startswith(f"without {name}: ") and WITHOUT[name].fault in last, done.stderr

@@ -1,10 +1,9 @@
 """Holds the promises against what the registry and the engine saw, and against what each run told its user."""
 
 import contextvars
-import copy
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -37,7 +36,8 @@ class Intent:
 class Audit:
     """Collects broken promises in `broken`."""
 
-    def __init__(self, project: MemoryProject) -> None:
+    def __init__(self, project: MemoryProject, tally: Counter[str]) -> None:
+        self._tally = tally
         self._registry, self._engine = project.registry, project.engine
         self.broken: list[str] = []
         self.passed: set[str] = set()
@@ -48,7 +48,8 @@ class Audit:
         self._forces: dict[JobId, tuple[str, str]] = {}
         self._withdrawn: set[tuple[JobId, str]] = set()
         self._forced_commits: set[str] = set()
-        self._key_holders: dict[str, str] = {}
+        self._forced_tags: set[str] = set()  # own tags
+        self._restored: set[str] = set()  # digests that a rollback has left a job at
         self.failed: set[str] = set()  # as a run has told its user
         self.refuted: set[str] = set()  # as the engine saw, whether or not a run lived to note it
         self.unreviewed: set[str] = set()  # commits
@@ -68,7 +69,7 @@ class Audit:
             self._forces.clear()  # which force is the last one is known again once all runs have ended
             self._forced_commits.add(commit)
         kept = {self._engine.built[digest].own_tag for job_id in self._tagged for digest in self._newest(job_id)}
-        tags = copy.deepcopy(self._registry.tags)
+        tags = {image: dict(tags) for image, tags in self._registry.tags.items()}
         self._intent.set(Intent(forced_images, kept, self._forces, set(self._withdrawn), tags))
 
     def run_ended(self, record: Record) -> None:
@@ -81,7 +82,9 @@ class Audit:
         """Takes what a rollback tells its user."""
         self._forces.clear()  # it may take a forced build back
         for pause in roll_back().pauses:
-            self.paused |= {JobId(pause.cell, image): None for image in ("app", "child")}  # one may never have passed
+            # A pause is the whole cell's, so a job that had no moving tag gets none.
+            self.paused |= {JobId(pause.cell, image): None for image in IMAGES}
+            self._restored.update(good.digest for good in pause.restored)
             self.paused |= {good.result.job_id: good.result.digest for good in pause.restored}
             left, restored = (
                 {(good.result.job_id, part) for good in goods for part in self._parts(good.digest)}
@@ -109,6 +112,8 @@ class Audit:
     def build_begins(self, order: BuildOrder) -> None:
         """Judges a build that nobody forced."""
         intent, name = self._intent.get(), order.build.name
+        if self.is_forced(order):
+            self._forced_tags.add(order.tag)
         if self.is_forced(order) or f".{BISECT_SCOPE}" in order.tag:  # a bisection confirms its good end
             return
         if order.own_tag in self._withdrawn_builds:
@@ -118,13 +123,7 @@ class Audit:
 
     def _on_tag(self, image: str, tag: str, digest: str) -> None:
         if tag.startswith("nightly-key-"):
-            before, self._key_holders[tag] = self._key_holders.get(tag), digest
-            if (
-                before in self.passed
-                and digest not in self.passed
-                and image in self._intent.get(Intent()).forced_images
-            ):
-                self.broken.append(f"lost image: an unchecked forced build took {image}:{tag}")
+            self._judge_own_tag(image, tag, digest)
             return
         self._judge_public(self._registry, image, tag, digest)
         cell, date = tag[:3], tag[4:]
@@ -138,13 +137,22 @@ class Audit:
                 self.broken.append(f"wrong tag: {image}:{tag} was moved, and nobody forced that")
             self._tagged[JobId(cell, image)][date].append(digest)
 
+    def _judge_own_tag(self, image: str, tag: str, digest: str) -> None:
+        """Only two machines that make the same build at the same time, and are not forced to, may both push it."""
+        if self._registry.tags[image].get(tag, digest) == digest:
+            return
+        self._tally["builds that two machines made at once"] += 1
+        if tag in self._forced_tags:
+            self.broken.append(f"lost image: the own tag of a forced build moved: {image}:{tag}")
+
     def _judge_new_night(self, job_id: JobId, date: str, digest: str) -> None:
         intent, where = self._intent.get(Intent()), f"{job_id.image}:{job_id.cell}-{date}"
         if digest in self.failed:
             self.broken.append(f"wrong tag: {where} names an image that failed a check")
-        parts = {(job_id, part) for part in self._parts(digest) - self._forced_commits}
-        if parts & intent.withdrawn & self._withdrawn:
-            self.broken.append(f"a withdrawn commit or generation came back: {where}")
+        for part in self._parts(digest) - self._forced_commits:
+            if (job_id, part) in intent.withdrawn & self._withdrawn:
+                what = "generation" if part == self._engine.built[digest].cache_bust else "commit"
+                self.broken.append(f"a withdrawn {what} came back: {where}")
         night, forced = intent.forces.get(job_id, (date, digest))
         is_older = self._engine.built[digest].cache_bust < self._engine.built[forced].cache_bust
         if is_older and date >= night and self._stands(forced):
@@ -169,11 +177,14 @@ class Audit:
         return not any(one in self.refuted or self._is_withdrawn(one) for one in self._with_parents(digest))
 
     def _night_stands(self, job_id: JobId, date: str) -> bool:
-        """A rollback withdraws generations too, and with them what a run beside it has published on one."""
         digests = self._tagged[job_id][date]
-        orders = [self._engine.built[one] for digest in digests for one in self._with_parents(digest)]
-        generations = {(JobId(job_id.cell, order.build.name), order.cache_bust) for order in orders}
-        return all(map(self._stands, digests)) and not generations & self._withdrawn
+        return all(self._stands(one) and not self._has_withdrawn_generation(job_id.cell, one) for one in digests)
+
+    def _has_withdrawn_generation(self, cell: str, digest: str) -> bool:
+        """A rollback withdraws generations too, and with them what a run beside it has published on one."""
+        orders = [self._engine.built[one] for one in self._with_parents(digest)]
+        generations = {(JobId(cell, order.build.name), order.cache_bust) for order in orders}
+        return bool(generations & self._withdrawn) and digest not in self._restored
 
     def _with_parents(self, digest: str) -> list[str]:
         return [digest, *(parent.digest for parent in self._engine.built[digest].parents.values())]
@@ -200,13 +211,15 @@ class Audit:
                 self._judge_current(job_id, tags[job_id.cell])
             if job_id not in self.paused:
                 self._judge_progress(job_id)
-            elif self.paused[job_id] != tags.get(job_id.cell) and self._stands(self.paused[job_id] or ""):
+            elif (kept := self.paused[job_id]) != tags.get(job_id.cell) and (not kept or self._stands(kept)):
                 self.broken.append(f"wrong tag: {job_id.image}:{job_id.cell} has left its pause")
 
     def _judge_current(self, job_id: JobId, digest: str) -> None:
         where, lineage = f"{job_id.image}:{job_id.cell}", self._with_parents(digest)
         if any(map(self._is_withdrawn, lineage)):
             self.broken.append(f"wrong tag: {where} names a withdrawn image")
+        if self._has_withdrawn_generation(job_id.cell, digest):
+            self.broken.append(f"wrong tag: {where} names an image of a withdrawn generation")
         if self.failed.intersection(lineage):
             self.broken.append(f"wrong tag: {where} stays with an image that failed a check")
         if not self._registry.labels["app"].keys() >= set(lineage[1:]):

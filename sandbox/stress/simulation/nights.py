@@ -31,10 +31,6 @@ from sandbox.stress.simulation.world import Killed, Process, World
 _DAY = 86400
 
 
-class Broken(Exception):
-    """A promise was not kept."""
-
-
 class Nights:
     """A project, the people and machines that work on it, and the faults that they meet."""
 
@@ -61,7 +57,7 @@ class Nights:
         if self._dice.random() < 0.5:
             self._project.config["mirrors"] = [MIRROR]
         self._flaked: set[str] = set()
-        self._audit = Audit(self._project)
+        self._audit = Audit(self._project, self.tally)
         self._project.engine.compiles, self._project.engine.passes = self._compiles, self._passes
         self._project.engine.can_run = lambda check: self._has_gpu or check.run != ("gpu",)
         self._audit.signs = self._dice.random() < 0.5
@@ -80,8 +76,8 @@ class Nights:
         self._mirror_is_down = self._has_gpu = self._calm = self._disturbed = False
         self._by_hand: list[Callable[[Store], object]] = []  # to be said again if the night is disturbed
 
-    def play(self, day: int) -> None:
-        """Plays one night to its end, resumes what was cut short, and raises Broken if a promise was not kept."""
+    def play(self, day: int) -> list[str]:
+        """Plays one night to its end, resumes what was cut short, and gives the promises that were not kept."""
         self.world.seconds = day * _DAY + 5 * 3600
         self._calm = self._disturbed = False
         self._by_hand, first = [], len(self._locks)
@@ -101,8 +97,7 @@ class Nights:
             self.tally["nights with the mirror compared"] += 1
         self._audit.night_ended()
         self.tally["nights"] += 1
-        if self._audit.broken:
-            raise Broken(self._audit.broken[0])
+        return self._audit.broken
 
     def _start_the_night(self) -> list[tuple[str, Future[Any]]]:
         dice = self._dice
@@ -139,6 +134,9 @@ class Nights:
                 if name in ("promotions", "resumes", "rollbacks"):
                     self._by_hand.append(action)
                 delays.append(dice.uniform(0, 30) if name == "prunes" else dice.uniform(31, 100))
+                if name == "forced builds" and dice.random() < 0.4:  # somebody takes it for dead
+                    actions.append(("repairs beside a forced build", dice.choice((self._finish_failed, self._repair))))
+                    delays.append(delays[-1] + dice.uniform(3, 15))
         return [(name, self._start(action, delay)) for (name, action), delay in zip(actions, delays, strict=True)]
 
     def _start(self, action: Callable[[Store], object], delay: float) -> Future[Any]:
@@ -206,12 +204,16 @@ class Nights:
     def _replay(self, store: Store) -> Record | None:
         return self._run(self._dice.choice(self._locks[-6:]), store) if self._locks else None
 
-    def _finish_failed(self, store: Store) -> None:
+    def _finish_failed(self, store: Store, night: str | None = None) -> None:
         self._audit.run_begins("", set())
-        record = self._project.build(Request(Selection(failed=True), LockChoice(), Options()), store)
+        record = self._project.build(Request(Selection(failed=True), LockChoice(night=night), Options()), store)
         self.world.check_alive()
         self._audit.run_ended(record)
         self.tally["images that --failed finished"] += sum(result.status == "built" for result in record.images)
+
+    def _repair(self, store: Store) -> None:
+        if self._locks:
+            self._finish_failed(store, self._locks[-1].date)
 
     def _force(self, store: Store) -> Record | None:
         if not self._locks:
@@ -305,6 +307,8 @@ class Nights:
 
     def _move_upstream(self) -> int:
         luck = self._dice.random()
+        if self._bad_commits.get(commit_id("up", self._version)) == "gpu" and self._dice.random() < 0.5:
+            return self._version  # so that an image which was tagged untested meets a GPU
         if luck < 0.3:  # a revert, so that an old image is wanted again
             self._version = max(1, self._newest_version - self._dice.randint(1, 4))
         elif luck < 0.85:

@@ -5,6 +5,7 @@ import contextvars
 import heapq
 import itertools
 import random
+import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
@@ -51,6 +52,7 @@ class World:
         with (
             mock.patch.multiple(stop, spawn=self.spawn, first_done=self.first_done, sleep=self.sleep),
             mock.patch.object(clock, "system_time", lambda: self.now() + _process.get(Process()).skew),
+            mock.patch.object(time, "monotonic", lambda: self.seconds),
             mock.patch.object(uuid, "uuid4", lambda: uuid.UUID(int=self._dice.getrandbits(128))),
         ):
             yield
@@ -111,7 +113,7 @@ class World:
             for future in futures:
                 future.add_done_callback(lambda _: self._wake(ticket, 0))
             if timeout < float("inf"):
-                self._wake(ticket, round(max(0, timeout)))
+                self._wake(ticket, max(0, timeout))
             self._main.switch()
             self.check_alive()
         return [future for future in futures if future.done()]
