@@ -63,7 +63,7 @@ class CachePruner:
                 self._keys[JobId(cell.name, image)] = keys
         self._ours = {*recorded, *self._keys}
         self._awaiting_first_night = {job.image for job in self._keys.keys() - set(built)}
-        self._names = store.cache_documents.names()
+        self._names = list(store.cache_documents.names())
         self._tags = [tag for tag in map(CacheTag.parse, self._names) if tag]
         self._catalog_tags = [tag for tag in self._tags if tag.kind == kinds.CATALOG.prefix]
         self._stored: dict[CacheTag, StoredCatalog] = {}

@@ -56,7 +56,7 @@ class ImagePruner:
         self._kept = [entry for entry in inventory.kept if entry.job_id.image == image]
         self._dropped = [entry for entry in inventory.dropped if entry.job_id.image == image]
         self._keys = {entry.digest: entry.key for entry in (*self._dropped, *self._kept)}
-        tags = self._images.tags(image)
+        tags = list(self._images.tags(image))
         self._exact = exact or len(tags) <= _FEW_TAGS
         self._signed = {tag.partition(".")[0] for tag in tags if SIGNATURE_TAG.fullmatch(tag)}  # as `index_tag`
         self.digests = self._digests_of([tag for tag in tags if not SIGNATURE_TAG.fullmatch(tag)])

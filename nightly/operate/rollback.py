@@ -75,6 +75,7 @@ def resume(planner: Planner, store: Store, globs: Sequence[str]) -> Outcome:
         stop.in_parallel(records.withdraw, pause.withdrawn)  # in case its rollback was killed
         pause.ended = now()
         records.write(kinds.PAUSE, kinds.cell_id(pause.cell), pause)
+    records.refresh()
     current = _reconcile(reconciler, store, pauses, ()).currents()
 
     restored = {good.result.job_id: good for pause in pauses for good in pause.restored}

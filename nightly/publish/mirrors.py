@@ -7,6 +7,7 @@ from nightly.config.model import Config
 from nightly.config.validate import OWN_TAG_PREFIX
 from nightly.publish.tagging import Tagger
 from nightly.records.history import Tag, Want
+from nightly.records.listing import NameHashes
 from nightly.records.store import Store
 from nightly.registry.images import SIGNATURE_TAG
 from nightly.support import retry, stop
@@ -48,7 +49,8 @@ class Mirrors:
         records, main, mirror = self._store.records, self._store.images, self._store.elsewhere(address)
         lacking: set[Tag] = set()
         for image in images:
-            names = set(main.tags(image)).difference(mirror.tags(image))
+            mirrored = NameHashes(mirror.tags(image))
+            names = (name for name in main.tags(image) if name not in mirrored)
             public = (name for name in names if not (name.startswith(OWN_TAG_PREFIX) or SIGNATURE_TAG.fullmatch(name)))
             lacking.update(Tag(image, name) for name in public)
         nights, barren = records.runs_back(), 0

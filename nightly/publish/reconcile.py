@@ -39,10 +39,10 @@ class Reconciler:
     ) -> History:
         """Corrects these cells, and gives the history that it went by. For the rest, see `load_history`.
 
+        The caller has listed the records since its own last write, as it must to look for a prune's notice too.
         Promoted tags are corrected in the main registry and in those named. A night may have no login elsewhere.
         """
         for _ in range(_ROUNDS):
-            self._store.records.refresh()
             history = load_history(self._store, jobs, dates=dates, claims=claims)
             tags = history.tags()
             corrections = []
@@ -54,6 +54,7 @@ class Reconciler:
             moved = stop.in_parallel(lambda correction: self._correct(*correction), corrections)
             if not (noted or any(moved)):
                 break
+            self._store.records.refresh()
         self.mirrors.catch_up(tags[MAIN], cells)
         return history
 

@@ -94,6 +94,7 @@ def _restore_tags(store: Store, config: Config, run: Record, result: Result) -> 
         # A later promotion, or a rollback, may have taken the tag from this image.
         if tag not in promoted or promoted[tag].digest == result.digest:
             reconciler.tagger.point(tag, result.digest or "")
+    store.records.refresh()
     reconciler.reconcile([result.cell], dates=[run.lock.date])
 
 

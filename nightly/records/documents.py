@@ -2,6 +2,7 @@
 
 import base64
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -27,7 +28,7 @@ _INLINE = 128 << 10
 class Documents(Protocol):
     """A place that keeps JSON documents by name. Each may have one attached file."""
 
-    def names(self) -> list[str]:
+    def names(self) -> Iterable[str]:
         """Lists the names of all documents."""
 
     def get(self, name: str) -> bytes | None:
@@ -52,8 +53,8 @@ class RegistryDocuments:
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
 
-    def names(self) -> list[str]:
-        return self.repository.tags()
+    def names(self) -> Iterable[str]:
+        return self.repository.each_tag()
 
     def get(self, name: str) -> bytes | None:
         if not (manifest := self.repository.manifest(name)):

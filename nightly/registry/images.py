@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from nightly.registry.repository import DOCKER_LIST, DOCKER_MANIFEST, OCI_INDEX, Descriptor, Manifest, Repository
@@ -32,7 +32,7 @@ class Images(Protocol):
     def tag(self, image: str, digest: str, tag: str) -> None:
         """Points a tag at a digest."""
 
-    def tags(self, image: str) -> list[str]:
+    def tags(self, image: str) -> Iterable[str]:
         """All tags of the image's repository."""
 
     def labels(self, image: str, digest: str) -> dict[str, str]:
@@ -97,8 +97,8 @@ class RegistryImages:
     def tag(self, image: str, digest: str, tag: str) -> None:
         self.repository(image).put_manifest(tag, self.repository(image).existing(digest))
 
-    def tags(self, image: str) -> list[str]:
-        return self.repository(image).tags()
+    def tags(self, image: str) -> Iterable[str]:
+        return self.repository(image).each_tag()
 
     def _first_platform(self, image: str, digest: str) -> Manifest:
         manifest = self.repository(image).existing(digest)

@@ -389,20 +389,23 @@ class Repository:
 
     def tags(self) -> list[str]:
         """Lists all tags. A repository that does not exist has none."""
-        found: list[str] = []
+        return list(self.each_tag())
+
+    def each_tag(self) -> Iterator[str]:
+        """The same, holding only one page of them at a time."""
         page = "tags/list?n=1000"
-        for _ in range(_MAX_PAGES):
+        for number in range(_MAX_PAGES):
             reply = self._read("GET", page)
             if not reply:
-                if found:
+                if number:
                     raise NightlyError(f"the tag list of {self.name} breaks off")
-                return []
+                return
             try:
-                found += json.loads(self._expect(reply, "list the tags of").body).get("tags") or []
+                yield from json.loads(self._expect(reply, "list the tags of").body).get("tags") or []
             except ValueError:
                 raise NightlyError(f"{self.host} does not answer as a registry does; check the address") from None
             if not reply.next_page:
-                return found
+                return
             page = reply.next_page
         raise NightlyError(f"the tag list of {self.name} does not end")
 

@@ -29,14 +29,14 @@ def documents(lab, proxy, configure):
 def test_a_missing_repository_is_empty(proxy, documents, configure, status):
     proxy.auth, proxy.missing = "token", status
     configure(auths={proxy.address: {"auth": proxy.login}})
-    assert (documents.names(), documents.get("a"), documents.repository.digest("a")) == ([], None, None)
+    assert (list(documents.names()), documents.get("a"), documents.repository.digest("a")) == ([], None, None)
 
 
 def test_a_denial_in_a_repository_that_exists_is_not_absence(proxy, documents):
     documents.put("a", b"1")
-    assert documents.names() == ["a"]
+    assert list(documents.names()) == ["a"]
     proxy.fail(".", 403)
-    for read in (documents.names, lambda: documents.get("a"), lambda: documents.repository.digest("a")):
+    for read in (lambda: list(documents.names()), lambda: documents.get("a"), lambda: documents.repository.digest("a")):
         with pytest.raises(LoginRefused):
             read()
 
@@ -45,11 +45,11 @@ def test_pages_and_missing_digests(lab, proxy, documents):
     for name in "abcde":
         documents.put(name, b"1")
     proxy.page, proxy.tells_digests = 2, False
-    assert documents.names() == list("abcde")
+    assert list(documents.names()) == list("abcde")
     assert documents.repository.digest("c") == lab.digest("documents", "c")
     proxy.fail("last=b", 404)
     with pytest.raises(NightlyError, match="breaks off"):
-        documents.names()
+        list(documents.names())
 
 
 @pytest.mark.parametrize("fault", [429, 500, 502, 503, 504, 520, "reset", "lost"])
@@ -61,7 +61,7 @@ def test_every_request_survives_a_passing_fault(proxy, documents, pauses, tmp_pa
     documents.put("a", b"1", tmp_path / "in")
     documents.download("a", tmp_path / "out")
     assert (tmp_path / "out").read_bytes() == (tmp_path / "in").read_bytes()
-    assert documents.names() == ["a"]
+    assert list(documents.names()) == ["a"]
     documents.delete("a")
     assert documents.get("a") is None
     assert not any(rule.times for rule in rules)
@@ -71,7 +71,7 @@ def test_every_request_survives_a_passing_fault(proxy, documents, pauses, tmp_pa
 def test_retry_after_is_honoured_and_retries_end(proxy, documents, pauses, status):
     proxy.fail(".", status, retry_after="40")
     with pytest.raises(TransientError, match=str(status)):
-        documents.names()
+        list(documents.names())
     assert len(proxy.seen) == ATTEMPTS
     assert all(40 < pause < 50 for pause in pauses)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +14,14 @@ from nightly.support.errors import NightlyError
 ADDRESS = "registry.invalid/ml"
 # Called with a request's method, repository and tag before it takes effect. It may wait or raise.
 Network = Callable[[str, str, str], None]
+
+
+def _in_pages(network: Network, repository: str, tags: list[str]) -> Iterator[str]:
+    """As from a real registry, each thousand takes a request, and the reader gets strings of its own."""
+    for start in range(0, len(tags), 1000):
+        if start:
+            network("PAGE", repository, "")
+        yield from "\n".join(tags[start : start + 1000]).split("\n")
 
 
 @dataclass
@@ -95,9 +103,9 @@ class MemoryImages:
         labels = self.labels(image, digest)
         self.push(image, digest, labels, tag)  # a client writes the whole manifest again
 
-    def tags(self, image: str) -> list[str]:
+    def tags(self, image: str) -> Iterator[str]:
         self.network("LIST", image, "")
-        return sorted(self.registry.tags[image])
+        return _in_pages(self.network, image, sorted(self.registry.tags[image]))
 
     def labels(self, image: str, digest: str) -> dict[str, str]:
         self.network("GET", image, digest)
@@ -151,9 +159,9 @@ class MemoryDocuments:
     repository: str
     network: Network
 
-    def names(self) -> list[str]:
+    def names(self) -> Iterator[str]:
         self.network("LIST", self.repository, "")
-        return sorted(self.registry.documents.get(self.repository, ()))
+        return _in_pages(self.network, self.repository, sorted(self.registry.documents.get(self.repository, ())))
 
     def get(self, name: str) -> bytes | None:
         self.network("GET", self.repository, name)
