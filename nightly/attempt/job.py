@@ -16,8 +16,8 @@ from nightly.build.shards import is_worth_sharding
 from nightly.check.model import CheckOrder
 from nightly.plan.model import Build, Job, Plan
 from nightly.records.history import History
+from nightly.records.queries import RECENT_NIGHTS
 from nightly.records.record import REPRODUCIBLE, CacheCounts, CheckResult, Failure, JobId, Record, Result, Shard
-from nightly.records.records import RECENT_NIGHTS
 from nightly.records.store import Logs
 from nightly.support import retry, stop
 from nightly.support.clock import now

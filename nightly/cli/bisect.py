@@ -19,8 +19,8 @@ def bisect(
     as_json: o.Json = False,
 ) -> None:
     """Find the upstream commit that broke a cell."""
-    from nightly.night.bisect import run_bisect
     from nightly.night.symptoms import Question
+    from nightly.operate.bisect import run_bisect
     from nightly.records.kinds import BISECT_SCOPE
     from nightly.report import progress
 

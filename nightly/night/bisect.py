@@ -3,19 +3,18 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal, NamedTuple
 
-from nightly.attempt.model import Attempt, Observer, Options, Outcome
+from nightly.attempt.model import Attempt
 from nightly.config.links import commit_url, compare_url
 from nightly.config.lock import Lock
 from nightly.contents.packages import changed_packages
-from nightly.night.context import REAL, Context, Outside
+from nightly.night.context import Context
 from nightly.night.mover import with_holds
 from nightly.night.search import Inconsistent, first_bad, first_bad_in_rounds, to_blame
-from nightly.night.symptoms import LACKS, NOT_THE_CODE, PastResult, Question, nights_of_failure, step_number, symptoms
+from nightly.night.symptoms import PastResult, symptoms
 from nightly.night.trials import Budget, OutOfBuilds, Trials
-from nightly.night.workspace import Workspace
+from nightly.night.verdicts import judge
 from nightly.plan.changes import differences
 from nightly.plan.model import Job, PlannedCheck
 from nightly.records.inputs import Inputs
@@ -24,9 +23,7 @@ from nightly.records.record import Culprit, Generation, KeyParts, Result
 from nightly.resolve import wheels
 from nightly.resolve.lock import as_locked
 from nightly.resolve.upstream import Commit
-from nightly.support.clock import now
-from nightly.support.errors import NightlyError, UsageError, logger, only_warning, unknown
-from nightly.support.files import write_atomic
+from nightly.support.errors import UsageError, only_warning
 from nightly.support.text import fingerprint
 
 Kind = Literal["commit", "range", "release", "base", "recipe", "check", "combination", "unconfirmed"]
@@ -280,7 +277,7 @@ class Bisection:
         for lock in locks:
             attempt = self._attempt(lock, redo)
             attempts[self._trial_name(attempt.jobs[-1], redo)] = attempt
-        self.trials.make(attempts, functools.partial(_judge, self._symptom))
+        self.trials.make(attempts, functools.partial(judge, self._symptom))
         return list(attempts)
 
     def remember_failed_build(self, lock: Lock) -> None:
@@ -313,47 +310,6 @@ class Bisection:
         raise UsageError(f"the configuration no longer has {symptom.check} for {job.name}")
 
 
-def _judge(symptom: Symptom, results: Outcome) -> Trial:
-    """Whether a trial shows the symptom. One that fails in another way cannot tell, and a machine's fault is raised."""
-    for result in results.values():
-        if result.failure and result.failure.cause in NOT_THE_CODE:
-            raise NightlyError(f"bisect stopped: {result.reason}\nRun it again to go on from here")
-    result = results[symptom.job_id]
-    return _judge_check(symptom, result) if symptom.check else _judge_build(symptom, result)
-
-
-def _judge_build(symptom: Symptom, result: Result) -> Trial:
-    trial = Trial(digest=result.digest, witnessed=bool(result.spans), step=step_number(result.failure))
-    if result.digest:
-        trial.verdict = "good"
-    elif result.failure and (result.failure.cause not in LACKS or result.failure.cause == symptom.cause):
-        trial.verdict = "bad"
-    return trial
-
-
-def _judge_check(symptom: Symptom, result: Result) -> Trial:
-    outcome = symptom.outcome(result)
-    if not outcome:
-        return Trial(verdict="skip")
-    if outcome.status in ("failed", "unchecked") and not outcome.span:
-        raise NightlyError(f"bisect stopped: {outcome.name} {outcome.reason}")
-    trial = Trial(digest=result.digest, witnessed=bool(result.spans), reference=result.reference)
-    if outcome.cause not in (None, symptom.cause):
-        return trial
-    if symptom.tests and outcome.status == "failed":
-        failed = {*outcome.new_failures, *(outcome.junit.failed_tests if outcome.junit else ())}
-        trial.tests = sorted(failed.intersection(symptom.tests))
-        if trial.tests:
-            trial.verdict = "bad"
-        elif outcome.new_failures:  # the run was whole, and only other tests failed
-            trial.verdict = "good"
-    elif outcome.status == symptom.status:
-        trial.verdict = "bad"
-    elif outcome.status != "failed":
-        trial.verdict = "good"
-    return trial
-
-
 def _only_bases_moved(old: KeyParts, new: KeyParts) -> bool:
     common = old.sources.keys() & new.sources.keys()
     same_sources = all(old.sources[name].content_id == new.sources[name].content_id for name in common)
@@ -365,38 +321,3 @@ def _among(name: str, suspects: Sequence[Commit], lock: Lock) -> Blame:
         message = f"one of {len(suspects)} commits of {name}; all but the last cannot be tested"
         return Blame("range", message, lock, name, inputs=[name], candidates=[commit.id for commit in suspects])
     return Blame("commit", f"the first bad commit is {name} {suspects[0].id}", lock, name, suspects[0], [name])
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What was found, and what it takes to see the failure again."""
-
-    symptom: Symptom
-    good_night: str
-    bad_night: str
-    blame: Blame
-    builds: int
-    lock_file: Path  # with which the image fails
-    baseline: str | None  # that a benchmark was compared with
-
-
-def run_bisect(space: Workspace, question: Question, observer: Observer, outside: Outside = REAL) -> Answer:
-    """Finds the failure in the records, bisects it, and writes a lock that reproduces it."""
-    cell = question.cell
-    names = {known.name for known in space.project.cells}
-    if cell not in names:
-        raise UsageError("--cell: " + unknown("cell", cell, names))
-    records = space.records()
-    context = Context(space, replace(space.planner.offline(), lock=Lock.at(now())), Options(), observer, outside)
-    symptom, nights = nights_of_failure(records, context.history, question)
-    good, bad = nights[0].lock.date, nights[-1].lock.date
-    with space.state.hold("fail", observer.say), context.executor.running():
-        observer.say(f"bisect: {symptom} in night {bad}; night {good} was good")
-        newest = space.recorded_night(None).find(symptom.job_id)
-        if newest and symptom.is_absent_from(newest) and not newest.held:
-            logger.warning("the newest run no longer has this failure")
-        bisection = Bisection(context, symptom)
-        blame = bisection.blame(nights)
-    lock_file = space.state_folder / "bisect" / f"{cell}.lock.json"
-    write_atomic(lock_file, blame.lock.model_dump_json(indent=2) + "\n")
-    return Answer(symptom, good, bad, blame, bisection.trials.builds, lock_file, bisection.baseline)

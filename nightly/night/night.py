@@ -17,7 +17,8 @@ from nightly.plan.model import Job, Plan
 from nightly.publish.restore import restore_pruned
 from nightly.records.home import leave_signpost, require_own_records
 from nightly.records.kinds import NightBundle
-from nightly.records.record import Failure, JobId, Record, Result, lane_times
+from nightly.records.queries import lane_times
+from nightly.records.record import Failure, JobId, Record, Result
 from nightly.records.store import Store
 from nightly.support import stop
 from nightly.support.clock import now

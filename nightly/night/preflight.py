@@ -10,8 +10,9 @@ from nightly.plan.model import Job, Plan
 from nightly.records import kinds
 from nightly.records.history import MAIN, Tag
 from nightly.records.loading import load_history
+from nightly.records.queries import RECENT_NIGHTS
 from nightly.records.record import Record, Result
-from nightly.records.records import RECENT_NIGHTS, Records
+from nightly.records.records import Records
 from nightly.records.store import Store
 from nightly.support.errors import UsageError, logger
 from nightly.support.secrets import without_credentials

@@ -11,8 +11,8 @@ from nightly.config.lock import night_time
 from nightly.config.model import Config, EventKind
 from nightly.records.history import History
 from nightly.records.kinds import CellState
-from nightly.records.record import CheckResult, JobId, Result, stalled_sources
-from nightly.records.records import Latest
+from nightly.records.queries import Latest, stalled_sources
+from nightly.records.record import CheckResult, JobId, Result
 from nightly.records.words import check_name, hold_event, suite_lines, suites_json
 from nightly.support.text import fingerprint
 

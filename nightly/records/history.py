@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 
 from nightly.records import kinds
 from nightly.records.kinds import Pause, Retag
-from nightly.records.record import CheckResult, Generation, JobId, LastGood, Record, Result, generation_mark, newest
+from nightly.records.queries import newest
+from nightly.records.record import CheckResult, Generation, JobId, LastGood, Record, Result, generation_mark
 from nightly.support.reference import tag_of
 
 MAIN = ""  # stands for the project's own registry

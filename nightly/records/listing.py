@@ -57,7 +57,7 @@ class Listing:
 
     def starting(self, text: str) -> list[str]:
         """The names that start with a scope, a kind and perhaps part of an id, in order."""
-        names = set()
+        names: set[str] = set()
         for start, endings in list(self._endings.items()):
             if start.startswith(text) or text.startswith(start):
                 names.update(start + ending for ending in endings.decode().split("\n")[1:-1])

@@ -8,7 +8,8 @@ from dataclasses import replace
 from nightly.records import kinds, legacy
 from nightly.records.history import History, Place, places_of
 from nightly.records.kinds import NightBundle
-from nightly.records.record import CheckResult, JobId, LastGood, Result, passes
+from nightly.records.queries import passes
+from nightly.records.record import CheckResult, JobId, LastGood, Result
 from nightly.records.records import Records
 from nightly.records.store import Store
 from nightly.support import stop

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from nightly.config.lock import Lock
 from nightly.records.inputs import built_from
-from nightly.records.record import JobId, Record, Result, lane_times
+from nightly.records.queries import lane_times
+from nightly.records.record import JobId, Record, Result
 
 
 def merge(lock: Lock, runs: Iterable[Record]) -> Record:

@@ -1,7 +1,7 @@
 """What a night leaves behind. These models are the stored format and the JSON that `build` prints."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
@@ -463,39 +463,3 @@ class LastGood(Versioned):
     def has_wrong_clock(self) -> bool:
         """Whether it claims to have been written in the future, so that its age is unknown."""
         return bool(self.written and self.written > now() + 10 * TOLERANCE)
-
-
-def newest(candidates: Iterable[LastGood]) -> LastGood:
-    """The one that outranks the others, or of equals the first."""
-    return functools.reduce(lambda best, other: other if other.outranks(best) else best, candidates)
-
-
-def passes(runs: Iterable[Record]) -> list[LastGood]:
-    """Every image that these runs published, each as it would be noted as the last good one."""
-    return [LastGood.of(run.lock, result, result.finished) for run in runs for result in run.images if result.good]
-
-
-def stalled_sources(results: Iterable[Result]) -> dict[str, str]:
-    """The sources of these images whose newer wheels no longer arrive, each with the reason."""
-    return {name: reason for result in results for name, reason in result.stalled.items()}
-
-
-def cell_status(results: Iterable[Result]) -> Status:
-    """The worst status among a cell's images."""
-    order: list[Status] = ["failed", "rejected", "blocked", "cancelled", "paused", "build", "built", "reuse", "reused"]
-    return min((result.status for result in results), key=order.index)
-
-
-def lane_times(results: Iterable[Result]) -> dict[str, float]:
-    """For each lane and builder, how long at least one thing ran in it."""
-    spans: list[Span] = []
-    for result in results:
-        spans += result.spans
-        spans += [outcome.span for outcome in result.outcomes if outcome.span]
-    times: dict[str, float] = {}
-    busy_until: dict[str, float] = {}
-    for span in sorted(spans, key=lambda span: span.started):
-        start = max(span.started.timestamp(), busy_until.get(span.lane, 0))
-        busy_until[span.lane] = max(start, span.started.timestamp() + span.seconds)
-        times[span.lane] = times.get(span.lane, 0) + busy_until[span.lane] - start
-    return {lane: round(seconds, 2) for lane, seconds in times.items()}

@@ -7,9 +7,9 @@ import gzip
 import re
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from nightly.config.lock import Lock, Versioned
 from nightly.records import kinds, legacy
@@ -18,6 +18,7 @@ from nightly.records.documents import Documents
 from nightly.records.kinds import Case, Kind, NightBundle, Retag, StoredVerdict, Withdrawal, in_scope, split_scope
 from nightly.records.listing import Listing
 from nightly.records.merging import merge
+from nightly.records.queries import Latest, latest_results
 from nightly.records.record import CheckResult, JobId, LastGood, Record, Result
 from nightly.support import stop
 from nightly.support.clock import now
@@ -29,7 +30,6 @@ V = TypeVar("V", bound=Versioned)
 
 LOG_ENDS = 4 << 20  # a stored log keeps this much of its start, and of its end
 _WORTH_BUNDLING = 3  # runs in a night
-RECENT_NIGHTS = 7
 _LOOK_BACK = 30  # nights
 
 
@@ -271,30 +271,6 @@ class Records:
         with tempfile.NamedTemporaryFile() as packed:
             self.documents.download(name, Path(packed.name))
             return gzip.decompress(Path(packed.name).read_bytes())
-
-
-class Latest(NamedTuple):
-    """A job's newest result, and the night that it belongs to."""
-
-    night: Record
-    result: Result
-
-
-def latest_results(nights: Iterable[Record]) -> dict[JobId, Latest]:
-    """Each job's newest result. A night with one cell rebuilt by hand hides nothing of the others."""
-    # A night that is dated in the future counts from when it ran.
-    ordered = sorted(nights, key=lambda night: (min(night.lock.time, night.updated), night.lock.time))
-    return {result.job_id: Latest(night, result) for night in ordered for result in night.images}
-
-
-def newest_results(nights: Sequence[Record], jobs: Collection[JobId] | None) -> dict[JobId, Latest]:
-    """The newest result of each job that still counts, among these nights, which come oldest first.
-
-    Those are the newest night's jobs and the configuration's. Without a configuration, the recent nights' stand in.
-    """
-    counting = {result.job_id for night in nights[-1 if jobs else -RECENT_NIGHTS :] for result in night.images}
-    counting.update(jobs or ())
-    return {job_id: latest for job_id, latest in latest_results(nights).items() if job_id in counting}
 
 
 def read_latest_results(records: Records, job_ids: Collection[JobId]) -> dict[JobId, Latest]:

@@ -8,8 +8,8 @@ from nightly.config.lock import LockedSource
 from nightly.contents.layers import ImageGone
 from nightly.contents.packages import PackageChange, changed_packages, unread_bytes
 from nightly.night.workspace import Workspace
+from nightly.records.queries import Latest
 from nightly.records.record import LISTED_TESTS, JobId, TestCounts
-from nightly.records.records import Latest
 from nightly.records.words import cell_list, tests_in_words
 from nightly.report import console
 from nightly.report.problems import IsWithdrawn

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import jinja2
 
 from nightly.config.links import commit_url, compare_url
+from nightly.records.queries import RECENT_NIGHTS, Latest
 from nightly.records.record import JobId, LastGood, Record, Result, name_some
-from nightly.records.records import RECENT_NIGHTS, Latest
 from nightly.records.words import cell_list, check_name
 from nightly.report import plots
 from nightly.report.problems import Problem, culprit_link, find_problems

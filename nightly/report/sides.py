@@ -8,8 +8,9 @@ from nightly.config.lock import Lock
 from nightly.night.workspace import Workspace
 from nightly.plan.select import names_that_fit
 from nightly.records.history import History
+from nightly.records.queries import RECENT_NIGHTS, Latest, latest_results, newest_results
 from nightly.records.record import JobId, Record
-from nightly.records.records import RECENT_NIGHTS, Latest, Records, latest_results, newest_results, read_latest_results
+from nightly.records.records import Records, read_latest_results
 from nightly.support.errors import UsageError, logger
 
 

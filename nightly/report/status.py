@@ -11,8 +11,9 @@ from nightly.records.cases import explained
 from nightly.records.history import History, Rule, Tag, Want
 from nightly.records.kinds import Case
 from nightly.records.loading import load_history
-from nightly.records.record import JobId, LastGood, Record, Result, cell_status, stalled_sources
-from nightly.records.records import Latest, latest_results, read_latest_results
+from nightly.records.queries import Latest, cell_status, latest_results, stalled_sources
+from nightly.records.record import JobId, LastGood, Record, Result
+from nightly.records.records import read_latest_results
 from nightly.records.store import Store
 from nightly.records.words import check_name, suite_lines, suites_json
 from nightly.report import console

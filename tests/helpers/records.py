@@ -8,19 +8,8 @@ from unittest import mock
 from nightly.config.lock import Hold, Lock, LockedPatch, LockedSource
 from nightly.records import kinds
 from nightly.records.history import History
-from nightly.records.record import (
-    CacheCounts,
-    CheckResult,
-    Culprit,
-    Failure,
-    Metric,
-    Record,
-    Result,
-    Span,
-    lane_times,
-    passes,
-)
-from nightly.records.records import latest_results
+from nightly.records.queries import lane_times, latest_results, passes
+from nightly.records.record import CacheCounts, CheckResult, Culprit, Failure, Metric, Record, Result, Span
 from nightly.report.page import render
 from nightly.report.status import of_history
 from nightly.support import clock

@@ -2,8 +2,8 @@ import pytest
 
 from nightly.build.model import BuildOutcome
 from nightly.check.model import CommandFailed
-from nightly.night.bisect import run_bisect
 from nightly.night.symptoms import Question
+from nightly.operate.bisect import run_bisect
 from nightly.records.record import Failure
 from sandbox.fakes.memory import engine as memory_engine
 from sandbox.fakes.memory.project import Silent

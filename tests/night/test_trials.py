@@ -5,8 +5,8 @@ A commit with the file `NAME.test` breaks that test.
 
 import pytest
 
-from nightly.night.bisect import run_bisect
 from nightly.night.symptoms import Question
+from nightly.operate.bisect import run_bisect
 from sandbox.fakes.memory.project import Silent
 from tests.helpers.recovering import all_good, by_name, holds
 

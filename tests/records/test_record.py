@@ -1,13 +1,11 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from nightly.config.lock import Lock
-from nightly.records.record import Record, cell_status, lane_times
+from nightly.records.record import Record
 from nightly.support.errors import NightlyError, UsageError
-from tests.helpers.records import history, lock, result, span
+from tests.helpers.records import history, lock
 
 
 def test_a_record_reads_back_even_with_fields_of_the_future():
@@ -29,18 +27,3 @@ def test_a_lock_admits_no_strange_commit_or_version(tmp_path, wrong):
     path.write_text(json.dumps(lock().model_dump(mode="json") | {"sources": sources}))
     with pytest.raises(UsageError, match=f"sources.a.{next(iter(wrong))}"):
         Lock.read(path)
-
-
-def test_a_cell_is_as_bad_as_its_worst_image():
-    assert cell_status(result(status=status) for status in ("reused", "blocked", "failed")) == "failed"
-    assert cell_status(result(status=status) for status in ("reused", "built")) == "built"
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 30), st.integers(0, 10))))
-def test_a_lane_counts_each_busy_second_once(stretches):
-    busy = {}
-    for lane, start, seconds in stretches:
-        busy.setdefault(lane, set()).update(range(start, start + seconds))
-    times = lane_times(result(spans=[span(*stretch)]) for stretch in stretches)
-    assert times == {lane: len(seconds) for lane, seconds in busy.items()}

@@ -1,4 +1,4 @@
-from nightly.records.records import latest_results
+from nightly.records.queries import latest_results
 from nightly.report.difference import difference
 from nightly.report.plots import benchmark_plots
 from nightly.report.sides import Side

@@ -5,6 +5,7 @@ python -m sandbox.stress.simulation [--nights N] [--seed S] [--without MEND]
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -46,6 +47,7 @@ def main() -> None:
     options = parser.parse_args()
     if os.environ.get("PYTHONHASHSEED") != "0":  # the order of a set is part of what a seed must fix
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+    gc.set_threshold(50_000)  # as the command does
     tally, endings, failures, started = Counter[str](), [], 0, time.process_time()
     mend = WITHOUT.get(options.without)
     with mend.taken_out() if mend else contextlib.nullcontext():
