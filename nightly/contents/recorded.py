@@ -103,7 +103,8 @@ def recorded_image(store: Store, images: list[str], reference: str) -> Recorded 
 def _newest_result(store: Store, image: str, digest: str, tag: str) -> Recorded:
     own_tag = store.images.labels(image, digest).get(_BUILD_LABEL)  # a node may name one platform of an index
     newest = None
-    for night in map(store.records.merged, store.records.runs_back()):
+    dates = sorted(store.records.dates(), key=lambda date: (date in tag, date), reverse=True)
+    for night in filter(None, map(store.records.find_night, dates)):
         for result in reversed(night.results):
             is_its_index = result.own_tag == own_tag and digest in store.images.children(image, result.digest or digest)
             if result.digest and result.image == image and (result.digest == digest or is_its_index):

@@ -18,6 +18,7 @@ from nightly.records.loading import load_history, require_image
 from nightly.records.record import Result
 from nightly.records.store import Store, registry_address
 from nightly.registry.images import Images
+from nightly.support import stop
 from nightly.support.errors import UsageError, logger, unknown
 from nightly.support.reference import TAG, tag_of
 
@@ -143,7 +144,12 @@ def _require_new_tags(store: Store, history: History, promoted: Sequence[Result]
                 f"--tag: {result.image} differs between {first.cell} and {result.cell}, and both would be "
                 f"{tag!r}; put ${{{{ cell }}}} in the tag, or choose one with --cell"
             )
-    recorded = (result for night in store.records.runs_back() for run in night.runs.values() for result in run.images)
+    # Only a tag that exists, and that no promotion gave, can be an older night's.
+    tags = {Tag(result.image, tag_of(result.tags[-1])) for result in promoted} - history.promoted_tags()[MAIN].keys()
+    nights = (
+        store.records.runs_back() if any(stop.in_parallel(lambda tag: store.images.digest(*tag), sorted(tags))) else ()
+    )
+    recorded = (result for night in nights for run in night.runs.values() for result in run.images)
     for result in itertools.chain((good.result for good in history.published), recorded):
         for tag in map(tag_of, (*result.tags, *result.moving_tags)):
             if f"{store.images.name(result.image)}:{tag}" in first_with:

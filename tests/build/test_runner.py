@@ -104,7 +104,7 @@ def test_a_restore_waits_out_an_outage_rather_than_compile_for_longer(
     def down(_):
         raise TransientError("503")
 
-    monkeypatch.setattr("nightly.registry.repository.Repository.tags", down)
+    monkeypatch.setattr("nightly.registry.repository.Repository.each_tag", down)
     monkeypatch.setattr("nightly.cache.transfer.Transfer.list_mount", lambda _: None)
     one.dockerfile = "FROM base\nRUN --mount=type=cache,id=objects,target=/cache make\n"
     one.image |= {"contexts": {"base": "app"}, "caches": ["objects"]}

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import tarfile
 
@@ -51,3 +52,9 @@ def test_buildx_bake_builds_the_exported_file(lab):
     assert baked.returncode == 0, baked.stderr
     assert lab.tags("app") == lab.tags("child") == ["v-1", "v-1-26010105", "v-2", "v-2-26010105"]
     assert lab.read(f"{lab.registry}/child:v-2", "/seen") == "1.0\nreleased\n${HOME} %{ if }"
+
+
+def test_a_ref_gets_the_tags_of_a_scope(lab):
+    baked = json.loads(lab.run("bake", "--ref", f"up={lab.up.commit({'version.txt': '2.0'})}").stdout)
+    tags = [tag for target in baked["target"].values() for tag in target.get("tags", ())]
+    assert len(tags) == 2 and all(tag.startswith(f"{lab.registry}/app:ref-") for tag in tags)

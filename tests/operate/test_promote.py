@@ -110,3 +110,14 @@ def test_status_tells_of_a_promoted_tag_that_could_not_follow_a_rollback_until_i
     assert "app:stable still names an image that was withdrawn" in "".join(status.cautions(grid(project)))
     promoted(project, "26010105", ["v-1"], ["app"], tag="stable")
     assert not grid(project).promoted[0].behind
+
+
+def test_promote_reads_old_nights_only_for_a_tag_that_may_be_theirs(project):
+    for day in range(1, 7):
+        night(project, day, cell="v-1")
+    asked = []
+    store = project.registry.store(lambda method, repository, tag: asked.append(tag))
+    for _ in range(2):
+        promote(project.planner.project, store, Choice(), template="stable", to=None)
+    assert "stable" in public_tags(project, "app") and not [name for name in asked if "26010105" in name]
+    refused(project, "the nights write app:v-1-26010105 themselves", promote_night, "26010605", "v-1-26010105", "v-1")
