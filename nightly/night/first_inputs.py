@@ -25,15 +25,20 @@ class FirstInputs:
         self.forced = self._anew if to_force else None
         self._unfinished = [one.generations for one in self._night.images if not one.finished]
         self._exists: Once[bool] = Once()  # all jobs must get the same answer for one build
-        self._recorded: dict[JobId, Result] = {}
+        self._recorded = self._results_to_take_up()
+
+    def _results_to_take_up(self) -> dict[JobId, Result]:
+        """The jobs that go on from the inputs of an earlier result of this night."""
+        recorded: dict[JobId, Result] = {}
         for result in self._night.images:
             if result.key and (result.good or self._is_replay or self._is_to_finish(result)):
-                self._recorded[result.job_id] = result
+                recorded[result.job_id] = result
         # A later run that failed, as with --force, leaves a job with what it had published.
         keys = {result.job_id: result.key for result in self._night.images}
         for result in self._night.results:
             if result.good and not result.purpose and result.key == keys.get(result.job_id):
-                self._recorded[result.job_id] = result
+                recorded[result.job_id] = result
+        return recorded
 
     def _is_to_finish(self, result: Result) -> bool:
         """Only a repair takes up what a --force has not finished."""

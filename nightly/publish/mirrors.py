@@ -46,20 +46,25 @@ class Mirrors:
 
     def _fill(self, address: str, images: Iterable[str]) -> None:
         """Only the records tell the nights' tags from others', so it reads back while that brings any."""
-        records, main, mirror = self._store.records, self._store.images, self._store.elsewhere(address)
-        lacking: set[Tag] = set()
-        for image in images:
-            mirrored = NameHashes(mirror.tags(image))
-            names = (name for name in main.tags(image) if name not in mirrored)
-            public = (name for name in names if not (name.startswith(OWN_TAG_PREFIX) or SIGNATURE_TAG.fullmatch(name)))
-            lacking.update(Tag(image, name) for name in public)
-        nights, barren = records.runs_back(), 0
+        lacking = self._lacking(address, images)
+        nights, barren = self._store.records.runs_back(), 0
         while lacking and barren < _BARREN_NIGHTS and (night := next(nights, None)):
             results = (result for run in night.runs.values() for result in run.results)
             ours = lacking.intersection(Tag(result.image, tag_of(tag)) for result in results for tag in result.tags)
             self._follow(address, dict.fromkeys(sorted(ours), ()))
             lacking -= ours
             barren = 0 if ours else barren + 1
+
+    def _lacking(self, address: str, images: Iterable[str]) -> set[Tag]:
+        """The public tags of the main registry that a mirror does not have."""
+        main, mirror = self._store.images, self._store.elsewhere(address)
+        lacking: set[Tag] = set()
+        for image in images:
+            mirrored = NameHashes(mirror.tags(image))
+            names = (name for name in main.tags(image) if name not in mirrored)
+            public = (name for name in names if not (name.startswith(OWN_TAG_PREFIX) or SIGNATURE_TAG.fullmatch(name)))
+            lacking.update(Tag(image, name) for name in public)
+        return lacking
 
     def _follow(self, address: str, tags: Mapping[Tag, Collection[str]]) -> None:
         """Each tag comes with the digests that it may be taken away from, if the main registry no longer has it."""
