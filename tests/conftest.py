@@ -2,12 +2,12 @@ import json
 import os
 import uuid
 
+import hypothesis
 import pytest
 
 from nightly.notify.webhooks import notify
 from nightly.registry.repository import forget_sessions
 from nightly.support import stop
-from sandbox import Sandbox
 from sandbox.fakes.faults import FaultyRegistry, docker_config
 from sandbox.fakes.httpd import Answer, serve
 from sandbox.fakes.memory.project import MemoryProject
@@ -15,8 +15,14 @@ from sandbox.fakes.steps import counting
 from sandbox.services import gitserver, registry
 from sandbox.services import kubernetes as kubernetes_cluster
 from sandbox.services import slurm as slurm_cluster
-from tests.helpers.lab import Lab
+from tests.helpers.lab import Lab, temporary_box
 from tests.helpers.recovering import Recovering
+
+# The same examples in every run, however busy the machine is.
+hypothesis.settings.register_profile(
+    "tests", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("tests")
 
 # Outside these folders, a test that starts the sandbox is of one module, and is short.
 WHOLE_NIGHTS = ("tests/e2e/", "tests/docs/", "tests/recipes/", "tests/sandbox/")
@@ -60,7 +66,7 @@ def _new_registry_sessions():
 @pytest.fixture(scope="session")
 def box(tmp_path_factory, _no_outer_settings):
     """One engine, registry and git server for each pytest process. With no engine to be had, this fails."""
-    with Sandbox(tmp_path_factory.mktemp("box")) as sandbox:
+    with temporary_box(tmp_path_factory) as sandbox:
         yield sandbox
 
 
@@ -80,7 +86,7 @@ def slurm(box, tmp_path_factory):
 def lab(box, tmp_path):
     made = Lab(box, tmp_path, f"t{uuid.uuid4().hex[:8]}")
     yield made
-    made.end_processes()
+    made.end()
 
 
 @pytest.fixture

@@ -58,7 +58,8 @@ def serve(folder: Path, box: Sandbox) -> Iterator[Kubernetes]:
         "KUBECONFIG": f"{folder}/default.json",
         "KUBECACHEDIR": f"{folder}/cache",
     }
-    with Namespace(folder, env, f"{remove}; sleep 1; {remove}") as inside:
+    images = shlex.join(f"{folder}/{node}/containerd" for node in _NODES)
+    with Namespace(folder, env, f"{remove}; sleep 1; {remove}; rm -rf {images}") as inside:
         inside.let_in(box.registry)
         inside.let_in(box.git)
         inside.sh(f"""

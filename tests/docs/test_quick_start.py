@@ -12,12 +12,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sandbox import Sandbox
 from sandbox.fakes import wheel_index
 from sandbox.images import bases
 from sandbox.real import prebuilt
 from tests.helpers import ROOT
-from tests.helpers.lab import run, statuses
+from tests.helpers.lab import run, statuses, temporary_box
 
 pytestmark = pytest.mark.timeout(2400)
 
@@ -56,9 +55,9 @@ def plain_extension(box, name, module):
 
 
 @pytest.fixture
-def box(tmp_path):
+def box(tmp_path_factory):
     """One of this module's own, since its engine gets wiped."""
-    with Sandbox(tmp_path / "box") as sandbox:
+    with temporary_box(tmp_path_factory) as sandbox:
         yield sandbox
 
 

@@ -1,7 +1,9 @@
 """A small project on the sandbox, driven through the command line as a user would."""
 
+import contextlib
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -9,6 +11,8 @@ from datetime import UTC, datetime, timedelta
 
 import requests
 import yaml
+
+from sandbox import Sandbox
 
 ACCEPT = ", ".join(
     f"application/vnd.{kind}+json"
@@ -28,7 +32,16 @@ RUN --mount=from=up,target=/src sh /src/build.sh && cp /src/version.txt / && cat
 """
 
 
-def wait_until(condition, seconds=90):
+@contextlib.contextmanager
+def temporary_box(tmp_path_factory):
+    """A sandbox of which only the logs stay. Its images can take gigabytes, and pytest keeps its folders."""
+    with Sandbox(tmp_path_factory.mktemp("box")) as box:
+        yield box
+    for part in ("engine", "registry"):
+        shutil.rmtree(box.folder / part / "data", ignore_errors=True)
+
+
+def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -100,10 +113,14 @@ class Lab:
         self._processes.append(subprocess.Popen(command, env=self.env | (env or {}), text=True, **options))
         return self._processes[-1]
 
-    def end_processes(self):
+    def end(self):
+        """Ends what still runs. A night that is killed leaves its containers, which the next test must not find."""
         for process in self._processes:
             process.kill()
             process.wait()
+        if any(process.returncode < 0 for process in self._processes):
+            left = self.box.docker("ps", "--all", "--quiet", "--filter=label=nightly.owner").split()
+            self.box.docker("rm", "--force", *left, check=False)
 
     def run(self, *arguments, code=0, **options):
         process = self.start(*arguments, **options)

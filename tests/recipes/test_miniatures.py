@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import requests
 
-from sandbox import Sandbox
 from sandbox.fakes import upstreams
 from sandbox.images import bases
 from sandbox.shipped import Shipped, result
+from tests.helpers.lab import temporary_box
+
+pytestmark = pytest.mark.timeout(1800)  # the first test makes the bases and builds every image
 
 BASE, NCCL = "base-cuda13.0-debian12", "nccl-cuda13.0-debian12"
 WHEELS = ("nightly-triton", "nightly-torch-wheel", "nightly-domain-wheels")
@@ -54,7 +56,7 @@ def branch(repository, name, files):
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
     """One of this module's own, since its engine gets wiped."""
-    with Sandbox(tmp_path_factory.mktemp("box")) as sandbox:
+    with temporary_box(tmp_path_factory) as sandbox:
         yield sandbox
 
 

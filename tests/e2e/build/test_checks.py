@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.services.engine import Engine
-from tests.helpers.lab import DOCKERFILE, NO_ENGINE, places, statuses
+from tests.helpers.lab import DOCKERFILE, NO_ENGINE, places, statuses, wait_until
 
 JUNIT = "<testsuite><testcase/><testcase><skipped/></testcase></testsuite>"
 
@@ -121,12 +121,21 @@ def test_every_way_that_a_check_can_end(lab):
     assert lab.box.docker("ps", "--all", "--quiet", "--filter", "label=nightly.owner") == ""
 
 
-def test_lanes_overlap_with_each_other_and_with_builds(lab):
+def test_lanes_overlap_with_each_other_and_with_builds(lab, steps):
     lab.cells(1, 2)
     lab.config["lanes"] = {"one": {"slots": 1}, "other": {"slots": 1}}
-    lab.app["checks"] = {"a": {"run": "sleep 3", "lane": "one"}, "b": {"run": "sleep 3", "lane": "other"}}
-    lab.up.commit({"build.sh": "sleep 2"})
-    first, second = sorted(lab.night("--jobs", 1)["images"], key=lambda image: image["spans"][0]["started"])
+    lab.app["checks"] = {"a": {"run": steps.call("a"), "lane": "one"}, "b": {"run": steps.call("b"), "lane": "other"}}
+    gates = steps.held = {name: threading.Event() for name in ("1", "2", "a", "b")}
+    night = lab.start("build", "--jobs", 1, "--json")
+    gates[wait_until(lambda: steps.ran)[0]].set()
+    wait_until(lambda: set(steps.ran) == set(gates))  # the first cell's checks, and the second's build
+    for name in ("1", "2", "b"):
+        gates[name].set()
+    wait_until(lambda: steps.ran.count("b") == 2)  # so the second cell's `a` could have begun too
+    gates["a"].set()
+    out, err = night.communicate()
+    assert night.returncode == 0, err
+    first, second = sorted(json.loads(out)["images"], key=lambda image: image["spans"][0]["started"])
     assert not overlap(first["spans"][0], second["spans"][0])
     assert overlap(outcomes(first)["a"]["span"], outcomes(first)["b"]["span"])
     assert overlap(outcomes(first)["a"]["span"], second["spans"][0])

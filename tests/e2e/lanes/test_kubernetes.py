@@ -15,10 +15,17 @@ from sandbox.images import bases, builder_pod
 from sandbox.real import prebuilt
 from tests.helpers import ROOT
 from tests.helpers.clusters import OnKubernetes
-from tests.helpers.lab import NO_ENGINE, statuses, wait_until
+from tests.helpers.lab import NO_ENGINE, statuses, temporary_box, wait_until
 from tests.helpers.sharded import use_shards
 
 pytestmark = pytest.mark.timeout(1500)
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    """One of this module's own, so that its large images go when it ends."""
+    with temporary_box(tmp_path_factory) as sandbox:
+        yield sandbox
 
 
 @pytest.fixture
@@ -43,12 +50,14 @@ def use_container(lab, lane, **container):
 
 
 def pod_of_a_night(lab, lane, **settings):
-    lane.check("echo started; sleep 2", **settings)
+    lane.check("echo started; until test -e /tmp/seen; do sleep 0.1; done", **settings)
     night = lab.start("build")
     wait_until(lambda: "started" in lane.log() or night.poll() is not None)
-    pods = real(lane, "pods")
+    assert night.poll() is None, night.stderr.read()
+    (pod,) = real(lane, "pods")
+    lane.kubectl("exec", pod["metadata"]["name"], "--", "touch", "/tmp/seen")
     assert night.wait() == 0, night.stderr.read()
-    return pods[0]
+    return pod
 
 
 @pytest.mark.parametrize("resource", ["nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared"])
