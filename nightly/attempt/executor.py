@@ -118,6 +118,10 @@ class Executor:
         """How many such builds can run at once, each on a builder of its own."""
         return self._bench().engine.builds.count_builders(build.platforms[0])
 
+    def prepare(self, attempts: Iterable[Attempt]) -> None:
+        """The preflight of attempts that have no preview yet."""
+        self.preflight((attempt, self.preview(attempt)) for attempt in attempts)
+
     def preflight(self, previews: Iterable[tuple[Attempt, Outcome]]) -> None:
         """Tries the sources, builders, push access and lanes that these attempts of one scope will need."""
         bench, jobs, digests, builds = self._bench(), [], {}, {}

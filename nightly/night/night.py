@@ -135,7 +135,7 @@ def _run_shard(context: Context, request: Request, chosen: set[JobId], warnings:
         jobs = [*attempt.jobs[:-1], replace(attempt.jobs[-1], checks=())]
         attempts.append(replace(attempt, jobs=jobs, shard=request.selection.shard))
     with executor.running():
-        executor.preflight((attempt, executor.preview(attempt)) for attempt in attempts)
+        executor.prepare(attempts)
         context.journal.open(warnings)
         save_lock(context, request)
         outcomes = list(map(executor.submit, attempts))

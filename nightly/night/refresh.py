@@ -86,7 +86,7 @@ class Refresh:
     def _try(self, attempts: list[Attempt]) -> str:
         """Says why the cell cannot move, or nothing if it can."""
         executor = self._context.executor
-        executor.preflight((attempt, executor.preview(attempt)) for attempt in attempts)
+        executor.prepare(attempts)
         outcomes = list(map(executor.submit, attempts))
         results = [result for outcome in outcomes for result in stop.result(outcome).values()]
         stop.check()

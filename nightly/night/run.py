@@ -179,7 +179,7 @@ class Run:
             if lock := self._holds.find(self._results[job_id], chosen[job_id]):
                 held = {other: replace(chosen[other], lock=lock) for other in self._waiting_for(job_id)}
                 with only_warning("finish the holds"):
-                    self._executor.preflight((one, self._executor.preview(one)) for one in self._attempts(held))
+                    self._executor.prepare(self._attempts(held))
                     self._publish(self._refreshed(held) if awaits_hold else held)
 
     def _failed_variant(self, job: Job, passed: Mapping[str, Future[bool]]) -> str | None:

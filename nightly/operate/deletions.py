@@ -140,10 +140,8 @@ class ImagePruner:
         doomed = {}
         for entry in self._dropped:
             for tag in self._inventory.tags_that_go_with(entry) - kept:
-                if tag in self.digests and self.digests[tag] in (
-                    entry.digest,
-                    placeholder(tag).digest,
-                ):  # or someone made it theirs
+                # A tag that names another image has become somebody else's.
+                if tag in self.digests and self.digests[tag] in (entry.digest, placeholder(tag).digest):
                     doomed[tag] = self._inventory.why_dropped(entry)
         return doomed
 
@@ -232,15 +230,17 @@ class RecordPruner:
             return f"nothing of night {night} is kept" if self._goes_with_night(name, scope, night) else ""
         if not scope and (cell := self._retired.get((kind.pruned, document_id))):
             return f"{cell} has been retired"
+        return self._why_it_is_spent(kind.pruned, name, document_id)
+
+    def _why_it_is_spent(self, rule: Pruned, name: str, document_id: str) -> str:
         image = document_id.partition("-")[0]
-        is_forgotten = image not in self._known_images and not self._inventory.is_busy
-        reasons = {
-            (Pruned.WITH_IMAGE, image in self._gone_images): "its image goes",
-            (Pruned.AFTER_IMAGE, is_forgotten): "its image is gone, and in no record",
-            (Pruned.WITH_TAGS, name in self._inventory.spent_retags): "its tags have moved on",
-            (Pruned.AFTER_A_WEEK, document_id < night_name(now() - NOTICE_LIFE)): "it is over a week old",
-        }
-        return reasons.get((kind.pruned, True), "")
+        if rule is Pruned.WITH_IMAGE and image in self._gone_images:
+            return "its image goes"
+        if rule is Pruned.AFTER_IMAGE and image not in self._known_images and not self._inventory.is_busy:
+            return "its image is gone, and in no record"
+        if rule is Pruned.AFTER_A_WEEK and document_id < night_name(now() - NOTICE_LIFE):
+            return "it is over a week old"
+        return "its tags have moved on" if name in self._inventory.spent_retags else ""
 
     def _goes_with_night(self, name: str, scope: str, night: str) -> bool:
         inventory, kind = self._inventory, kinds.parse(name)[1]

@@ -8,7 +8,7 @@ from nightly.config.lock import Lock
 from nightly.config.project import Project
 from nightly.config.template import Cell, TemplateError, Unresolved
 from nightly.config.validate import OWN_TAG_PREFIX
-from nightly.plan.select import choose_cells, project_jobs
+from nightly.plan.select import names_that_fit, project_jobs
 from nightly.publish.reconcile import Reconciler
 from nightly.publish.restore import announced
 from nightly.records.history import MAIN, History, Tag
@@ -76,7 +76,7 @@ def _write(store: Store, project: Project, reconciler: Reconciler, retag: Retag)
 
 def _chosen(project: Project, store: Store, history: History, choice: Choice) -> list[tuple[Lock, Result]]:
     known = _of_night(store, choice.night) if choice.night else _current(project, store, history)
-    cells = {cell.name for cell in choose_cells([Cell(result.cell, "", {}) for _, result in known], choice.cells, ())}
+    cells = names_that_fit({result.cell for _, result in known}, choice.cells)
     known = [(lock, result) for lock, result in known if result.cell in cells]
     names = {result.image for _, result in known}
     if wrong := set(choice.images) - names:

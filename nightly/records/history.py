@@ -154,7 +154,10 @@ class History:
 
     def currents(self) -> dict[JobId, LastGood]:
         """Each job's current image."""
-        return {good.result.job_id: good for (kind, _), good in self.holders.items() if good and kind == "current"}
+        return {good.result.job_id: good for good in self._each_jobs("current")}
+
+    def _each_jobs(self, wanted: str) -> list[LastGood]:
+        return [good for (kind, _), good in self.holders.items() if good and kind == wanted]
 
     def newest(self, job_id: JobId) -> LastGood | None:
         """The image that would be the current one, if the job's cell were not paused."""
@@ -162,8 +165,7 @@ class History:
 
     def unnoted(self) -> list[LastGood]:
         """The jobs' newest images that their notes do not have."""
-        goods = (good for (kind, _), good in self.holders.items() if good and kind == "newest")
-        return [good for good in goods if good.identity not in self._noted]
+        return [good for good in self._each_jobs("newest") if good.identity not in self._noted]
 
     def paused_at(self, cell: str) -> str | None:
         """The night that a rollback has paused the cell at."""
@@ -172,10 +174,7 @@ class History:
 
     def may_hold(self, good: LastGood) -> bool:
         """Whether an image may have moving tags: it keeps its tags, and is not newer than its cell's pause."""
-        return self._is_left(good) and not self._is_after_pause(good)
-
-    def _is_left(self, good: LastGood) -> bool:
-        return good.digest not in self.gone and self.keeps_tags(good.result)
+        return ("current", good.result.job_id) in self.may_take(good)
 
     def _is_after_pause(self, good: LastGood) -> bool:
         if not self.paused_at(good.result.cell):
@@ -185,7 +184,7 @@ class History:
 
     def may_take(self, good: LastGood) -> list[Place]:
         """The places that an image may have. A pause keeps it from all but that of its job's newest."""
-        if not self._is_left(good):
+        if good.digest in self.gone or not self.keeps_tags(good.result):
             return []
         return [("newest", good.result.job_id)] if self._is_after_pause(good) else places_of(good)
 
@@ -232,10 +231,10 @@ class History:
     def open_places(self) -> dict[Place, LastGood | None]:
         """The places that an image has lost, where neither a note nor a pause says which image follows it."""
         restored = {good.identity for good in self._restored}
-        places = {}
+        noted_or_restored, places = self._noted | restored, {}
         for place, holder in self.holders.items():
-            settled = (self._noted, () if place[0] == "newest" else restored)
-            if self._is_contested(place) and not (holder and any(holder.identity in some for some in settled)):
+            settled = self._noted if place[0] == "newest" else noted_or_restored
+            if self._is_contested(place) and not (holder and holder.identity in settled):
                 places[place] = holder
         return places
 

@@ -224,14 +224,6 @@ class Trial(Versioned):
     symptom: Symptom | None = None  # how it failed, if it did not pass
 
 
-class Format(Enum):
-    """Tells a reader how a kind is stored; no code goes by it. The JSON has its model's `format` number in it."""
-
-    JSON = "a JSON document"
-    ATTACHMENT = "a JSON document with a gzipped file"
-    IMAGE = "an OCI image in the cache repository"
-
-
 class Pruned(Enum):
     """When `nightly prune` deletes a document. All go when their scope is over."""
 
@@ -254,7 +246,6 @@ class Kind(Generic[V]):
 
     prefix: str
     model: type[V]
-    format: Format
     pruned: Pruned
 
     def name(self, document_id: str) -> str:
@@ -262,29 +253,29 @@ class Kind(Generic[V]):
         return f"{self.prefix}-{document_id}"
 
 
-LOCK = Kind("lock", Lock, Format.JSON, Pruned.AFTER_NIGHT)
-RUN = Kind("run", Record, Format.JSON, Pruned.AFTER_NIGHT)
-NIGHT = Kind("night", NightBundle, Format.JSON, Pruned.AFTER_NIGHT)
-LOG = Kind("log", Versioned, Format.ATTACHMENT, Pruned.WITH_NIGHT)
-CASE = Kind("case", Case, Format.JSON, Pruned.AFTER_NIGHT)
-SPENT = Kind("spent", Versioned, Format.JSON, Pruned.WITH_NIGHT)
-GOOD = Kind("good", LastGood, Format.JSON, Pruned.WITH_JOB)
-FORCED = Kind("forced", Forced, Format.JSON, Pruned.WITH_JOB)
-PASS = Kind("pass", StoredVerdict, Format.JSON, Pruned.WITH_IMAGE)
-TESTS = Kind("tests", TestList, Format.JSON, Pruned.WITH_IMAGE)
-FAIL = Kind("fail", StoredVerdict, Format.JSON, Pruned.AFTER_IMAGE)  # a pruned image can be built again
-TRIAL = Kind("trial", Trial, Format.JSON, Pruned.WITH_SCOPE)
-CELL = Kind("cell", CellState, Format.JSON, Pruned.WITH_CELL)
-PAUSE = Kind("pause", Pause, Format.JSON, Pruned.WITH_CELL)
-RETAG = Kind("retag", Retag, Format.JSON, Pruned.WITH_TAGS)
-PRUNE = Kind("prune", PruneNotice, Format.JSON, Pruned.AFTER_A_WEEK)
-WITHDRAWN = Kind("withdrawn", Withdrawal, Format.JSON, Pruned.NEVER)
-HOME = Kind("home", Home, Format.JSON, Pruned.NEVER)
-# The cache package reads these four itself. A catalog's JSON, cache.catalog.Catalog, is an annotation of its image.
-CATALOG = Kind("catalog", Versioned, Format.IMAGE, Pruned.AS_CACHE)
-UPLOAD = Kind("upload", Versioned, Format.IMAGE, Pruned.AS_CACHE)
-LAYERS = Kind("layers", Versioned, Format.IMAGE, Pruned.AS_CACHE)
-FILES = Kind("files", Versioned, Format.ATTACHMENT, Pruned.AS_CACHE)
+LOCK = Kind("lock", Lock, Pruned.AFTER_NIGHT)
+RUN = Kind("run", Record, Pruned.AFTER_NIGHT)
+NIGHT = Kind("night", NightBundle, Pruned.AFTER_NIGHT)
+LOG = Kind("log", Versioned, Pruned.WITH_NIGHT)  # with a gzipped file
+CASE = Kind("case", Case, Pruned.AFTER_NIGHT)
+SPENT = Kind("spent", Versioned, Pruned.WITH_NIGHT)
+GOOD = Kind("good", LastGood, Pruned.WITH_JOB)
+FORCED = Kind("forced", Forced, Pruned.WITH_JOB)
+PASS = Kind("pass", StoredVerdict, Pruned.WITH_IMAGE)
+TESTS = Kind("tests", TestList, Pruned.WITH_IMAGE)
+FAIL = Kind("fail", StoredVerdict, Pruned.AFTER_IMAGE)  # a pruned image can be built again
+TRIAL = Kind("trial", Trial, Pruned.WITH_SCOPE)
+CELL = Kind("cell", CellState, Pruned.WITH_CELL)
+PAUSE = Kind("pause", Pause, Pruned.WITH_CELL)
+RETAG = Kind("retag", Retag, Pruned.WITH_TAGS)
+PRUNE = Kind("prune", PruneNotice, Pruned.AFTER_A_WEEK)
+WITHDRAWN = Kind("withdrawn", Withdrawal, Pruned.NEVER)
+HOME = Kind("home", Home, Pruned.NEVER)
+# The cache package reads these four itself. The first three are OCI images, and a catalog's JSON is an annotation.
+CATALOG = Kind("catalog", Versioned, Pruned.AS_CACHE)
+UPLOAD = Kind("upload", Versioned, Pruned.AS_CACHE)
+LAYERS = Kind("layers", Versioned, Pruned.AS_CACHE)
+FILES = Kind("files", Versioned, Pruned.AS_CACHE)  # with a gzipped file
 
 KINDS: dict[str, Kind[Any]] = {row.prefix: row for row in list(globals().values()) if isinstance(row, Kind)}
 

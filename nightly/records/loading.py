@@ -116,6 +116,7 @@ def _next_candidates(
         if not wanted:
             break
         night = records.runs(date)
+        # To ask what an image may take can cost a request, for its failures.
         offered = [good for good in _passes(night, None) if wanted.intersection(places_of(good))] if night else []
         if candidates := [good for good in offered if wanted.intersection(history.may_take(good))]:
             return candidates

@@ -156,3 +156,12 @@ def test_a_refresh_that_cannot_run_is_a_warning(project):
     record = project.run(lock(project, 8, version=1))
     assert all(result.good for result in record.images) and "v-1-26010805" in public_tags(project, "app")
     assert "the old downloads stay in use: the engine cannot be reached" in record.warnings[0]
+
+
+def test_a_refresh_keeps_to_a_rollback_that_e097bd0_made_without_a_pause(project):
+    first, second = night(project, 1), night(project, 2)
+    for result in second.values():
+        for mark in (result.digest, result.own_tag):  # all that it stored
+            project.registry.store().records.withdraw(mark)
+    assert set(statuses(night(project, 8, version=2)).values()) == {"rejected", "blocked"}
+    assert public_tags(project, "app")["v-1"] == first["v-1/app"].digest and len(project.engine.built) == 8

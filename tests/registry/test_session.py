@@ -4,7 +4,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from nightly.records.documents import RegistryDocuments
-from nightly.registry import session
+from nightly.registry import repository, session
 from nightly.registry.repository import DeletionRefused, Repository
 from nightly.registry.session import GhcrPackage
 from nightly.support.errors import LoginRefused, NightlyError
@@ -121,3 +121,9 @@ def test_a_refused_login_is_tried_once(proxy, documents, configure, pauses):
     with pytest.raises(LoginRefused, match="refused the login"):
         documents.put("a", b"1")
     assert (proxy.count("/token"), pauses) == (2, [])
+
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_no_test_gets_the_session_of_an_earlier_one(turn):
+    assert repository._session.cache_info().currsize == 0
+    assert Repository("registry.invalid/ml/app") and repository._session.cache_info().currsize == 1

@@ -204,3 +204,12 @@ def test_an_allowed_skip_is_called_untested_everywhere(project, skippable, monke
     grid = status.grid(project.registry.store(), project.planner.project, ["v-1"], 1, None)
     assert grid.rows[0].shown == {"26010205": "untested"}
     assert status.as_json(grid, [])["cells"][0]["last_good"][0]["untested"] == ["gpu"]
+
+
+def test_show_says_that_an_image_has_failed_a_new_check_since_it_passed(project, nightly, monkeypatch):
+    monkeypatch.setattr("nightly.report.contents.layers_of", lambda *_: ([], None))  # an image in memory has none
+    night(project, 1)
+    project.config["images"]["app"]["checks"]["new"] = {"run": ["new"]}
+    project.engine.passes = lambda order, check: check.name != "new"
+    night(project, 2, version=1)
+    assert "app, night 26010105: built, but has failed new since" in nightly("show", "v-1", "--image", "app")
