@@ -20,7 +20,6 @@ from nightly.plan.model import Job, PlannedCheck
 from nightly.records.inputs import Inputs
 from nightly.records.kinds import BISECT_SCOPE, Symptom, Trial, Verdict
 from nightly.records.record import Culprit, Generation, KeyParts, Result
-from nightly.resolve import wheels
 from nightly.resolve.lock import as_locked
 from nightly.resolve.upstream import Commit
 from nightly.support.errors import UsageError, only_warning
@@ -227,6 +226,8 @@ class Bisection:
         """What lies after the good state of a source, up to the bad one: commits, or the versions of a wheel."""
         old, new, source = good.sources[name], bad.sources[name], as_locked(self._mover.sources, bad)[name]
         if source.wheel and old.wheel and new.wheel:
+            from nightly.resolve import wheels  # its libraries are slow to import
+
             return [Commit(version, "") for version in wheels.versions_between(source, old, new)]
         return (
             self._context.outside.commits_between(source.git, old.commit, new.commit) if source.git and old.git else []
@@ -246,6 +247,8 @@ class Bisection:
 
     def _in_pins(self, name: str, before: Lock, after: Lock) -> Blame | None:
         """Goes on inside a pinned source, if the move of its pin is enough to fail."""
+        from nightly.resolve import wheels
+
         for pinned in self._mover.with_pins(name)[1:]:
             if before.position(pinned) != after.position(pinned):
                 repinned = self._mover.move(before, after, [pinned])

@@ -84,3 +84,8 @@ def test_help_lists_every_command_under_a_task():
 
 def test_plan_has_no_option_that_only_a_run_could_use():
     assert "--force" in output("plan", "--help") and "--supersede" not in output("plan", "--help")
+
+
+def test_a_night_on_git_sources_does_not_import_the_readers_of_package_indexes():
+    code = "import sys, nightly.cli, nightly.night.night; print('pypi_simple' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
