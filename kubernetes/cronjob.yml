@@ -19,7 +19,7 @@ spec:
           imagePullSecrets: [{ name: registry-login }]
           containers:
             - name: nightly
-              image: registry.example.com/nightly:1 # from the Dockerfile beside this file
+              image: registry.example.com/nightly:0.3.0 # from the Dockerfile beside this file
               command: [sh, -ec]
               args:
                 - |

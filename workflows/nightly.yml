@@ -1,5 +1,7 @@
-# Set two repository variables:
-#   NIGHTLY_PACKAGE  what pip installs nightly from, such as git+https://github.com/acme/nightly@COMMIT
+# Installs the nightly that wrote this file. After an upgrade, `nightly init --github --force` writes it again.
+# It reads two repository variables:
+#   NIGHTLY_PACKAGE  where pip finds that version, such as git+https://github.com/acme/nightly@COMMIT
+#                    (optional if NIGHTLY_ORIGIN below says so)
 #   NIGHTLY_RUNNER   the label of the runners that compile (optional; torch outgrows GitHub's own)
 name: nightly
 
@@ -23,6 +25,8 @@ permissions:
 
 # On a pull request, or on any branch but the default one, nightly works in a scope, and leaves real tags and caches alone.
 env:
+  NIGHTLY_VERSION: "0.3.0"
+  NIGHTLY_ORIGIN: ""
   NIGHTLY_PACKAGE: ${{ vars.NIGHTLY_PACKAGE }}
   OWN_PACKAGES: ghcr.io/${{ github.repository }}
   CELLS: ${{ inputs.cell || '*' }}
@@ -49,7 +53,10 @@ jobs:
           python-version: "3.12"
       - &install
         name: Install nightly
-        run: pip install --force-reinstall "${NIGHTLY_PACKAGE:?set the repository variable NIGHTLY_PACKAGE}"
+        run: |
+          package=${NIGHTLY_PACKAGE:-${NIGHTLY_ORIGIN:?set the repository variable NIGHTLY_PACKAGE}}
+          echo "nightly==$NIGHTLY_VERSION" >"$RUNNER_TEMP/version.txt"
+          pip install --force-reinstall --constraint "$RUNNER_TEMP/version.txt" "$package"
       - &registry
         name: Publish to this repository's packages, unless the project names a registry
         run: |

@@ -39,7 +39,7 @@ def init(
     if not only_adds:
         starter = shipped.RECIPES / "starters" / f"{recipe or 'wheels'}.yml"
         files[Path("nightly.yml")] = _starter(starter, folder, copy=copy, force=force)
-    files |= {name: origin.read_bytes() for name, origin in origins.items()}
+    files |= {name: _with_package(origin.read_bytes()) for name, origin in origins.items()}
 
     written = _write(folder, files, force=force)
     for name, origin in origins.items():
@@ -56,6 +56,15 @@ def _files_in(root: Path, folders: list[str]) -> dict[Path, Path]:
     found = sorted(path for folder in folders for path in root.glob(f"{folder}/**/*") if path.is_file())
     names = {path.relative_to(root): path for path in found}
     return {name: path for name, path in names.items() if not {"__pycache__", "starters"}.intersection(name.parts)}
+
+
+def _with_package(content: bytes) -> bytes:
+    """Fills in where the workflow and the CronJob's image find this very nightly."""
+    from nightly.config.origin import installed_from
+
+    return re.sub(
+        rb'(NIGHTLY_ORIGIN[:=] ?)""', lambda found: b'%s"%s"' % (found[1], installed_from().encode()), content
+    )
 
 
 def _configuration_in(folder: Path) -> Path | None:
