@@ -31,7 +31,7 @@ _MEMORY = re.compile(
     r"killed signal terminated|exit code: 137|cannot allocate memory|out of memory|memory exhausted|signal 9 \(kill",
     re.IGNORECASE,
 )
-_DISK = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
+_DISK = re.compile(r"no space left on device|disk quota exceeded|no usable temporary directory", re.IGNORECASE)
 _LOGIN = re.compile(
     r"401 unauthorized|403 forbidden|insufficient_scope|authorization failed|(?<!permission )denied:|unauthorized:",
     re.IGNORECASE,

@@ -34,6 +34,7 @@ def failed_step(*output, code=1, command="make"):
         ("memory", ["nvcc error   : 'cicc' died due to signal 9 (Kill signal)"]),
         ("memory", ["cc1plus: out of memory allocating 65536 bytes"]),
         ("disk", ["a.cpp:1:1: fatal error: error writing to /tmp/cc.s: No space left on device"]),
+        ("disk", ["FileNotFoundError: [Errno 2] No usable temporary directory found in ['/tmp', '/var/tmp']"]),
         ("network", ["Temporary failure resolving 'mirror.example'"]),
         ("network", ["curl: (22) The requested URL returned error: 503"]),
         ("network", ["ReadTimeoutError: HTTPSConnectionPool(host='index.example', port=443): Read timed out."]),
