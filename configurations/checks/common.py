@@ -25,7 +25,7 @@ def run(*cases):
         try:
             case()
         except Exception as error:
-            traceback.print_exc()
+            traceback.print_exc(file=sys.stdout)
             ElementTree.SubElement(entry, "failure", message=str(error))
             failures.append(f"error: {case.__name__}: {error}")
         else:
@@ -34,7 +34,10 @@ def run(*cases):
     suite.set("failures", str(len(failures)))
     if out := os.environ.get("NIGHTLY_OUT"):
         ElementTree.ElementTree(suite).write(Path(out, "junit.xml"))
-    sys.exit("\n".join(failures) or None)
+    # A hold quotes the last line, and an engine keeps the order of lines only within one stream.
+    for failure in failures:
+        print(failure)
+    sys.exit(1 if failures else 0)
 
 
 def libraries_of(name):

@@ -153,6 +153,17 @@ def test_an_exported_wheels_version_names_its_torch_and_its_commit(version, torc
     assert marked(version, torch, commit) == expected
 
 
+def test_a_check_says_all_in_one_stream_and_its_failures_last(capsys):
+    def wrong():
+        raise ValueError("by one")
+
+    run = runpy.run_path(str(COMMON.parents[1] / "configurations/checks/common.py"))["run"]
+    with pytest.raises(SystemExit, match=r"^1$"):
+        run(wrong, dict)
+    out, err = capsys.readouterr()
+    assert out.endswith("ok: dict\nerror: wrong: by one\n") and not err
+
+
 def test_a_check_with_no_cases_fails():
     run = runpy.run_path(str(COMMON.parents[1] / "configurations/checks/common.py"))["run"]
     with pytest.raises(SystemExit, match="nothing to test"):
