@@ -12,6 +12,7 @@ from nightly.cli import app
 from nightly.config.load import find, load
 from nightly.plan.planner import Planner
 from nightly.support.errors import UsageError
+from tests.helpers import VERSION
 
 
 @pytest.fixture(autouse=True)
@@ -77,3 +78,10 @@ def test_an_edited_copy_with_a_known_fault_gets_a_warning_until_it_is_replaced(c
     assert str(script) in warning and "stale CUDA code" in warning
     assert init("--copy", "--force") == [str(script)]
     assert not plan().warnings
+
+
+def test_the_workflow_and_the_cronjob_name_this_version():
+    init("--github", "--kubernetes")
+    assert f'NIGHTLY_VERSION: "{VERSION}"' in Path(".github/workflows/nightly.yml").read_text()
+    assert f'ARG NIGHTLY_VERSION="{VERSION}"' in Path("kubernetes/Dockerfile").read_text()
+    assert f"/nightly:{VERSION} " in Path("kubernetes/cronjob.yml").read_text()

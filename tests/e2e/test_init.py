@@ -1,13 +1,16 @@
 """Installed outside the checkout, `init` writes a project that builds."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 
 import pytest
+import yaml
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, VERSION
 from tests.helpers.lab import run
 
 KEYS = """
@@ -17,6 +20,24 @@ from nightly.plan.planner import Planner
 for job in Planner(load([Path("nightly.yml")]), Path("state")).offline().jobs.values():
     print(job.build.key, [check.definition for check in job.checks])
 """
+
+
+def assert_the_workflow_installs_this_version(project, home, repository):
+    """Runs its step after the repository has moved on to a later version."""
+    workflow = yaml.safe_load((project / ".github/workflows/nightly.yml").read_text())
+    (step,) = (step for step in workflow["jobs"]["resolve"]["steps"] if step.get("name") == "Install nightly")
+    later = (ROOT / "pyproject.toml").read_text().replace(f'version = "{VERSION}"', 'version = "99.0"')
+    repository.commit({"pyproject.toml": later})
+    script = f'pip() {{ "{sys.executable}" -m pip --python "{home}/bin/python" "$@" --no-deps; }}\n{step["run"]}'
+
+    def install(package):
+        env = os.environ | workflow["env"] | {"NIGHTLY_PACKAGE": package, "RUNNER_TEMP": str(home)}
+        return subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
+
+    assert f"Successfully installed nightly-{VERSION}" in install("").stdout
+    refused = install(f"git+{repository.url}")
+    assert refused.returncode and f"nightly=={VERSION}" in refused.stdout
+    assert run(home / "bin/nightly", "--version") == f"nightly {VERSION}\n"
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
@@ -47,6 +68,10 @@ def test_install_init_and_build(lab, origin):
     keys = [run(python, "-c", KEYS, cwd=project) for python in (home / "bin/python", sys.executable)]
     assert keys[0] == keys[1]
     nightly("init", "--copy")
+    package = f"git+{copy.url}@{copy.git('rev-parse', 'HEAD')}" if origin == "git" else ""
+    assert f'ARG NIGHTLY_ORIGIN="{package}"' in (project / "kubernetes/Dockerfile").read_text()
+    if origin == "git":
+        assert_the_workflow_installs_this_version(project, home, copy)
     for path in (ROOT / "dockerfiles").rglob("*.sh"):
         assert (project / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
     lab.save()

@@ -70,7 +70,7 @@ class Actions:
                 self.artifacts[filled(step["with"])["name"]] = filled(step["with"])["path"]
             elif action == "actions/download-artifact" and not code:
                 shutil.copy(self.artifacts[step["with"]["name"]], filled(step["with"])["path"])
-            elif "run" in step and not step["run"].startswith("pip install") and not code:
+            elif "run" in step and step.get("name") != "Install nightly" and not code:
                 own = filled(self.workflow["env"] | step.get("env", {}))
                 if env["GITHUB_ENV"].exists():
                     own |= re.findall(r"(?m)^(NIGHTLY_\w+)=(.*)", env["GITHUB_ENV"].read_text())

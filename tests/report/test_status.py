@@ -1,5 +1,7 @@
 import html
 import re
+from datetime import UTC, datetime
+from unittest import mock
 
 import pytest
 from markdown_it import MarkdownIt
@@ -9,6 +11,7 @@ from nightly.notify import webhooks
 from nightly.records.kinds import LOCK
 from nightly.records.record import LastGood, Record
 from nightly.report import github, status, terminal
+from nightly.support import clock
 from nightly.support.errors import NightlyError
 from sandbox.fakes.memory.registry import ADDRESS
 from tests.helpers import records as made_up
@@ -213,3 +216,15 @@ def test_show_says_that_an_image_has_failed_a_new_check_since_it_passed(project,
     project.engine.passes = lambda order, check: check.name != "new"
     night(project, 2, version=1)
     assert "app, night 26010105: built, but has failed new since" in nightly("show", "v-1", "--image", "app")
+
+
+def test_downloads_are_as_old_as_the_image_that_took_them(project, nightly):
+    def ages_after(day):
+        project.run(project.lock(datetime(2026, 1, day, 5, 45, tzinfo=UTC), {"up": day}))
+        text = nightly("status")
+        assert "  AGE OF DOWNLOADS  " in text
+        return re.search(r" (\S+) +app +\d{8} +(\S+)", text).groups()
+
+    with mock.patch.object(clock, "system_time", lambda: datetime(2026, 1, 2, 5, 50, tzinfo=UTC)):
+        assert ages_after(1) == ("24h05m", "24h05m")
+        assert ages_after(2) == ("5m00s", "24h05m")

@@ -62,3 +62,9 @@ def test_the_summary_names_the_slowest_steps():
     steps = [Step(name=f"[{n}/5] RUN step", seconds=seconds) for n, seconds in enumerate((1, 20, 4000, 30, 600))]
     notes = list(terminal.notes(night(0, result(steps=steps))))
     assert notes == [f"a app: {time} in [{n}/5] RUN step" for time, n in (("1h06m", 2), ("10m00s", 4), ("30s", 3))]
+
+
+def test_one_test_is_counted_in_the_singular(capsys):
+    checks = [CheckResult(name=f"c{count}", status="passed", junit={"tests": count}) for count in (1, 2)]
+    terminal.print_record(night(0, result(checks=checks)))
+    assert "c1 passed (1 test), c2 passed (2 tests)" in capsys.readouterr().out
