@@ -30,7 +30,7 @@ def say(text: str) -> None:
 
 def hours_ago(hours: int) -> str:
     """A time for --date."""
-    return (datetime.now(UTC) - timedelta(hours=hours)).isoformat(timespec="seconds")
+    return (datetime.now(UTC) - timedelta(hours=hours)).isoformat(timespec="minutes")
 
 
 def require_commits(nightly: Shipped, commits: dict[str, str]) -> None:
@@ -56,6 +56,15 @@ def night(nightly: Shipped, hours: int) -> list[Any]:
     return [image for image in record["images"] if image["image"] == "nightly-torch"]
 
 
+def night_in_full(nightly: Shipped, hours: int) -> list[Any]:
+    """The same, with all that `nightly build` has to say at its end, of which the README shows a part."""
+    print()
+    nightly.run("build", "--date", hours_ago(hours))
+    print()
+    images = [image | {"cell": cell["cell"]} for cell in nightly.json("status")["cells"] for image in cell["images"]]
+    return [image for image in images if image["image"] == "nightly-torch"]
+
+
 def tour(nightly: Shipped) -> None:
     """Plays the three nights, and stops if one of them does not do what it says."""
     box = nightly.box
@@ -77,11 +86,11 @@ def tour(nightly: Shipped) -> None:
     pytorch.commit({"CONTRIBUTING.md": "Be kind.\n"}, "Welcome contributors")
     fresh = vision.commit({"README.md": "A miniature.\n"}, "Add a README")
 
-    say("The second night rejects the head, holds pytorch, publishes, and then looks for the commit to blame.")
-    for image in night(nightly, 25):
+    say("The second night finds that the head fails, publishes on the last good pytorch, and names the commit.")
+    for image in night_in_full(nightly, 25):
         if list(image["held"]) != ["pytorch"] or (image["culprit"] or {}).get("commit") != planted:
             raise SandboxError(f"{image['cell']} should hold pytorch and blame {planted}, but has {image['held']}")
-    say(f"It blames the planted commit: {pytorch.git('log', '-1', '--format=%h %s', planted)}")
+    say(f"That is the planted commit: {pytorch.git('log', '-1', '--format=%h %s', planted)}")
 
     say("The moving tag has the new vision on the first night's pytorch.")
     require_commits(nightly, first | {"torchvision": fresh})
@@ -108,7 +117,7 @@ def main(command: list[str]) -> int:
 
     start = time.monotonic()
     with workplace("demo") as box:
-        say(f"All that nightly prints goes to {os.path.relpath(box.folder / 'demo.log')}.")
+        say(f"nightly's progress goes to {os.path.relpath(box.folder / 'demo.log')}.")
         tour(Shipped(box, box.folder, log=box.folder / "demo.log"))
     say(f"Done in {time.monotonic() - start:.0f} s. Open {(box.folder / 'report.html').as_uri()}")
     print(f"""

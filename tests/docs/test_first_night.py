@@ -1,46 +1,33 @@
-"""Runs the commands of docs/first-night.md, and compares what they print with what the page shows."""
+"""Follows docs/first-night.md, and then the guides whose examples run in the folder that it leaves."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from markdown_it import MarkdownIt
 
-from tests.helpers import ROOT
-
-PAGE = ROOT / "docs/first-night.md"
-EXAMPLE_REGISTRY = "ghcr.io/acme/ml"
+from tests.helpers.guides import EXAMPLE_REGISTRY, blocks, follow, page, readers_env
 
 
-def shows(output, shown):
-    """In the page, `…` stands for any text, and columns may be wider or narrower."""
-    pattern = ".*".join(re.escape(" ".join(part.split())) for part in shown.split("…"))
-    return re.search(pattern, " ".join(output.split()))
+@pytest.fixture(scope="module")
+def first_night(box, tmp_path_factory):
+    """The folder and the reader's variables."""
+    home = tmp_path_factory.mktemp("reader")
+    # The sandbox has neither Docker Hub nor a network for build steps.
+    sandbox = home / "sandbox.yml"
+    sandbox.write_text(f"build: {{network: none}}\nimages: {{hello: {{bases: {{busybox: '{box.busybox()}'}}}}}}\n")
+    env = readers_env(box.env) | {"NIGHTLY_CONFIG": f"nightly.yml:{sandbox}"}
+    text = page("first-night.md").replace(EXAMPLE_REGISTRY, f"{box.registry}/first-night")
+    assert set(re.findall(r"--registry ([^/\s]+)/", text)) == {box.registry}
+    follow(text, home, env, is_quiet=True)
+    return home / "first-night", env
 
 
 @pytest.mark.smoke
-def test_the_first_night(box, tmp_path):
-    # The sandbox has neither Docker Hub nor a network for build steps.
-    sandbox = tmp_path / "sandbox.yml"
-    sandbox.write_text(f"build: {{network: none}}\nimages: {{hello: {{bases: {{busybox: '{box.busybox()}'}}}}}}\n")
-    identity = {f"GIT_{role}_{part}": "a" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
-    path = f"{Path(sys.executable).parent}{os.pathsep}{box.env['PATH']}"
-    env = box.env | identity | {"PATH": path, "NIGHTLY_CONFIG": f"nightly.yml:{sandbox}"}
-    page = PAGE.read_text(encoding="utf-8").replace(EXAMPLE_REGISTRY, f"{box.registry}/first-night")
-    assert set(re.findall(r"--registry ([^/\s]+)/", page)) == {box.registry}
+def test_the_first_night(box, first_night):
+    assert box.docker("run", "--rm", "--network=none", f"{box.registry}/first-night/hello:lang-fr") == "Salut\n"
 
-    blocks = [token for token in MarkdownIt().parse(page) if token.type == "fence"]
-    assert {block.info for block in blocks} == {"sh", "text"}
-    folder, output = tmp_path, ""
-    for block in blocks:
-        if block.info == "text":
-            assert shows(output, block.content), f"the page shows\n{block.content}\nbut the command printed\n{output}"
-            continue
-        done = subprocess.run(["sh", "-ec", block.content], cwd=folder, env=env, capture_output=True, text=True)
-        code = re.search(r"# ends with exit code (\d+)", block.content)
-        assert done.returncode == (int(code[1]) if code else 0), block.content + done.stdout + done.stderr
-        assert ("warning" in done.stderr) == ("# warns" in block.content), block.content + done.stderr
-        folder, output = tmp_path / "first-night", done.stdout
+
+# The first shows the status as the first night leaves it, which the second changes.
+@pytest.mark.parametrize("name", ["morning.md", "recovery.md", "using-images.md", "shell.md"])
+def test_a_guide_that_goes_on_from_there(first_night, name):
+    assert blocks(page(name), "sh") and "--registry " not in "".join(one.content for one in blocks(page(name), "sh"))
+    follow(page(name), *first_night)

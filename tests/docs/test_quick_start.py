@@ -1,4 +1,4 @@
-"""From an empty folder to a tagged image and a package index, with an installed nightly on the real torch."""
+"""Follows docs/pytorch.md, and goes on to a shell and a package index, with an installed nightly on the real torch."""
 
 import json
 import re
@@ -15,34 +15,16 @@ import yaml
 from sandbox.fakes import wheel_index
 from sandbox.images import bases
 from sandbox.real import prebuilt
+from sandbox.services.gitserver import Repo
 from tests.helpers import ROOT
+from tests.helpers.guides import EXAMPLE_REGISTRY, follow, page, readers_env
 from tests.helpers.lab import run, statuses, temporary_box
 
 pytestmark = pytest.mark.timeout(2400)
 
-FASTOPS = {
-    "setup.py": """\
-from setuptools import setup
-from torch.utils.cpp_extension import BuildExtension, CppExtension
-extension = CppExtension("fastops._C", ["twice.cpp"])
-commands = {"build_ext": BuildExtension}
-setup(name="fastops", version="1.2", packages=["fastops"], ext_modules=[extension], cmdclass=commands,
-      install_requires=["torch>=2"])
-""",
-    "twice.cpp": """\
-#include <Python.h>
-#include <ATen/core/Tensor.h>
-#include <torch/library.h>
-TORCH_LIBRARY(fastops, m) { m.def("twice", [](const at::Tensor& x) { return x.add(x); }); }
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C"};
-PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&module); }
-""",
-    "fastops/__init__.py": "import torch\nfrom . import _C\ntwice = torch.ops.fastops.twice\n",
-}
 TEST = """\
-import fastops, torch, second, third
-def test_twice():
-    assert fastops.twice(torch.ones(2)).tolist() == [2, 2]
+import second, third
+def test_the_other_extensions():
     assert (second.NAME, third.NAME) == ("second", "third")
 """
 
@@ -77,33 +59,35 @@ def installed(tmp_path):
 
 
 def test_ten_lines_give_a_tagged_image_and_wheels_that_pip_installs(box, installed, tmp_path):
-    folder = tmp_path / "empty"
-    folder.mkdir()
+    folder, sandbox = tmp_path / "my-torch", tmp_path / "sandbox.yml"
+    env = readers_env(box.env, installed.parent) | {"NIGHTLY_CONFIG": f"nightly.yml:{sandbox}"}
+    guide = page("pytorch.md").replace(EXAMPLE_REGISTRY, f"{box.registry}/ml")
 
     def nightly(*arguments):
-        return json.loads(run(installed, *arguments, "--json", cwd=folder, env=box.env))
+        return json.loads(run(installed, *arguments, "--json", cwd=folder, env=env))
 
     def compiled(record):
         return set(re.findall(r"Successfully built (\w+)-", Path(record["images"][1]["log"]).read_text()))
 
-    fastops = box.repo("fastops")
-    commit = fastops.commit(FASTOPS)
+    writing, _, running = guide.partition("## Run the night")
+    follow(writing, tmp_path, env)
+    fastops = Repo(folder / "fastops", "")
+    commit = fastops.git("rev-parse", "HEAD")
     others = {name: plain_extension(box, name, name.partition("-")[0]) for name in ("second-ops", "third")}
-    assert nightly("init")["written"] == ["nightly.yml"]
-    project = yaml.safe_load((folder / "nightly.yml").read_text())
-    (folder / "tests").mkdir()
-    (folder / "tests/test_mine.py").write_text(TEST)
+    (folder / "tests/test_others.py").write_text(TEST)
 
     with wheel_index.serve() as index:
         index.add(*bases.wheels("--no-deps", f"torch=={prebuilt.TORCH}").glob("*.whl"), "cu132")
-        project |= prebuilt.settings(box) | {"extends": ["wheels", "no-gpu"]}
-        project["vars"] |= {"torch": "", "nightly-index": index.url("${{ matrix.cuda }}")}
-        project["sources"] = {name: {"git": repo.url} for name, repo in (others | {"fastops": fastops}).items()}
-        checks = {"mine": {"run": "pytest /checks", "files": "tests"}}
-        project["images"]["nightly-torch-extras"] = {"sources": ["deepspeed", *project["sources"]], "checks": checks}
-        (folder / "nightly.yml").write_text(yaml.safe_dump(project))
+        # Besides the sandbox's index and bases, there are more extensions, and a broken one is not held.
+        settings = prebuilt.settings(box) | {"recover": None}
+        settings["vars"] |= {"torch": "", "nightly-index": index.url("${{ matrix.cuda }}")}
+        settings["sources"] = {name: {"git": repo.url} for name, repo in others.items()}
+        settings["images"]["nightly-torch-extras"] = {"sources": ["deepspeed", "fastops", *others]}
+        sandbox.write_text(yaml.safe_dump(settings))
 
-        first = nightly("build", "--date", "2026-01-01T05:00")
+        dated = "\nnightly build --date 2026-01-01T05:00 --output lock.json\n"
+        follow(running.replace("\nnightly build\n", dated), folder, env)
+        first = nightly("verdict", "--lock", "lock.json")
         assert set(statuses(first).values()) == {"built"}
         assert compiled(first) == {"deepspeed", "fastops", "second_ops", "third"}
         extras = first["images"][1]
@@ -116,14 +100,14 @@ def test_ten_lines_give_a_tagged_image_and_wheels_that_pip_installs(box, install
         others["third"].commit({"NEWS": "Something happened.\n"})
         assert compiled(nightly("build", "--date", "2026-01-02T05:00")) == {"third"}
 
-        fastops.commit({"twice.cpp": FASTOPS["twice.cpp"] + "#error broken\n"})
+        fastops.commit({"twice.cpp": (fastops.path / "twice.cpp").read_text() + "#error broken\n"})
         command = [installed, "build", "--date", "2026-01-03T05:00"]
-        broken = subprocess.run(command, cwd=folder, env=box.env, capture_output=True, text=True)
+        broken = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         (printed,) = re.findall(r"shell: nightly (shell .*)", broken.stdout + broken.stderr)
         box.engine.wipe()
         mend = "sed -i '$d' /src/fastops/twice.cpp; export CCACHE_DIR=/ccache; ccache --zero-stats"
         script = f'{mend}; eval "$NIGHTLY_RUN"; ccache --print-stats'
-        said = run(installed, *printed.split(), "--", "sh", "-ec", script, cwd=folder, env=box.env)
+        said = run(installed, *printed.split(), "--", "sh", "-ec", script, cwd=folder, env=env)
         assert "Successfully built fastops" in said
         assert "preprocessed_cache_hit\t1" in said
 
@@ -138,6 +122,6 @@ def test_ten_lines_give_a_tagged_image_and_wheels_that_pip_installs(box, install
     # A colleague who has that torch, and none of the extensions.
     script = "pip install --quiet --index-url file:///simple fastops second-ops third && pytest -p no:cacheprovider /t"
     mounts = [f"--volume={folder}/simple:/simple:ro", f"--volume={folder}/tests:/t:ro"]
-    assert "1 passed" in box.docker(
+    assert "2 passed" in box.docker(
         "run", "--rm", "--network=none", *mounts, first["images"][0]["tags"][0], "sh", "-c", script
     )

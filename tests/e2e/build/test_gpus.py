@@ -1,12 +1,14 @@
 """GPUs on a real engine, which hands them out through its own CDI. Here a GPU is only a variable in the container."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import ROOT
+from tests.helpers.guides import blocks, page, shows
 from tests.helpers.lab import wait_until
 
 UUID = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6"
@@ -20,6 +22,11 @@ read -r start _ < /proc/uptime; /bin/sleep \${1:-0}; read -r end _ < /proc/uptim
 echo "sum $sum from \$start to \$end"; exit $code
 END
 chmod +x "$4"
+"""
+NVIDIA_SMI = """#!/bin/sh
+[ "$*" = '--query-gpu=name,compute_cap --format=csv,noheader' ] || exit 2
+for _ in $GPU_0 $GPU_1; do echo 'NVIDIA H100 80GB HBM3, 9.0'; done
+for _ in $GPU_2; do echo 'NVIDIA A100-SXM4-80GB, 8.0'; done
 """
 
 
@@ -82,3 +89,19 @@ def test_an_engine_without_gpus_names_both_ways_and_still_runs_a_check_that_need
     assert "no GPU, neither through NVIDIA's container toolkit (" in said and "nor through Docker's CDI (" in said
     lab.app["checks"] = {"cpu": {"run": "exit 4", "lane": "gpu", "gpus": 0, "allow-skip": True}}
     assert lab.night(code=1)["images"][0]["checks"][0]["exit_code"] == 4
+
+
+def test_doctor_names_each_model_among_a_lanes_gpus_as_the_guide_shows(lab, plug_in):
+    plug_in(3)
+    lab.config["lanes"] = {"gpu": {"gpus": "all"}, "last": {"gpus": [2]}}
+    lab.app["checks"] = {name: {"run": "true", "lane": name} for name in ("gpu", "last")}
+    assert "last gave it GPUs that it cannot name" in lab.run("doctor").stdout
+
+    lab.write("smi/nvidia-smi", NVIDIA_SMI)
+    lab.write("smi/Dockerfile", f"FROM {lab.base}\nCOPY --chmod=755 nvidia-smi /bin/\n")
+    base = lab.app["bases"]["base"] = f"{lab.registry}/smi:1"
+    lab.box.docker("buildx", "build", "--push", f"--tag={base}", str(lab.folder / "smi"))
+    said = lab.run("doctor").stdout
+    (shown,) = blocks(page("cuda.md"), "text")
+    assert shows(said, shown.content), said
+    assert re.findall("last gave it (.*)", said) == ["1 x NVIDIA A100-SXM4-80GB, compute capability 8.0"]
