@@ -17,6 +17,7 @@ import typer
 from nightly.support.secrets import redact
 from nightly.support.text import printable
 
+_WIDEST = 300  # a longer value, such as a list of a thousand tags, does not widen all the other rows
 Row = Sequence[str]
 
 _COLOURS = {
@@ -100,13 +101,13 @@ def table(header: Row, rows: Iterable[Row], *, skip_empty_columns: bool = False)
     for title, *given in zip(header, *rows, strict=True):
         if any(given) or not skip_empty_columns:
             columns.append([safe(value.replace("\n", " ")) for value in (title, *given)])
-    widths = [max(map(len, column)) for column in columns]
+    widths = [min(max(map(len, column)), _WIDEST) for column in columns]
     fitting = _columns_that_fit(widths)
     styled = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
     for number, row in enumerate(zip(*columns, strict=True)):
         line = ""
         for value, column, width in zip(row[:fitting], columns, widths, strict=False):
-            line += (_styled(value, column[0]) if styled else value) + " " * (width + 2 - len(value))
+            line += (_styled(value, column[0]) if styled else value) + " " * max(width + 2 - len(value), 2)
         print(line.rstrip(), flush=True)
         for value, column in zip(row[fitting:], columns[fitting:], strict=True):
             if number and value:
