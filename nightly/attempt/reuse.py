@@ -74,9 +74,11 @@ class Reuse:
             result.end("build", self._reason_to_build(build, result))
 
     def _may_revive(self, attempt: Attempt, result: Result) -> bool:
-        """Withdrawn commits come back only by --force, and then last for as long as the job has them."""
+        """Withdrawn commits come back only by --force or by a rollback to them, and last while the job has them."""
         good = self._history.newest(result.job_id)
-        if good and good.result.commits_mark == result.commits_mark:
+        has_them = good and good.result.commits_mark == result.commits_mark
+        # An old image that only stands in for a failed one may have them too, and nobody has chosen that.
+        if good and has_them and (good.result.revived or self._history.is_restored(good.result)):
             return True
         # A job may take up the layers of an earlier night's force, but that force did not ask for tonight's commits.
         return result.refreshed == attempt.inputs.lock.date and self._is_newly_forced(result)

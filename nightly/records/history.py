@@ -128,12 +128,12 @@ class History:
     def marks_against(self, result: Result) -> list[str]:
         """The marks of which any one withdraws a result."""
         marks = [result.digest or result.own_tag or "", generation_mark(result.job_id, result.generation)]
-        if not self._is_restored(result):
+        if not self.is_restored(result):
             marks += result.generation_marks
         marks += [parent.digest for parent in result.parents.values()]
         return marks if result.revived or self._precedes_rollback(result) else [*marks, result.commits_mark]
 
-    def _is_restored(self, result: Result) -> bool:
+    def is_restored(self, result: Result) -> bool:
         """Whether a rollback has left the job at this image, as it does with a held one whose parent goes back."""
         pause = self.pauses.get(result.cell)
         restored = pause.restored_for(result.job_id) if pause else None
@@ -164,8 +164,15 @@ class History:
         return self.holders.get(("newest", job_id))
 
     def unnoted(self) -> list[LastGood]:
-        """The jobs' newest images that their notes do not have."""
-        return [good for good in self._each_jobs("newest") if good.identity not in self._noted]
+        """The notes that are due: each job's newest image, with a newer --force, unless its note says just that."""
+        due = []
+        for good in self._each_jobs("newest"):
+            job_id = good.result.job_id
+            later = [one for one in self._generations(job_id, [job_id]) if one.rank > generation_of(good).rank]
+            forced = max((one for one in later if one.is_forced), key=lambda one: one.rank, default=None)
+            if good.identity not in self._noted or self.notes[job_id].forced != forced:
+                due.append(good.model_copy(update={"forced": forced}))
+        return due
 
     def paused_at(self, cell: str) -> str | None:
         """The night that a rollback has paused the cell at."""
@@ -246,9 +253,15 @@ class History:
 
     def generation(self, job_id: JobId, sharers: Iterable[JobId], until: str) -> Generation | None:
         """The newest generation, up to that night, that has passed in any of the jobs that share this job's build."""
-        passed = {generation_of(good) for other in sharers for good in self._allowed.get(("newest", other), ())}
-        usable = [one for one in passed if one.night <= until and not self.has_mark(generation_mark(job_id, one))]
+        usable = [one for one in self._generations(job_id, sharers) if one.night <= until]
         return max(usable, key=lambda one: (one.rank, one.name), default=None)
+
+    def _generations(self, job_id: JobId, sharers: Iterable[JobId]) -> list[Generation]:
+        passed: set[Generation] = set()
+        for other in sharers:
+            for good in self._allowed.get(("newest", other), ()):
+                passed.update(filter(None, [generation_of(good), good.forced]))
+        return [one for one in passed if not self.has_mark(generation_mark(job_id, one))]
 
     # Tags
 

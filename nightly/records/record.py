@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
-from nightly.config.lock import Hold, Lock, LockedSource, Stored, Versioned, night_name
+from nightly.config.lock import Hold, IfUsed, Lock, LockedSource, Stored, Versioned, night_name
 from nightly.support.clock import TOLERANCE, now
 from nightly.support.errors import Cause
 from nightly.support.text import fingerprint
@@ -420,6 +420,7 @@ class LastGood(Versioned):
     result: Result
     spans: list[Span] = []
     written: AwareDatetime | None = None
+    forced: IfUsed[Generation | None] = None  # a --force that passed beside its run, for later builds to start from
 
     @classmethod
     def of(cls, lock: Lock, result: Result, written: datetime | None) -> "LastGood":
@@ -450,14 +451,19 @@ class LastGood(Versioned):
         return min(self.time, self.written or self.time)
 
     def outranks(self, other: "LastGood") -> bool:
-        """Whether this is of a newer night than the other, or of the same night and published later."""
+        """Whether this is of a newer night than the other, or of the same night and forced or published later."""
         if self.has_wrong_clock != other.has_wrong_clock:
             return other.has_wrong_clock
         if self.time == other.time:
-            return (self.written or self.time) > (other.written or other.time)
+            return self._rank_in_night > other._rank_in_night
         if min(self.time, other.time) > now():
             return self.time > other.time
         return self.since > other.since  # so a mistyped year does not outrank the real nights
+
+    @property
+    def _rank_in_night(self) -> tuple[str, datetime]:
+        forces = (one.name for one in self.result.generations.values() if one.is_forced and one.night == self.date)
+        return max(forces, default=""), self.written or self.time
 
     @property
     def has_wrong_clock(self) -> bool:

@@ -7,7 +7,7 @@ from nightly.night.request import LockChoice, Request, Selection
 from nightly.operate.rollback import resume, roll_back
 from nightly.records.record import Record
 from nightly.support.errors import UsageError
-from tests.helpers.nights import lock, made_of, night, public_tags, statuses
+from tests.helpers.nights import interrupted_by, lock, made_of, night, public_tags, statuses
 
 
 def test_later_builds_start_from_a_forced_builds_layers_unless_it_was_rejected(project):
@@ -143,3 +143,24 @@ def test_a_repair_beside_a_force_moves_no_own_tag_and_repeats_no_finished_build(
     assert all(project.registry.tags[order.build.name][order.tag] == digest for digest, order in built.items())
     assert [order.build.name for order in built.values()].count("app") == (3 if building == "app" else 2)
     assert night(project, 3)["v-1/child"].cache_bust not in ("", first["v-1/child"].cache_bust)
+
+
+def test_a_force_that_a_later_night_overtook_is_remembered_through_nights_that_fail(project):
+    night(project, 1)
+    pending = [lambda: night(project, 3, version=1)]
+    project.engine.compiles = lambda order: not pending or pending.pop()()
+    forced = night(project, 2, version=1, force=True)["v-1/app"]
+    project.engine.compiles = lambda order: False
+    night(project, 4), night(project, 5), night(project, 6)
+    project.engine.compiles = lambda order: True
+    night(project, 7)
+    assert made_of(project, "app") == (7, forced.cache_bust)
+
+
+def test_a_slow_run_does_not_take_the_moving_tag_from_its_nights_force(project):
+    night(project, 1)
+    forced = {}
+    slow = interrupted_by(project, "PUT app v-1", lambda: forced.update(night(project, 2, force=True, image="app")))
+    night(project, 2, store=slow, cell="v-1", image="app")
+    tags = public_tags(project, "app")
+    assert tags["v-1"] == tags["v-1-26010205"] == forced["v-1/app"].digest

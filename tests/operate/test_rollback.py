@@ -203,3 +203,15 @@ def test_what_is_built_on_an_untested_image_goes_back_with_it(project):
         assert public_tags(project, image)["v-1"] == first[f"v-1/{image}"].digest
     html = page.render(grid(project), "Nightly")
     assert "app:v-1-26010105" in html and "app:v-1-26010205" not in html
+
+
+def test_an_old_image_that_stands_in_for_a_failed_one_brings_back_no_withdrawn_commit(project):
+    project.config["images"]["app"]["checks"]["gpu"] = {"run": ["gpu"], "allow-skip": True}
+    first = night(project, 1)["v-1/app"]
+    project.engine.can_run = lambda check: check.run != ("gpu",)
+    night(project, 2), night(project, 3, version=1, force=True)
+    roll_back(project.planner, project.registry.store(), ["v-1"], None)
+    project.engine.can_run, project.engine.passes = lambda check: True, lambda order, check: check.name != "gpu"
+    night(project, 4, version=2)
+    assert public_tags(project, "app")["v-1"] == first.digest
+    assert night(project, 5, version=1)["v-1/app"].status == "paused"

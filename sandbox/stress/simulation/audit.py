@@ -47,7 +47,9 @@ class Audit:
         self._forced: dict[str, set[str]] = defaultdict(set)  # by night, the images that a user forced
         self._forces: dict[JobId, tuple[str, str]] = {}
         self._withdrawn: set[tuple[JobId, str]] = set()
+        self._back_at: dict[tuple[JobId, str], str] = {}  # for a withdrawn commit, the night that its job went back to
         self._forced_commits: set[str] = set()
+        self._forced_tonight: set[str] = set()  # commits, which a force may bring back beside a rollback
         self._forced_tags: set[str] = set()  # own tags
         self._restored: set[str] = set()  # digests that a rollback has left a job at
         self.failed: set[str] = set()  # as a run has told its user
@@ -68,6 +70,8 @@ class Audit:
         if forced_images:
             self._forces.clear()  # which force is the last one is known again once all runs have ended
             self._forced_commits.add(commit)
+            self._forced_tonight.add(commit)
+            self._back_at = {part: night for part, night in self._back_at.items() if part[1] != commit}
         kept = {self._engine.built[digest].own_tag for job_id in self._tagged for digest in self._newest(job_id)}
         tags = {image: dict(tags) for image, tags in self._registry.tags.items()}
         self._intent.set(Intent(forced_images, kept, self._forces, set(self._withdrawn), tags))
@@ -81,6 +85,7 @@ class Audit:
     def rolled_back(self, roll_back: Callable[[], Outcome]) -> None:
         """Takes what a rollback tells its user."""
         self._forces.clear()  # it may take a forced build back
+        published = {job_id: self._commits_by_night(job_id) for job_id in self._tagged}
         for pause in roll_back().pauses:
             # A pause is the whole cell's, so a job that had no moving tag gets none.
             self.paused |= {JobId(pause.cell, image): None for image in IMAGES}
@@ -90,15 +95,27 @@ class Audit:
                 {(good.result.job_id, part) for good in goods for part in self._parts(good.digest)}
                 for goods in (pause.left, pause.restored)
             )
+            for good in pause.restored:  # and the commits of the nights in between
+                job_id = good.result.job_id
+                since = {commit for date, commit in published.get(job_id, ()) if date > good.date}
+                gone = {(job_id, commit) for commit in since.intersection(pause.commits)}
+                left |= gone
+                self._back_at |= {part: good.date for part in gone if part[1] not in self._forced_tonight}
             self._withdrawn = (self._withdrawn | left) - restored
+
+    def _commits_by_night(self, job_id: JobId) -> set[tuple[str, str]]:
+        return {(date, self._commit(digest)) for date, digests in self._tagged[job_id].items() for digest in digests}
+
+    def _commit(self, digest: str) -> str:
+        return self._engine.built[digest].build.inputs.sources["up"].commit
 
     def _parts(self, digest: str) -> set[str]:
         """An image's commit and generation, as the engine saw them."""
-        order = self._engine.built[digest]
-        return {order.build.inputs.sources["up"].commit, order.cache_bust}
+        return {self._commit(digest), self._engine.built[digest].cache_bust}
 
     def night_ended(self) -> None:
         """Notes the builds that have only withdrawn images by now."""
+        self._forced_tonight.clear()
         built = [(digest, order.own_tag) for digest, order in self._engine.built.items()]
         others = {own_tag for digest, own_tag in built if not self._is_withdrawn(digest)}
         self._withdrawn_builds = {own_tag for digest, own_tag in built if self._is_withdrawn(digest)} - others
@@ -128,6 +145,9 @@ class Audit:
         self._judge_public(self._registry, image, tag, digest)
         cell, date = tag[:3], tag[4:]
         if cell in CELLS and date.isdigit():
+            runs = (data for name, data in self._registry.documents["nightly-records"].items() if f"run-{date}" in name)
+            if not any(f'/{image}:{tag}"'.encode() in data for data in runs):
+                self.broken.append(f"wrong tag: {image}:{tag} is in no record, so a kill would leave it for ever")
             if date > max(self._tagged[JobId(cell, image)], default=""):
                 self._judge_new_night(JobId(cell, image), date, digest)
             # Two runs of one hour can both find a tag free, so only one that was there at the start counts.
@@ -178,6 +198,8 @@ class Audit:
 
     def _night_stands(self, job_id: JobId, date: str) -> bool:
         digests = self._tagged[job_id][date]
+        if any(self._has_withdrawn_commit(job_id, date, one) for one in digests):
+            return False
         return all(self._stands(one) and not self._has_withdrawn_generation(job_id.cell, one) for one in digests)
 
     def _has_withdrawn_generation(self, cell: str, digest: str) -> bool:
@@ -185,6 +207,11 @@ class Audit:
         orders = [self._engine.built[one] for one in self._with_parents(digest)]
         generations = {(JobId(cell, order.build.name), order.cache_bust) for order in orders}
         return bool(generations & self._withdrawn) and digest not in self._restored
+
+    def _has_withdrawn_commit(self, job_id: JobId, date: str, digest: str) -> bool:
+        """Likewise commits, in the nights after the one that it went back to."""
+        part = job_id, self._commit(digest)
+        return part in self._withdrawn and date > self._back_at.get(part, date)
 
     def _with_parents(self, digest: str) -> list[str]:
         return [digest, *(parent.digest for parent in self._engine.built[digest].parents.values())]
@@ -220,6 +247,9 @@ class Audit:
             self.broken.append(f"wrong tag: {where} names a withdrawn image")
         if self._has_withdrawn_generation(job_id.cell, digest):
             self.broken.append(f"wrong tag: {where} names an image of a withdrawn generation")
+        first = min((date for date, digests in self._tagged[job_id].items() if digest in digests), default="")
+        if self._has_withdrawn_commit(job_id, first, digest):
+            self.broken.append(f"wrong tag: {where} names an image of a withdrawn commit")
         if self.failed.intersection(lineage):
             self.broken.append(f"wrong tag: {where} stays with an image that failed a check")
         if not self._registry.labels["app"].keys() >= set(lineage[1:]):

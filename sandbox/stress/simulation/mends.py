@@ -103,7 +103,7 @@ WITHOUT = {
     "promotions-follow": Mend(
         "nobody was told", lambda: _changing(History, "promoted_tags", lambda *_: defaultdict(dict))
     ),
-    "record-before-tag": Mend("the mirror's", lambda: _without(Journal, "announce")),
+    "record-before-tag": Mend("is in no record", lambda: _without(Journal, "announce")),
     "refresh-trial": Mend("a refresh has cost", lambda: _without(Refresh, "_try", "")),
     "refresh-fallback": Mend(
         "a refresh has cost", lambda: mock.patch.object(Context, "generations", _newest_generations)
