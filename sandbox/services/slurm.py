@@ -77,7 +77,7 @@ def serve(folder: Path, box: Sandbox) -> Iterator[Slurm]:
         inside.let_in(box.registry)
 
         for command in ("sbatch", "srun", "squeue", "scancel", "scontrol"):
-            enter = f"{shlex.join(inside.inside)} env PATH={path}"
+            enter = f'{shlex.join(inside.inside)} env --chdir="$PWD" PATH={path}'
             (folder / "bin" / command).write_text(f'#!/bin/sh\nexec {enter} HOME={folder} {command} "$@"\n')
             (folder / "bin" / command).chmod(0o755)
         yield Slurm(inside, {"PATH": f"{folder}/bin:{box.env['PATH']}"})

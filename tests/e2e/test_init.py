@@ -10,6 +10,7 @@ import sysconfig
 import pytest
 import yaml
 
+from sandbox.host.process import SandboxError
 from tests.helpers import ROOT, VERSION
 from tests.helpers.lab import run
 
@@ -76,3 +77,36 @@ def test_install_init_and_build(lab, origin):
         assert (project / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
     lab.save()
     assert nightly("build", "-c", lab.folder / "nightly.yml")["images"][0]["status"] == "built"
+
+
+# The CronJob's own test builds its image for real. Here the tools only note what they are asked to install.
+STAND_INS = """\
+FROM {base}
+COPY --chmod=755 <<END /bin/apt-get
+#!/bin/sh
+END
+COPY --chmod=755 <<'END' /opt/nightly/bin/pip
+#!/bin/sh
+echo "$5 $(cat "$4")" > /opt/installed
+END
+RUN cp /bin/apt-get /bin/python3 && rm -f /bin/install && cp /bin/apt-get /bin/install
+"""
+
+
+def test_the_cronjobs_image_takes_this_version_from_its_origin_or_a_given_folder(lab):
+    lab.run("init", "--kubernetes")
+    lab.write("tools/Dockerfile", STAND_INS.format(base=lab.base))
+    base = f"{lab.registry}/tools:1"
+    lab.box.docker("buildx", "build", "--network=none", "--push", f"--tag={base}", str(lab.folder / "tools"))
+
+    def installed(*options):
+        image, file = f"{lab.name}-runner", f"--file={lab.folder}/kubernetes/Dockerfile"
+        options = (file, "--network=none", "--load", f"--tag={image}", f"--build-arg=BASE={base}", *options)
+        lab.box.docker("buildx", "build", *options, str(lab.folder))
+        return lab.box.docker("run", "--rm", "--network=none", "--entrypoint=cat", image, "/opt/installed").strip()
+
+    origin = "--build-arg=NIGHTLY_ORIGIN=git+https://git.example.com/nightly@1a2b"
+    assert installed(origin) == f"git+https://git.example.com/nightly@1a2b nightly=={VERSION}"
+    assert installed(origin, f"--build-context=package={lab.folder}/tools") == f"/package nightly=={VERSION}"
+    with pytest.raises(SandboxError, match="NIGHTLY_ORIGIN: add --build-context"):
+        installed()
