@@ -65,10 +65,11 @@ class Sandbox:
         self.docker("buildx", "create", "--name", name, "--driver", "remote", address)
         self._stack.callback(self.docker, "buildx", "rm", "--force", name, check=False)
 
-    def container_builder(self, name: str, engine: Engine) -> None:
+    def container_builder(self, name: str, engine: Engine, *driver_options: str) -> None:
         """Register a buildx builder of the `docker-container` driver on `engine`, until the sandbox stops."""
         image = f"{self.registry}/{name}/buildkit:1"
         self._stack.enter_context(relay.buildkit_image(engine, image))
-        options = ("--driver=docker-container", f"--driver-opt=image={image},network=host")
+        settings = ",".join([f"image={image}", "network=host", *driver_options])
+        options = ("--driver=docker-container", f"--driver-opt={settings}")
         self.docker("buildx", "create", "--name", name, *options, engine.host)
         self._stack.callback(self.docker, "buildx", "rm", "--force", name, check=False)

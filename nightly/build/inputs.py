@@ -118,6 +118,7 @@ class BuildInputs:
         options = [
             *secret_options(settings, build.image),
             buildx.options(id=SHARE_SECRET, src=str(self._file(b"%d\n" % share))),
+            buildx.options(id="nightly-limits", src=str(self._file(b"cores %d\nmemory %d\n" % builder.limits))),
         ]
         for cache in build.image.caches:  # so that the tool which fills the mount needs no limit of its own
             size = self._file(b"%d\n" % self._config.cache(cache).max_size)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nightly.engine import pods
+from nightly.engine.limits import UNLIMITED, Limits, of_container
 from nightly.engine.pods import Pod
 from nightly.engine.progress import Diagnosis, Progress, Watcher
 from nightly.support import process, stop
@@ -32,6 +33,7 @@ class Builder:
     version: str
     platforms: tuple[str, ...]  # its own first
     exports_cache: bool
+    limits: Limits = UNLIMITED
     pod: Pod | None = None  # if it is one of a Kubernetes builder's
     settings: str = ""  # the folder in which buildx knows of it, if that is not the user's
 
@@ -102,7 +104,7 @@ def reach(name: str | None, settings: str) -> list[Builder]:
             ["docker", "buildx", "create", f"--name={_handle(pod)}", "--driver=remote", pod.address], env=env
         )
         found = _described(f"{name}/{pod.name}", *_inspect(_handle(pod), 60, env))
-        return replace(found, name=f"{name}/{pod.name}", pod=pod, settings=settings)
+        return replace(found, name=f"{name}/{pod.name}", limits=pod.limits, pod=pod, settings=settings)
 
     try:
         if refusal:
@@ -147,7 +149,8 @@ def _described(name: str | None, code: int, output: str) -> Builder:
     for row in re.findall(r"^Platforms: +(.*)$", output, re.MULTILINE):
         platforms += re.findall(r"[^ ,*]+", row)
     exports_cache = fields["driver"] != "docker" or _has_containerd_store()
-    return Builder(fields["name"], fields["driver"], buildkit, tuple(platforms), exports_cache=exports_cache)
+    limits = of_container(fields.get("driver options", ""))
+    return Builder(fields["name"], fields["driver"], buildkit, tuple(platforms), exports_cache, limits)
 
 
 def _has_containerd_store() -> bool:

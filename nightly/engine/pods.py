@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qs, urlencode, urlsplit
 
+from nightly.engine.limits import UNLIMITED, Limits, of_pod
 from nightly.support import process, stop
 from nightly.support.errors import CannotRun, NightlyError, TransientError
 from nightly.support.text import duration
@@ -65,6 +66,7 @@ class Pod:
 
     kubectl: Kubectl
     name: str
+    limits: Limits = UNLIMITED
 
     @property
     def address(self) -> str:
@@ -101,10 +103,10 @@ class Deployment:
                 if time.monotonic() - start > _WAIT_FOR_ALL:
                     raise
                 pods = []
-            ready = [pod["metadata"]["name"] for pod in pods if _is_running(pod) and _has(pod, "Ready")]
+            ready = {pod["metadata"]["name"]: pod for pod in pods if _is_running(pod) and _has(pod, "Ready")}
             waited = time.monotonic() - start
             if len(ready) >= self.replicas or (ready and waited > _WAIT_FOR_ALL):
-                return [Pod(self.kubectl, name) for name in sorted(ready)]
+                return [Pod(self.kubectl, name, of_pod(ready[name])) for name in sorted(ready)]
             if waited > _WAIT_FOR_ONE:
                 raise NightlyError(
                     f"no pod is ready after {duration(_WAIT_FOR_ONE)}; see `kubectl describe pods -l app={self.name}`"

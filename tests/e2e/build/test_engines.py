@@ -31,7 +31,9 @@ def assert_published(lab, record):
 def test_the_docker_container_driver(project):
     lab = project
     lab.add_child("test -s /token")  # this driver sees a parent only through the registry
-    lab.box.container_builder(lab.name, lab.box.engine)
+    lab.box.container_builder(lab.name, lab.box.engine, "memory=3g", "cpu-quota=150000")
+    told = "RUN --mount=type=secret,id=nightly-limits,target=/told xargs </told | grep 'cores 2 memory 3221225472'"
+    lab.write("app/Dockerfile", f"{(lab.folder / 'app/Dockerfile').read_text()}\n{told}\n")
     lab.env["BUILDX_BUILDER"] = lab.name
     assert "docker-container driver" in lab.run("doctor").stdout
     record = lab.night()

@@ -198,9 +198,9 @@ def pods(lab, lane, kubernetes):
     """Makes the lab's builder one of pods."""
     lab.env |= kubernetes.env | NO_ENGINE | {"BUILDX_CONFIG": str(lab.folder / "buildx")}
 
-    def create(replicas, delay=0):
+    def create(replicas, delay=0, limits=""):
         options = f"--driver-opt=image={builder_pod.image(lab.box, delay)},replicas={replicas},namespace={lab.name}"
-        command = ["docker", "buildx", "create", "--name=pods", "--driver=kubernetes", options]
+        command = ["docker", "buildx", "create", "--name=pods", "--driver=kubernetes", options + limits]
         run(*lab.prefix, *command, env=lab.env)
         lab.config["build"]["builders"] = ["pods"]
 
@@ -216,6 +216,12 @@ def test_slow_pods_are_waited_for_and_each_takes_a_cell(lab, pods):
     lab.cells(1, 2, 3)
     lab.up.commit({"build.sh": "sleep 3"})
     assert len(set(builders_of(lab.night()))) == 3
+
+
+def test_a_step_is_told_the_limits_of_its_pod(lab, pods):
+    pods(1, limits=",limits.memory=3Gi,limits.cpu=1500m,requests.cpu=10m,requests.memory=10Mi")
+    lab.write("app/Dockerfile", "FROM base\nRUN --mount=type=secret,id=nightly-limits,target=/told xargs </told")
+    assert "cores 2 memory 3221225472" in Path(lab.night()["images"][0]["log"]).read_text()
 
 
 def test_a_sharded_night_runs_on_pods(lab, pods):
