@@ -8,7 +8,7 @@ PROCESSES ?= 4
 PYTEST := $(BIN)/pytest --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder --durations 10
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test test-slow lint demo example pytorch downstream kernel-caches nvidia-packages gpu-cases pytorch-gpu bench chaos simulation browser
+.PHONY: test test-slow lint demo example pytorch downstream kernel-caches nvidia-packages gpu-cases pytorch-gpu bench bench-shards bench-cuda chaos simulation browser
 
 test: $(READY) browser
 	$(PYTEST) $(or $(TESTS),-m "not slow")
@@ -41,6 +41,12 @@ example pytorch downstream kernel-caches nvidia-packages: $(READY)
 
 gpu-cases pytorch-gpu: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python sandbox/real/$(subst -,_,$@).py $(ARGS)
+
+bench-shards: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python sandbox/bench/shards.py $(ARGS)
+
+bench-cuda: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" sandbox/bench/cuda_hits.d/run.sh $(ARGS)
 
 browser: $(READY)
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \

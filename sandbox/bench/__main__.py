@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sandbox import Sandbox, SandboxError
-from sandbox.bench import compression, entries, memory, nights, plan, records, resolve, shards
+from sandbox.bench import compression, entries, memory, nights, plan, records, resolve
 from sandbox.bench.report import table
 from sandbox.host import containers
 
@@ -22,7 +22,7 @@ _FIGURES = {
 }
 _UNTIMED = ("entries", "records")  # these can share the machine
 _PARTS = (*nights.TOOLS, *_FIGURES)
-_EXTRAS = ("shards", "compression")  # these download real projects, and run only when named
+_EXTRAS = ("compression",)  # these download real projects, and run only when named
 
 
 def main() -> None:
@@ -60,8 +60,6 @@ def main() -> None:
             rows += pool.map(figure, [name for name in _UNTIMED if name in options.only])
         if rows:
             print(table(["figure", "measured", "target"], rows), flush=True)
-        if "shards" in options.only:
-            print(shards.measure(box), flush=True)
         if "compression" in options.only:
             print(compression.measure(box, options.torch))
 

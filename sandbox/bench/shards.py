@@ -1,200 +1,156 @@
-"""Shards on a real C++ library, dlib, with builders that have a core each, beside distcc and plain ninja."""
+"""Builds the real RocksDB on several builders, beside plain ninja on all their cores.
 
-import functools
+The builders must be on this machine, each with cores of its own. The base needs this machine's g++, and CMake, ninja,
+ccache and Python. Only Python's own library is used, and the `nightly` and `docker` on the PATH, since a machine with
+that many cores may have no network.
+"""
+
+import argparse
 import json
 import os
-import re
 import shutil
-import socket
-import sys
+import subprocess
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from nightly.config.model import Source
-from nightly.resolve import index
-from nightly.resolve.downloads import Downloads
-from sandbox import Sandbox
-from sandbox.bench import cli, worked_out
-from sandbox.bench.report import table, verdict
-from sandbox.host import debian
-from sandbox.host.process import Daemon, run
-from sandbox.images import bases
-from sandbox.services.engine import Engine
-from sandbox.shipped import ROOT
-
-_RELEASE = "20.0.0"
-_RECIPE = Path(__file__).with_name("dlib")
-_INSTALL = "RUN python3 -m venv /opt/tools && /opt/tools/bin/pip install cmake ninja\nENV PATH=/opt/tools/bin:$PATH"
-_CHANGED_FILE = "dlib/logger/logger_kernel_1.cpp"  # one of 55
+ROOT = Path(__file__).resolve().parents[2]
+OFF = "GFLAGS LIBURING TESTS TOOLS CORE_TOOLS BENCHMARK_TOOLS TRACE_TOOLS"
+SETTINGS = {
+    "CMAKE_BUILD_TYPE": "Release",
+    "PORTABLE": "1",
+    "ROCKSDB_BUILD_SHARED": "OFF",
+    "FAIL_ON_WARNINGS": "OFF",
+    "CCACHE_FOUND": "OFF",  # the recipes' launcher is the only one
+    **{f"WITH_{part}": "OFF" for part in OFF.split()},
+}
 
 
-class Night(NamedTuple):
-    """How long a night took, and its record."""
-
-    seconds: float
-    record: Any
-
-    @property
-    def compiles(self) -> int:
-        """The misses that ccache counted, in all shards and builds."""
-        return sum(one["cache"]["misses"] for one in (*self.record["images"], *self.record["shards"]) if one["cache"])
-
-    @property
-    def shard_seconds(self) -> list[float]:
-        """The processor time of each shard's step, as its shell tells it."""
-        return [_core_seconds(shard["log"]) for shard in self.record["shards"]]
+def commit(source: Path) -> None:
+    git = ["git", "-C", str(source), "-c", "user.name=bench", "-c", "user.email=bench@example.org"]
+    for arguments in (["init", "--quiet"], ["add", "--all", "--force"], ["commit", "--quiet", "--message=Change"]):
+        subprocess.run([*git, *arguments], check=True)
 
 
-def _core_seconds(log: str) -> float:
-    *_, children = re.findall(r"(\d+)m([\d.]+)s (\d+)m([\d.]+)s$", Path(log).read_text(), re.MULTILINE)
-    return sum(float(value) * unit for value, unit in zip(children, (60, 1, 60, 1), strict=True))
+def prepare(source: Path) -> None:
+    lines = [f'set({name} {value} CACHE STRING "")\n' for name, value in SETTINGS.items()]
+    (source / "bench-settings.cmake").write_text("".join(lines))
+    commit(source)
 
 
-class Builders:
-    """Four engines, of which each builds on one core, and dlib as their upstream."""
+def plain_ninja(source: Path, build: Path) -> float:
+    start = time.monotonic()
+    subprocess.check_output(["cmake", "-S", source, "-B", build, "-G", "Ninja", "-C", source / "bench-settings.cmake"])
+    subprocess.check_output(["ninja", "-C", build, "-j", str(len(os.sched_getaffinity(0)))])
+    return time.monotonic() - start
 
-    def __init__(self, box: Sandbox, stack: ExitStack) -> None:
-        self._box, self.repo = box, box.repo("shards/source")
-        shutil.copytree(bases.cached("dlib", (_RELEASE,), _download), self.repo.path, dirs_exist_ok=True)
-        self.repo.commit({}, _RELEASE)
-        with tempfile.TemporaryDirectory() as empty:
-            self._bases = {"devel": bases.extend(box, "base/cmake:1", bases.cpu(box), _INSTALL, Path(empty))}
-        self._bases["runtime"] = box.busybox()
-        for number in range(4):
-            engine = stack.enter_context(Engine(box.folder / f"engines/shards-{number}"))
-            _pin(engine, number % 2)
-            box.remote_builder(f"core-{number}", engine)
-            with tempfile.TemporaryDirectory() as folder:  # the base's download is no part of a night
-                Path(folder, "Dockerfile").write_text(f"FROM {self._bases['devel']}\nRUN --network=none true\n")
-                engine.docker("buildx", "build", "--output=type=cacheonly", folder)
 
-    def night(self, name: str, builders: int, shards: int, cells: int = 1, day: int = 1) -> Night:
-        """Runs a night of the project of this name, which has caches and layers of its own."""
-        image: dict[str, Any] = {
-            "context": str(_RECIPE),
-            "contexts": {"common": str(ROOT / "dockerfiles/common")},
-            "bases": self._bases,
+def compile_times(build: Path) -> dict[str, float]:
+    """Each source's seconds, from ninja's log."""
+    rows = [line.split("\t") for line in (build / ".ninja_log").read_text().splitlines()[1:]]
+    objects = [row for row in rows if row[3].endswith(".o")]
+    return {row[3].partition(".dir/")[2].removesuffix(".o"): (int(row[1]) - int(row[0])) / 1000 for row in objects}
+
+
+def change_one_file(source: Path, times: dict[str, float]) -> None:
+    """Changes the file of median cost, and adds a header that nothing includes beside it."""
+    file = source / sorted(times, key=times.__getitem__)[len(times) // 2]
+    name = f"added_{uuid.uuid4().hex}"
+    file.write_text(f"{file.read_text()}int {name};\n")
+    file.with_name(f"{name}.h").write_text("#pragma once\n")
+    commit(source)
+
+
+@dataclass
+class Project:
+    """One project, with a registry and caches of its own."""
+
+    folder: Path
+    registry: str
+    base: str
+    source: Path
+    recipes: Path = ROOT / "dockerfiles/common"
+    nightly: list[str] = field(default_factory=lambda: ["nightly"])
+    nights: int = 0
+
+    def __post_init__(self) -> None:
+        shutil.copytree(Path(__file__).with_suffix(".d"), self.folder / "context")
+
+    def miss_every_object(self) -> None:
+        """Does to the cache what a new compiler would."""
+        dockerfile = self.folder / "context/Dockerfile"
+        other_flags = "AS builder\nENV CXXFLAGS=-fmax-errors=99\n"
+        dockerfile.write_text(dockerfile.read_text().replace("AS builder\n", other_flags))
+
+    def night(self, builders: list[str]) -> tuple[float, Any]:
+        """Gives its seconds and its record."""
+        image = {
+            "context": "context",
+            "contexts": {"common": str(self.recipes)},
+            "bases": {"devel": self.base},
             "sources": ["source"],
-            "args": {"CUDA": "${{ matrix.cuda }}", "NCCL": "0", "PROJECT": name},
             "caches": ["ccache"],
-            "tags": ["${{ cell }}-${{ date }}"],
+            "shards": {"target": "compile-shard", "count": max(2, len(builders))},
+            "tags": ["${{ date }}"],
         }
-        if shards:
-            image["shards"] = {"target": "shard", "count": shards}
-        config = {
-            "name": name,
-            "registry": f"{self._box.registry}/{name}",
-            "sources": {"source": {"git": self.repo.url}},
-            "variants": {"all": {"matrix": {"cuda": list(range(cells))}}},
-            "images": {name: image},
-            "caches": {"ccache": {"key": "all"}},
-            "build": {"network": "none", "builders": [f"core-{number}" for number in range(builders)]},
+        settings = {
+            "name": "rocksdb",
+            "registry": self.registry,
+            "sources": {"source": {"git": self.source.as_uri()}},
+            "images": {"rocksdb": image},
+            "build": {"network": "none", "builders": builders},
         }
-        command = cli.command("build", self._box.folder / name, config, "--date", f"2026-01-{day:02}T05:00Z")
-        printed: list[str] = []
-        os.sync()
-        seconds = cli.timed(lambda: printed.append(run(*command, env=self._box.env)))
-        night = Night(seconds, json.loads(printed[0]))
-        print(f"{name}, day {day}: {seconds:.1f} s, {night.compiles} compiles, {night.shard_seconds}", file=sys.stderr)
-        return night
+        (self.folder / "nightly.yml").write_text(json.dumps(settings))
+        self.nights += 1
+        command = [*self.nightly, "build", "--json", "--date", f"2026-01-{self.nights:02}T05:00Z"]
+        start = time.monotonic()
+        record = json.loads(subprocess.check_output(command, cwd=self.folder))
+        return time.monotonic() - start, record
 
 
-def _download(folder: Path) -> None:
-    source = Source(pypi="dlib")
-    with tempfile.TemporaryDirectory() as scratch:
-        downloads = Downloads(Path(scratch))
-        index.download(source, index.resolve(source, _RELEASE, downloads)[0], folder, downloads)
+def pull(base: str, builder: str) -> None:
+    """A base's download is no part of a night."""
+    command = ["docker", "buildx", "build", "--quiet", f"--builder={builder}", "--output=type=cacheonly", "-"]
+    subprocess.run(command, input=f"FROM {base}\nRUN --network=none true\n", text=True, check=True)
 
 
-def _pin(engine: Engine, core: int) -> None:
-    """Keeps all steps of an engine's builds on one core, with either version of cgroups."""
-    top = Path("/sys/fs/cgroup/cpuset") if Path("/sys/fs/cgroup/cpuset").is_dir() else Path("/sys/fs/cgroup")
-    (top / engine.name).mkdir(exist_ok=True)
-    (top / engine.name / "cpuset.mems").write_text("0")
-    (top / engine.name / "cpuset.cpus").write_text(str(core))
+def last_builder(record: Any) -> str:
+    return str(record["images"][0]["spans"][0]["lane"].removeprefix("build:"))
 
 
-def _outside_containers(source: Path, folder: Path, launcher: str, env: dict[str, str]) -> float:
-    """Configures, compiles and links the same project, and gives the time."""
-    shutil.copytree(_RECIPE, folder)
-    lists = folder / "CMakeLists.txt"
-    lists.write_text(lists.read_text().replace("/src/", f"{source}/"))
-    env = {**os.environ, **env, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    settings = ["-DCMAKE_BUILD_TYPE=Release", "-DCUDA=0", "-DNCCL=0", f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}"]
-
-    def build() -> None:
-        run("cmake", "-S", folder, "-B", folder / "out", "-G", "Ninja", *settings, env=env)
-        run("cmake", "--build", folder / "out", "--parallel", "4" if launcher else "2", env=env)
-
-    return cli.timed(build)
+def show(name: str, seconds: float, record: Any, limit: float) -> None:
+    compiles = sum(one["cache"]["misses"] for one in (*record["images"], *record["shards"]) if one["cache"])
+    shards = ", ".join(f"{one['seconds']:.0f}" for one in record["shards"]) or "none"
+    print(f"{name}: {seconds:.1f} s, {seconds / limit:.2f}x ninja; {compiles} compiles; shards: {shards}", flush=True)
 
 
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return not probe.connect_ex(("127.0.0.1", port))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--registry", required=True, help="one that takes pushes, such as 127.0.0.1:5000")
+    parser.add_argument("--base", required=True)
+    parser.add_argument("--source", required=True, type=Path, help="the unpacked release 9.10.0")
+    parser.add_argument("--builders", required=True, nargs="+", help="names of buildx builders")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
+        folder = Path(name)
+        source = shutil.copytree(options.source, folder / "source", symlinks=True)
+        prepare(source)
+        list(pool.map(lambda builder: pull(options.base, builder), options.builders))
+        limit, times = plain_ninja(source, folder / "build"), compile_times(folder / "build")
+        print(f"ninja: {limit:.1f} s, for {len(times)} objects of {sum(times.values()):.0f} core-seconds", flush=True)
+
+        project = Project(folder / "project", f"{options.registry}/{uuid.uuid4().hex[:8]}", options.base, source)
+        show("cold, with no times", *project.night(options.builders), limit)
+        project.miss_every_object()
+        seconds, record = project.night(options.builders)
+        show("cold, with an earlier night's times", seconds, record, limit)
+        change_one_file(source, times)
+        show("one file, on the kept builder", *project.night([last_builder(record)]), limit)
 
 
-def _with_distcc(source: Path, folder: Path) -> float:
-    root = debian.unpacked("distcc", "libavahi-client3", "libavahi-common3", "libdbus-1-3", "libpopt0", "liblzo2-2")
-    libraries = {"LD_LIBRARY_PATH": ":".join(map(str, [*root.glob("usr/lib/*-gnu"), *root.glob("lib/*-gnu")]))}
-    with ExitStack() as stack:
-        hosts = []
-        for core in (0, 1):
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
-            options = ["--no-detach", "--daemon", "--listen=127.0.0.1", "--allow=127.0.0.1", f"--port={port}"]
-            options += ["--jobs=1", "--nice=0", "--enable-tcp-insecure", "--log-stderr"]
-            command: Sequence[Any] = ["taskset", "-c", str(core), root / "usr/bin/distccd", *options]
-            daemon = Daemon(command, folder.with_suffix(f".{core}.log"), env={**os.environ, **libraries})
-            stack.callback(daemon.stop)
-            daemon.wait_until(functools.partial(_listens, port))
-            hosts.append(f"127.0.0.1:{port}/1")
-        env = {**libraries, "DISTCC_HOSTS": " ".join(hosts), "DISTCC_FALLBACK": "0", "DISTCC_DIR": str(folder)}
-        return _outside_containers(source, folder, str(root / "usr/bin/distcc"), env)
-
-
-def measure(box: Sandbox) -> str:
-    """Returns the table of the figures and their targets."""
-    with ExitStack() as stack:
-        builders = Builders(box, stack)
-        distcc = _with_distcc(builders.repo.path, box.folder / "distcc")
-        limit = _outside_containers(builders.repo.path, box.folder / "limit", "", {})
-        print(f"distcc {distcc:.1f} s, limit {limit:.1f} s", file=sys.stderr)
-        one, two = builders.night("one", 1, 0), builders.night("two", 2, 2)
-        eight, cells = builders.night("eight", 2, 8), builders.night("cells", 4, 4, cells=4)
-        changed = builders.repo.path / _CHANGED_FILE
-        builders.repo.commit({_CHANGED_FILE: changed.read_text() + "int added_in_the_second_night;\n"})
-        plain, sharded = builders.night("eight", 2, 0, day=2), builders.night("two", 2, 2, day=2)
-
-    faster, small = one.seconds / two.seconds, sharded.seconds / plain.seconds
-    repeated = eight.compiles / one.compiles, cells.compiles / (one.compiles + 3)  # each cell has one file of its own
-    level = max(eight.shard_seconds) * 8 / sum(eight.shard_seconds)
-    last_build = _core_seconds(eight.record["images"][0]["log"])
-    times = worked_out.read_log(box.folder / "limit/out/.ninja_log")
-    overhead = (sum(eight.shard_seconds) - sum(times.values())) / 8
-    paths = max(eight.shard_seconds) + last_build, max(worked_out.parts(times, 32)) + overhead + last_build
-    rows = [
-        [
-            "cold: one builder, two, distcc, limit",
-            f"{one.seconds:.0f}, {two.seconds:.0f}, {distcc:.0f}, {limit:.0f} s",
-            "",
-        ],
-        ["two builders against one", f"{faster:.2f}x faster", f"1.7x: {verdict(faster >= 1.7)}"],
-        ["two builders against distcc", f"{two.seconds / distcc:.2f}x", f"1x: {verdict(two.seconds <= distcc)}"],
-        [
-            "compiles with 8 shards; with 4 cells on 4 builders",
-            "{:.2f}x; {:.2f}x the distinct ones".format(*repeated),
-            f"1.05x: {verdict(max(repeated) <= 1.05)}",
-        ],
-        ["the longest of 8 shards", f"{level:.2f}x their mean", f"1.25x: {verdict(level <= 1.25)}"],
-        [
-            "2% changed, with shards and without",
-            f"{sharded.seconds:.1f}, {plain.seconds:.1f} s",
-            f"1.1x: {verdict(small <= 1.1)}",
-        ],
-        ["critical path for 8 and 32 builders, worked out", "{:.0f}, {:.0f} s".format(*paths), ""],
-    ]
-    return table(["figure", "measured", "target"], rows)
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,0 @@
-cmake_minimum_required(VERSION 3.17)
-project(program)
-set(DLIB_NO_GUI_SUPPORT ON CACHE BOOL "")
-add_subdirectory(/src/dlib dlib)
-add_executable(program main.cpp)
-target_compile_definitions(program PRIVATE CELL_CUDA=${CUDA} CELL_NCCL=${NCCL})
-target_link_libraries(program dlib::dlib)
