@@ -120,6 +120,7 @@ images:
       TRITON_ENV: ${{ vars.triton-env }}
       TRITON_PINS: ${{ vars.triton-pins }}
     caches: [ccache, triton-downloads]
+    shards: { target: compile-shard, count: 4 }
     tags: ["${{ date }}-${{ matrix.os }}-${{ sources.triton.short }}"]
     moving-tags: ["${{ matrix.os }}"]
 

@@ -17,3 +17,7 @@ vars:
   # The Python of the base images.
   python: "3.12"
   triton-version: ${{ sources.triton.version }}
+
+images:
+  nightly-triton:
+    shards: null

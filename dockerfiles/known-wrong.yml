@@ -5,9 +5,9 @@
   lacks: CCACHE_NAMESPACE
   effect: its cache can return stale CUDA code
 
-- file: common/compile.sh
-  has: exec launcher.py
-  lacks: unset CC CXX CMAKE_C_COMPILER_LAUNCHER
+- file: common/ccache
+  has: nvcc_digest.py
+  lacks: LAUNCHER_SHIMS
   effect: an extension that builds with CMake can keep the objects of an older compiler
 
 - file: common/ccache

@@ -2,9 +2,14 @@
 # Sourced by the scripts that compile.
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
-MAX_JOBS=${MAX_JOBS:-$(jobs.sh "${GIB_PER_JOB:?}")}
-export MAX_JOBS CMAKE_BUILD_PARALLEL_LEVEL=$MAX_JOBS
-echo "compiling with $MAX_JOBS jobs"
+# GIB_PER_JOB is the memory of a usual compile. memory.py gives the files in HEAVY_FILES more, out of GIB_IN_ALL.
+GIB_PER_JOB=${GIB_PER_JOB:-2}
+room=$(jobs.sh "$GIB_PER_JOB")
+MAX_JOBS=${MAX_JOBS:-${room% *}} GIB_IN_ALL=${room#* }
+COMPILE_SCRATCH=$(mktemp --directory)
+export MAX_JOBS CMAKE_BUILD_PARALLEL_LEVEL=$MAX_JOBS GIB_PER_JOB GIB_IN_ALL
+export COMPILE_SCRATCH MEMORY_LOCKS=$COMPILE_SCRATCH/memory
+echo "compiling with $MAX_JOBS jobs in $GIB_IN_ALL GiB"
 
 # A compiler that was installed again has a new mtime, and the sources are always freshly written.
 export CCACHE_DIR=/ccache CCACHE_COMPILERCHECK=content
@@ -12,9 +17,10 @@ export CCACHE_DIR=/ccache CCACHE_COMPILERCHECK=content
 size=$(cat /run/secrets/nightly-max-size-ccache 2>/dev/null || echo 20000000000)
 export CCACHE_MAXSIZE=$((size / 1000000 + 1))M
 export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime,locale
-# Always preprocess. That sees through the -I and -D in which cells differ, and it notices a new header that hides an
-# old one, which the direct and depend modes do not. A base with MPI also adds -pthread, which changes no object.
+# The direct and depend modes miss a new header that hides an old one. The script `ccache` turns the first on where
+# direct.sh makes it exact. A base with MPI adds -pthread, which changes no object.
 export CCACHE_NODIRECT=1 CCACHE_NODEPEND=1 CCACHE_IGNOREOPTIONS=-pthread
+cc -O1 -shared -fPIC -o "$COMPILE_SCRATCH/lookups.so" "$(dirname "${BASH_SOURCE[0]}")/lookups.c" -ldl
 # Entries without this namespace may hold stale CUDA code. Change it whenever stored entries cannot be trusted.
 export CCACHE_NAMESPACE=2
 # This is the script beside this one, which adds what ccache cannot see of nvcc.
@@ -25,10 +31,9 @@ if [[ -s /run/secrets/ccache-remote ]]; then
 fi
 if [[ -s /run/secrets/sccache ]]; then
     # With SCCACHE_CONF set, the script `ccache` hands every compile to sccache.
-    sccache_folder=$(mktemp --directory)
-    command -v sccache >/dev/null || pip install --quiet --target "$sccache_folder" 'sccache>=0.10'
-    export PATH=$PATH:$sccache_folder/bin SCCACHE_CONF=/run/secrets/sccache SCCACHE_IDLE_TIMEOUT=0
-    export SCCACHE_SERVER_UDS=$sccache_folder/socket # builds side by side may share a network
+    command -v sccache >/dev/null || pip install --quiet --target "$COMPILE_SCRATCH" 'sccache>=0.10'
+    export PATH=$PATH:$COMPILE_SCRATCH/bin SCCACHE_CONF=/run/secrets/sccache SCCACHE_IDLE_TIMEOUT=0
+    export SCCACHE_SERVER_UDS=$COMPILE_SCRATCH/socket # builds side by side may share a network
     if [[ -s /run/secrets/aws-credentials ]]; then export AWS_SHARED_CREDENTIALS_FILE=/run/secrets/aws-credentials; fi
     sccache --start-server || fail "sccache cannot start; see its words above, and the secret sccache"
     trap 'sccache --stop-server' EXIT # which prints its hits
@@ -51,15 +56,14 @@ use_launcher() {
         chmod +x "$LAUNCHER_SHIMS/$name"
     done
     export PYTORCH_NVCC="launcher.py nvcc${CXX:+ -ccbin $CXX}"
-    # A ccache in front of a shim would take the shim for the compiler, and not notice a new g++.
-    unset CC CXX CMAKE_C_COMPILER_LAUNCHER CMAKE_CXX_COMPILER_LAUNCHER
+    unset CC CXX
 
     torch=$(python -c 'import importlib.util; print(importlib.util.find_spec("torch").submodule_search_locations[0])')
     LAUNCHER_STANDARD=$(grep --max-count 1 --only-matching -- '-std=c++[0-9][0-9]' "$torch/utils/cpp_extension.py")
-    # The extras of one cell have the same torch, and so find the same slots. Another cell has its own share of memory.
-    LAUNCHER_SLOTS=/slots/$(cat "$torch"-*.dist-info/RECORD | md5sum | cut --characters 1-12)
-    mkdir --parents "$LAUNCHER_SLOTS"
-    export LAUNCHER_SHIMS LAUNCHER_STANDARD LAUNCHER_SLOTS PATH=$LAUNCHER_SHIMS:$PATH
+    # The extras of one cell compile side by side. They have the same torch, and so share one cell's memory.
+    mkdir --parents /slots
+    MEMORY_LOCKS=/slots/$(cat "$torch"-*.dist-info/RECORD | md5sum | cut --characters 1-12).memory
+    export LAUNCHER_SHIMS LAUNCHER_STANDARD PATH=$LAUNCHER_SHIMS:$PATH
     export TORCH_NO_COMPILER_WRAPPER=1 TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES=1
 }
 

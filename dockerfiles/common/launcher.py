@@ -1,16 +1,13 @@
 #!/usr/bin/env python3
 """Usage: launcher.py COMPILER ARGUMENT...
 
-Runs an extension's compiler through ccache. It first corrects the flags that setup.py files hard-code, and waits for
-one of MAX_JOBS slots: extras compile side by side, and each would otherwise start that many compilers of its own.
+Runs an extension's compiler through ccache, after correcting the flags that setup.py files hard-code.
 """
 
-import fcntl
 import os
 import platform
 import re
 import sys
-import time
 
 # AVX2 runs on every x86 GPU server.
 BASELINES = {"x86_64": "-march=x86-64-v3", "aarch64": "-march=armv8-a"}
@@ -39,29 +36,9 @@ def for_wanted_gpus(arguments, arch_list):
     return kept if any("arch=compute_" in flag for flag in kept) else arguments
 
 
-def take_slot(folder, count):
-    """Wait for a free slot. It stays locked until the compiler, which inherits the lock, has ended."""
-    with open(f"{folder}/queue", "w") as queue:
-        fcntl.flock(queue, fcntl.LOCK_EX)  # only the first in line polls
-        while True:
-            for number in range(count):
-                slot = os.open(f"{folder}/{number}", os.O_CREAT | os.O_WRONLY)
-                try:
-                    fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    os.close(slot)
-                else:
-                    os.set_inheritable(slot, True)
-                    return
-            time.sleep(0.05)
-
-
 def main(command):
     command = for_any_processor(with_standard(command, os.environ["LAUNCHER_STANDARD"]))
     command = for_wanted_gpus(command, os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
-    # torch defines this for an extension's own files. A link, or a probe by setup.py, is too short to wait.
-    if any(flag.startswith("-DTORCH_EXTENSION_NAME=") for flag in command):
-        take_slot(os.environ["LAUNCHER_SLOTS"], int(os.environ["MAX_JOBS"]))
     # From here on gcc means the real one, also to nvcc.
     folders = os.environ["PATH"].split(":")
     os.environ["PATH"] = ":".join(folder for folder in folders if folder != os.environ["LAUNCHER_SHIMS"])

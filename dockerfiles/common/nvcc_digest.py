@@ -1,10 +1,10 @@
-"""Usage: nvcc_digest.py NVCC ARGUMENT...
+"""Usage: nvcc_digest.py --passes|--steps NVCC ARGUMENT...
 
 Prints a hash of what ccache cannot see of a compile, and fails without a word if the command compiles nothing.
 
 ccache preprocesses a file once. nvcc does so for the host and for each architecture, and each pass may take other
 branches and include other headers. So this asks nvcc for its steps, and hashes the output of every pass and the text
-of the other steps.
+of the other steps. With --steps it runs no pass, and hashes their commands.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ def output_of(command, env):
     return subprocess.run(command, shell=True, env=env, capture_output=True, check=True).stdout
 
 
-def digest_of(command):
+def digest_of(command, runs_passes):
     listing = subprocess.run([*command, "--dryrun"], capture_output=True, check=True).stderr
     env = dict(os.environ)
     digest = hashlib.sha256()
@@ -36,7 +36,8 @@ def digest_of(command):
         if setting:
             env[setting[1]] = setting[2]
         elif preprocessing:
-            digest.update(output_of(preprocessing[1], env))
+            text = TEMPORARY_FILE.sub("", preprocessing[1])
+            digest.update(output_of(preprocessing[1], env) if runs_passes else os.fsencode(text))
             passes += 1
         else:
             # Flags from NVCC_APPEND_FLAGS and the like show only here.
@@ -53,6 +54,6 @@ def digest_of(command):
 
 if __name__ == "__main__":
     try:
-        print(digest_of(sys.argv[1:]))
+        print(digest_of(sys.argv[2:], runs_passes=sys.argv[1] == "--passes"))
     except subprocess.CalledProcessError as error:
         sys.exit(f"nvcc_digest.py could not run its steps: {os.fsdecode(error.stderr).strip()}")

@@ -21,7 +21,8 @@ RUN --mount=from=each-source,target=/src/each-source,rw --mount=from=nightly-tor
     --mount=type=cache,id=ccache,target=/ccache --mount=type=cache,id=slots,target=/slots \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
-    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-limits \
+    --mount=type=secret,id=nightly-max-size-ccache \
     env --split-string "$EACH_SOURCE_ENV" /recipe/torch-extras/build.sh each-source "$EACH_SOURCE_COMMIT"
 
 FROM scratch AS extras-wheels

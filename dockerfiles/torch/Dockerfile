@@ -21,7 +21,7 @@ ARG FEATURES="cuda cudnn nccl lapack" ACCEPT_NVCC_BUG
 FROM toolchain AS torch-libraries
 ARG TORCH_PACKAGES NCCL_WANTED
 RUN /recipe/torch/install-libraries.sh $TORCH_PACKAGES
-ARG TORCH_COMMIT TORCH_ENV MAX_JOBS GIB_PER_JOB=5 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
+ARG TORCH_COMMIT TORCH_ENV MAX_JOBS GIB_PER_JOB=2 CUDA_ARCHS="7.5 8.0 8.6 8.9 9.0a 10.0 12.0"
 
 FROM torch-libraries AS torch-build
 RUN --mount=from=pytorch,target=/src/pytorch,rw \
@@ -29,18 +29,20 @@ RUN --mount=from=pytorch,target=/src/pytorch,rw \
     --mount=type=cache,id=ccache,target=/ccache \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
-    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-limits \
+    --mount=type=secret,id=nightly-max-size-ccache \
     env --split-string "$TORCH_ENV" /recipe/torch/build-torch.sh
 
 # The same, but only for one part of the objects, which stay in the cache.
 FROM torch-libraries AS compile-shard
-ARG SHARD SHARDS
+ARG SHARD SHARDS SHARD_NIGHT
 RUN --mount=from=pytorch,target=/src/pytorch,rw \
     --mount=from=toolchain,source=/opt/venv,target=/opt/venv,rw \
     --mount=type=cache,id=ccache,target=/ccache \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
-    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-limits \
+    --mount=type=secret,id=nightly-max-size-ccache \
     env --split-string "$TORCH_ENV" /recipe/torch/build-torch.sh
 
 FROM scratch AS torch-wheel
@@ -61,7 +63,8 @@ RUN --mount=from=torchvision,target=/src/torchvision,rw \
     --mount=type=cache,id=ccache,target=/ccache \
     --mount=type=secret,id=pip-conf,target=/etc/pip.conf \
     --mount=type=secret,id=ccache-remote --mount=type=secret,id=sccache --mount=type=secret,id=aws-credentials \
-    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-max-size-ccache \
+    --mount=type=secret,id=nightly-share --mount=type=secret,id=nightly-limits \
+    --mount=type=secret,id=nightly-max-size-ccache \
     /recipe/torch/build-domains.sh
 
 FROM scratch AS domain-wheels

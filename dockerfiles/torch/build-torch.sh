@@ -13,6 +13,9 @@ done
 # These defaults give way to TORCH_ENV, and to the base's own environment.
 export USE_SYSTEM_NCCL=${USE_SYSTEM_NCCL:-$USE_NCCL} BLAS=${BLAS:-OpenBLAS} BUILD_TEST=${BUILD_TEST:-0}
 export SKBUILD_BUILD_DIR=build
+# The attention kernels and those made of CUTLASS take up to 5 GiB each, where most files take under one.
+heavy='flash_attn|mem_eff_attention|fbgemm_genai|mslk|(ScaledMM|GroupMM|AsyncMM|SparseSemiStructured\w*)\.cu'
+export HEAVY_FILES=${HEAVY_FILES:-$heavy}
 
 if wanted cuda; then
     use_cuda

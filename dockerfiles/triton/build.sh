@@ -14,12 +14,13 @@ compile() {
 
     export TRITON_WHEEL_VERSION_SUFFIX="+git${TRITON_COMMIT:0:8}" TRITON_BUILD_WITH_CCACHE=ON
     export TRITON_APPEND_CMAKE_ARGS="-DTRITON_BUILD_UT=OFF ${TRITON_APPEND_CMAKE_ARGS:-}"
-    build_wheel
+    if [[ ${SHARDS:-} ]]; then shard.py --run bash -c build_wheel; else build_wheel; fi
 }
 
 pip-install.sh 'setuptools>=77'
 cd /src/triton
 if compgen -G '*.whl' >/dev/null; then install -D --mode 644 --target-directory /wheels ./*.whl; else compile; fi
+[[ ! ${SHARDS:-} ]] || exit 0
 
 pip-install.sh /wheels/*.whl
 TRITON_CACHE_DIR=$(mktemp --directory) python /recipe/triton/probe.py ||

@@ -12,7 +12,7 @@ from nightly.attempt.engine import Engine
 from nightly.attempt.model import Attempt, Observer, Options
 from nightly.attempt.reuse import Reuse
 from nightly.build.model import BuildOrder, BuildOutcome, BuiltImage
-from nightly.build.shards import is_worth_sharding
+from nightly.build.shards import is_worth_sharding, warn_if_in_vain
 from nightly.check.model import CheckOrder
 from nightly.plan.model import Build, Job, Plan
 from nightly.records.history import History
@@ -133,6 +133,7 @@ class JobRun:
             priority=self._priority,
             last_spans=self._good.spans if self._good else (),
             cache_bust=result.cache_bust,
+            night=self._bench.plan.lock.time,
             is_worth_sharding=lambda: is_worth_sharding(build.inputs, self._earlier_builds()),
             on_shard=self._bench.on_shard,
         )
@@ -256,6 +257,12 @@ class JobRun:
         saves = built.outcome.cache_saves if built.first == self._job.id else ()
         if counts := [count for save in saves for count in stop.result(save)]:
             self.result.cache = CacheCounts(hits=sum(c.hits for c in counts), misses=sum(c.misses for c in counts))
+            warn_if_in_vain(self.result, built.outcome.shards or self._shards_of_other_runs())
+
+    def _shards_of_other_runs(self) -> list[Shard]:
+        has_shards = self._job.build and self._job.build.image.shards
+        tonight = self._bench.night(self._bench.plan.lock.date) if has_shards else None
+        return tonight.shards if tonight else []
 
     def _compare_with_rebuild(self, order: BuildOrder, digest: str) -> None:
         def compare() -> CheckResult:

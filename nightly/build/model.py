@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.plan.model import Build
 from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span, Step
+from nightly.support.clock import now
 
 
 class BuiltImage(NamedTuple):
@@ -31,6 +33,7 @@ class BuildOrder:
     priority: float = 0
     last_spans: Sequence[Span] = ()  # where and how long its last build ran
     cache_bust: str = ""  # only layers that were built with the same value are reused
+    night: datetime = field(default_factory=now)  # the same in all runs that share a lock
     is_worth_sharding: Callable[[], bool] = lambda: False
     on_shard: Callable[[Shard], None] = lambda shard: None  # one has ended
 
@@ -54,6 +57,7 @@ class BuildOutcome:
     failure: Failure | None = None
     spans: list[Span] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)  # the list grows until `layer_exports` have ended
+    shards: list[Shard] = field(default_factory=list)
     # Uploads of caches, with ccache's counts. They go on in the background, so that what needs the image can start.
     cache_saves: list[Future[list[CacheCounts]]] = field(default_factory=list)
     layer_exports: list[Future[None]] = field(default_factory=list)  # so do those of BuildKit's layer cache

@@ -123,7 +123,7 @@ class BuildRunner:
             in_turn = functools.partial(order.on_wait, "waiting for another cell's shards")
             with self._shard_locks.hold(frozenset(caches) or order.build.key, in_turn):
                 count = order.build.image.shards.count
-                self._build_shards(order, platform, range(count), count)
+                outcome.shards += self._build_shards(order, platform, range(count), count)
         step = "waiting for a builder and its turn with the cache" if caches else "waiting for a builder"
         waiting = functools.partial(order.on_wait, step)
         for deaths in itertools.count(1):
@@ -194,11 +194,11 @@ class BuildRunner:
         """Compiles one part of an image into its caches, for each of its platforms."""
         stop.in_parallel(lambda platform: self._build_shards(order, platform, [index], count), order.build.platforms)
 
-    def _build_shards(self, order: BuildOrder, platform: str, indexes: Sequence[int], count: int) -> None:
+    def _build_shards(self, order: BuildOrder, platform: str, indexes: Sequence[int], count: int) -> list[Shard]:
         """Runs shards on whichever builders are free, and waits until what they compiled is stored."""
         build, progress = order.build, shards.ShardProgress(len(indexes), order.on_step)
 
-        def one(index: int) -> None:
+        def one(index: int) -> Shard:
             which = f"{index}-{slug(platform)}" if len(build.platforms) > 1 else index
             log = order.log.with_suffix(f".shard-{which}.log")
             shard = Shard(
@@ -214,8 +214,9 @@ class BuildRunner:
                 )
             progress.end(shard)
             order.on_shard(shard)
+            return shard
 
-        stop.in_parallel(one, indexes, width=len(indexes))
+        return stop.in_parallel(one, indexes, width=len(indexes))
 
     def _build_one_shard(self, order: BuildOrder, shard: Shard, progress: shards.ShardProgress) -> None:
         build, log = order.build, functools.partial(append_to_log, order.log)
@@ -224,7 +225,7 @@ class BuildRunner:
             shard.builder, shard.started, clock = slot.builder.name, now(), time.monotonic()
             progress.count(shard, "")
             request = self._with_caches(self._request(order, slot, shard.platform), order)
-            request = shards.as_shard(request, build.image.shards.target, shard)
+            request = shards.as_shard(request, build.image.shards.target, shard, order.night)
             caches = self._caches.use(build, request, log, slot.release_caches)
             try:
                 caches.begin(order.last_seconds)

@@ -10,11 +10,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
 from statistics import mean
 
 from nightly.engine import buildx
 from nightly.records.record import KeyParts, Record, Result, Shard
 from nightly.support import stop
+from nightly.support.errors import logger
+from nightly.support.text import counted
 
 # Each shard restores the cache and configures the project anew, which fewer compiles than this do not pay for.
 _WORTH_SHARDING = 0.1  # of a build's compiles
@@ -52,10 +55,22 @@ def _compiled_share(result: Result, night: Record) -> float:
     return (result.cache.misses + in_shards) / (result.cache.hits + result.cache.misses)
 
 
-def as_shard(request: buildx.BuildRequest, target: str, shard: Shard) -> buildx.BuildRequest:
+def warn_if_in_vain(result: Result, shards: Sequence[Shard]) -> None:
+    """Says so if a build compiled most of what its shards had. Takes any of the night's shards."""
+    own = {(shard.platform, shard.index): shard for shard in shards if shard.key == result.key}.values()
+    in_shards = sum(shard.cache.misses for shard in own if shard.cache)
+    if result.cache and in_shards and result.cache.hits < in_shards / 2 < result.cache.misses:
+        logger.warning(
+            f"the shards of {result.image} in {result.cell} compiled {counted(in_shards, 'file')}, but its build "
+            f"found only {result.cache.hits} in the cache; give both stages the same folders, flags and variables"
+        )
+
+
+def as_shard(request: buildx.BuildRequest, target: str, shard: Shard, night: datetime) -> buildx.BuildRequest:
     """A build's request, turned into that of one of its shards. It must not overwrite the build's layer cache."""
     flags = [flag for flag in request.flags if not flag.startswith(("--target=", "--cache-to="))]
     args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count)}
+    args["SHARD_NIGHT"] = f"{night:%Y%m%dT%H%M%S}"
     return replace(request, flags=[*flags, f"--target={target}", "--provenance=false"], args=args)
 
 

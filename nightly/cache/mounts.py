@@ -15,6 +15,7 @@ from nightly.engine import buildx
 from nightly.plan.dockerfile import CacheMount
 from nightly.records.record import CacheCounts
 from nightly.support import process, stop
+from nightly.support.errors import logger
 
 _TIMEOUT = 3600
 # Is in the name of every step and context of these builds, so that what they leave on the builder can be found.
@@ -25,7 +26,7 @@ _FLAGS_OF_STEPS = ("--secret=", "--ssh=", "--network=", "--allow=", "--add-host=
 _SCRIPT = Path(__file__).with_name("mount.sh")
 
 # ccache keeps its counters in files named `stats`, one number a line. These are the lines that matter here.
-_MISSES, _HITS, _ZEROED_AT = 5, (9, 23), 32
+_MISSES, _HITS, _PRECOMPILED, _ZEROED_AT = 5, (9, 23), 28, 32
 
 # The same names as in mount.sh.
 _CCACHE_ENTRY = re.compile(rb"/[0-9a-f]/[0-9a-f]/(.*[0-9a-v]{8}[RMW]|[0-9a-f]{38})$")
@@ -84,6 +85,11 @@ def ccache_counts(before: str, after: str) -> CacheCounts | None:
     for (file, line), count in new.items():
         was_zeroed = old.get((file, _ZEROED_AT)) != new.get((file, _ZEROED_AT))
         growth[line] += count if was_zeroed else count - old.get((file, line), 0)
+    if growth[_PRECOMPILED] > 0:
+        logger.warning(
+            "ccache cannot cache a file that uses a precompiled header, so every build compiles "
+            "those again; give CMake -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"
+        )
     hits = sum(growth[line] for line in _HITS)
     return CacheCounts(hits=max(0, hits), misses=max(0, growth[_MISSES])) if new else None
 

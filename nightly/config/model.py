@@ -199,7 +199,7 @@ class Benchmark(Check):
 class Shards(Section):
     """A stage that compiles one part of a build into its caches. Many builders run it before the build."""
 
-    target: str = Field(description="The stage, which gets the build arguments SHARD (from 0) and SHARDS.")
+    target: str = Field(description="The stage, which gets the build arguments SHARD (from 0), SHARDS and SHARD_NIGHT.")
     count: int = Field(ge=1, le=256, description="Into how many parts the compiling is cut.")
 
 

@@ -1,19 +1,11 @@
-import runpy
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from nightly.build import shards
 from nightly.config.lock import Lock
 from nightly.records.record import CacheCounts, KeyParts, Record, Result, Shard
 from nightly.support.clock import now
-from tests.helpers import ROOT
+from nightly.support.errors import collecting_warnings
 
-SCRIPT = ROOT / "dockerfiles/common/shard.py"
-part_of = runpy.run_path(str(SCRIPT))["part_of"]
 SETUP = KeyParts(bases={"devel": "sha256:1"})
 
 
@@ -60,40 +52,9 @@ def test_a_shard_is_slow_only_beside_others_that_have_ended(monkeypatch):
     assert not progress.is_slow(shard(3))
 
 
-def test_the_parts_are_level_in_cuda_files_and_the_same_in_every_cell():
-    common = [f"cpu/{folder}/{number}.cpp.o" for folder in "abc" for number in range(100)]
-    objects = [*common, *(f"cuda/{number}.{'cpp' if number % 8 else 'cu'}.o" for number in range(128))]
-    parts = [part_of(objects, index, 8) for index in range(8)]
-    assert sorted(name for part in parts for name in part) == sorted(objects)
-    assert [sum(name.endswith(".cu.o") for name in part) for part in parts] == [2] * 8
-    assert [part_of(common, index, 8) for index in range(8)] == [[n for n in part if n in common] for part in parts]
-
-
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_the_script_compiles_each_object_of_a_real_cmake_project_once(tmp_path, wrapped):
-    tools = tmp_path / "bin"
-    tools.mkdir()
-    shutil.copy(Path(sys.executable).with_name("ninja"), tools)
-    for number in range(5):
-        (tmp_path / f"{number}.c").write_text('#include "made.h"\n')
-    (tmp_path / "CMakeLists.txt").write_text("""
-        cmake_minimum_required(VERSION 3.20)
-        project(p C)
-        add_custom_command(OUTPUT made.h COMMAND touch made.h)
-        add_library(p 0.c 1.c 2.c 3.c made.h)
-        target_include_directories(p PRIVATE ${CMAKE_BINARY_DIR})
-        add_library(unwanted EXCLUDE_FROM_ALL 4.c)
-    """)
-    compiled = []
-    for index in (0, 1):
-        configure = f"cmake -G Ninja -B {index}"
-        script = (
-            f"{SCRIPT} --run sh -c '{configure} && cmake --build {index}'"
-            if wrapped
-            else f"{configure} && {SCRIPT} {index}"
-        )
-        env = {"PATH": f"{tools}:{Path(sys.executable).parent}:/usr/bin:/bin", "SHARD": str(index), "SHARDS": "2"}
-        subprocess.run(script, shell=True, cwd=tmp_path, env=env, check=True)
-        compiled.append([path.name for path in tmp_path.glob(f"{index}/CMakeFiles/*.dir/*.o")])
-    assert sorted(compiled[0] + compiled[1]) == [f"{number}.c.o" for number in range(4)] and len(compiled[0]) == 2
-    assert not list(tmp_path.glob("*/*.a")) and [path.name for path in tools.iterdir()] == ["ninja"]
+@pytest.mark.parametrize(("compiled", "in_shards", "warns"), [(100, 100, True), (20, 80, False), (100, 0, False)])
+def test_a_build_that_misses_what_its_shards_compiled_warns(compiled, in_shards, warns):
+    result, night = built(compiled, in_shards)
+    with collecting_warnings() as warnings:
+        shards.warn_if_in_vain(result, night.shards)
+    assert ["compiled 100 files, but its build found only 0" in text for text in warnings] == [True] * warns

@@ -19,12 +19,17 @@ KERNEL = """
 int on_host() { return HOST + HOST_FLAG + 1000 /* host */; }
 #elif __CUDA_ARCH__ == 900
 #include <hopper.h>
+#if __has_include(<optional.h>)
+#define OPTIONAL 1
+#else
+#define OPTIONAL 0
+#endif
 #endif
 
 __global__ void kernel(float* out) {
   out[0] = out[1] / ALL + 2000 /* all */;
 #if __CUDA_ARCH__ == 900
-  out[2] = HOPPER + HOPPER_FLAG + 3000 /* hopper */;
+  out[2] = HOPPER + HOPPER_FLAG + OPTIONAL + 3000 /* hopper */;
 #endif
 }
 """
@@ -34,6 +39,7 @@ START = {
     "host.h": "#define HOST 1\n",
     "late/hopper.h": "#define HOPPER 1\n",
     "early/hopper.h": None,
+    "late/optional.h": None,
     "flags": "-DHOST_FLAG=1 -DHOPPER_FLAG=1",
     "appended": "",
     "archs": "75 80 90",
@@ -45,6 +51,7 @@ EDITS = {
     "host header": ("host.h", "1", "2"),
     "hopper header": ("late/hopper.h", "1", "2"),
     "a header that hides another": ("early/hopper.h", None, "#define HOPPER 7\n"),
+    "a header that one architecture asks for": ("late/optional.h", None, ""),
     "host flag": ("flags", "HOST_FLAG=1", "HOST_FLAG=2"),
     "hopper flag": ("flags", "HOPPER_FLAG=1", "HOPPER_FLAG=2"),
     "a flag in the environment": ("appended", "", "--use_fast_math"),
@@ -99,9 +106,9 @@ class Compiler:
     def cold(self, state):
         return self.object(state, "nvcc")
 
-    def hits(self):
+    def hits(self, *kinds):
         counters = dict(line.split("\t") for line in self.shell("ccache --print-stats").splitlines())
-        return int(counters["preprocessed_cache_hit"]) + int(counters["direct_cache_hit"])
+        return sum(int(counters[f"{kind}_cache_hit"]) for kind in kinds or ("preprocessed", "direct"))
 
 
 @pytest.fixture(scope="module")
@@ -160,12 +167,11 @@ def test_a_warm_cache_equals_a_cold_one_over_a_series_of_edits(compiler):
     assert compiler.hits() - before >= 4
 
 
-def test_a_new_header_that_hides_another_is_seen_in_plain_cpp_too(compiler):
-    compiler.write(START | {"main.cpp": "#include <hopper.h>\nint main() { return HOPPER; }\n"})
-    build = "$CMAKE_CXX_COMPILER_LAUNCHER g++ -Iearly -Ilate -c main.cpp; g++ main.o; ./a.out || echo $?"
-    assert compiler.shell(build) == "1\n"
-    compiler.write({"early/hopper.h": "#define HOPPER 7\n"})
-    assert compiler.shell(build) == "7\n"
+def test_an_unchanged_kernel_runs_no_preprocessor(compiler, first):
+    before = compiler.hits("direct")
+    assert compiler.object(START | {"early/unrelated.h": ""}, CMAKE) == first
+    assert compiler.object(START, f"ccache {CMAKE}") == first  # as in a project that adds a launcher of its own
+    assert compiler.hits("direct") == before + 2
 
 
 def test_an_entry_from_the_old_settings_is_never_served(compiler):

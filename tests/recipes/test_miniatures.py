@@ -226,6 +226,21 @@ def test_triton_with_its_git_folder_has_one_suffix_and_keeps_its_downloads(box, 
     assert "downloading LLVM" not in log
 
 
+@pytest.mark.parametrize(("image", "source"), [("nightly-triton", "triton"), ("nightly-torch-wheel", "pytorch")])
+def test_a_build_finds_all_that_its_shard_stage_compiled(box, nightly, night, image, source):
+    file = "extension.cpp" if source == "triton" else "csrc/matmul.cpp"
+    repository = upstreams.repository(box, source)
+    branch(repository, "sharded", {file: (repository.path / file).read_text() + "int only_in_this_branch;\n"})
+    chosen = settings(box)
+    chosen["registry"] += "-sharded"  # with no earlier night, which would say that shards do not pay
+    nightly.override(chosen)
+    options = ("--cell", BASE, "--image", image, "--ref", f"{source}=sharded", "--scope", "sharded")
+    (shard,) = nightly.json("build", *options, "--shard", "0/1")["shards"]
+    built = result(nightly.json("build", *options), image)
+    assert shard["status"] == "built" and shard["cache"]["misses"] > 0
+    assert built["cache"] == {"hits": shard["cache"]["hits"] + shard["cache"]["misses"], "misses": 0}
+
+
 def test_torch_alone_needs_no_other_source(box, night, tmp_path):
     chosen = settings(box)
     chosen["sources"] = {"pytorch": chosen["sources"]["pytorch"]}

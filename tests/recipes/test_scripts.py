@@ -1,6 +1,5 @@
 """The decisions that the recipes' scripts make."""
 
-import itertools
 import os
 import re
 import runpy
@@ -15,7 +14,6 @@ from tests.helpers import ROOT
 COMMON = ROOT / "dockerfiles/common"
 LAUNCHER = runpy.run_path(str(COMMON / "launcher.py"))
 PREFLIGHT = COMMON.parent / "torch/preflight.py"
-GIB = 1024 * 1024
 CUDA_12_6 = "sm_50\nsm_70\nsm_75\nsm_80\nsm_86\nsm_90\n"
 CUDA_13_0 = "sm_75\nsm_80\nsm_86\nsm_90\nsm_100\nsm_120\n"
 
@@ -47,18 +45,6 @@ def test_no_architecture_left_is_an_error():
     done = script("cuda-archs.sh", "12.0", given=CUDA_12_6)
     assert (done.returncode, done.stdout) == (1, "")
     assert "knows none of CUDA_ARCHS (12.0)" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("cores", "gib", "share", "expected"),
-    [(16, 512, 1, 16), (64, 100, 1, 20), (64, 100, 2, 10), (16, 512, 4, 16), (2, 3, 1, 1), (2, 64, 8, 1)],
-)
-def test_jobs_are_bounded_by_cores_and_memory(cores, gib, share, expected):
-    assert int(script("jobs.sh", 5, cores, gib * GIB, share).stdout) == expected
-
-
-def test_jobs_follow_this_machines_memory():
-    assert int(script("jobs.sh", 1_000_000, 64).stdout) == 1
 
 
 def test_torch_and_optional_packages_never_come_from_an_index(tmp_path):
@@ -103,19 +89,8 @@ def test_the_standard_is_raised_and_never_lowered():
     assert LAUNCHER["with_standard"](flags, "-std=c++20") == ["-std=c++20", "-std=c++23", "-std=c11"]
 
 
-def test_no_more_compilers_run_than_there_are_slots(tmp_path):
-    (tmp_path / "ccache").write_text('#!/bin/sh\necho "+ $*" >>runs; sleep 0.2; echo - >>runs\n')
-    (tmp_path / "ccache").chmod(0o755)
-    settings = {"MAX_JOBS": "2", "LAUNCHER_SLOTS": ".", "LAUNCHER_SHIMS": "/none", "LAUNCHER_STANDARD": "-std=c++20"}
-    env = settings | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    command = [sys.executable, COMMON / "launcher.py", "g++", "-march=native", "-DTORCH_EXTENSION_NAME=a"]
-    compilers = [subprocess.Popen(command, cwd=tmp_path, env=env) for _ in range(6)]
-    assert [compiler.wait() for compiler in compilers] == [0] * 6
-
-    runs = (tmp_path / "runs").read_text()
-    assert max(itertools.accumulate(1 if line[0] == "+" else -1 for line in runs.splitlines())) <= 2
-    assert runs.count("-march=") == 6
-    assert "native" not in runs
+def test_an_extensions_native_code_is_for_any_processor():
+    assert LAUNCHER["for_any_processor"](["-march=native"])[0] in LAUNCHER["BASELINES"].values()
 
 
 @pytest.mark.parametrize(

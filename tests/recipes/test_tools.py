@@ -152,7 +152,7 @@ def test_an_nvcc_that_sets_no_cicc_path_is_cached(shell):
     printed = shell(f"""{WITHOUT_CICC_PATH}
         export EDIT='/CICC_PATH=/d' PATH=$PATH:/usr/local/cuda/nvvm/bin
         for _ in 1 2; do ccache /usr/local/bin/nvcc -c k.cu; done; ccache --print-stats""")
-    assert "preprocessed_cache_hit\t1" in printed
+    assert "direct_cache_hit\t1" in printed
     assert "warning" not in printed
 
 

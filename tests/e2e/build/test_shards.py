@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox.images import bases
 from sandbox.services.engine import Engine
 from tests.helpers.lab import wait_until
 from tests.helpers.sharded import FILES, use_shards
@@ -88,3 +89,29 @@ def test_a_bisection_builds_a_commit_on_each_builder(lab, second):
     rounds = re.findall(r"(?:.*bisect: up \w+: .*\n)+", done.stderr)
     assert [one.count("\n") for one in rounds] == [2, 2]
     assert {"default", lab.name} == set(re.findall(r"v-1 app \(bisect \d+\): building on (\S+)", done.stderr))
+
+
+WITH_CCACHE = """\
+FROM base AS part
+ARG SHARD SHARDS
+RUN --mount=from=up,target=/src --mount=type=cache,id=objects,target=/ccache CCACHE_DIR=/ccache sh /src/build.sh
+
+FROM base AS build
+RUN --mount=from=up,target=/src --mount=type=cache,id=objects,target=/ccache CCACHE_DIR=/ccache sh /src/build.sh
+
+FROM scratch
+COPY --from=build /a.o /
+"""
+
+
+def test_what_ccache_cannot_give_back_is_said(lab):
+    use_shards(lab, 2)
+    lab.app |= {"bases": {"base": bases.cpu(lab.box)}, "checks": {}}
+    lab.write("app/Dockerfile", WITH_CCACHE)
+    with_header = "ccache gcc -x c-header -c a.h && ccache gcc -include a.h -c a.c -o b.o"
+    lab.up.commit({"build.sh": f"touch a.h; echo 'int a;' >a.c; ccache gcc -O${{SHARD:-2}} -c a.c && {with_header}"})
+    lab.run("resolve", "-o", "lock.json")
+    lab.run("build", "--lock", "lock.json", "--shard", "0/2")
+    said = "\n".join(lab.json("build", "--lock", "lock.json")["warnings"])
+    assert "but its build found only 0 in the cache" in said
+    assert "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON" in said

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.20)
+project(triton CXX)
+add_library(extension MODULE extension.cpp)
+target_compile_definitions(extension PRIVATE NAME=_C VERSION=${VERSION})
+target_include_directories(extension PRIVATE ${PYTHON_HEADERS})
