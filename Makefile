@@ -5,16 +5,20 @@ READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 # More processes than two cores can serve, since tests on engines and clusters spend half their time waiting.
 PROCESSES ?= 4
-PYTEST := $(BIN)/pytest --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder --durations 10
+PYTEST := $(BIN)/pytest --numprocesses $(PROCESSES) --no-loadscope-reorder --durations 10
+QUICK_START := tests/docs/test_quick_start.py
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: test test-slow lint demo example pytorch downstream kernel-caches nvidia-packages gpu-cases pytorch-gpu bench bench-shards bench-cuda chaos simulation browser
+.PHONY: test test-slow test-quick-start lint demo example pytorch downstream kernel-caches nvidia-packages gpu-cases pytorch-gpu bench bench-shards bench-cuda chaos simulation browser
 
 test: $(READY) browser
 	$(PYTEST) $(or $(TESTS),-m "not slow")
 
 test-slow: $(READY)
-	$(PYTEST) -m slow $(TESTS)
+	$(PYTEST) -m slow --ignore $(QUICK_START) $(TESTS)
+
+test-quick-start: $(READY)
+	$(BIN)/pytest $(QUICK_START)
 
 lint: $(READY) $(ACTIONLINT)
 	$(BIN)/ruff check .

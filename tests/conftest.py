@@ -4,6 +4,7 @@ import uuid
 
 import hypothesis
 import pytest
+from xdist.scheduler import LoadFileScheduling
 
 from nightly.notify.webhooks import notify
 from nightly.registry.repository import forget_sessions
@@ -28,11 +29,9 @@ hypothesis.settings.load_profile("tests")
 WHOLE_NIGHTS = ("tests/e2e/", "tests/docs/", "tests/recipes/", "tests/sandbox/")
 # A file runs in one process, so one that takes minutes must not be the last to start.
 LONGEST = (
-    "tests/docs/test_quick_start.py",
-    "tests/recipes/test_miniatures.py",
+    "tests/recipes/",
     "tests/e2e/lanes/",
     "tests/sandbox/",
-    "tests/recipes/",
     "tests/e2e/build/test_caches.py",
     "tests/e2e/test_bisect.py",
 )
@@ -48,6 +47,18 @@ def pytest_collection_modifyitems(items):
         return next((n for n, path in enumerate(LONGEST) if item.nodeid.startswith(path)), len(LONGEST))
 
     items.sort(key=turn)
+
+
+class ByFile(LoadFileScheduling):
+    """The recipes' tests share one process, so that the base with nvcc is made once. The miniatures make their own."""
+
+    def _split_scope(self, nodeid):
+        file = super()._split_scope(nodeid)
+        return "recipes" if file.startswith("tests/recipes/") and "miniatures" not in file else file
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFile(config, log)
 
 
 @pytest.fixture(scope="session", autouse=True)
