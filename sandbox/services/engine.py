@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -28,6 +29,9 @@ exec "$@" --bridge="$bridge"
 """
 _UNCLIPPED_LOGS = {"BUILDKIT_STEP_LOG_MAX_SIZE": "-1", "BUILDKIT_STEP_LOG_MAX_SPEED": "-1"}
 _SOCKET_PATH_LIMIT = 100
+# A pull of an image that the engine has just pushed can count on blobs that are collected meanwhile. nightly too
+# pulls again.
+_COLLECTED = re.compile(r"Pulling from.*content digest \S+ not found", re.DOTALL)
 
 
 class Engine:
@@ -78,7 +82,12 @@ class Engine:
 
     def docker(self, *args: str, check: bool = True) -> str:
         """Run the docker CLI on this engine, and return its standard output."""
-        return run("docker", *args, env=self.env, check=check)
+        try:
+            return run("docker", *args, env=self.env, check=check)
+        except SandboxError as error:
+            if not _COLLECTED.search(str(error)):
+                raise
+        return run("docker", *args, env=self.env)
 
     def kill(self) -> None:
         """SIGKILL the engine and all that it runs. `wipe` brings it back."""
