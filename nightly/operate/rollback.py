@@ -46,12 +46,16 @@ def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | 
     reconciler.tagger.prepare()
 
     restored = {good.result.job_id: good for pause in pauses for good in pause.restored}
+    marks = {mark for pause in pauses for mark in pause.withdrawn}
     announcement = [good.result.model_copy(update={"tags": good.result.moving_tags}) for good in restored.values()]
     with announced(store, planner.project.config, Retag(lock=records.lock(pauses[0].night), images=announcement)):
         # The pauses come first: from then on they tell a second call what this one meant to do.
         stop.in_parallel(lambda pause: records.write(kinds.PAUSE, kinds.cell_id(pause.cell), pause), pauses)
-        stop.in_parallel(records.withdraw, sorted({mark for pause in pauses for mark in pause.withdrawn}))
-    _reconcile(reconciler, store, pauses, {promotion.to for promotion in history.promotions})
+        stop.in_parallel(records.withdraw, sorted(marks))
+    # A cell that has moved on is not paused, but one of the images may have been promoted in its name.
+    promoted = (result for promotion in history.promotions for result in promotion.images)
+    others = {result.cell for result in promoted if marks.intersection(history.marks_against(result))}
+    _reconcile(reconciler, store, pauses, {promotion.to for promotion in history.promotions}, others)
 
     moves = []
     for left in (good for pause in pauses for good in pause.left):
@@ -76,7 +80,7 @@ def resume(planner: Planner, store: Store, globs: Sequence[str]) -> Outcome:
         pause.ended = now()
         records.write(kinds.PAUSE, kinds.cell_id(pause.cell), pause)
     records.refresh()
-    current = _reconcile(reconciler, store, pauses, ()).currents()
+    current = _reconcile(reconciler, store, pauses).currents()
 
     restored = {good.result.job_id: good for pause in pauses for good in pause.restored}
     paused = {pause.cell for pause in pauses}
@@ -88,10 +92,16 @@ def _cells(planner: Planner, globs: Sequence[str]) -> set[str]:
     return {cell.name for cell in choose_cells(planner.project.cells, globs, ())}
 
 
-def _reconcile(reconciler: Reconciler, store: Store, pauses: Sequence[Pause], promoted_to: Iterable[str]) -> History:
+def _reconcile(
+    reconciler: Reconciler,
+    store: Store,
+    pauses: Sequence[Pause],
+    promoted_to: Iterable[str] = (),
+    others: Iterable[str] = (),
+) -> History:
     since = min(pause.night for pause in pauses)
     dates = [date for date in store.records.dates() if date >= since]
-    return reconciler.reconcile({pause.cell for pause in pauses}, dates=dates, promoted_to=promoted_to)
+    return reconciler.reconcile({pause.cell for pause in pauses}.union(others), dates=dates, promoted_to=promoted_to)
 
 
 @dataclass

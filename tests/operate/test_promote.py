@@ -121,3 +121,17 @@ def test_promote_reads_old_nights_only_for_a_tag_that_may_be_theirs(project):
         promote(project.planner.project, store, Choice(), template="stable", to=None)
     assert "stable" in public_tags(project, "app") and not [name for name in asked if "26010105" in name]
     refused(project, "the nights write app:v-1-26010105 themselves", promote_night, "26010605", "v-1-26010105", "v-1")
+
+
+@pytest.mark.parametrize("to", [None, PRODUCTION])
+def test_a_rollback_reaches_a_shared_image_that_was_promoted_for_a_cell_which_has_moved_on(project, to):
+    del project.config["images"]["app"]["args"], project.config["images"]["child"]
+    first = night(project, 1)["v-1/app"]
+    promote_night(project, "26010105", "stable", "v-1", to=to)
+    night(project, 2)
+    promote_night(project, "26010205", "stable", "v-1", to=to)
+    night(project, 3, cell="v-1")
+    assert [pause.cell for pause in roll_back(project.planner, project.registry.store(), ["v-2"], None).pauses] == [
+        "v-2"
+    ]
+    assert (project.registry.other(to) if to else project.registry).tags["app"]["stable"] == first.digest

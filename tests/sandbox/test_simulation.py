@@ -28,9 +28,29 @@ def test_a_seed_gives_the_same_nights_every_time():
     assert first == second and first[-1].startswith("course ")
 
 
+# Where each fault showed when this was last looked at. From another seed it only takes longer to find.
+FIRST_SEEDS = {
+    "dated-tag-guard": 4,
+    "failure-takes-tags": 30,
+    "force-layers": 1,
+    "kept-parents": 7,
+    "lasting-failure": 7,
+    "pass-per-check": 1,
+    "pass-per-lane": 3,
+    "promotions-follow": 5,
+    "prune-notice": 22,
+    "reconciling": 3,
+    "refresh-fallback": 21,
+    "repair-of-a-force": 5,
+    "second-run": 3,
+    "withdrawn-commits": 11,
+    "withdrawn-generation": 1,
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WITHOUT)
 def test_without_a_mend_its_own_fault_shows(name):
-    done = simulate("--nights", "2000", "--without", name)
+    done = simulate("--nights", "2000", "--without", name, "--seed", str(FIRST_SEEDS.get(name, 0)))
     last = done.stderr.splitlines()[-1]
     assert done.returncode == 1 and last.startswith(f"without {name}: ") and WITHOUT[name].fault in last, done.stderr

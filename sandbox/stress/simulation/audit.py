@@ -121,10 +121,14 @@ class Audit:
         self._withdrawn_builds = {own_tag for digest, own_tag in built if self._is_withdrawn(digest)} - others
 
     def force_stands(self, record: Record) -> None:
-        """Takes a forced run that nothing overlapped or disturbed."""
+        """Takes a forced run that no kill or outage disturbed."""
         for result in record.images:
-            if result.good and result.reason == "forced" and not self._is_withdrawn(result.digest or ""):
-                self._forces[result.job_id] = record.lock.date, result.digest or ""
+            if not (result.good and result.reason == "forced" and result.digest):
+                continue
+            # A rollback that ends after it has begun takes its commit back, and the forced build with that.
+            lost_its_commit = (result.job_id, self._commit(result.digest)) in self._withdrawn and not result.revived
+            if not (lost_its_commit or self._is_withdrawn(result.digest)):
+                self._forces[result.job_id] = record.lock.date, result.digest
 
     def build_begins(self, order: BuildOrder) -> None:
         """Judges a build that nobody forced."""
