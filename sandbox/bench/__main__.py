@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sandbox import Sandbox, SandboxError
-from sandbox.bench import compression, entries, memory, nights, plan, records, resolve
+from sandbox.bench import compression, entries, memory, nights, plan, quick_start, records, resolve
 from sandbox.bench.report import table
 from sandbox.host import containers
 
@@ -22,7 +22,7 @@ _FIGURES = {
 }
 _UNTIMED = ("entries", "records")  # these can share the machine
 _PARTS = (*nights.TOOLS, *_FIGURES)
-_EXTRAS = ("compression",)  # these download real projects, and run only when named
+_EXTRAS = ("compression", "quick-start")  # these download real projects, and run only when named
 
 
 def main() -> None:
@@ -62,6 +62,8 @@ def main() -> None:
             print(table(["figure", "measured", "target"], rows), flush=True)
         if "compression" in options.only:
             print(compression.measure(box, options.torch))
+        if "quick-start" in options.only:
+            print(quick_start.measure(box, options.rounds))
 
 
 def _conditions(box: Sandbox, scale: float) -> str:
