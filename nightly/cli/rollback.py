@@ -35,8 +35,9 @@ def rollback(
             images.append({**_as_json(move), "withdrawn": withdrawn, "removed_tags": move.removed})
         console.out_json({"format": 1, "images": images, "warnings": shortfalls})
     else:
-        console.table(("CELL", "IMAGE", "WITHDRAWN", "BACK TO", "TAGS"), map(_row, moves))
-        console.out("\nThese cells are paused: their moving tags stay until `nightly resume --cell CELL`.")
+        console.table(("CELL", "IMAGE", "WAS AT", "BACK TO", "TAGS"), map(_row, moves))
+        console.out("\nEvery image that these cells have had since the night that they are back to is withdrawn.")
+        console.out("These cells are paused: their moving tags stay until `nightly resume --cell CELL`.")
     if shortfalls:
         raise Exit(1)
 

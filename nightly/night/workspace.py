@@ -123,7 +123,9 @@ class Workspace:
             raise UsageError(f"--publish does not go with the scope {self.store.scope}")
         if trial and not (choice.publish or self.store.scope):
             self.scope, self.store = trial, self.store.scoped(trial)
-            logger.warning(f"--ref makes this a trial, in the scope {trial}; --publish lets it take the real tags")
+            logger.warning(
+                f"--ref makes this an experiment, in the scope {trial}; --publish lets it take the real tags"
+            )
 
     def real_store(self, *, to_write: bool = True) -> Store:
         """The real nights' store, by the registry's clock, for a command that has no scopes."""

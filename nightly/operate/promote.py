@@ -46,7 +46,7 @@ def promote(project: Project, store: Store, choice: Choice, *, template: str | N
     if not (template or to):
         raise UsageError("say what to do: --tag TEMPLATE, --to REGISTRY, or both")
     if to and not store.in_registry:
-        raise UsageError("--to copies between registries, and these images are in the local engine")
+        raise UsageError("--to copies between registries, and these images are in the local engine; give --registry")
     registry, reconciler = registry_address(to) if to else MAIN, Reconciler(store, project.config)
     target = reconciler.tagger.images(registry)
     history = load_history(store, dates=filter(None, [choice.night]))

@@ -10,9 +10,10 @@ from nightly.night.workspace import Workspace
 from nightly.records import kinds
 from nightly.records.history import History
 from nightly.report import console
+from nightly.support.reference import tag_of
 from nightly.support.text import size
 
-_FROM_THE_RESULT = {"image", "status", "digest", "reference", "tags", "size", "pull", "held", "checks", "benchmarks"}
+_FROM_THE_RESULT = {"image", "status", "digest", "reference", "size", "pull", "held", "checks", "benchmarks"}
 _LARGE_DOWNLOAD = 100 * 10**6
 
 
@@ -31,7 +32,15 @@ def describe(space: Workspace, history: History, image: Recorded, platform: str 
     standing = {"withdrawn": history.is_withdrawn(image.result), "failing": history.failing(image.result)}
     lock = space.store.records.read(kinds.LOCK, image.night)
     origin = {"night": image.night, "project": lock.project if lock else None}
+    facts["tags"] = _present_tags(space, image)
     return {**origin, **facts, **standing, "platform": platform, **inputs, "packages": packages}
+
+
+def _present_tags(space: Workspace, image: Recorded) -> list[str]:
+    """Its dated tags, and those of its moving tags that name it now."""
+    result, images = image.result, space.store.images
+    moving = [*result.moving_tags, *result.withheld_tags]
+    return result.dated_tags + [tag for tag in moving if images.digest(result.image, tag_of(tag)) == image.digest]
 
 
 def print_image(image: dict[str, Any]) -> None:

@@ -87,6 +87,7 @@ def test_show_takes_an_image_as_a_pod_names_it_and_tells_the_projects_commit(lab
     ]:
         (shown,) = lab.json("show", reference)["images"]
         assert (shown["digest"], shown["night"], shown["project"]) == (digest, night, first["lock"]["project"])
+    assert lab.json("show", "v-1")["images"][0]["tags"][-1] == f"{lab.registry}/app:v-1"
     text = lab.run("show").stdout
     assert text.index(first["lock"]["project"]) < text.index("packages in app")
     assert "may have been pruned" in lab.run("show", "app:v-1-25010105", code=2).stderr
