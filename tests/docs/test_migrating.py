@@ -16,13 +16,6 @@ from tests.helpers import ROOT
 from tests.helpers.lab import places
 
 PAGE = (ROOT / "docs/migrating.md").read_text()
-NCCL = """\
-cuda: [ 12.8.1 ]
-os: [ ubuntu24.04 ]
-abi: [ 1 ]
-include:
-  - {torch: 2.8.0, vision: 0.24.1, audio: 2.9.1, nccl: 2.27.3-1, nccl-tests-hash: '0123e45'}
-"""
 # The base images have no git, so a loopback server stands for the forge that the Dockerfile clones from.
 TORCH = """\
 ARG BUILDER_BASE_IMAGE="nvidia/cuda:12.6.3-devel-ubuntu22.04"
@@ -59,7 +52,7 @@ FILES = {
     "torch-common/python3": "#!/bin/sh\ntest -s /built\n",
     "torch-extras/Dockerfile": "ARG BASE_IMAGE\nFROM ${BASE_IMAGE}\nCOPY --from=common compile.sh /extras\n",
     ".github/configurations/torch-base.yml": re.search(r"```yaml\n(cuda:.*?)```", PAGE, re.DOTALL)[1],
-    ".github/configurations/torch-nccl.yml": NCCL,
+    ".github/configurations/torch-nccl.yml": re.search(r"```yaml\n(# torch-nccl.*?)```", PAGE, re.DOTALL)[1],
 }
 RELEASES = {"pytorch": ["2.8.0", "2.9.1"], "vision": ["0.24.1"], "audio": ["2.9.1"]}
 

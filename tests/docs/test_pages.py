@@ -84,7 +84,10 @@ def yaml_examples():
 
 @pytest.mark.parametrize("text", list(yaml_examples()))
 def test_every_whole_example_is_a_project(text, tmp_path):
-    files = {"nightly.yml": text, "Dockerfile": "FROM scratch\nRUN --mount=type=cache,id=ccache,target=/ccache true"}
+    files = {
+        "nightly.yml": text,
+        "app/Dockerfile": "FROM scratch\nRUN --mount=type=cache,id=ccache,target=/ccache true",
+    }
     files |= {"tests/test_a.py": "", "job.yml": "kind: Job", "kubernetes/job.yml": "kind: Job"}
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -72,6 +72,7 @@ def test_ten_lines_give_a_tagged_image_and_wheels_that_pip_installs(box, install
     writing, _, running = guide.partition("## Run the night")
     follow(writing, tmp_path, env)
     fastops = Repo(folder / "fastops", "")
+    fastops.create()  # which gives the guide's repository a name for later commits
     commit = fastops.git("rev-parse", "HEAD")
     others = {name: plain_extension(box, name, name.partition("-")[0]) for name in ("second-ops", "third")}
     (folder / "tests/test_others.py").write_text(TEST)
@@ -109,10 +110,11 @@ def test_ten_lines_give_a_tagged_image_and_wheels_that_pip_installs(box, install
         script = f'{mend}; eval "$NIGHTLY_RUN"; ccache --print-stats'
         said = run(installed, *printed.split(), "--", "sh", "-ec", script, cwd=folder, env=env)
         assert "Successfully built fastops" in said
-        assert "preprocessed_cache_hit\t1" in said
+        assert re.search(r"(direct|preprocessed)_cache_hit\t1", said)
 
     torch = first["lock"]["sources"]["torch"]["version"]
-    exported = [file["path"] for file in nightly("export", extras["cell"], "--index", "-o", "simple")["files"]]
+    export = nightly("export", extras["cell"], "--image", extras["image"], "--index", "-o", "simple")
+    exported = [file["path"] for file in export["files"]]
     (wheel,) = (path for path in exported if path.startswith("fastops/"))
     version = f"1.2+torch{torch.replace('+', '.')}.git{commit[:8]}"
     assert len(exported) == 4 and wheel.split("-")[1] == version
