@@ -135,7 +135,9 @@ def test_requests_do_not_grow_with_the_nights(project, nightly, tmp_path):
         if day + 1 in (3, 100):
             for command in (["status"], ["diff"], ["report", "-o", str(tmp_path / "page.html")]):
                 nightly(*command)
-                counts[command[0], day + 1] = len(nightly.requests)
+                pages = [request for request in nightly.requests if request[0] == "PAGE"]
+                assert len(pages) <= (day + 1) * 45 // 1000  # the one cost that grows: a thousand tags to a page
+                counts[command[0], day + 1] = len(nightly.requests) - len(pages)
     assert counts["status", 100] <= counts["status", 3] + 4
     assert counts["diff", 100] <= counts["diff", 3]
     assert counts["report", 100] < 150 + 40  # and a note for each job
