@@ -125,8 +125,10 @@ class Project:
         with self.started(["build", *arguments]) as process:
             yield process
         asked = self.asked()
-        # A refresh runs the steps of a key again, under another own tag.
-        refreshed = {tag[:_KEY_END] for tag in asked - finished.keys() if _REFRESH.search(tag)}
+        # A refresh runs the steps of a key again under another own tag, and so does the fall back from one.
+        new = asked - finished.keys()
+        refreshed = {tag[:_KEY_END] for tag in new if _REFRESH.search(tag)}
+        refreshed |= {tag[:_KEY_END] for tag in new} & {tag[:_KEY_END] for tag in finished if _REFRESH.search(tag)}
         whole = {identity for tag, identity in finished.items() if tag[:_KEY_END] not in refreshed}
         if again := (asked & finished.keys()) | whole.intersection(self.steps.ran[earlier_steps:]):
             raise Broken(f"finished builds were repeated: {sorted(again)}")
