@@ -33,7 +33,7 @@ FIRST_SEEDS = {
     "dated-tag-guard": 4,
     "failure-takes-tags": 30,
     "force-layers": 1,
-    "kept-parents": 7,
+    "kept-parents": 13,
     "lasting-failure": 7,
     "pass-per-check": 1,
     "pass-per-lane": 3,
