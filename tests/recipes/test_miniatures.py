@@ -264,8 +264,8 @@ def test_a_base_with_other_flags_and_paths_compiles_nothing_again(box, nightly, 
     nightly.override(chosen)
     record = nightly.json("build", "--cell", NCCL, "--image", "nightly-torch-wheel", "--date", "2026-01-05T05:00:00Z")
     cache = result(record, "nightly-torch-wheel")["cache"]
-    # All three of torch's files hit. The misses are CMake's two probes of the compilers.
-    assert (cache["hits"], cache["misses"]) == (3, 2)
+    # All three of torch's files hit. CMake's probes of the compilers go past the cache.
+    assert (cache["hits"], cache["misses"]) == (3, 0)
 
 
 def test_two_builds_give_the_same_files(box, nightly, night):
@@ -293,10 +293,9 @@ def test_a_wrong_result_is_rejected_and_ccache_spares_the_other_files(broken_nig
     torch = result(broken_night, "nightly-torch")
     assert torch["status"] == "rejected"
     assert "error: matmul: expected" in Path(torch["checks"][0]["log"]).read_text()
-    # Only matmul.cpp and the file that holds the version change, and CMake's two probes always miss.
-    # The .cu file, vision and audio hit.
+    # Only matmul.cpp and the file that holds the version change. The .cu file, vision and audio hit.
     caches = [result(broken_night, name)["cache"] for name in WHEELS[1:]]
-    assert [(cache["hits"], cache["misses"]) for cache in caches] == [(1, 4), (2, 0)]
+    assert [(cache["hits"], cache["misses"]) for cache in caches] == [(1, 2), (2, 0)]
 
 
 def test_only_the_layers_of_torch_and_what_is_compiled_against_it_change(night, broken_night):
