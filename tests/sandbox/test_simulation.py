@@ -43,7 +43,6 @@ FIRST_SEEDS = {
     "refresh-fallback": 21,
     "repair-of-a-force": 5,
     "second-run": 3,
-    "withdrawn-commits": 11,
     "withdrawn-generation": 1,
 }
 

@@ -20,6 +20,7 @@ from nightly.operate.inventory import Entry
 from nightly.plan.planner import _Draft
 from nightly.publish.mirrors import Mirrors
 from nightly.publish.publisher import Publisher
+from nightly.records import legacy
 from nightly.records.history import History
 from nightly.records.kinds import DoomedImage
 from nightly.records.record import CheckResult, Result
@@ -41,6 +42,13 @@ def _without_marks(*starts: str) -> AbstractContextManager[Any]:
     original = vars(Result)["marks"].fget
     marks = property(lambda result: {mark for mark in original(result) if not mark.startswith(starts)})
     return mock.patch.object(Result, "marks", marks)
+
+
+@contextlib.contextmanager
+def _without_withdrawn_commits() -> Iterator[None]:
+    """A reader works them out from the pause too, for the sake of earlier releases."""
+    with _without_marks("commits-", "nightly-key-"), mock.patch.object(legacy, "withdrawn_commits", lambda _: set()):
+        yield
 
 
 def _without_parents() -> AbstractContextManager[Any]:
@@ -90,7 +98,7 @@ WITHOUT = {
     "pass-per-lane": Mend("did not pass", _pass_in_any_lane),
     "dated-tag-guard": Mend("nobody forced that", lambda: _without(Publisher, "_may_write", True)),
     "pause": Mend("has left its pause", lambda: _without(History, "paused_at")),
-    "withdrawn-commits": Mend("commit came back", lambda: _without_marks("commits-", "nightly-key-")),
+    "withdrawn-commits": Mend("commit came back", _without_withdrawn_commits),
     "withdrawn-generation": Mend("generation came back", lambda: _without_marks("generation-")),
     "lasting-failure": Mend("names an image that failed a check", lambda: _without(Records, "failure")),
     "failure-takes-tags": Mend(
