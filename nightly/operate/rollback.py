@@ -52,9 +52,7 @@ def roll_back(planner: Planner, store: Store, globs: Sequence[str], date: str | 
         # The pauses come first: from then on they tell a second call what this one meant to do.
         stop.in_parallel(lambda pause: records.write(kinds.PAUSE, kinds.cell_id(pause.cell), pause), pauses)
         stop.in_parallel(records.withdraw, sorted(marks))
-    # A cell that has moved on is not paused, but one of the images may have been promoted in its name.
-    promoted = (result for promotion in history.promotions for result in promotion.images)
-    others = {result.cell for result in promoted if marks.intersection(history.marks_against(result))}
+    others = _cells_that_promoted(history, marks)
     _reconcile(reconciler, store, pauses, {promotion.to for promotion in history.promotions}, others)
 
     moves = []
@@ -86,6 +84,12 @@ def resume(planner: Planner, store: Store, globs: Sequence[str]) -> Outcome:
     paused = {pause.cell for pause in pauses}
     moves = [Move(restored.get(job_id), good, []) for job_id, good in sorted(current.items()) if job_id.cell in paused]
     return Outcome(ending, moves, reconciler.tagger.shortfalls)
+
+
+def _cells_that_promoted(history: History, marks: set[str]) -> set[str]:
+    """A cell that has moved on is not paused, but one of the withdrawn images may have been promoted in its name."""
+    promoted = (result for promotion in history.promotions for result in promotion.images)
+    return {result.cell for result in promoted if marks.intersection(history.marks_against(result))}
 
 
 def _cells(planner: Planner, globs: Sequence[str]) -> set[str]:
