@@ -17,6 +17,7 @@ CheckStatus = Literal["passed", "failed", "regressed", "skipped", "blocked", "ca
 Purpose = Literal["", "refresh", "hold", "bisect", "parent"]  # why an image that gets no tag was tried
 LANE_PREFIX = "build:"  # with a builder's name, the lane of a build
 REPRODUCIBLE = "reproducible"  # the name of the check that --check-reproducible adds
+WITHDRAWN = "a rollback withdrew this image; a new commit, or --force, builds another"
 LISTED_TESTS = 1000
 _NAMED, _NAME_WIDTH = 3, 150
 PRESUMED_DEAD = timedelta(days=2)  # a run that has written nothing for this long was killed
@@ -285,8 +286,7 @@ class Result(Stored):
 
     def end_withdrawn(self) -> None:
         """Says that a rollback stands in the way. In a pause, having nothing new is as expected."""
-        reason = "a rollback withdrew this image; a new commit, or --force, builds another"
-        self.end("paused" if self.paused else "rejected", reason)
+        self.end("paused" if self.paused else "rejected", WITHDRAWN)
 
     def take_build_of(self, other: "Result") -> None:
         """Takes the times, counts and logs of the result whose run built this image."""

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from nightly.engine.progress import without_mounts
 from nightly.records.loading import load_history
-from nightly.records.record import REPRODUCIBLE, CheckResult, Culprit, Record, Result
+from nightly.records.record import REPRODUCIBLE, WITHDRAWN, CheckResult, Culprit, Record, Result
 from nightly.records.store import Store
 from nightly.records.words import cell_list, check_name, hold_event
 from nightly.support import stop
@@ -188,6 +188,8 @@ def next_steps(results: Sequence[Result], date: str | None, store: Store, option
         steps["to find the commit that broke it"] = ["bisect", "--cell", to_bisect.cell, "--image", to_bisect.image]
     elif any(result.status == "cancelled" for result in results):
         steps["to finish the night"] = ["build", "--failed"]
+    elif withdrawn := [result for result in results if result.reason == WITHDRAWN and not result.ended_well]:
+        steps["to build it anew without a new commit"] = ["build", "--force", "--cell", withdrawn[0].cell]
     elif not all(result.ended_well for result in results):
         steps["to try again, once the cause is mended"] = ["build", "--failed"]
     return "\n".join(f"{why}:\n  nightly {shlex.join([*words, *night, *options])}" for why, words in steps.items())

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nightly.config.lock import Lock
-from nightly.records.record import LANE_PREFIX, JobId, Metric, Record, Result
+from nightly.records.record import LANE_PREFIX, JobId, Metric, Record, Result, TestCounts
 from nightly.records.words import check_name, suite_lines
 from nightly.report import console
 from nightly.report.problems import Problem, failures_and_holds, find_problems
@@ -47,7 +47,7 @@ def _row(result: Result, reason: str) -> console.Row:
         pull = f"{size(result.pull)} of {size(result.size)}" if result.size else size(result.pull)
     verdicts = []
     for check in result.outcomes:
-        extras = [counted(check.junit.tests, "test")] if check.junit else []
+        extras = [_tests(check.junit)] if check.junit else []
         if check.flaky:
             extras.append("flaky")
         verdicts.append(f"{check_name(check)} {check.status}" + (f" ({', '.join(extras)})" if extras else ""))
@@ -99,6 +99,11 @@ def tags(record: Record) -> str:
     return "\n".join(dict.fromkeys(tag for result in record.images for tag in result.tags))
 
 
+def _tests(counts: TestCounts) -> str:
+    failed = counts.failures + counts.errors
+    return f"{failed} of {counted(counts.tests, 'test')} failed" if failed else counted(counts.tests, "test")
+
+
 def headline(record: Record) -> str:
     """The night's name and a count of its results, as in `26122505: 3 built, 1 failed`."""
     counts = Counter(result.status for result in record.images)
@@ -108,6 +113,8 @@ def headline(record: Record) -> str:
     held = dict.fromkeys(name for result in record.images for name in result.held)
     if untested := sum(bool(result.untested) for result in record.images):
         tally += f"; {untested} untested"
+    if regressed := sum(check.status == "regressed" for result in record.images for check in result.benchmarks):
+        tally += f"; {counted(regressed, 'benchmark')} regressed"
     return f"{record.lock.date}: {tally}" + (f"; held: {', '.join(held)}" if held else "")
 
 

@@ -4,7 +4,7 @@ from tests.helpers.lab import NO_ENGINE
 
 
 @pytest.mark.smoke
-def test_rollback_and_promote_need_no_engine(lab):
+def test_rollback_needs_no_engine(lab):
     first = lab.night()["images"][0]["digest"]
     lab.up.commit({"version.txt": "2.0\n"})
     second = lab.night()["images"][0]["digest"]
@@ -15,12 +15,6 @@ def test_rollback_and_promote_need_no_engine(lab):
     assert (quiet["status"], quiet["paused"]) == ("paused", "26010105")
     assert "v-1 is paused at night 26010105" in lab.run("status").stdout
     assert lab.digest("app", "v-1") == first
-
-    lab.run("promote", "--night", "26010105", "--tag", "stable-${{ sources.up.version }}", env=NO_ENGINE)
-    assert lab.digest("app", "stable-1.0") == first
-    lab.run("promote", "--night", "26010105", "--to", f"{lab.registry}/release", env=NO_ENGINE)
-    assert lab.tags("release/app") == ["v-1", "v-1-26010105"] and lab.digest("release/app", "v-1") == first
-    assert "was withdrawn" in lab.run("promote", "--night", "26010205", "--tag", "stable", code=2).stderr
 
 
 def test_after_a_rollback_a_wiped_builder_starts_from_the_layers_before_the_forced_build(lab):

@@ -56,6 +56,9 @@ def test_the_next_command_fits_the_failure(project):
     assert commands(project.run(lock(project, 4)))[-1] == "nightly bisect --cell v-1 --image app"
     assert commands(project.run(lock(project, 3)))[0] == "nightly logs v-1 --failed-step --night 26010305"
     assert commands(night(0, result(status="cancelled"))) == ["nightly build --failed --night 26090105"]
+    withdrawn = result()
+    withdrawn.end_withdrawn()
+    assert commands(night(0, withdrawn)) == ["nightly build --force --cell a --night 26090105"]
 
 
 def test_the_summary_names_the_slowest_steps():
@@ -68,3 +71,11 @@ def test_one_test_is_counted_in_the_singular(capsys):
     checks = [CheckResult(name=f"c{count}", status="passed", junit={"tests": count}) for count in (1, 2)]
     terminal.print_record(night(0, result(checks=checks)))
     assert "c1 passed (1 test), c2 passed (2 tests)" in capsys.readouterr().out
+
+
+def test_failed_tests_are_told_from_all_and_a_regression_is_in_the_last_line(capsys):
+    checks = [CheckResult(name="suite", status="failed", junit={"tests": 3, "failures": 1})]
+    record = night(0, result(checks=checks, benchmarks=[CheckResult(name="speed", status="regressed")]))
+    terminal.print_record(record)
+    assert "suite failed (1 of 3 tests failed)" in capsys.readouterr().out
+    assert terminal.headline(record).endswith("1 built; 1 benchmark regressed")
