@@ -71,7 +71,7 @@ def test_refuses_mistakes(text):
 
 def test_the_manual_names_every_key_and_its_examples_validate():
     docs = SHIPPED.parent / "docs"
-    in_code = " ".join(re.findall(r"`([^`\n]+)`", (docs / "configuration.md").read_text()))
+    in_code = " ".join(re.findall(r"`([^`\n]+)`", (docs / "reference/configuration.md").read_text()))
     sections = [VALIDATOR.schema, *VALIDATOR.schema["$defs"].values()]
     keys = {key for section in sections for key in section.get("anyOf", [section])[-1]["properties"]}
     assert keys - set(re.findall(r"[\w-]+", in_code)) == set()

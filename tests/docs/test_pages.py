@@ -89,8 +89,12 @@ def test_every_whole_example_is_a_project(text, tmp_path):
         "app/Dockerfile": "FROM scratch\nRUN --mount=type=cache,id=ccache,target=/ccache true",
     }
     files |= {"tests/test_a.py": "", "job.yml": "kind: Job", "kubernetes/job.yml": "kind: Job"}
+    if "mylib" in text:
+        fences = [token for token in tokens(ROOT / "docs/compiling.md") if token.type == "fence"]
+        code = {token.info: token.content for token in fences}
+        files |= {"mylib/Dockerfile": code["dockerfile"], "mylib/build.sh": code["bash"], "mylib/common/shard.py": ""}
     for name, content in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     plan = Planner(load([tmp_path / "nightly.yml"]), tmp_path / "state").offline()
     assert plan.jobs and not [job.error for job in plan.jobs.values() if job.error]

@@ -61,6 +61,8 @@ def test_with_no_engine_at_all_it_says_why(box, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(bool(containers.why_needed()), reason="only root can make a network to try this in")
 def test_an_engine_spares_the_bridge_of_the_machines_own_docker(tmp_path):
+    with Engine(tmp_path):  # fetches Docker, which a namespace without a network cannot
+        pass
     command = ["unshare", "--net", sys.executable, "-c", BESIDE_DOCKER0, tmp_path]
     interfaces = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert "docker0" in interfaces and "ns-" not in interfaces
