@@ -133,7 +133,7 @@ class JobRun:
             priority=self._priority,
             last_spans=self._good.spans if self._good else (),
             cache_bust=result.cache_bust,
-            night=self._bench.plan.lock.time,
+            night=self._bench.plan.lock.date,
             is_worth_sharding=lambda: is_worth_sharding(build.inputs, self._earlier_builds()),
             on_shard=self._bench.on_shard,
         )

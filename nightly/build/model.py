@@ -3,13 +3,11 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nightly.plan.model import Build
 from nightly.records.record import LANE_PREFIX, CacheCounts, CheckResult, Failure, Shard, Span, Step
-from nightly.support.clock import now
 
 
 class BuiltImage(NamedTuple):
@@ -33,7 +31,7 @@ class BuildOrder:
     priority: float = 0
     last_spans: Sequence[Span] = ()  # where and how long its last build ran
     cache_bust: str = ""  # only layers that were built with the same value are reused
-    night: datetime = field(default_factory=now)  # the same in all runs that share a lock
+    night: str = ""  # its name, which separate runs of the shards have in common
     is_worth_sharding: Callable[[], bool] = lambda: False
     on_shard: Callable[[Shard], None] = lambda shard: None  # one has ended
 

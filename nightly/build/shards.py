@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
 from statistics import mean
 
 from nightly.engine import buildx
@@ -66,11 +65,10 @@ def warn_if_in_vain(result: Result, shards: Sequence[Shard]) -> None:
         )
 
 
-def as_shard(request: buildx.BuildRequest, target: str, shard: Shard, night: datetime) -> buildx.BuildRequest:
+def as_shard(request: buildx.BuildRequest, target: str, shard: Shard, night: str) -> buildx.BuildRequest:
     """A build's request, turned into that of one of its shards. It must not overwrite the build's layer cache."""
     flags = [flag for flag in request.flags if not flag.startswith(("--target=", "--cache-to="))]
-    args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count)}
-    args["SHARD_NIGHT"] = f"{night:%Y%m%dT%H%M%S}"
+    args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count), "SHARD_NIGHT": night}
     return replace(request, flags=[*flags, f"--target={target}", "--provenance=false"], args=args)
 
 

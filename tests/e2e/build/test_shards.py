@@ -115,3 +115,11 @@ def test_what_ccache_cannot_give_back_is_said(lab):
     said = "\n".join(lab.json("build", "--lock", "lock.json")["warnings"])
     assert "but its build found only 0 in the cache" in said
     assert "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON" in said
+
+
+def test_separate_runs_of_one_night_tell_their_shards_the_same_night(lab):
+    use_shards(lab, 2, before='echo "night=$SHARD_NIGHT"')
+    lab.write("app/Dockerfile", (lab.folder / "app/Dockerfile").read_text().replace("SHARDS\n", "SHARDS SHARD_NIGHT\n"))
+    for index, minute in enumerate(("00", "59")):
+        (shard,) = lab.json("build", "--date", f"2026-01-01T05:{minute}Z", "--shard", f"{index}/2")["shards"]
+        assert "night=26010105\n" in Path(shard["log"]).read_text()
