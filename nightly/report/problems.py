@@ -186,13 +186,18 @@ def next_steps(results: Sequence[Result], date: str | None, store: Store, option
         steps["to read the failure in full"] = ["logs", logged[0], "--failed-step"]
     if to_bisect:
         steps["to find the commit that broke it"] = ["bisect", "--cell", to_bisect.cell, "--image", to_bisect.image]
-    elif any(result.status == "cancelled" for result in results):
-        steps["to finish the night"] = ["build", "--failed"]
-    elif withdrawn := [result for result in results if result.reason == WITHDRAWN and not result.ended_well]:
-        steps["to build it anew without a new commit"] = ["build", "--force", "--cell", withdrawn[0].cell]
-    elif not all(result.ended_well for result in results):
-        steps["to try again, once the cause is mended"] = ["build", "--failed"]
+    else:
+        steps |= _ways_to_build_again(results)
     return "\n".join(f"{why}:\n  nightly {shlex.join([*words, *night, *options])}" for why, words in steps.items())
+
+
+def _ways_to_build_again(results: Sequence[Result]) -> dict[str, list[str]]:
+    unwell = [result for result in results if not result.ended_well]
+    if any(result.status == "cancelled" for result in unwell):
+        return {"to finish the night": ["build", "--failed"]}
+    if withdrawn := [result.cell for result in unwell if result.reason == WITHDRAWN]:
+        return {"to build it anew without a new commit": ["build", "--force", "--cell", withdrawn[0]]}
+    return {"to try again, once the cause is mended": ["build", "--failed"]} if unwell else {}
 
 
 def _worth_bisecting(failures: Sequence[Problem], store: Store) -> Result | None:
