@@ -87,8 +87,8 @@ def test_the_times_of_earlier_nights_decide_and_tonights_do_not(tmp_path, shard)
     times = json.loads(file.read_text())
     assert len(times) == 4
     file.write_text(json.dumps({name: 100 if name.endswith("/1.c.o") else 1 for name in times}))
-    assert shard(0, night="1") == ["3", "0"]
     assert [shard(index, night="2") for index in (0, 1)] == [["1"], ["0", "2", "3"]]
+    assert shard(0, night="1") == ["3", "0"]  # last, since it adds measured times to those made up above
 
 
 def test_a_project_that_fetches_and_builds_others_goes_on(tmp_path, shard):
