@@ -191,7 +191,7 @@ def try_push(store: Store, settings: BuildSettings, builder: buildx.Builder) -> 
     name = f"{repository.name}:{tag}"
     with tempfile.TemporaryDirectory() as folder:
         dockerfile = buildx.write_dockerfile(Path(folder), ["FROM scratch", "COPY Dockerfile /"])
-        output = _output(settings, builder, name)
+        output = f"{_output(settings, builder, name)},store=false"
         flags = [f"--provenance={settings.provenance}".lower()]
         try:
             buildx.build(

@@ -211,7 +211,7 @@ class Transfer:
             tag = self._sync.caches.upload_tag(self._sync.spec.name)
             name = f"{self._blobs.repository.name}:{tag}"
             # ccache has compressed its files already, and zstd passes over such bytes fastest.
-            form = "oci-mediatypes=true,compression=zstd,compression-level=1"
+            form = "store=false,oci-mediatypes=true,compression=zstd,compression-level=1"
             try:
                 mount.pack(folder, save.folder_id, paths, f"{buildx.push_output(builder, name)},{form}")
             finally:

@@ -215,8 +215,7 @@ def push_output(builder: Builder, name: str) -> str:
     # On the containerd store, `true` makes buildx push a second time, through the engine, which points the tag
     # at each part of an index in turn. BuildKit takes an empty value for true, and buildx does not.
     push = "" if builder.driver == "docker" and builder.exports_cache else "true"
-    # Docker 26 unpacks every image that it stores, before the push. A check pulls the one that it needs.
-    return f"type=image,name={name},push={push},store=false,unpack=false"
+    return f"type=image,name={name},push={push},unpack=false"
 
 
 def forget_pushed(builder: Builder, name: str) -> None:

@@ -1,6 +1,5 @@
-"""The export of an image and its layer cache costs a night no needless wait, upload or unpacking."""
+"""BuildKit's layer cache costs a night no wait and no needless upload."""
 
-import re
 import signal
 from pathlib import Path
 
@@ -46,13 +45,3 @@ def test_a_base_in_the_same_registry_is_mounted_and_the_night_ends_with_the_expo
     assert layer["digest"] in [blob["digest"] for blob in exported.layers]
     assert proxy.count(f"PUT .*/nightly-cache/blobs/uploads/.*{layer['digest'][7:]}") == 0
     assert proxy.count(f"PUT .*/nightly-cache/blobs/uploads/.*{exported.fields['config']['digest'][7:]}") == 1
-
-
-def test_the_engine_gets_only_the_images_that_are_checked(lab):
-    lab.add_child()["checks"] = {"reads": {"run": "cat /version.txt"}}
-    app, child = lab.night()["images"]
-    kept = lab.box.docker("images", "--format={{.Repository}}").split()
-    assert f"{lab.registry}/child" in kept and f"{lab.registry}/app" not in kept
-    assert child["checks"][0]["status"] == "passed"
-    assert "unpacking to" not in Path(app["log"]).read_text()
-    assert not re.search(r"(?m)^#\d+ extracting", Path(child["log"]).read_text())
