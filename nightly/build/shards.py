@@ -67,9 +67,9 @@ def warn_if_in_vain(result: Result, shards: Sequence[Shard]) -> None:
 
 def as_shard(request: buildx.BuildRequest, target: str, shard: Shard, night: str) -> buildx.BuildRequest:
     """A build's request, turned into that of one of its shards. It must not overwrite the build's layer cache."""
-    flags = [flag for flag in request.flags if not flag.startswith(("--target=", "--cache-to="))]
     args = {**request.args, "SHARD": str(shard.index), "SHARDS": str(shard.count), "SHARD_NIGHT": night}
-    return replace(request, flags=[*flags, f"--target={target}", "--provenance=false"], args=args)
+    request = replace(request, args=args).without("--target", "--cache-to")
+    return request.with_flags(f"--target={target}", "--provenance=false")
 
 
 class CacheLocks:
