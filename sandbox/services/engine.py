@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import shutil
 import socket
@@ -29,9 +28,6 @@ exec "$@" --bridge="$bridge"
 """
 _UNCLIPPED_LOGS = {"BUILDKIT_STEP_LOG_MAX_SIZE": "-1", "BUILDKIT_STEP_LOG_MAX_SPEED": "-1"}
 _SOCKET_PATH_LIMIT = 100
-# A pull of an image that the engine has just pushed can count on blobs that are collected meanwhile. nightly too
-# pulls again.
-_COLLECTED = re.compile(r"Pulling from.*content digest \S+ not found", re.DOTALL)
 
 
 class Engine:
@@ -82,12 +78,7 @@ class Engine:
 
     def docker(self, *args: str, check: bool = True) -> str:
         """Run the docker CLI on this engine, and return its standard output."""
-        try:
-            return run("docker", *args, env=self.env, check=check)
-        except SandboxError as error:
-            if not _COLLECTED.search(str(error)):
-                raise
-        return run("docker", *args, env=self.env)
+        return run("docker", *args, env=self.env, check=check)
 
     def kill(self) -> None:
         """SIGKILL the engine and all that it runs. `wipe` brings it back."""
