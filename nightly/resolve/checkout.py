@@ -22,6 +22,7 @@ from nightly.support.stop import Once
 _FORMAT = 2
 # Git does not write a file again because one of these changed, nor does it drop a submodule.
 _CHECKOUT_RULES = (":(glob)**/.gitattributes", ":(glob)**/.gitmodules")
+_LAST_FETCHED = "refs/nightly/fetched"
 
 
 class Checkouts:
@@ -126,6 +127,8 @@ def _moved_forward(source: Source, locked: LockedSource, folder: Path) -> bool:
 def _check_out_commit(git: Git, locked: LockedSource) -> None:
     upstream.fetch(git, locked.commit)
     git.checkout(locked.commit, quiet=True, force=True, detach=True)
+    # Git tells a server only of commits that a ref names. With none, each later fetch would bring every file again.
+    git.update_ref(_LAST_FETCHED, locked.commit)
     git.clean("-ffdxq")
     modules = upstream.update_submodules(git)
     if locked.applied_patches:
@@ -140,6 +143,7 @@ def _check_out_commit(git: Git, locked: LockedSource) -> None:
 
 def _prepare_for_build(git: Git, locked: LockedSource) -> None:
     """Makes `git describe` and `git status` answer as they would in a shallow clone."""
+    git.update_ref(_LAST_FETCHED, d=True)
     if locked.tag:
         ref = f"refs/tags/{locked.tag}"
         with contextlib.suppress(upstream.NoSuchRef):

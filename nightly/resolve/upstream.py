@@ -57,6 +57,8 @@ def create(folder: Path, url: str, *, sha256: bool = False, timeout: float = 360
     git.update_environment(GIT_CEILING_DIRECTORIES=str(folder.parent))
     git.init("--template=", quiet=True, object_format="sha256" if sha256 else "sha1")
     git.config("remote.origin.url", git.url)
+    if git.url.startswith("file:"):  # unless told, a folder sends every file where one commit's id is wanted
+        git.config("remote.origin.uploadpack", "git -c uploadpack.allowFilter=true upload-pack")
     return git
 
 

@@ -41,10 +41,13 @@ class Forge:
     def __init__(self, folder):
         self.folder, self.protocol_0, self.plain_files = folder, False, False
         self.checkout = folder / "state/sources/up"
+        self.bytes_sent = 0  # by git
 
     def respond(self, request):
         if not self.plain_files:
-            return githttp.respond(self.folder / "served", request, self.protocol_0)
+            answer = githttp.respond(self.folder / "served", request, self.protocol_0)
+            self.bytes_sent += len(answer.body)
+            return answer
         name, _, rest = request.path.partition("?")[0].lstrip("/").partition("/")
         file = self.folder / "served" / name / ".git" / rest
         return httpd.Answer(body=file.read_bytes()) if file.is_file() else httpd.Answer(404)

@@ -116,6 +116,32 @@ def test_a_checkout_that_is_moved_forward_equals_a_new_clone(forge):
     is_like_a_clone()
 
 
+def test_a_later_night_and_a_pick_download_only_what_has_changed(forge):
+    up = forge.repo("up")
+    up.commit({"large": os.urandom(500_000).hex(), "a": "1"})
+    forge.ours({"git": up.url})
+    assert forge.bytes_sent > 500_000
+    up.git("switch", "--create", "fix")
+    fix = up.commit({"b": "1"})
+    up.git("switch", "main")
+    up.commit({"a": "2"})
+    forge.bytes_sent = 0
+    assert {"a", "b", "large"} == forge.ours({"git": up.url, "patches": [{"pick": fix}]}).keys()
+    assert forge.bytes_sent < 50_000
+
+
+def test_resolving_a_folder_copies_none_of_its_large_files(forge):
+    up = forge.repo("up")
+    up.git("config", "--unset", "uploadpack.allowFilter")
+    up.commit({"large": "x" * 1000})
+
+    def objects(git):
+        upstream.fetch(git, "HEAD")
+        return git.cat_file("--batch-all-objects", "--batch-check=%(objecttype)").split()
+
+    assert sorted(upstream.in_clone(str(up.path), objects, 60)) == ["commit", "tree"]
+
+
 def test_the_users_git_settings_do_not_change_the_files(forge, monkeypatch):
     up = forge.repo("up")
     up.commit({"a.txt": "1\n", "b.c": "2\n", ".gitattributes": "*.c text\n"})
@@ -192,6 +218,7 @@ def test_keep_git_gives_a_clean_shallow_repository_without_the_login(forge):
         return subprocess.check_output(["git", *arguments], cwd=copy, text=True).strip()
 
     assert (git("describe", "--dirty"), git("rev-list", "HEAD"), git("status", "--short")) == ("v1.0", commit, "")
+    assert git("for-each-ref", "--format=%(refname)") == "refs/tags/v1.0"
     assert not any(b"hunter2" in path.read_bytes() for path in copy.rglob("*") if path.is_file())
     assert ".git" not in (forge.checkout / ".dockerignore").read_text()
 
