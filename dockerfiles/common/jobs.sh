@@ -14,12 +14,14 @@ of() { [[ ! -r $1 ]] || awk "$2" "$1"; }
 
 least() { grep --extended-regexp --line-regexp '[1-9][0-9]*' | sort --numeric-sort | sed --quiet 1p; }
 
+# Prints "QUOTA PERIOD", which cgroup 1 keeps in two files.
+cpu_quota() { cat $CGROUP/cpu.max $CGROUP/cpu/cpu.cfs_{quota,period}_us 2>/dev/null | xargs || true; }
+
 # shellcheck disable=SC2016  # these are awk's fields
 cores() {
     env -u OMP_NUM_THREADS nproc # which would obey that variable
     of $LIMITS '$1 == "cores" { print $2 }'
-    of $CGROUP/cpu.max '$1 != "max" { print int(($1 + $2 - 1) / $2) }'
-    of $CGROUP/cpu/cpu.cfs_quota_us "\$1 > 0 { getline period <\"$CGROUP/cpu/cpu.cfs_period_us\"; print int((\$1 + period - 1) / period) }"
+    cpu_quota | awk '$1 ~ /^[1-9]/ { print int(($1 + $2 - 1) / $2) }'
 }
 
 # shellcheck disable=SC2016
