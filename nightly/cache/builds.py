@@ -28,7 +28,8 @@ from nightly.support.state import State
 from nightly.support.text import fingerprint, slug
 
 # A running build's caches are saved after the first wait, and then after twice as long each time.
-_FIRST_SAVE, _LONGEST_BETWEEN_SAVES = 15.0, 300.0
+# Each save takes seconds from the compilers, and adds a layer that other builders must restore.
+_FIRST_SAVE, _LONGEST_BETWEEN_SAVES = 60.0, 300.0
 _SHORT_STEP = 4  # seconds; a step that ends sooner has lost little without its cache
 _LEAST_WAIT, _MOST_WAIT = 30, 3600  # seconds, for a registry that is down when a cache is to be restored
 # Kubernetes kills a pod 30 s after its SIGTERM.

@@ -149,14 +149,17 @@ class Mount:
     ) -> None:
         """Runs mount.sh, which sees each context as a top folder, and sends what is copied from it to `output`."""
         # A new token makes the step run. --no-cache would too, but hands it an empty mount.
-        command = ["/bin/sh", f"/run/secrets/{_MARK}", uuid.uuid4().hex, *arguments]
+        command = ["/bin/sh", f"/{_MARK}-script/mount.sh", uuid.uuid4().hex, *arguments]
         sharing = ",sharing=locked" if self.written.exclusive else ""
         mounts = [
             f"--mount=type=cache,id={self.id},target=/nightly-cache{self.written.ownership}{sharing}",
-            f"--mount=type=secret,id={_MARK}",  # the cheapest way to hand a builder a small file
+            # Not a secret: for a step with one, Docker 26's BuildKit first hashes every file of the base.
+            f"--mount=from=nightly-script,target=/{_MARK}-script",
             *(f"--mount=from={name},target=/{name}" for name in contexts),
         ]
         lines = [
+            "FROM scratch AS nightly-script",
+            f"COPY <<'END' /mount.sh\n{_SCRIPT.read_text()}END",
             "FROM nightly-tools AS nightly-work",
             "USER 0:0",  # with the group named too, no /etc/passwd is needed
             f"RUN --network=none {' '.join(mounts)} {json.dumps(command)}",
@@ -176,7 +179,7 @@ class Mount:
             timeout=_TIMEOUT,
             contexts={**self.request.contexts, "nightly-tools": self.tools, **contexts},
             args={**args, "BUILDKIT_CACHE_MOUNT_NS": self.namespace},
-            flags=[*flags, "--provenance=false", f"--secret={buildx.options(id=_MARK, src=str(_SCRIPT))}"],
+            flags=[*flags, "--provenance=false"],
         )
         buildx.build(request)
 
