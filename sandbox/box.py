@@ -6,7 +6,7 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from sandbox.host.process import SandboxError, run
+from sandbox.host.process import SandboxError
 from sandbox.images import busybox
 from sandbox.services import gitserver, registry, relay
 from sandbox.services.engine import Engine
@@ -46,7 +46,7 @@ class Sandbox:
 
     def docker(self, *args: str, check: bool = True) -> str:
         """Run the docker CLI on the sandbox's engine, and return its standard output."""
-        return run("docker", *args, env=self.env, check=check)
+        return self.engine.docker(*args, check=check)
 
     def repo(self, name: str) -> Repo:
         """Create or reopen a repository on the git server."""
