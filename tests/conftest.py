@@ -27,6 +27,8 @@ hypothesis.settings.load_profile("tests")
 
 # Outside these folders, a test that starts the sandbox is of one module, and is short.
 WHOLE_NIGHTS = ("tests/e2e/", "tests/docs/", "tests/recipes/", "tests/sandbox/")
+# These fixtures fetch crane or cosign, which root on Debian gets only with micromamba. `make test` must not need that.
+FETCHING = {"far", "cosign"}
 # A file runs in one process, so one that takes minutes must not be the last to start.
 LONGEST = (
     "tests/recipes/",
@@ -39,6 +41,8 @@ LONGEST = (
 
 def pytest_itemcollected(item):
     if item.nodeid.startswith(WHOLE_NIGHTS) and "box" in item.fixturenames and not item.get_closest_marker("smoke"):
+        item.add_marker("slow")
+    if FETCHING.intersection(item.fixturenames):
         item.add_marker("slow")
 
 
